@@ -1,0 +1,122 @@
+// Reads an op's arguments from Python objects, and checks them so that a kernel never has to.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "ops.h"
+
+namespace specfast {
+namespace py = pybind11;
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string("specfast kernels: ") + what);
+}
+
+inline int64_t block_bytes(Format format) {
+  int64_t bytes = 0;
+  auto body = [&](auto* block) { bytes = sizeof *block; };
+  SPECFAST_WITH_BLOCK(format, body)
+  return bytes;
+}
+
+// Tensors come in through their numpy() method, so nothing here links against PyTorch.
+// An Arguments keeps every tensor that it has read alive.
+class Arguments {
+ public:
+  // A tensor as [all dimensions but the last][the last]. A size of -1 accepts any.
+  template <class T>
+  Matrix<T> matrix(py::handle tensor, int64_t rows = -1, int64_t cols = -1) {
+    py::array array = hold(tensor);
+    require(array.dtype().equal(py::dtype::of<std::remove_const_t<T>>()), "a tensor has the wrong dtype");
+    int64_t last = array.shape(array.ndim() - 1), others = array.size() / last;
+    require((rows < 0 || rows == others) && (cols < 0 || cols == last), "a tensor has the wrong shape");
+    return {static_cast<T*>(const_cast<void*>(array.data())), others, last};
+  }
+
+  const int64_t* scalar(py::handle tensor) { return matrix<const int64_t>(tensor, 1, 1).data; }
+
+  Weight weight(py::handle packed) {
+    Weight w = {packed.attr("format").cast<Format>(), nullptr, nullptr, packed.attr("channels").cast<int64_t>(),
+                packed.attr("columns").cast<int64_t>(), packed.attr("gated").cast<bool>() ? 2 : 1};
+    require(w.channels > 0 && w.columns > 0, "a weight is empty");
+    int64_t tiles = ceil_div(w.channels, kTile) * w.parts;
+    w.blocks = matrix<uint8_t>(packed.attr("blocks"), 1, tiles * ceil_div(w.columns, kBlock) * block_bytes(w.format)).data;
+    require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
+    if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
+    return w;
+  }
+
+  Step step(py::handle step) {
+    auto rows = matrix<int64_t>(step.attr("rows"), -1, sizeof(Row) / sizeof(int64_t));
+    auto chosen = matrix<int64_t>(step.attr("chosen"), 1);
+    return {scalar(step.attr("count")), scalar(step.attr("outputs")), reinterpret_cast<Row*>(rows.data),
+            matrix<int64_t>(step.attr("drafts"), -1, kNodes), chosen.data, rows.rows, chosen.cols};
+  }
+
+  Cache cache(py::handle cache) {
+    py::array keys = hold(cache.attr("keys")), values = hold(cache.attr("values"));
+    require(keys.ndim() == 4 && keys.shape(3) % (kPage * kTile) == 0, "a cache has the wrong shape");
+    require(keys.dtype().equal(values.dtype()) && keys.size() == values.size(), "keys and values differ");
+    require(keys.dtype().kind() == 'f' && keys.itemsize() <= 4, "a cache has the wrong dtype");
+    Cache c = {keys.mutable_data(), values.mutable_data(), keys.itemsize() == 2, keys.shape(0), keys.shape(1),
+               keys.shape(2), cache.attr("head_dim").cast<int64_t>(), keys.shape(3) / kPage,
+               matrix<const int32_t>(cache.attr("table"))};
+    require(c.head_dim > 0 && c.head_dim % 2 == 0 && c.head_dim <= c.width, "a cache has the wrong head size");
+    return c;
+  }
+
+  Sampler sampler(py::handle sampler, const Step& step) {
+    int64_t lanes = step.drafts.rows;
+    auto bias = matrix<const float>(sampler.attr("bias"), lanes);
+    auto settings = matrix<float>(sampler.attr("settings"), lanes, sizeof(Settings) / sizeof(float));
+    return {reinterpret_cast<Settings*>(settings.data), matrix<int64_t>(sampler.attr("seeds"), 1, lanes).data, bias,
+            matrix<const int32_t>(sampler.attr("seen"), lanes, bias.cols),
+            matrix<float>(sampler.attr("proposals"), lanes * kNodes, bias.cols)};
+  }
+
+ private:
+  py::array hold(py::handle tensor) {
+    py::array array = tensor.attr("numpy")();
+    require(array.ndim() > 0 && array.size() > 0, "a tensor is empty");
+    require(array.flags() & py::array::c_style, "a tensor is not contiguous");
+    held_.push_back(array);
+    return array;
+  }
+
+  std::vector<py::object> held_;
+};
+
+// What changes between replays is checked at each of them.
+
+inline void check(const int64_t* count, int64_t capacity) {
+  require(*count >= 0 && *count <= capacity, "the row count exceeds a buffer");
+}
+
+inline void check(const Step& step) {
+  check(step.count, step.max_rows);
+  check(step.outputs, std::min(*step.count, step.max_outputs));
+  for (const Row* row = step.rows; row < step.rows + *step.count; row++) {
+    require(row->lane >= 0 && row->lane < step.drafts.rows, "a row's lane does not exist");
+    require(row->node >= 0 && row->node < kNodes && row->ancestors >> row->node & 1, "a row's node is not in its tree");
+    require(row->base >= 0 && row->position >= 0, "a row's position is negative");
+  }
+}
+
+inline void check(const Step& step, const Cache& cache) {
+  check(step);
+  int64_t lane = -1, checked = 0;
+  for (const Row* row = step.rows; row < step.rows + *step.count; row++) {
+    int64_t room = cache.table.cols * kPage, last_node = kNodes - 1 - __builtin_clzll(row->ancestors);
+    require(row->lane < cache.table.rows && row->base < room - last_node, "a row lies beyond the page table");
+    require(row->position <= row->base + last_node, "a row's position lies beyond its tree");
+    if (row->lane != lane) lane = row->lane, checked = 0;
+    for (; checked * kPage <= row->base + last_node; checked++)
+      require(cache.table[lane][checked] >= 0 && cache.table[lane][checked] < cache.pages, "a row lacks a page");
+  }
+}
+
+}  // namespace specfast

@@ -1,0 +1,74 @@
+// The ops that write the KV cache: rope_store adds a step's rows, and commit keeps the accepted ones.
+#pragma once
+
+#include "maths.h"
+
+INLINE void narrow(float* to, F32 x) { store(to, x); }
+INLINE void narrow(Half* to, F32 x) { to_half(to, clamp(x, -65504.f, 65504.f)); }
+
+// Writes n numbers `stride` apart, and zeros after them up to a whole vector.
+template <class T>
+INLINE void write_entry(T* to, int64_t stride, const float* from, int64_t n) {
+  for (int64_t i = 0; i < n; i += kLanes) {
+    T narrowed[kLanes];
+    narrow(narrowed, load_some(from + i, n - i));
+    for (int j = 0; j < kLanes; j++) to[(i + j) * stride] = narrowed[j];
+  }
+}
+
+// `angles` holds n / 2 cosines, then as many sines.
+INLINE void rotate(float* x, const float* angles, int64_t n) {
+  for (int64_t i = 0, half = n / 2; i < half; i += kLanes) {
+    F32 a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
+    F32 cos = load_some(angles + i, half - i), sin = load_some(angles + half + i, half - i);
+    store_some(x + i, half - i, a * cos - b * sin);
+    store_some(x + half + i, half - i, b * cos + a * sin);
+  }
+}
+
+template <class T>
+void rope_store_as(Pool& pool, const RopeStore& op) {
+  const Cache& cache = op.cache;
+  int64_t d = cache.head_dim, rows = *op.step.count;
+  int64_t query_heads = op.qkv.cols / d - 2 * cache.heads, group = query_heads / cache.heads;
+  pool.run(cache.heads, ceil_div(8, rows + 1), [&](int64_t head, int) {
+    for (int64_t r = 0; r < rows; r++) {
+      const Row& row = op.step.rows[r];
+      float *key = op.qkv[r] + (query_heads + head) * d, *value = key + cache.heads * d;
+      for (int64_t g = 0; g < group; g++) rotate(op.qkv[r] + (head * group + g) * d, op.rope[row.position], d);
+      rotate(key, op.rope[row.position], d);
+      int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.lane, index);
+      write_entry(static_cast<T*>(cache.keys) + page + index % kPage, kPage, key, d);
+      write_entry(static_cast<T*>(cache.values) + page + index % kPage * cache.width, 1, value, d);
+    }
+  });
+}
+
+inline void rope_store(Pool& pool, const RopeStore& op) {
+  op.cache.half ? rope_store_as<Half>(pool, op) : rope_store_as<float>(pool, op);
+}
+
+// Rows move towards the root and parents go first, so none is overwritten before it has moved.
+template <class T>
+void commit_as(Pool& pool, const Commit& op) {
+  const Cache& cache = op.cache;
+  T *keys = static_cast<T*>(cache.keys), *values = static_cast<T*>(cache.values);
+  for (int64_t r = 0; r < *op.step.outputs; r++) {
+    const Row& row = op.step.rows[r];
+    int64_t from = row.base + row.node, to = row.position;
+    if (op.step.chosen[r] == kOffPath || from == to) continue;
+    pool.run(cache.layers, 1, [&](int64_t layer, int) {
+      for (int64_t head = 0; head < cache.heads; head++) {
+        int64_t source = cache.page(layer, head, row.lane, from), target = cache.page(layer, head, row.lane, to);
+        for (int64_t i = 0; i < cache.head_dim; i++) {
+          keys[target + i * kPage + to % kPage] = keys[source + i * kPage + from % kPage];
+          values[target + to % kPage * cache.width + i] = values[source + from % kPage * cache.width + i];
+        }
+      }
+    });
+  }
+}
+
+inline void commit(Pool& pool, const Commit& op) {
+  op.cache.half ? commit_as<Half>(pool, op) : commit_as<float>(pool, op);
+}

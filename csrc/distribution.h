@@ -1,0 +1,165 @@
+// One row's logits under a request's settings, and the draws from them.
+#pragma once
+
+#include "noise.h"
+
+// Keeps the `count` largest scores offered, best first. Among equals the earlier offer wins.
+struct Ranking {
+  int64_t* tokens;
+  float* scores;
+  int64_t count;
+
+  void clear() {
+    std::fill_n(tokens, count, 0);
+    std::fill_n(scores, count, -kInfinity);
+  }
+  float floor() const { return scores[count - 1]; }
+
+  INLINE void offer(int64_t first_token, F32 offered) {
+    if (!any(offered > floor())) return;
+    for (int lane = 0; lane < kLanes; lane++) {
+      if (!(offered[lane] > floor())) continue;
+      int64_t i = count - 1;
+      for (; i > 0 && offered[lane] > scores[i - 1]; i--) scores[i] = scores[i - 1], tokens[i] = tokens[i - 1];
+      scores[i] = offered[lane], tokens[i] = first_token + lane;
+    }
+  }
+};
+
+class Distribution {
+ public:
+  static int64_t padded(int64_t vocabulary) { return round_up(vocabulary, 4 * kLanes); }
+  static int64_t scratch_size(int64_t vocabulary) { return 2 * padded(vocabulary); }
+
+  // Applies the settings to row r of the logits, which may be narrower than the sampler's vocabulary.
+  Distribution(Matrix<const float> logits, const Step& step, int64_t r, const Sampler& sampler, float* scratch)
+      : row_(step.rows[r]), settings_(sampler.settings[row_.lane]), seed_(sampler.seeds[row_.lane]),
+        size_(padded(sampler.bias.cols)), scores_(scratch), weights_(scratch + size_) {
+    valid_ = adjust(logits[r], logits.cols, step.drafts[row_.lane], sampler);
+    if (!valid_) {
+      std::fill_n(scores_, size_, -kInfinity);
+      scores_[0] = 0;
+    }
+    if (settings_.temperature > 0) filter(logits.cols);
+  }
+
+  // False for NaN or +inf among the logits, or no token left. Token 0 is then certain.
+  bool valid() const { return valid_; }
+  bool uses_rejection() const { return settings_.rejection != 0 && settings_.temperature > 0; }
+  Noise noise(Stream stream) const { return Noise(seed_, row_.draws_at, stream); }
+
+  // Ranks the tokens by score plus noise, so that the first is a draw.
+  void rank(Stream stream, Ranking ranking) const {
+    ranking.clear();
+    Noise source = noise(stream);
+    for (int64_t i = 0; i < size_; i += kLanes) {
+      F32 scores = load<F32>(scores_ + i);
+      if (settings_.temperature == 0) ranking.offer(i, scores);
+      else if (any(scores + Noise::kLargestGumbel > ranking.floor())) ranking.offer(i, scores + source.gumbel(i));
+    }
+  }
+
+  int64_t draw(Stream stream) const {
+    int64_t token;
+    float score;
+    rank(stream, {&token, &score, 1});
+    return token;
+  }
+
+  // Only at a temperature above zero.
+  const float* probabilities() {
+    float total = exponentiate(scores_, 0, weights_, size_);
+    for (int64_t i = 0; i < size_; i++) weights_[i] /= total;
+    return weights_;
+  }
+
+  // After probabilities(): becomes max(0, p - q), unless rounding has left nothing of that.
+  void subtract(const float* q, int64_t vocabulary) {
+    I32 remains = {};
+    for (int64_t i = 0; i < size_; i += kLanes) {
+      F32 rest = load<F32>(weights_ + i) - load_some(q + i, vocabulary - i);
+      I32 positive = rest > std::numeric_limits<float>::min();
+      store(weights_ + i, select(positive, log(select(positive, rest, splat(1.f))), splat(-kInfinity)));
+      remains |= positive;
+    }
+    if (any(remains)) std::swap(scores_, weights_);
+  }
+
+ private:
+  INLINE F32 penalize(F32 x, I32 seen) const {
+    if (!any(seen != 0)) return x;
+    x = select(seen != 0, select(x > 0, x / settings_.repetition, x * settings_.repetition), x);
+    return x - select(seen > 1, to_float(seen >> 1) * settings_.frequency + settings_.presence, F32{});
+  }
+
+  // Bias and penalties. The row's drafted ancestors, itself included, count as output.
+  bool adjust(const float* logits, int64_t n, const int64_t* drafts, const Sampler& sampler) {
+    const float* bias = sampler.bias[row_.lane];
+    char* seen = reinterpret_cast<char*>(weights_);
+    __builtin_memcpy(seen, sampler.seen[row_.lane], n * 4);
+    __builtin_memset(seen + n * 4, 0, (size_ - n) * 4);
+    for (uint64_t bits = row_.ancestors & ~uint64_t(1); bits; bits &= bits - 1) {
+      int64_t token = drafts[__builtin_ctzll(bits)];
+      if (token >= 0 && token < n) store(seen + token * 4, load<int32_t>(seen + token * 4) + 2);
+    }
+    I32 broken = {}, possible = {};
+    for (int64_t i = 0; i < size_; i += kLanes) {
+      F32 x = penalize(load_some(logits + i, n - i, -kInfinity) + load_some(bias + i, n - i), load<I32>(seen + i * 4));
+      store(scores_ + i, x);
+      broken |= ~(x < kInfinity), possible |= x > -kInfinity;
+    }
+    return any(possible) && !any(broken);
+  }
+
+  // Temperature, top-k, top-p and min-p. The best score becomes 0 and dropped ones -inf.
+  void filter(int64_t n) {
+    float peak = largest(scores_, size_), temperature = settings_.temperature;
+    for (int64_t i = 0; i < size_; i++) scores_[i] = (scores_[i] - peak) / temperature;
+    if (settings_.top_k > 0 && settings_.top_k < n) {
+      std::fill_n(weights_, size_, 1.f);
+      keep_best(settings_.top_k);
+    }
+    if (settings_.top_p > 0 && settings_.top_p < 1) keep_best(settings_.top_p * exponentiate(scores_, 0, weights_, size_));
+    if (settings_.min_p > 0) {
+      float floor = std::log(settings_.min_p);
+      for (int64_t i = 0; i < size_; i++) scores_[i] = scores_[i] < floor ? -kInfinity : scores_[i];
+    }
+  }
+
+  float weight_above(float cut) const {
+    F32 sums[4] = {};
+    for (int64_t i = 0; i < size_; i += 4 * kLanes)
+      UNROLL for (int j = 0; j < 4; j++)
+        sums[j] += select(load<F32>(scores_ + i + j * kLanes) > cut, load<F32>(weights_ + i + j * kLanes), F32{});
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  // Keeps the fewest best tokens whose weights reach `needed`. No score is positive, so bisecting
+  // the bits of the magnitude finds the last one kept without a sort.
+  void keep_best(float needed) {
+    uint32_t low = 0, high = load<uint32_t>(&kInfinity);
+    while (low < high) {
+      uint32_t middle = high - (high - low) / 2;
+      if (weight_above(-load<float>(&middle)) < needed) low = middle;
+      else high = middle - 1;
+    }
+    float cut = -load<float>(&low), kept = weight_above(cut);
+    for (int64_t i = 0; i < size_; i += kLanes) {
+      F32 scores = load<F32>(scores_ + i);
+      store(scores_ + i, select(scores < cut, splat(-kInfinity), scores));
+      if (!any(scores == cut)) continue;
+      for (int64_t tie = i; tie < i + kLanes; tie++) {
+        if (scores_[tie] != cut) continue;
+        if (kept < needed) kept += weights_[tie];
+        else scores_[tie] = -kInfinity;
+      }
+    }
+  }
+
+  const Row& row_;
+  const Settings settings_;
+  const uint64_t seed_;
+  const int64_t size_;
+  float *scores_, *weights_;
+  bool valid_;
+};

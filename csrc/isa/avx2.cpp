@@ -1,0 +1,57 @@
+// The kernels on AVX2 with FMA and F16C.
+#include "../ops.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC push_options
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+namespace specfast::avx2 {
+#include "vectors.h"
+
+// Keeps the compiler from regrouping a chain of integer sums, which would spill the registers.
+template <class V>
+INLINE V pinned(V value) {
+  asm("" : "+x"(value));
+  return value;
+}
+
+INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE bool any(I32 mask) { return _mm256_movemask_ps((F32)mask) != 0; }
+INLINE F32 from_half(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE void to_half(Half* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE I16 from_int8(const int8_t* from) { return (I16)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+INLINE I32 from_uint8(const uint8_t* from) {
+  return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+INLINE I32 add_word_pairs(I32 sum, I16 a, I16 b) {
+  return pinned(sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+INLINE I16 add_byte_pairs(I16 sum, U16 a, I16 b) {
+  return pinned(sum + (I16)_mm256_maddubs_epi16((__m256i)a, (__m256i)b));
+}
+
+#include "../kernels.h"
+}  // namespace specfast::avx2
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#else
+#pragma GCC pop_options
+#endif
+
+const specfast::Kernels* specfast::avx2_kernels() {
+  unsigned a, b, c, d;
+  bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  bool usable = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  return usable ? &avx2::kKernels : nullptr;
+}
+#else
+const specfast::Kernels* specfast::avx2_kernels() { return nullptr; }
+#endif

@@ -1,0 +1,16 @@
+// Every op, compiled once per instruction set inside that set's namespace.
+#pragma once
+
+#include "accept.h"
+#include "attend.h"
+#include "cache.h"
+#include "embed.h"
+#include "linear.h"
+#include "logprobs.h"
+#include "norm.h"
+#include "pack.h"
+#include "propose.h"
+#include "read.h"
+
+constexpr Kernels kKernels = {pack,   embed,   add_norm, linear,   rope_store, attend,
+                              commit, propose, accept,   logprobs, read};

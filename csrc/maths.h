@@ -1,0 +1,87 @@
+// Vector arithmetic that needs nothing but an instruction set's primitives.
+#pragma once
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr I32 kLaneIds = {0, 1, 2, 3, 4, 5, 6, 7};
+
+INLINE F32 select(I32 mask, F32 yes, F32 no) { return (F32)((mask & (I32)yes) | (~mask & (I32)no)); }
+
+// Each of these gives back a NaN in its first argument.
+INLINE F32 max(F32 a, F32 b) { return b > a ? b : a; }
+INLINE F32 min(F32 a, F32 b) { return b < a ? b : a; }
+INLINE F32 clamp(F32 x, float low, float high) { return min(max(x, splat(low)), splat(high)); }
+
+// The larger of a peak and |x|. It compares bits, so a NaN always wins.
+INLINE F32 max_magnitude(F32 peak, F32 x) {
+  I32 bits = (I32)x & 0x7fffffff;
+  return (F32)(bits > (I32)peak ? bits : (I32)peak);
+}
+
+INLINE float sum_lanes(F32 x) {
+  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+
+// Adding this leaves a small number's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+INLINE F32 nearest(F32 x) { return (x + kRounder) - kRounder; }
+INLINE I32 nearest_int(F32 x) { return (I32)((U32)(x + kRounder) - (U32)splat(kRounder)); }
+
+// Eight floats, of which only the first `left` may exist.
+INLINE F32 load_some(const float* from, int64_t left, float fill = 0) {
+  if (left >= kLanes) return load<F32>(from);
+  F32 x = splat(fill);
+  for (int i = 0; i < left; i++) x[i] = from[i];
+  return x;
+}
+
+INLINE void store_some(float* to, int64_t left, F32 x) {
+  if (left >= kLanes) return store(to, x);
+  for (int i = 0; i < left; i++) to[i] = x[i];
+}
+
+// Zero below -87, so that no result is subnormal.
+INLINE F32 exp(F32 x) {
+  F32 inside = clamp(x, -87.f, 88.f);
+  F32 n = nearest(inside * 1.44269504f);
+  F32 r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), inside));
+  F32 series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = mul_add(series, r, splat(term));
+  return select(x < -87.f, F32{}, series * (F32)((U32)(nearest_int(n) + 127) << 23));
+}
+
+// log((1 + s) / (1 - s)) for |s| up to 0.18.
+INLINE F32 log_ratio(F32 s) {
+  F32 series = splat(2.f / 9);
+  for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = mul_add(series, s * s, splat(term));
+  return series * s;
+}
+
+// For positive, normal numbers.
+INLINE F32 log(F32 x) {
+  I32 exponent = ((I32)x - (I32)splat(0.70710678f)) >> 23;
+  F32 mantissa = (F32)((U32)x - ((U32)exponent << 23));
+  return mul_add(to_float(exponent), splat(0.69314718f), log_ratio((mantissa - 1) / (mantissa + 1)));
+}
+
+// The largest of n floats, where n is a multiple of kLanes. It passes over NaN.
+inline float largest(const float* x, int64_t n) {
+  F32 peak = splat(-kInfinity);
+  for (int64_t i = 0; i < n; i += kLanes) peak = max(peak, load<F32>(x + i));
+  float result = peak[0];
+  for (int i = 1; i < kLanes; i++) result = peak[i] > result ? peak[i] : result;
+  return result;
+}
+
+// Writes exp(x - shift) for n floats, a multiple of kLanes, and returns their sum.
+inline float exponentiate(const float* x, float shift, float* out, int64_t n) {
+  F32 sum = {};
+  for (int64_t i = 0; i < n; i += kLanes) {
+    F32 e = exp(load<F32>(x + i) - shift);
+    store(out + i, e);
+    sum += e;
+  }
+  return sum_lanes(sum);
+}

@@ -1,0 +1,214 @@
+// The Python module. Each op's function checks its arguments and returns an Op; a Program is a
+// list of Ops that a Device runs in one call, without the GIL.
+#include <pybind11/stl.h>
+
+#include <functional>
+
+#include "arguments.h"
+
+namespace specfast {
+namespace {
+
+std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {  // the best first
+  std::vector<std::pair<std::string, const Kernels*>> sets;
+  if (avx2_kernels()) sets.emplace_back("avx2", avx2_kernels());
+  sets.emplace_back("portable", portable_kernels());
+  return sets;
+}
+
+struct Op {
+  Arguments arguments;
+  std::function<void(const Kernels&, Pool&)> run;
+};
+
+struct Program {
+  std::vector<Op> ops;
+};
+
+class Device {
+ public:
+  Device(const std::string& isa, int threads) : pool_(std::max(threads, 1)) {
+    for (auto& [name, kernels] : instruction_sets())
+      if (name == isa) kernels_ = kernels;
+    require(kernels_, "this processor lacks that instruction set");
+  }
+
+  void run(const Program& program) {
+    py::gil_scoped_release release;
+    std::lock_guard<std::mutex> lock(mutex_);
+    for (const Op& op : program.ops) op.run(*kernels_, pool_);
+  }
+
+  uint32_t read(py::handle tensor, int64_t ahead) {
+    Arguments in;
+    auto bytes = in.matrix<uint8_t>(tensor, 1);
+    py::gil_scoped_release release;
+    std::lock_guard<std::mutex> lock(mutex_);
+    return kernels_->read(pool_, bytes.data, bytes.cols, ahead);
+  }
+
+ private:
+  Pool pool_;
+  const Kernels* kernels_ = nullptr;
+  std::mutex mutex_;
+};
+
+using Object = py::handle;
+
+Op pack(Object source, Format format, Object weight, int part, int64_t first_channel) {
+  Arguments in;
+  Weight w = in.weight(weight);
+  require(format < Format::int8, "a source must hold floats");
+  auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (format == Format::float32 ? 4 : 2));
+  require(first_channel >= 0 && first_channel % kTile == 0 && first_channel + bytes.rows <= w.channels &&
+              part >= 0 && part < w.parts, "rows lie outside the weight");
+  Pack op = {bytes.data, format, bytes.rows, first_channel / kTile, part, w};
+  return {in, [op](const Kernels& kernels, Pool& pool) { kernels.pack(pool, op); }};
+}
+
+Op embed(Object weight, Object step, Object out) {
+  Arguments in;
+  Weight w = in.weight(weight);
+  require(w.parts == 1, "an embedding cannot be gated");
+  Step s = in.step(step);
+  Embed op = {w, s, in.matrix<float>(out, s.max_rows, w.columns)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step);
+            kernels.embed(pool, op);
+          }};
+}
+
+Op add_norm(Object residual, Object delta, Object gain, float eps, Object out, Object count) {
+  Arguments in;
+  auto r = in.matrix<float>(residual);
+  AddNorm op = {r, delta.is_none() ? nullptr : in.matrix<float>(delta, r.rows, r.cols).data,
+                in.matrix<float>(gain, 1, r.cols).data, eps, in.matrix<float>(out, r.rows, r.cols), in.scalar(count)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, op.out.rows);
+            kernels.add_norm(pool, op);
+          }};
+}
+
+Op linear(Object x, Object weight, Object out, Object count) {
+  Arguments in;
+  Weight w = in.weight(weight);
+  Linear op = {in.matrix<const float>(x, -1, w.columns), w, in.matrix<float>(out, -1, w.channels), in.scalar(count)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, std::min(op.x.rows, op.out.rows));
+            kernels.linear(pool, op);
+          }};
+}
+
+// The width of the queries within a row of qkv.
+int64_t query_width(int64_t qkv_width, const Cache& cache, int64_t layer) {
+  int64_t keys = cache.heads * cache.head_dim;
+  require(layer >= 0 && layer < cache.layers, "the cache lacks that layer");
+  require(qkv_width % keys == 0 && qkv_width >= 3 * keys, "qkv does not fit the cache's heads");
+  return qkv_width - 2 * keys;
+}
+
+Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step) {
+  Arguments in;
+  Step s = in.step(step);
+  Cache c = in.cache(cache);
+  RopeStore op = {in.matrix<float>(qkv, s.max_rows), in.matrix<const float>(rope, -1, c.head_dim), c, layer, s};
+  query_width(op.qkv.cols, c, layer);
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step, op.cache);
+            for (int64_t r = 0; r < *op.step.count; r++)
+              require(op.step.rows[r].position < op.rope.rows, "a position lies beyond the RoPE table");
+            kernels.rope_store(pool, op);
+          }};
+}
+
+Op attend(Object qkv, Object cache, int64_t layer, Object step, Object out) {
+  Arguments in;
+  Step s = in.step(step);
+  Cache c = in.cache(cache);
+  auto x = in.matrix<const float>(qkv, s.max_rows);
+  Attend op = {x, c, layer, s, in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer))};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step, op.cache);
+            kernels.attend(pool, op);
+          }};
+}
+
+Op commit(Object cache, Object step) {
+  Arguments in;
+  Commit op = {in.cache(cache), in.step(step)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step, op.cache);
+            kernels.commit(pool, op);
+          }};
+}
+
+Op propose(Object logits, Object step, Object sampler, Object tokens, Object scores) {
+  Arguments in;
+  Step s = in.step(step);
+  auto ids = in.matrix<int64_t>(tokens, s.max_outputs);
+  Propose op = {in.matrix<const float>(logits, s.max_outputs), s, in.sampler(sampler, s), ids,
+                in.matrix<float>(scores, ids.rows, ids.cols)};
+  require(op.logits.cols <= op.sampler.bias.cols, "a drafter's logits are wider than the vocabulary");
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step);
+            kernels.propose(pool, op);
+          }};
+}
+
+Op accept(Object logits, Object step, Object sampler) {
+  Arguments in;
+  Step s = in.step(step);
+  Sampler state = in.sampler(sampler, s);
+  Accept op = {in.matrix<const float>(logits, s.max_outputs, state.bias.cols), s, state};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step);
+            kernels.accept(pool, op);
+          }};
+}
+
+Op logprobs(Object logits, Object step, Object tokens, Object values) {
+  Arguments in;
+  Step s = in.step(step);
+  auto ids = in.matrix<int64_t>(tokens, s.max_outputs);
+  Logprobs op = {in.matrix<const float>(logits, s.max_outputs), s, ids, in.matrix<float>(values, ids.rows, ids.cols + 1)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.step);
+            kernels.logprobs(pool, op);
+          }};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, m) {
+  m.attr("TILE") = kTile;
+  m.attr("BLOCK") = kBlock;
+  py::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+  m.def("block_bytes", block_bytes);
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (auto& set : instruction_sets()) names.push_back(set.first);
+    return names;
+  });
+
+  py::class_<Op>(m, "Op");
+  py::class_<Program>(m, "Program").def(py::init<std::vector<Op>>());
+  py::class_<Device>(m, "Device").def(py::init<std::string, int>()).def("run", &Device::run).def("read", &Device::read);
+
+  m.def("pack", pack);
+  m.def("embed", embed);
+  m.def("add_norm", add_norm);
+  m.def("linear", linear);
+  m.def("rope_store", rope_store);
+  m.def("attend", attend);
+  m.def("commit", commit);
+  m.def("propose", propose);
+  m.def("accept", accept);
+  m.def("logprobs", logprobs);
+}
+
+}  // namespace specfast

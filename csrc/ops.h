@@ -1,0 +1,205 @@
+// What the bindings and the kernels share: memory layouts and each op's arguments.
+// specfast/backends/base.py says what the ops mean.
+#pragma once
+
+// Every standard header that a kernel uses comes in here, ahead of any target pragma, so that no
+// shared inline function is compiled for an instruction set that the processor may lack.
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "pool.h"
+
+namespace specfast {
+
+constexpr int kTile = 16;   // output channels stored side by side
+constexpr int kBlock = 64;  // input columns to a block of weights
+constexpr int kGroup = 32;  // columns that share an int4 scale
+constexpr int kPage = 16;   // tokens to a cache page, which makes a page of keys one tile
+constexpr int kNodes = 64;  // nodes in a tree, the root included
+
+constexpr int64_t kOffPath = -1;  // in Step::chosen: the row was not accepted
+constexpr int64_t kInvalid = -2;  // in Step::chosen: the row's logits are not numbers
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+enum class Format { float32, float16, bfloat16, int8, int4 };
+
+// A block holds kTile channels by kBlock columns. Each vector lane owns one channel, so a sum runs
+// over the columns in order whatever else is computed beside it.
+struct Half {
+  uint16_t bits;
+};
+struct BrainPair {
+  uint32_t bits;  // two bfloat16: channel c in the low half, c + 8 in the high half
+};
+struct Float32Block {
+  float values[kBlock][kTile];
+};
+struct Float16Block {
+  Half values[kBlock][kTile];
+};
+struct Bfloat16Block {
+  BrainPair values[kBlock][kTile / 2];
+};
+struct Int8Block {  // weight = scale * code
+  int8_t codes[kBlock / 2][kTile][2];
+  BrainPair scales[kTile / 2];
+};
+struct Int4Block {  // weight = scale * (code - zero / 16)
+  struct Group {
+    uint8_t codes[kGroup / 8][kTile][4];  // four columns in the low nibbles, the next four above
+    BrainPair scales[kTile / 2];
+  } groups[kBlock / kGroup];
+  uint8_t zeros[kBlock / kGroup][kTile];
+};
+
+// Calls body with a null pointer to the format's block type.
+#define SPECFAST_WITH_BLOCK(format, body)                            \
+  switch (format) {                                                  \
+    case Format::float32: body((Float32Block*)nullptr); break;       \
+    case Format::float16: body((Float16Block*)nullptr); break;       \
+    case Format::bfloat16: body((Bfloat16Block*)nullptr); break;     \
+    case Format::int8: body((Int8Block*)nullptr); break;             \
+    case Format::int4: body((Int4Block*)nullptr); break;             \
+  }
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t rows, cols;
+  T* operator[](int64_t row) const { return data + row * cols; }
+};
+
+struct Weight {
+  Format format;
+  void* blocks;       // [tiles][parts][blocks of columns]
+  const float* bias;  // [tiles][parts][kTile], or null
+  int64_t channels, columns;
+  int parts;  // 2 for a gated weight: the gate, then what it multiplies
+};
+
+struct Row {
+  int64_t token, lane, position, base, node;
+  uint64_t ancestors;
+  int64_t draws_at;
+};
+
+struct Step {
+  const int64_t* count;
+  const int64_t* outputs;
+  const Row* rows;
+  Matrix<int64_t> drafts;  // [lanes][kNodes]
+  int64_t* chosen;
+  int64_t max_rows, max_outputs;
+};
+
+struct Cache {
+  void* keys;    // [layers][heads][pages][width][kPage]
+  void* values;  // [layers][heads][pages][kPage][width]
+  bool half;     // float16, else float32
+  int64_t layers, heads, pages, head_dim, width;  // width is head_dim rounded up to whole tiles
+  Matrix<const int32_t> table;                    // [lanes][pages of one sequence]
+
+  // Where the page that holds a sequence's entry `index` starts, in keys and in values.
+  int64_t page(int64_t layer, int64_t head, int64_t lane, int64_t index) const {
+    return ((layer * heads + head) * pages + table[lane][index / kPage]) * width * kPage;
+  }
+};
+
+struct Settings {
+  float temperature, top_k, top_p, min_p, repetition, presence, frequency, rejection;
+};
+
+struct Sampler {
+  const Settings* settings;
+  const int64_t* seeds;
+  Matrix<const float> bias;
+  Matrix<const int32_t> seen;  // twice the count in the output, plus one if in the prompt
+  Matrix<float> proposals;     // [lanes * kNodes][vocabulary]
+};
+
+struct Pack {
+  const void* source;  // [channels][weight.columns]
+  Format source_format;
+  int64_t channels, first_tile;
+  int part;
+  Weight weight;
+};
+struct Embed {
+  Weight weight;
+  Step step;
+  Matrix<float> out;
+};
+struct AddNorm {
+  Matrix<float> residual;
+  const float* delta;  // or null
+  const float* gain;
+  float eps;
+  Matrix<float> out;
+  const int64_t* count;
+};
+struct Linear {
+  Matrix<const float> x;
+  Weight weight;
+  Matrix<float> out;
+  const int64_t* count;
+};
+struct RopeStore {
+  Matrix<float> qkv;
+  Matrix<const float> rope;
+  Cache cache;
+  int64_t layer;
+  Step step;
+};
+struct Attend {
+  Matrix<const float> qkv;
+  Cache cache;
+  int64_t layer;
+  Step step;
+  Matrix<float> out;
+};
+struct Commit {
+  Cache cache;
+  Step step;
+};
+struct Propose {
+  Matrix<const float> logits;
+  Step step;
+  Sampler sampler;
+  Matrix<int64_t> tokens;
+  Matrix<float> scores;
+};
+struct Accept {
+  Matrix<const float> logits;
+  Step step;
+  Sampler sampler;
+};
+struct Logprobs {
+  Matrix<const float> logits;
+  Step step;
+  Matrix<int64_t> tokens;
+  Matrix<float> values;
+};
+
+// One instruction set's build of every op.
+struct Kernels {
+  void (*pack)(Pool&, const Pack&);
+  void (*embed)(Pool&, const Embed&);
+  void (*add_norm)(Pool&, const AddNorm&);
+  void (*linear)(Pool&, const Linear&);
+  void (*rope_store)(Pool&, const RopeStore&);
+  void (*attend)(Pool&, const Attend&);
+  void (*commit)(Pool&, const Commit&);
+  void (*propose)(Pool&, const Propose&);
+  void (*accept)(Pool&, const Accept&);
+  void (*logprobs)(Pool&, const Logprobs&);
+  uint32_t (*read)(Pool&, const void*, int64_t bytes, int64_t ahead);
+};
+
+const Kernels* portable_kernels();
+const Kernels* avx2_kernels();  // null where the processor lacks AVX2, FMA or F16C
+
+}  // namespace specfast

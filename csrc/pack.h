@@ -1,0 +1,131 @@
+// Turns rows of a checkpoint's matrix into blocks, quantising where the format asks for it.
+// specfast/backends/quantize.py gives the same numbers in PyTorch.
+#pragma once
+
+#include "tile.h"
+
+// The nearest bfloat16 that is no smaller, for a scale.
+INLINE F32 brain_ceiling(F32 x) { return select(x != x, x, (F32)(((U32)x + 0xffff) & 0xffff0000)); }
+
+template <class Block>
+void encode(const Tile* columns, Block& block) {
+  for (int k = 0; k < kBlock; k++) store_tile(block.values[k], columns[k]);
+}
+
+inline void encode(const Tile* columns, Int8Block& block) {
+  Tile scales;
+  for (int h = 0; h < 2; h++) {
+    F32 peak = splat(1e-30f);
+    for (int k = 0; k < kBlock; k++) peak = max_magnitude(peak, columns[k].half[h]);
+    F32 scale = scales.half[h] = brain_ceiling(peak / 127), inverse = 1 / scale;
+    for (int k = 0; k < kBlock; k += 2) {
+      I32 pairs = (nearest_int(columns[k].half[h] * inverse) & 0xff) |
+                  (nearest_int(columns[k + 1].half[h] * inverse) & 0xff) << 8;
+      typedef uint16_t Pairs __attribute__((vector_size(16)));
+      store(block.codes[k / 2][h * kLanes], __builtin_convertvector(pairs, Pairs));
+    }
+  }
+  store_tile(block.scales, scales);
+}
+
+// An int4 grid for each of eight channels: weight = scale * (code - zero).
+struct Grid {
+  F32 scale, zero;
+};
+
+// The closest grid that a block can store, given the value of its middle.
+INLINE Grid storable(F32 scale, F32 middle) {
+  scale = brain_ceiling(max(scale, splat(1e-30f)));
+  return {scale, clamp(nearest((7.5f - middle / scale) * 16), 0, 255) / 16};
+}
+
+INLINE F32 code_on(Grid grid, F32 inverse, F32 w) { return nearest(clamp(mul_add(w, inverse, grid.zero), 0, 15)); }
+
+// Tries grids that span a little more or less than the weights do, refits each by least squares
+// to the codes that it gives, and keeps the one with the smallest squared error.
+inline Grid search_grid(const F32* w) {
+  F32 low = {}, high = {}, sum = {};
+  for (int k = 0; k < kGroup; k++) low = min(low, w[k]), high = max(high, w[k]), sum += w[k];
+  F32 mean = sum / kGroup, span = max(high - low, splat(1e-30f));
+  F32 best_scale = span / 15, best_middle = (low + high) / 2, best_gain = {};
+  for (float steps : {14.5f, 15.f, 15.5f, 16.f, 16.5f})
+    for (float shift : {-0.3f, 0.f, 0.3f}) {
+      F32 inverse = steps / span, codes = {}, squares = {}, products = {};
+      Grid grid = {span / steps, 7.5f + shift - (low + high) / 2 * inverse};
+      for (int k = 0; k < kGroup; k++) {
+        F32 code = code_on(grid, inverse, w[k]);
+        codes += code, squares = mul_add(code, code, squares), products = mul_add(code, w[k], products);
+      }
+      F32 covariance = products - codes * mean, variance = squares - codes * codes / kGroup;
+      F32 scale = covariance / variance, gain = scale * covariance;  // the error that the fit removes
+      I32 better = (variance > 0) & (gain > best_gain);
+      best_gain = select(better, gain, best_gain);
+      best_scale = select(better, scale, best_scale);
+      best_middle = select(better, mean + scale * (7.5f - codes / kGroup), best_middle);
+    }
+  return storable(best_scale + sum * 0, best_middle);  // a NaN among the weights reaches the scale
+}
+
+inline void encode(const Tile* columns, Int4Block& block) {
+  for (int g = 0; g < kBlock / kGroup; g++) {
+    Tile scales;
+    for (int h = 0; h < 2; h++) {
+      F32 w[kGroup];
+      for (int k = 0; k < kGroup; k++) w[k] = columns[g * kGroup + k].half[h];
+      Grid grid = search_grid(w);
+      F32 inverse = 1 / grid.scale;
+      for (int k = 0; k < kGroup; k += 8) {
+        U32 bytes = {};
+        for (int i = 0; i < 8; i++)
+          bytes |= ((U32)nearest_int(code_on(grid, inverse, w[k + i])) & 15) << (i % 4 * 8 + i / 4 * 4);
+        store(block.groups[g].codes[k / 8][h * kLanes], bytes);
+      }
+      scales.half[h] = grid.scale;
+      I32 zeros = nearest_int(grid.zero * 16);
+      for (int i = 0; i < kLanes; i++) block.zeros[g][h * kLanes + i] = uint8_t(zeros[i]);
+    }
+    store_tile(block.groups[g].scales, scales);
+  }
+}
+
+// Reads up to kBlock numbers of the source, from element `first` on, and fills up with zeros.
+inline void read_source(const Pack& op, int64_t first, int64_t count, float* out) {
+  int64_t size = op.source_format == Format::float32 ? 4 : 2;
+  const char* from = static_cast<const char*>(op.source) + (count ? first * size : 0);
+  char padded[kBlock * 4];
+  if (count < kBlock) {
+    __builtin_memset(padded, 0, sizeof padded);
+    from = static_cast<char*>(__builtin_memcpy(padded, from, count * size));
+  }
+  if (op.source_format == Format::float32) {
+    __builtin_memcpy(out, from, kBlock * 4);
+  } else if (op.source_format == Format::float16) {
+    for (int k = 0; k < kBlock; k += kLanes) store(out + k, from_half(reinterpret_cast<const Half*>(from) + k));
+  } else {
+    for (int k = 0; k < kBlock; k++) store(out + k, uint32_t(load<uint16_t>(from + 2 * k)) << 16);
+  }
+}
+
+inline void pack(Pool& pool, const Pack& op) {
+  const Weight& weight = op.weight;
+  int64_t blocks = ceil_div(weight.columns, kBlock);
+  auto body = [&](auto* type) {
+    pool.run(ceil_div(op.channels, kTile), 1, [&](int64_t tile, int) {
+      auto* out = static_cast<decltype(type)>(weight.blocks) + ((op.first_tile + tile) * weight.parts + op.part) * blocks;
+      for (int64_t b = 0; b < blocks; b++) {
+        float rows[kTile][kBlock];
+        int64_t count = std::min<int64_t>(kBlock, weight.columns - b * kBlock);
+        for (int64_t c = 0, channel = tile * kTile; c < kTile; c++, channel++)
+          read_source(op, channel * weight.columns + b * kBlock, channel < op.channels ? count : 0, rows[c]);
+        Tile columns[kBlock];
+        for (int k = 0; k < kBlock; k++)
+          for (int h = 0; h < 2; h++) {
+            const auto* r = rows + h * kLanes;
+            columns[k].half[h] = F32{r[0][k], r[1][k], r[2][k], r[3][k], r[4][k], r[5][k], r[6][k], r[7][k]};
+          }
+        encode(columns, out[b]);
+      }
+    });
+  };
+  SPECFAST_WITH_BLOCK(weight.format, body)
+}

@@ -1,0 +1,136 @@
+"""The C++ kernels in csrc/. A captured pass is a list of ops that one native call runs."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from specfast import _native
+from specfast.backends.base import FLOATS, FORMATS, Format, Source
+from specfast.backends.state import PAGE, Cache, Sampler, Step
+
+_SLAB = 1 << 23  # numbers read from a checkpoint at a time
+_ARENA = 1 << 26  # bytes mapped at a time, so that small weights share huge pages
+
+
+@dataclass(frozen=True)
+class Packed:
+    format: _native.Format
+    channels: int
+    columns: int
+    gated: bool
+    blocks: Tensor
+    bias: Tensor | None
+
+
+def allocate(size: int, huge_pages: bool) -> Tensor:
+    """Bytes that take no memory until they are written."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes the hint, and not all of them
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _whole_tiles(n: int) -> int:
+    return n + -n % _native.TILE
+
+
+class CpuBackend:
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    max_rows = 96
+    cheap_rows = 6  # one pass of the matmul's inner loop
+
+    def __init__(self, float32_cache: bool, threads: int, isa: str | None = None) -> None:
+        self.threads = threads
+        self.isa = isa or _native.instruction_sets()[0]
+        self.native = _native.Device(self.isa, threads)
+        self._cache_dtype = torch.float32 if float32_cache else torch.float16
+        self._recording: list[_native.Op] | None = None
+        self._arena = torch.empty(0, dtype=torch.uint8)
+
+    def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
+        blocks = -(-channels // _native.TILE) * -(-columns // _native.BLOCK)
+        return blocks * _native.block_bytes(_native.Format.__members__[format])
+
+    def cache_bytes(self, head_dim: int) -> int:
+        return 2 * _whole_tiles(head_dim) * self._cache_dtype.itemsize
+
+    def pack(self, parts: Sequence[Source], format: Format, bias: Tensor | None = None) -> Packed:
+        channels, columns = parts[0].shape
+        formats = _native.Format.__members__
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.float(), (0, _whole_tiles(channels) - channels))
+            bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
+        blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
+        weight = Packed(formats[format], channels, columns, len(parts) == 2, blocks, bias)
+        slab = _whole_tiles(_SLAB // columns + 1)
+        for index, part in enumerate(parts):
+            for first in range(0, channels, slab):
+                rows = part[first : first + slab]
+                if format != "float32":
+                    rows = rows.to(FLOATS.get(format, rows.dtype))
+                source = rows.contiguous().view(torch.uint8)
+                self._submit(_native.pack(source, formats[FORMATS[rows.dtype]], weight, index, first))
+        return weight
+
+    def _take(self, size: int) -> Tensor:
+        """Weights lie in the order of their use, so that prefetching runs on from one into the next."""
+        if size > len(self._arena):
+            self._arena = allocate(max(size, _ARENA), huge_pages=True)
+        taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        return taken
+
+    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:
+        # With huge pages, the first token of every head would make most of the pool resident.
+        pool = allocate(layers * heads * pages * PAGE * self.cache_bytes(head_dim), huge_pages=False)
+        keys, values = pool.view(self._cache_dtype).view(2, layers, heads, pages, -1)
+        return Cache(keys, values, table, head_dim)
+
+    def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
+        self._recording = []
+        try:
+            ops()
+            return partial(self.native.run, _native.Program(self._recording))
+        finally:
+            self._recording = None
+
+    def _submit(self, op: _native.Op) -> None:
+        if self._recording is None:
+            self.native.run(_native.Program([op]))
+        else:
+            self._recording.append(op)
+
+    def embed(self, weight: Packed, step: Step, out: Tensor) -> None:
+        self._submit(_native.embed(weight, step, out))
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor, count: Tensor
+    ) -> None:
+        self._submit(_native.add_norm(residual, delta, gain, eps, out, count))
+
+    def linear(self, x: Tensor, weight: Packed, out: Tensor, count: Tensor) -> None:
+        self._submit(_native.linear(x, weight, out, count))
+
+    def rope_store(self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step) -> None:
+        self._submit(_native.rope_store(qkv, rope, cache, layer, step))
+
+    def attend(self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor) -> None:
+        self._submit(_native.attend(qkv, cache, layer, step, out))
+
+    def propose(self, logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
+        self._submit(_native.propose(logits, step, sampler, tokens, scores))
+
+    def accept(self, logits: Tensor, step: Step, sampler: Sampler) -> None:
+        self._submit(_native.accept(logits, step, sampler))
+
+    def commit(self, cache: Cache, step: Step) -> None:
+        self._submit(_native.commit(cache, step))
+
+    def logprobs(self, logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
+        self._submit(_native.logprobs(logits, step, tokens, values))

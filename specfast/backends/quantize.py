@@ -1,0 +1,49 @@
+"""The quantised formats in PyTorch: the values that a weight has once it is stored in one."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+_TINY = 1e-30
+
+
+def quantized(weight: Tensor, format: str) -> Tensor:
+    """The float32 matrix that stands for `weight` in "int8" or "int4"."""
+    size, rounded = (64, _int8) if format == "int8" else (32, _int4)
+    channels, columns = weight.shape
+    groups = torch.nn.functional.pad(weight.float(), (0, -columns % size)).view(channels, -1, size)
+    return rounded(groups).view(channels, -1)[:, :columns]
+
+
+def _bfloat16_ceiling(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32))
+
+
+def _int8(w: Tensor) -> Tensor:
+    """A bfloat16 scale for each 64 weights: 8.25 bits a weight."""
+    scale = _bfloat16_ceiling(w.abs().amax(-1, keepdim=True).clamp(min=_TINY) / 127)
+    return (w * (1 / scale)).round() * scale
+
+
+def _int4(w: Tensor) -> Tensor:
+    """A bfloat16 scale and a zero point in sixteenths for each 32 weights: 4.75 bits a weight.
+
+    Grids that span a little more or less than the weights are each refitted by least squares to
+    the codes that they give, and the one with the smallest squared error is kept.
+    """
+    low, high = w.amin(-1, keepdim=True).clamp(max=0), w.amax(-1, keepdim=True).clamp(min=0)
+    mean, span = w.mean(-1, keepdim=True), (high - low).clamp(min=_TINY)
+    scale, middle, best = span / 15, (low + high) / 2, torch.zeros_like(span)
+    for steps, shift in itertools.product((14.5, 15, 15.5, 16, 16.5), (-0.3, 0, 0.3)):
+        codes = ((w - (low + high) / 2) * (steps / span) + 7.5 + shift).clamp(0, 15).round()
+        centred = codes - codes.mean(-1, keepdim=True)
+        covariance, variance = (centred * w).sum(-1, keepdim=True), centred.square().sum(-1, keepdim=True)
+        fitted = covariance / variance
+        better = (variance > 0) & (fitted * covariance > best)
+        best = torch.where(better, fitted * covariance, best)
+        scale = torch.where(better, fitted, scale)
+        middle = torch.where(better, mean + fitted * (7.5 - codes.mean(-1, keepdim=True)), middle)
+    scale = _bfloat16_ceiling(scale.clamp(min=_TINY))
+    zero = ((7.5 - middle / scale) * 16).round().clamp(0, 255) / 16
+    return ((w / scale + zero).clamp(0, 15).round() - zero) * scale

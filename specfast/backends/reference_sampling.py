@@ -1,0 +1,109 @@
+"""The reference back end's sampling ops, written for clarity: a sort here, a Python loop there."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specfast.backends.noise import Stream, gumbel, uniform
+from specfast.backends.state import INVALID, NODES, OFF_PATH, Row, Sampler, Settings, Step
+
+
+class _Distribution:
+    """One row's logits under its lane's settings."""
+
+    def __init__(self, logits: Tensor, row: Row, step: Step, sampler: Sampler) -> None:
+        self.settings = settings = Settings(*sampler.settings[row.lane].tolist())
+        self.key = int(sampler.seeds[row.lane]), row.draws_at
+        self.uses_rejection = bool(settings.rejection and settings.temperature)
+
+        seen = sampler.seen[row.lane].clone()
+        for node in range(1, row.node + 1):
+            if row.ancestors >> node & 1:
+                seen[step.drafts[row.lane, node]] += 2
+        x = F.pad(logits, (0, len(seen) - len(logits)), value=-math.inf) + sampler.bias[row.lane]
+        x = torch.where(seen > 0, torch.where(x > 0, x / settings.repetition, x * settings.repetition), x)
+        x = x - torch.where(seen > 1, (seen >> 1) * settings.frequency + settings.presence, 0)
+
+        self.valid = bool(x.max().isfinite())
+        if not self.valid:
+            x = torch.full_like(x, -math.inf)
+            x[0] = 0
+        self.scores = self._filter(x) if settings.temperature else x
+
+    def _filter(self, x: Tensor) -> Tensor:
+        settings = self.settings
+        ranked, order = ((x - x.max()) / settings.temperature).sort(descending=True, stable=True)
+        if settings.top_k:
+            ranked[int(settings.top_k) :] = -math.inf
+        if 0 < settings.top_p < 1:
+            ranked[1:][ranked.softmax(0).cumsum(0)[:-1] >= settings.top_p] = -math.inf
+        if settings.min_p:
+            ranked[ranked < math.log(settings.min_p)] = -math.inf
+        return torch.empty_like(x).scatter(0, order, ranked)
+
+    def with_noise(self, stream: Stream) -> Tensor:
+        if not self.settings.temperature:
+            return self.scores
+        return self.scores + gumbel(*self.key, stream, len(self.scores), self.scores.device)
+
+
+def _rank(x: Tensor, tokens: Tensor, scores: Tensor) -> None:
+    best, order = F.pad(x, (0, len(tokens)), value=-math.inf).sort(descending=True, stable=True)
+    scores.copy_(best[: len(tokens)])
+    tokens.copy_(order[: len(tokens)].masked_fill(scores == -math.inf, 0))
+
+
+def propose(logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
+    rows = step.read()[: int(step.outputs)]
+    for r, row in enumerate(rows):
+        q = _Distribution(logits[r], row, step, sampler)
+        _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
+        if q.uses_rejection:
+            sampler.proposals[row.lane, row.node] = q.scores.softmax(0)
+    for r, row in enumerate(rows):
+        if row.node + 1 < NODES:
+            step.drafts[row.lane, row.node + 1] = tokens[r, 0]
+
+
+def _ratio_test(target: _Distribution, q: Tensor, token: int) -> int:
+    """The drafted token with probability min(1, p / q), else a draw from max(0, p - q)."""
+    p = target.scores.softmax(0)
+    if uniform(*target.key, Stream.TEST, 1, p.device) * q[token] < p[token]:
+        return token
+    if (p > q).any():
+        target.scores = (p - q).clamp(min=0).log()
+    return int(target.with_noise(Stream.REDRAW).argmax())
+
+
+def accept(logits: Tensor, step: Step, sampler: Sampler) -> None:
+    rows = step.read()[: int(step.outputs)]
+    drafts = step.drafts.tolist()
+    step.chosen[: len(rows)] = OFF_PATH
+    reached = {r for r, row in enumerate(rows) if row.node == 0}
+    for r, row in enumerate(rows):
+        if r not in reached:
+            continue
+        p = _Distribution(logits[r], row, step, sampler)
+        children = [
+            (drafts[row.lane][other.node], c)
+            for c, other in enumerate(rows)
+            if other.lane == row.lane and other.ancestors ^ row.ancestors == 1 << other.node
+        ]
+        if not p.valid:
+            token = INVALID
+        elif p.uses_rejection and children:
+            token = _ratio_test(p, sampler.proposals[row.lane, row.node], children[0][0])
+        else:
+            token = int(p.with_noise(Stream.DRAW).argmax())
+        step.chosen[r] = token
+        reached.update([c for drafted, c in children if drafted == token][:1])
+
+
+def logprobs(logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
+    for r, token in enumerate(step.chosen[: int(step.outputs)].tolist()):
+        if token >= 0:
+            _rank(logits[r], tokens[r], values[r, 1:])
+            values[r, 0] = logits[r, token]
+            values[r] -= logits[r].logsumexp(0)

@@ -1,0 +1,140 @@
+"""The public entry point."""
+
+import os
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import torch
+
+from specfast.backends import select
+from specfast.errors import PromptError, SettingError
+from specfast.loading import Loader
+from specfast.models.config import read_config
+from specfast.models.files import ModelFiles
+from specfast.prompts import Encoder, Prompt, is_batch, load_tokenizer
+from specfast.request import Request
+from specfast.results import Chunk, Result
+from specfast.scheduler import Scheduler
+from specfast.settings import Settings, choice, integer
+from specfast.text import Detokenizer
+
+
+class Engine:
+    """A model, its drafter and their cache. Any number of threads may use one engine.
+
+    Args:
+        model: A hub id or a folder.
+        draft: "auto" for a smaller sibling if one is known, "lookup" for repeats in the text, a
+            draft model's hub id or folder, or None for no speculation.
+        quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
+        dtype: "bfloat16" or "float16" round the weights to that. "float32" keeps the cache and
+            the draft model in full precision too.
+        device: "cpu", "cuda", "cuda:1" or "mps".
+        backend: "cpu" for the C++ kernels, "reference" for eager PyTorch.
+        max_context: The most tokens of prompt and output together. By default the model's own,
+            or less where memory is short.
+        cache_tokens: The size of the pool that all requests share; by default one full context.
+        threads: For the C++ kernels; by default one for each core that may be used.
+        revision: A branch, tag or commit of the model on the hub.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        draft: str | os.PathLike[str] | None = "auto",
+        quantize: Literal["int8", "int4"] | None = None,
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        threads: int | None = None,
+        revision: str | None = None,
+    ) -> None:
+        for name, place in (("model", model), ("draft", "" if draft is None else draft)):
+            if not isinstance(place, str | os.PathLike):
+                raise SettingError(f"{name} must be a hub id or a folder, not {place!r}")
+        if revision is not None and not isinstance(revision, str):
+            raise SettingError(f"revision must be a branch, tag or commit, not {revision!r}")
+        choice("quantize", quantize, (None, "int8", "int4"))
+        choice("backend", backend, ("auto", "cpu", "reference"))
+        max_context = None if max_context is None else integer("max_context", max_context, 2)
+        cache_tokens = None if cache_tokens is None else integer("cache_tokens", cache_tokens, 2)
+        precision, device = select.pick_dtype(dtype), select.pick_device(device, backend)
+        threads = select.pick_threads(threads)
+
+        files = ModelFiles(model, revision)
+        self._config = config = read_config(files)
+        ops = select.make_backend(backend, device, precision, config.dtype, threads)
+        self.backend_name: str = ops.name
+        self.tokenizer: Any = load_tokenizer(files)
+        # Tensors made under a caller's inference mode could not be written to outside it.
+        with torch.inference_mode(False):
+            loader = Loader(ops, precision)
+            target = loader.open(files, config, quantize)
+            drafter = loader.open_draft(draft, files, self.tokenizer)
+            context, tokens = loader.size_cache(target, drafter, max_context, cache_tokens)
+            self._scheduler = Scheduler(*loader.load(target, drafter, context, tokens))
+        self.max_context: int = context
+        self._encoder = Encoder(self.tokenizer, config.vocabulary, context)
+        self._speculates = draft is not None
+
+    @overload
+    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **settings: Any) -> list[Result]: ...
+    def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
+        """Continues text, token ids or chat messages. A list of those gives a list of results.
+
+        The settings, with their defaults:
+            max_new_tokens=256, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, seed=None,
+            repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=None,
+            stop=(), stop_token_ids=(), ignore_eos=False, logprobs=None, skip_special_tokens=True,
+            chat_template_kwargs=None, speculate="auto", acceptance="match"
+        """
+        checked = self._settings(settings)
+        if not is_batch(prompt):
+            return self._scheduler.generate(self._request(prompt, checked))
+        requests = [self._request(each, checked) for each in prompt]
+        return [self._scheduler.generate(request) for request in requests]
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Chunk, None, None]:
+        """Like `generate` for one prompt, with a chunk for each round. The last one has the result."""
+        if is_batch(prompt):
+            raise PromptError("stream takes one prompt: call it once for each, or use generate")
+        return self._scheduler.stream(self._request(prompt, self._settings(settings)))
+
+    def score(self, prompt: str | Sequence[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        return self._scheduler.score(self._encoder.encode(prompt, {}, room=0))
+
+    def warmup(self, **settings: Any) -> None:
+        """Runs a few rounds with these settings, so that a timing does not include first uses."""
+        self.generate([0], **{**settings, "max_new_tokens": 8, "ignore_eos": True})
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads."""
+        self._scheduler.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _settings(self, given: Mapping[str, Any]) -> Settings:
+        settings = Settings.of(given)
+        settings.check_token_ids(self._config.vocabulary)
+        if settings.stop and self.tokenizer is None:
+            raise SettingError("this model has no tokenizer to find stop strings with: use stop_token_ids")
+        if not self._speculates:
+            if settings.speculate not in (0, "auto"):
+                raise SettingError(f"speculate={settings.speculate!r} needs a drafter, but draft is None")
+            settings.speculate = 0
+        return settings
+
+    def _request(self, prompt: Any, settings: Settings) -> Request:
+        ids = self._encoder.encode(prompt, settings.chat_template_kwargs, room=1)
+        text = Detokenizer(self.tokenizer, ids, settings.skip_special_tokens)
+        return Request(ids, settings, text, self._config.end_tokens, self.max_context)

@@ -1,0 +1,26 @@
+"""What a user can get wrong. Each message is one line that names the cause and the remedy."""
+
+
+class SpecfastError(Exception):
+    """The base of every error that specfast raises on purpose."""
+
+
+class ModelError(SpecfastError):
+    """A checkpoint cannot be found, read or run."""
+
+
+class SettingError(SpecfastError, ValueError):
+    """An argument is out of range, or does not go with another."""
+
+
+class PromptError(SpecfastError, ValueError):
+    """A prompt is empty, malformed or too long."""
+
+
+class CapacityError(SpecfastError):
+    """A model or its cache does not fit in memory."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to quote."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,0 +1,80 @@
+"""What the command line and the benchmarks share: the engine's flags, and how a command ends."""
+
+import os
+import re
+import sys
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from specfast.errors import SettingError, SpecfastError
+from specfast.settings import Speculate, Tree
+from specfast.terminal import harmless
+
+if TYPE_CHECKING:
+    from specfast.engine import Engine
+
+
+def option(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+Draft = Annotated[str, option("Speculation", "auto, lookup, none, or a draft model's hub id or folder.")]
+Speculation = Annotated[
+    str, option("Speculation", "auto, heuristic, a draft length (0 is plain), or tree:NODES.")
+]
+Acceptance = Annotated[str, option("Speculation", "match (the same text as plain decoding) or rejection.")]
+Quantize = Annotated[str | None, option("Engine", "int8 or int4. Without it, the weights stay as stored.")]
+Dtype = Annotated[str, option("Engine", "auto, bfloat16, float16 or float32.")]
+Device = Annotated[str, option("Engine", "auto, cpu, cuda, cuda:N or mps.")]
+Backend = Annotated[str, option("Engine", "auto, cpu (C++ kernels) or reference (eager PyTorch).")]
+MaxContext = Annotated[int | None, option("Engine", "The most tokens of prompt and output together.")]
+CacheTokens = Annotated[int | None, option("Engine", "Tokens in the KV cache. By default, one context.")]
+Threads = Annotated[int | None, option("Engine", "By default, one for each core.")]
+Revision = Annotated[str | None, option("Engine", "The model's branch, tag or commit on the hub.")]
+Temperature = Annotated[float, option("Sampling", "0 always takes the likeliest token.")]
+MaxNewTokens = Annotated[int, option("Output", "The most tokens to generate.")]
+
+_ENGINE_FLAGS = (
+    "quantize",
+    "dtype",
+    "device",
+    "backend",
+    "max_context",
+    "cache_tokens",
+    "threads",
+    "revision",
+)
+
+
+def open_engine(flags: dict[str, Any]) -> "Engine":
+    from specfast.engine import Engine
+
+    draft = None if flags["draft"].lower() == "none" else flags["draft"]
+    return Engine(
+        flags["model"], draft=draft, **{name: flags[name] for name in _ENGINE_FLAGS if name in flags}
+    )
+
+
+def parse_speculate(text: str) -> Speculate:
+    if text in ("auto", "heuristic"):
+        return "auto" if text == "auto" else "heuristic"
+    if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", text):
+        return Tree(int(found[2])) if found[1] else int(found[2])
+    raise SettingError(f"--speculate takes auto, heuristic, a draft length or tree:NODES, not {text!r}")
+
+
+def say(message: object) -> None:
+    print("specfast:", harmless(" ".join(str(message).splitlines())), file=sys.stderr)
+
+
+def run(app: typer.Typer, name: str | None = None) -> None:
+    """Errors and warnings take one line. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    try:
+        app(prog_name=name)
+    except SpecfastError as error:
+        say(f"error: {error}")
+        sys.exit(1)

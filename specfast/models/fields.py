@@ -1,0 +1,47 @@
+"""Typed reads from a config file, whose errors name the key."""
+
+import math
+from typing import Any
+
+from specfast.errors import ModelError
+from specfast.settings import is_integer
+
+
+class Fields:
+    """A key that is absent or null takes the default; without a default it is an error."""
+
+    def __init__(self, values: dict[str, Any], model: str) -> None:
+        self.values, self.model = values, model
+
+    def refuse(self, what: str) -> ModelError:
+        return ModelError(f"{self.model}: {what}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def _checked(self, key: str, value: Any, fine: bool, wanted: str) -> Any:
+        if not fine:
+            raise self.refuse(f"{key} in its config must be {wanted}, not {value!r}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        return int(self._checked(key, value, is_integer(value) and value > 0, "a positive whole number"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        fine = (is_integer(value) or isinstance(value, float)) and 0 < value < math.inf
+        return float(self._checked(key, value, fine, "a positive number"))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        return bool(self._checked(key, value, isinstance(value, bool), "true or false"))
+
+    def token_ids(self, key: str) -> frozenset[int]:
+        value = self.get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        return frozenset(self._checked(key, ids, all(map(is_integer, ids)), "token ids"))
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        return dict(self._checked(key, value, isinstance(value, dict), "an object"))

@@ -1,0 +1,131 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import glob
+import json
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from specfast.errors import ModelError, one_line
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    _INDEX,
+]
+
+
+class ModelFiles:
+    """A hub model is read from the cache if it is all there, without asking the network.
+
+    Otherwise the small files come first, and the weights only when `weights` is called: a model
+    that will be refused is not downloaded.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(model)
+        self.folder = Path(os.path.expanduser(self.name))
+        self.on_hub = not (self.name and os.path.isdir(self.folder))
+        if self.on_hub:
+            if os.path.exists(self.folder) or not isinstance(model, str) or not _is_hub_id(self.name):
+                raise ModelError(f"{self.name!r} is neither a folder nor a hub id of the form 'owner/name'")
+            self._find_on_hub(revision)
+        if not (self.folder / "config.json").is_file():
+            raise ModelError(f"{self.name} has no config.json: name a model in the Hugging Face layout")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A file's contents, or nothing if it does not exist."""
+        try:
+            contents = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {name} of {self.name}: {one_line(error)}") from error
+        if not isinstance(contents, dict):
+            raise ModelError(f"{name} of {self.name} is not a JSON object")
+        return contents
+
+    def weights(self) -> list[Path]:
+        if self.on_hub and self._missing_weights():
+            self._download(self._missing_weights(), revision=self.folder.name)
+        if missing := self._missing_weights():
+            raise ModelError(
+                f"{self.name} has no {missing[0]}: specfast reads weights from safetensors files"
+            )
+        return [self.folder / name for name in self._weight_names()]
+
+    def _weight_names(self) -> list[str]:
+        if (self.folder / _SINGLE).is_file() or not (self.folder / _INDEX).is_file():
+            return [_SINGLE]
+        shards = self.json(_INDEX).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise ModelError(f"{_INDEX} of {self.name} has no weight_map")
+        for name in shards.values():
+            # A Windows path splits at either kind of slash, and knows drives.
+            if (
+                not isinstance(name, str)
+                or PureWindowsPath(name).anchor
+                or ".." in PureWindowsPath(name).parts
+            ):
+                raise ModelError(f"{_INDEX} of {self.name} names {name!r}, which is outside the checkpoint")
+        return sorted(set(shards.values()))
+
+    def _missing_weights(self) -> list[str]:
+        return [name for name in self._weight_names() if not os.path.isfile(self.folder / name)]
+
+    def _find_on_hub(self, revision: str | None) -> None:
+        cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
+        if isinstance(cached, str):
+            self.folder = Path(cached).parent
+            if self.has_tokenizer and not self._missing_weights():
+                return
+        self.folder = self._download(_SMALL_FILES, revision)
+        if not self.has_tokenizer:
+            self._download([*_VOCABULARIES, "merges.txt"], revision=self.folder.name)
+
+    def _download(self, names: list[str], revision: str | None) -> Path:
+        patterns = [glob.escape(name) for name in names]
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
+            )
+        except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
+            raise ModelError(f"cannot get {self.name}: {_why(error, self.name, revision)}") from error
+
+
+def _is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def _why(error: BaseException, name: str, revision: str | None) -> str:
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(cause, errors.GatedRepoError):
+        return f"it is gated; accept its terms at https://huggingface.co/{name} and run `hf auth login`"
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"it has no revision {revision!r}"
+    if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+        return "no such folder, and the hub has no such model or denies access; check the name, or run `hf auth login`"
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return (
+            "it is not in the cache, and the hub cannot be reached; check the connection and HF_HUB_OFFLINE"
+        )
+    return one_line(error)

@@ -1,0 +1,135 @@
+"""Tokenizers, and the way from text, chat messages or ids to a checked list of token ids."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from specfast.errors import ModelError, PromptError, one_line
+from specfast.models.files import ModelFiles
+from specfast.settings import is_integer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_STRETCH = 1 << 18  # characters that are tokenized in a fraction of a second
+
+
+def load_tokenizer(files: ModelFiles) -> "Tokenizer | None":
+    if not files.has_tokenizer:
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
+            files.folder, local_files_only=True, trust_remote_code=False
+        )
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ModelError(f"cannot load the tokenizer of {files.name}: {one_line(error)}") from error
+    return tokenizer
+
+
+def same_tokens(one: "Tokenizer", other: "Tokenizer") -> bool:
+    """Added tokens do not count: Llama 3 releases give their reserved ids different names."""
+    added = one.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
+    first, second = ({t: i for t, i in each.get_vocab().items() if i not in added} for each in (one, other))
+    return first == second
+
+
+def _as_list(prompt: Any) -> Any:
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def is_batch(prompt: Any) -> bool:
+    prompt = _as_list(prompt)
+    return (
+        _is_list(prompt) and len(prompt) > 0 and (isinstance(prompt[0], str) or _is_list(_as_list(prompt[0])))
+    )
+
+
+class Encoder:
+    def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, context: int) -> None:
+        self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+
+    def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
+        """`room` is how many more tokens must fit in the context."""
+        prompt = _as_list(prompt)
+        if not isinstance(prompt, str) and not _is_list(prompt):
+            raise PromptError(f"a prompt is text, token ids or chat messages, not {type(prompt).__name__}")
+        if isinstance(prompt, str) and prompt:
+            ids = self._tokenize(prompt, special_tokens=True)
+        elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
+            ids = self._tokenize(self._render(prompt, template_kwargs), special_tokens=False)
+        else:
+            ids = prompt
+        if len(ids) == 0:
+            raise PromptError("the prompt is empty: give at least one token")
+        if len(ids) + room > self._context:
+            raise self._too_long(
+                str(len(ids)), " and the answer needs one" if len(ids) == self._context else ""
+            )
+        for index, token in enumerate(ids):
+            if not is_integer(token) or not 0 <= token < self._vocabulary:
+                raise PromptError(
+                    f"token {index} of the prompt is {reprlib.repr(token)},"
+                    f" but ids are whole numbers from 0 to {self._vocabulary - 1}"
+                )
+        return [int(token) for token in ids]
+
+    def _too_long(self, tokens: str, remark: str = "") -> PromptError:
+        return PromptError(
+            f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten the prompt"
+        )
+
+    def _text_tokenizer(self) -> "Tokenizer":
+        if self._tokenizer is None:
+            raise PromptError("this model has no tokenizer: give the prompt as token ids")
+        return self._tokenizer
+
+    def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
+        tokenizer = self._text_tokenizer()
+        if not tokenizer.chat_template and "chat_template" not in template_kwargs:
+            raise PromptError("this model has no chat template: give the prompt as text")
+        for index, message in enumerate(messages):
+            if (
+                not isinstance(message, Mapping)
+                or "role" not in message
+                or not {"content", "tool_calls"} & {*message}
+            ):
+                raise PromptError(f"chat message {index} must be a dict with a 'role' and a 'content'")
+        options = {
+            "add_generation_prompt": not template_kwargs.get("continue_final_message"),
+            **template_kwargs,
+        }
+        try:
+            return str(tokenizer.apply_chat_template([dict(m) for m in messages], tokenize=False, **options))
+        except Exception as error:  # a template can raise anything
+            raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
+
+    def _tokenize(self, text: str, special_tokens: bool) -> list[int]:
+        tokenizer = self._text_tokenizer()
+        self._refuse_huge(text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from error
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+        if special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2:
+            bare = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            if ids[1 : len(bare) + 1] == bare:  # the text brought its own, and the tokenizer added one
+                return ids[1:]
+        return ids
+
+    def _refuse_huge(self, text: str) -> None:
+        """Stops counting once the start alone is far too long."""
+        tokens = 0
+        for end in range(_STRETCH, len(text) - _STRETCH, _STRETCH):
+            stretch = text[end - _STRETCH : end].encode(errors="replace").decode()
+            tokens += len(self._text_tokenizer().encode(stretch, add_special_tokens=False, verbose=False))
+            if tokens > 2 * self._context:
+                raise self._too_long(f"about {tokens * len(text) // end}")

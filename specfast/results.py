@@ -1,0 +1,57 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Stats:
+    prompt_tokens: int
+    cached_prompt_tokens: int = 0
+    drafted: int = 0  # draft tokens that the target checked
+    accepted: int = 0  # those that are in the output
+    target_calls: int = 0  # the prompt counts once
+    time_to_first_token: float = 0.0  # seconds
+    tokens_per_second: float = 0.0  # after the first token
+    round_lengths: list[int] = field(
+        default_factory=list
+    )  # tokens gained in each round after the first token
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The model's own log-probabilities at one position, before any sampling setting."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest token ids, best first
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # without the end token or the stop string
+    token_ids: list[int]  # the new tokens, the end token included
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[Logprob] | None
+    seed: int  # the one used: pass it again to repeat the run
+    stats: Stats
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one round gained. Text that may yet become a character or a stop string comes later."""
+
+    token_ids: list[int]
+    pieces: list[str]  # one for each token
+    from_draft: list[bool]
+    result: Result | None  # on the last chunk
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)

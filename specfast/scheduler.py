@@ -1,0 +1,113 @@
+"""Runs requests round by round. They take turns on the models, from any number of threads."""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+
+from specfast.cache import Holding
+from specfast.drafters.model import DraftModel
+from specfast.errors import SpecfastError
+from specfast.planner import Planner
+from specfast.request import Request
+from specfast.results import Chunk, Result
+from specfast.target import Target
+
+
+class _Sequence:
+    """A request on its way through the models."""
+
+    def __init__(self, request: Request, target: Target, model: DraftModel | None) -> None:
+        self._request, self._target = request, target
+        self._holding = Holding()
+        self._planner = Planner(request.settings, request.tokens, model, target.decoder)
+        # A lookup is certain of its guess, and against that the two rules are the same rule.
+        self._rejection = request.settings.acceptance == "rejection" and model is not None
+
+    def round(self) -> Chunk:
+        """Draft, verify, keep what was accepted. Plain decoding is a round with an empty draft."""
+        request = self._request
+        self._target.prepare_sampler(request, self._rejection)
+        draft = self._planner.draft(request.room)
+        path, gains = self._target.verify(request, self._holding, draft)
+        self._planner.advance(draft, path)
+        return request.extend(gains, drafted=len(draft.parents))
+
+    def release(self) -> None:
+        self._target.pool.release(self._holding)
+        self._planner.close()
+
+
+class Scheduler:
+    def __init__(self, target: Target, draft: DraftModel | None) -> None:
+        self._models: tuple[Target, DraftModel | None] | None = target, draft
+        self._lock = threading.Lock()
+        self._open: dict[Request, _Sequence] = {}
+        self._ended: deque[Request] = deque()
+
+    @property
+    def models(self) -> tuple[Target, DraftModel | None]:
+        models = self._models
+        if models is None:
+            raise SpecfastError("this engine is closed: make a new one")
+        return models
+
+    def generate(self, request: Request) -> Result:
+        """Keeps its turn to the end, so that threads do not take pages from each other."""
+        request.start_clock()
+        with self._turn():
+            try:
+                while not (result := self._round(request).result):
+                    pass
+                return result
+            finally:
+                self._ended.append(request)
+
+    def stream(self, request: Request) -> Generator[Chunk, None, None]:
+        """Takes a turn for each round, so that a stream that nobody reads holds nobody up."""
+        request.start_clock()
+        try:
+            while True:
+                with self._turn():
+                    chunk = self._round(request)
+                if chunk.result:
+                    break
+                yield chunk
+        finally:
+            self._ended.append(request)
+            self._release_ended()
+        yield chunk
+
+    def score(self, tokens: list[int]) -> list[float]:
+        with self._turn():
+            return self.models[0].score(tokens)
+
+    def close(self) -> None:
+        with self._turn():
+            self._ended.extend(self._open)
+            self._models = None
+
+    def _round(self, request: Request) -> Chunk:
+        models = self.models
+        if request not in self._open:
+            self._open[request] = _Sequence(request, *models)
+        return self._open[request].round()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        finally:
+            self._release_ended()
+
+    def _release_ended(self) -> None:
+        """Never waits: the garbage collector can end a stream in the middle of another's turn,
+        even on the same thread. Whoever has the turn then does this on leaving it."""
+        while self._ended and self._lock.acquire(blocking=False):
+            try:
+                while self._ended:
+                    if sequence := self._open.pop(self._ended.popleft(), None):
+                        sequence.release()
+            finally:
+                self._lock.release()

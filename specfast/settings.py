@@ -1,0 +1,150 @@
+"""A request's settings, checked once on the way in."""
+
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from specfast.errors import SettingError
+
+MAX_DRAFT = 63
+MAX_LOGPROBS = 20
+_LARGE = 1e6  # keeps every adjusted logit finite in float32
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _refuse(name: str, wanted: str, value: object) -> SettingError:
+    return SettingError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if not is_integer(value) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise _refuse(name, f"a whole number {bounds}", value)
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or value < low or not value <= high:
+        raise _refuse(name, f"a number from {low:g} to {high:g}", value)
+    return float(value)
+
+
+def choice(name: str, value: object, options: Sequence[object]) -> None:
+    if not any(isinstance(value, type(option)) and value == option for option in options):
+        raise _refuse(name, "one of " + ", ".join(map(repr, options)), value)
+
+
+def _several(name: str, values: Any, is_single: Callable[[Any], bool]) -> tuple[Any, ...]:
+    """A list, or one value that stands for a list of one."""
+    if values is None:
+        return ()
+    if is_single(values):
+        return (values,)
+    if not isinstance(values, Iterable):
+        raise _refuse(name, "a list", values)
+    return tuple(values)
+
+
+def _mapping(name: str, value: Any) -> dict[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise _refuse(name, "a dict", value)
+    return dict(value or {})
+
+
+@dataclass(frozen=True)
+class Tree:
+    """As `speculate`: draft the likeliest tree of this many tokens in each round."""
+
+    nodes: int
+
+    def __post_init__(self) -> None:
+        integer("a Tree's nodes", self.nodes, 1, MAX_DRAFT)
+
+
+Speculate = int | Literal["auto", "heuristic"] | Tree
+
+
+@dataclass
+class Settings:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    skip_special_tokens: bool = True
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    speculate: Speculate = "auto"
+    acceptance: Literal["match", "rejection"] = "match"
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Settings":
+        known = [setting.name for setting in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise SettingError(f"there is no setting {name!r}; the settings are {', '.join(known)}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        self._check_sampling()
+        self._check_output()
+        self._check_speculation()
+
+    def _check_sampling(self) -> None:
+        self.temperature = number("temperature", self.temperature, 0, _LARGE)
+        self.top_k = integer("top_k", self.top_k, 0)
+        self.top_p = number("top_p", self.top_p, 0, 1)
+        self.min_p = number("min_p", self.min_p, 0, 1)
+        if self.seed is not None:
+            self.seed = integer("seed", self.seed, 0, 2**64 - 1)
+        self.repetition_penalty = number("repetition_penalty", self.repetition_penalty, 1 / _LARGE, _LARGE)
+        self.presence_penalty = number("presence_penalty", self.presence_penalty, -_LARGE, _LARGE)
+        self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -_LARGE, _LARGE)
+        self.logit_bias = {
+            integer("a token id in logit_bias", token, 0): (
+                bias if bias == -math.inf else number("a logit_bias other than -inf", bias, -1e30, 1e30)
+            )
+            for token, bias in _mapping("logit_bias", self.logit_bias).items()
+        }
+
+    def _check_output(self) -> None:
+        self.max_new_tokens = integer("max_new_tokens", self.max_new_tokens, 1)
+        self.stop = _several("stop", self.stop, lambda value: isinstance(value, str))
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise _refuse("stop", "strings that are not empty", self.stop)
+        tokens = _several("stop_token_ids", self.stop_token_ids, is_integer)
+        self.stop_token_ids = tuple(integer("an id in stop_token_ids", token, 0) for token in tokens)
+        if self.logprobs is not None:
+            self.logprobs = integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        choice("ignore_eos", self.ignore_eos, (True, False))
+        choice("skip_special_tokens", self.skip_special_tokens, (True, False))
+        self.chat_template_kwargs = _mapping("chat_template_kwargs", self.chat_template_kwargs)
+
+    def _check_speculation(self) -> None:
+        choice("acceptance", self.acceptance, ("match", "rejection"))
+        if is_integer(self.speculate):
+            self.speculate = integer("speculate", self.speculate, 0, MAX_DRAFT)
+        elif not isinstance(self.speculate, Tree) and self.speculate not in ("auto", "heuristic"):
+            raise _refuse("speculate", "a draft length, 'auto', 'heuristic' or a Tree", self.speculate)
+        if self.acceptance == "rejection" and isinstance(self.speculate, Tree):
+            raise SettingError("acceptance='rejection' works on chains only: use 'match' with a Tree")
+
+    def check_token_ids(self, vocabulary: int) -> None:
+        for token in (*self.logit_bias, *self.stop_token_ids):
+            integer("a token id in logit_bias or stop_token_ids", token, 0, vocabulary - 1)
+        if sum(bias == -math.inf for bias in self.logit_bias.values()) == vocabulary:
+            raise SettingError("logit_bias forbids every token: leave at least one")

@@ -1,0 +1,121 @@
+"""The model whose text the user gets: it verifies drafts and scores text."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from specfast.backends import state
+from specfast.backends.state import INVALID, OFF_PATH, Sampler, write
+from specfast.cache import LANE, Holding, PagePool
+from specfast.drafters.base import Draft, root_row
+from specfast.errors import ModelError
+from specfast.models.decoder import Decoder
+from specfast.request import Gain, Request
+from specfast.results import Logprob
+from specfast.runner import Runner, committed
+from specfast.settings import MAX_LOGPROBS
+
+
+def _not_numbers(position: int) -> ModelError:
+    return ModelError(
+        f"the model's logits for position {position} are NaN or infinite: its weights are damaged,"
+        " or overflow in this dtype; try dtype='float32'"
+    )
+
+
+class Target:
+    def __init__(self, decoder: Decoder, pool: PagePool, sampler: Sampler) -> None:
+        backend, step, logits = decoder.backend, decoder.step, decoder.logits
+
+        def accept_and_commit() -> None:
+            backend.accept(logits, step, sampler)
+            backend.commit(pool.cache, step)
+
+        self.decoder, self.pool, self.sampler, self._step = decoder, pool, sampler, step
+        self.runner = Runner(decoder, pool, accept_and_commit)
+        top = self._top = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
+        values = self._values = torch.zeros(
+            len(logits), 1 + MAX_LOGPROBS, dtype=torch.float32, device=backend.device
+        )
+        self._logprobs = backend.capture(lambda: backend.logprobs(logits, step, top, values))
+        self._sampling: tuple[Request, int] | None = None  # whom the sampler is set for, up to which token
+
+    def prepare_sampler(self, request: Request, rejection: bool) -> None:
+        """Brings the lane's sampling state up to date with the request, for drafter and target alike."""
+        settings, sampler = request.settings, self.sampler
+        current, self._sampling = self._sampling, None
+        counted = current[1] if current and current[0] is request else self._reset_sampler(request, rejection)
+        if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
+            for token in request.tokens[counted:]:
+                sampler.seen[LANE, token] += 2
+        self._sampling = request, len(request.tokens)
+
+    def _reset_sampler(self, request: Request, rejection: bool) -> int:
+        settings, sampler, vocabulary = request.settings, self.sampler, self.decoder.config.vocabulary
+        row = state.Settings(
+            temperature=settings.temperature,
+            top_k=min(settings.top_k, vocabulary),
+            top_p=settings.top_p and max(settings.top_p, 1e-30),  # too small for float32 must not mean off
+            min_p=settings.min_p,
+            repetition=settings.repetition_penalty,
+            presence=settings.presence_penalty,
+            frequency=settings.frequency_penalty,
+            rejection=rejection,
+        )
+        bias, seen = np.zeros(vocabulary, dtype=np.float32), np.zeros(vocabulary, dtype=np.int32)
+        bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
+        seen[request.prompt] = 1
+        write(sampler.settings[LANE], np.array(row, dtype=np.float32))
+        write(sampler.seeds, np.array([request.seed], dtype=np.uint64).view(np.int64), start=LANE)
+        write(sampler.bias[LANE], bias)
+        write(sampler.seen[LANE], seen)
+        return len(request.prompt)
+
+    def verify(self, request: Request, holding: Holding, draft: Draft) -> tuple[list[int], Iterator[Gain]]:
+        """One pass over the draft. Returns the accepted nodes, and the token that follows each."""
+        tokens = request.tokens
+        rows = draft.rows(root_row(tokens[-1], len(tokens) - 1, draws_at=len(tokens)))
+        if draft.tokens:
+            write(self._step.drafts[LANE], draft.tokens, start=1)
+        self.runner.run(holding, tokens, rows)
+        if request.settings.logprobs is not None:
+            self._logprobs()
+        chosen = self._step.chosen[: len(rows)].tolist()
+        path = [node for node, token in enumerate(chosen) if token != OFF_PATH]
+        holding.length += len(path) - 1
+
+        def gains() -> Iterator[Gain]:
+            """Lazy, since logits beyond the request's end are no error whatever they hold."""
+            for node in path:
+                if chosen[node] == INVALID:
+                    raise _not_numbers(rows[node].draws_at)
+                yield Gain(chosen[node], node != path[-1], self._logprob(node, chosen[node], request))
+
+        return path, gains()
+
+    def _logprob(self, row: int, token: int, request: Request) -> Logprob | None:
+        if request.settings.logprobs is None:
+            return None
+        count = min(request.settings.logprobs, self.decoder.config.vocabulary)
+        own, *others = self._values[row, : 1 + count].tolist()
+        return Logprob(token, own, dict(zip(self._top[row, :count].tolist(), others, strict=True)))
+
+    def score(self, tokens: list[int]) -> list[float]:
+        holding, room = Holding(), len(self._step.chosen)
+        scores: list[float] = []
+        try:
+            for start in range(0, len(tokens) - 1, room):
+                stop = min(start + room, len(tokens) - 1)
+                self.runner.run(holding, tokens, committed(tokens, start, stop))
+                holding.length = stop
+                write(self._step.chosen, tokens[start + 1 : stop + 1])
+                self._logprobs()
+                scores += self._values[: stop - start, 0].tolist()
+        finally:
+            self.pool.release(holding)
+        for position, score in enumerate(scores, start=1):
+            if math.isnan(score):
+                raise _not_numbers(position)
+        return scores
