@@ -1,6 +1,7 @@
 """What the benchmarks share: the machine's read bandwidth, and a look inside an engine."""
 
 import platform
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,10 @@ from specfast import Engine
 from specfast.backends.base import Backend
 from specfast.backends.cpu import CpuBackend, allocate
 from specfast.target import Target
+
+# Python puts a script's folder first on the path. There kernels.py would hide the PyPI package
+# `kernels`, which transformers imports when the first tokenizer is loaded.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 

@@ -99,7 +99,7 @@ def print_bandwidth(engine: Engine, pairs: list[Pair]) -> None:
 
     used, ceiling = median(read_rate(pair.plain) for pair in pairs), median(pair.bandwidth for pair in pairs)
     console.print(
-        f"plain decoding reads {used / 1e9:.1f} GB/s: {used / ceiling:.0%} of the {ceiling / 1e9:.1f} GB/s measured"
+        f"plain decoding reads at {used / ceiling:.0%} of the measured bandwidth, {ceiling / 1e9:.1f} GB/s"
     )
 
 

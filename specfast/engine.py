@@ -81,7 +81,7 @@ class Engine:
         self._speculates = draft is not None
 
     @overload
-    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...
     @overload
     def generate(self, prompt: Sequence[Prompt], **settings: Any) -> list[Result]: ...
     def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:

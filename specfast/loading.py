@@ -141,4 +141,4 @@ class Loader:
             own = min(config.context, context)
             return Decoder(config, weights, backend, step, own), PagePool(config, backend, tokens, own)
 
-        return Target(*build(target), sampler), draft and DraftModel(*build(draft), sampler)
+        return Target(*build(target), sampler), DraftModel(*build(draft), sampler) if draft else None

@@ -21,7 +21,7 @@ class Planner:
         if self._speculate == "auto" and settings.acceptance == "rejection":
             self._speculate = _REJECTION_CHAIN
         self._lookup = Lookup(tokens)
-        self._model = model and ModelDrafter(model, tokens, settings.temperature)
+        self._model = ModelDrafter(model, tokens, settings.temperature) if model else None
         self._drafter: Drafter = self._model or self._lookup
         self._pass_cost = model.decoder.weights.bytes_per_pass / target.weights.bytes_per_pass if model else 0
         self._cheap = target.backend.cheap_rows - 1

@@ -83,7 +83,7 @@ class Encoder:
 
     def _too_long(self, tokens: str, remark: str = "") -> PromptError:
         return PromptError(
-            f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten the prompt"
+            f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten it"
         )
 
     def _text_tokenizer(self) -> "Tokenizer":

@@ -123,7 +123,7 @@ def _why(error: BaseException, name: str, revision: str | None) -> str:
     if isinstance(cause, errors.RevisionNotFoundError):
         return f"it has no revision {revision!r}"
     if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-        return "no such folder, and the hub has no such model or denies access; check the name, or run `hf auth login`"
+        return "the hub has no such model, or denies access; check the name, or run `hf auth login`"
     if isinstance(error, errors.LocalEntryNotFoundError):
         return (
             "it is not in the cache, and the hub cannot be reached; check the connection and HF_HUB_OFFLINE"
