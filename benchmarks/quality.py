@@ -49,7 +49,10 @@ def main(
             results[name] = perplexity(engine, contents, windows, window)
             size = target_of(engine).decoder.weights.bytes_per_pass
         ratio = results[name] / results["float32"]
-        print(f"{name:10} {size / 1e9:5.2f} GB  perplexity {results[name]:7.3f}  over float32 {ratio:.4f}", flush=True)
+        print(
+            f"{name:10} {size / 1e9:5.2f} GB  perplexity {results[name]:7.3f}  over float32 {ratio:.4f}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

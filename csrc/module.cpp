@@ -55,14 +55,14 @@ class Device {
 
 using Object = py::handle;
 
-Op pack(Object source, Format format, Object weight, int part, int64_t first_channel) {
+Op pack(Object source, Format format, Object importance, Object weight, int part, int64_t first_channel) {
   Arguments in;
   Weight w = in.weight(weight);
   require(format < Format::int8, "a source must hold floats");
   auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (format == Format::float32 ? 4 : 2));
   require(first_channel >= 0 && first_channel % kTile == 0 && first_channel + bytes.rows <= w.channels &&
               part >= 0 && part < w.parts, "rows lie outside the weight");
-  Pack op = {bytes.data, format, bytes.rows, first_channel / kTile, part, w};
+  Pack op = {bytes.data, format, in.matrix<float>(importance, 1, w.columns).data, bytes.rows, first_channel / kTile, part, w};
   return {in, [op](const Kernels& kernels, Pool& pool) { kernels.pack(pool, op); }};
 }
 

@@ -124,6 +124,7 @@ struct Sampler {
 struct Pack {
   const void* source;  // [channels][weight.columns]
   Format source_format;
+  const float* importance;  // [weight.columns]
   int64_t channels, first_tile;
   int part;
   Weight weight;

@@ -8,11 +8,11 @@
 INLINE F32 brain_ceiling(F32 x) { return select(x != x, x, (F32)(((U32)x + 0xffff) & 0xffff0000)); }
 
 template <class Block>
-void encode(const Tile* columns, Block& block) {
+void encode(const Tile* columns, const float*, Block& block) {
   for (int k = 0; k < kBlock; k++) store_tile(block.values[k], columns[k]);
 }
 
-inline void encode(const Tile* columns, Int8Block& block) {
+inline void encode(const Tile* columns, const float*, Int8Block& block) {
   Tile scales;
   for (int h = 0; h < 2; h++) {
     F32 peak = splat(1e-30f);
@@ -41,38 +41,46 @@ INLINE Grid storable(F32 scale, F32 middle) {
 
 INLINE F32 code_on(Grid grid, F32 inverse, F32 w) { return nearest(clamp(mul_add(w, inverse, grid.zero), 0, 15)); }
 
-// Tries grids that span a little more or less than the weights do, refits each by least squares
-// to the codes that it gives, and keeps the one with the smallest squared error.
-inline Grid search_grid(const F32* w) {
-  F32 low = {}, high = {}, sum = {};
-  for (int k = 0; k < kGroup; k++) low = min(low, w[k]), high = max(high, w[k]), sum += w[k];
-  F32 mean = sum / kGroup, span = max(high - low, splat(1e-30f));
+// Tries grids that span a little more or less than the weights do, refits each by weighted least
+// squares to the codes that it gives, and keeps the one with the smallest error.
+inline Grid search_grid(const F32* w, const float* importance) {
+  float shares[kGroup], total = 0;
+  int heaviest = 0;
+  for (int k = 0; k < kGroup; k++) total += importance[k], heaviest = importance[k] > importance[heaviest] ? k : heaviest;
+  for (int k = 0; k < kGroup; k++) shares[k] = importance[k] / total;
+  F32 low = {}, high = {}, centre = {}, centred[kGroup];
+  for (int k = 0; k < kGroup; k++) low = min(low, w[k]), high = max(high, w[k]), centre += w[k] * shares[k];
+  for (int k = 0; k < kGroup; k++) centred[k] = w[k] - centre;
+  F32 span = max(high - low, splat(1e-30f));
   F32 best_scale = span / 15, best_middle = (low + high) / 2, best_gain = {};
   for (float steps : {14.5f, 15.f, 15.5f, 16.f, 16.5f})
     for (float shift : {-0.3f, 0.f, 0.3f}) {
-      F32 inverse = steps / span, codes = {}, squares = {}, products = {};
+      F32 inverse = steps / span, mean = {}, squares = {}, covariance = {};
       Grid grid = {span / steps, 7.5f + shift - (low + high) / 2 * inverse};
+      F32 origin = code_on(grid, inverse, w[heaviest]);  // counting from here avoids cancellation
       for (int k = 0; k < kGroup; k++) {
-        F32 code = code_on(grid, inverse, w[k]);
-        codes += code, squares = mul_add(code, code, squares), products = mul_add(code, w[k], products);
+        F32 code = code_on(grid, inverse, w[k]) - origin, weighted = code * shares[k];
+        mean += weighted;
+        squares = mul_add(weighted, code, squares);
+        covariance = mul_add(weighted, centred[k], covariance);
       }
-      F32 covariance = products - codes * mean, variance = squares - codes * codes / kGroup;
-      F32 scale = covariance / variance, gain = scale * covariance;  // the error that the fit removes
-      I32 better = (variance > 0) & (gain > best_gain);
+      F32 variance = squares - mean * mean, scale = covariance / variance;
+      F32 gain = scale * covariance;  // the error that the fit removes
+      I32 better = (variance > 1e-6f) & (gain > best_gain);
       best_gain = select(better, gain, best_gain);
       best_scale = select(better, scale, best_scale);
-      best_middle = select(better, mean + scale * (7.5f - codes / kGroup), best_middle);
+      best_middle = select(better, centre + scale * (7.5f - origin - mean), best_middle);
     }
-  return storable(best_scale + sum * 0, best_middle);  // a NaN among the weights reaches the scale
+  return storable(best_scale + centre * 0, best_middle);  // a NaN among the weights reaches the scale
 }
 
-inline void encode(const Tile* columns, Int4Block& block) {
+inline void encode(const Tile* columns, const float* importance, Int4Block& block) {
   for (int g = 0; g < kBlock / kGroup; g++) {
     Tile scales;
     for (int h = 0; h < 2; h++) {
       F32 w[kGroup];
       for (int k = 0; k < kGroup; k++) w[k] = columns[g * kGroup + k].half[h];
-      Grid grid = search_grid(w);
+      Grid grid = search_grid(w, importance + g * kGroup);
       F32 inverse = 1 / grid.scale;
       for (int k = 0; k < kGroup; k += 8) {
         U32 bytes = {};
@@ -123,7 +131,9 @@ inline void pack(Pool& pool, const Pack& op) {
             const auto* r = rows + h * kLanes;
             columns[k].half[h] = F32{r[0][k], r[1][k], r[2][k], r[3][k], r[4][k], r[5][k], r[6][k], r[7][k]};
           }
-        encode(columns, out[b]);
+        float importance[kBlock];
+        for (int k = 0; k < kBlock; k += kLanes) store(importance + k, load_some(op.importance + b * kBlock + k, count - k, 1));
+        encode(columns, importance, out[b]);
       }
     });
   };

@@ -71,9 +71,9 @@ class Engine:
         self.tokenizer: Any = load_tokenizer(files)
         # Tensors made under a caller's inference mode could not be written to outside it.
         with torch.inference_mode(False):
-            loader = Loader(ops, precision)
+            loader = Loader(ops, precision, self.tokenizer)
             target = loader.open(files, config, quantize)
-            drafter = loader.open_draft(draft, files, self.tokenizer)
+            drafter = loader.open_draft(draft, files)
             context, tokens = loader.size_cache(target, drafter, max_context, cache_tokens)
             self._scheduler = Scheduler(*loader.load(target, drafter, context, tokens))
         self.max_context: int = context

@@ -17,6 +17,7 @@ from specfast.models.checkpoint import Stored, stored_format
 from specfast.models.config import Config, read_config
 from specfast.models.decoder import Decoder
 from specfast.models.files import ModelFiles
+from specfast.models.packing import pack_weights
 from specfast.notices import log
 from specfast.prompts import load_tokenizer, same_tokens
 from specfast.target import Target
@@ -43,8 +44,8 @@ def _size(count: int) -> str:
 
 
 class Loader:
-    def __init__(self, backend: Backend, dtype: Format | None) -> None:
-        self._backend, self._dtype = backend, dtype
+    def __init__(self, backend: Backend, dtype: Format | None, tokenizer: "Tokenizer | None") -> None:
+        self._backend, self._dtype, self._tokenizer = backend, dtype, tokenizer
         self._free = machine.free_memory(backend.device) - _HEADROOM  # less what has been opened
 
     def open(self, files: ModelFiles, config: Config, quantize: Format | None) -> Opened:
@@ -69,29 +70,25 @@ class Loader:
         self._free -= measure(format, llama.is_tied(tensors))
         return Opened(files.name, config, tensors, format)
 
-    def open_draft(
-        self, draft: str | os.PathLike[str] | None, target: ModelFiles, tokenizer: "Tokenizer | None"
-    ) -> Opened | None:
+    def open_draft(self, draft: str | os.PathLike[str] | None, target: ModelFiles) -> Opened | None:
         if draft is None or draft == "lookup":
             return None
         if draft != "auto":
-            return self._open_draft_model(draft, target, tokenizer)
+            return self._open_draft_model(draft, target)
         name = sibling(target.name) if target.on_hub else None
         if name is None:
             log.info("drafting by lookup, as no draft model is known for %s", target.name)
             return None
         try:
-            opened = self._open_draft_model(name, target, tokenizer)
+            opened = self._open_draft_model(name, target)
         except (ModelError, CapacityError) as error:
             warnings.warn(f"drafting by lookup, as the draft model cannot be had: {error}", stacklevel=3)
             return None
         log.info("drafting with %s", name)
         return opened
 
-    def _open_draft_model(
-        self, name: str | os.PathLike[str], target: ModelFiles, tokenizer: "Tokenizer | None"
-    ) -> Opened:
-        files = ModelFiles(name)
+    def _open_draft_model(self, name: str | os.PathLike[str], target: ModelFiles) -> Opened:
+        files, tokenizer = ModelFiles(name), self._tokenizer
         config = read_config(files)
         own = load_tokenizer(files) if tokenizer is not None else None
         if tokenizer is not None and own is not None and not same_tokens(tokenizer, own):
@@ -137,7 +134,8 @@ class Loader:
         def build(model: Opened) -> tuple[Decoder, PagePool]:
             # A draft model must not propose ids that only its own padding has.
             config = replace(model.config, vocabulary=min(model.config.vocabulary, vocabulary))
-            weights = llama.load_weights(model.name, model.tensors, config, backend, model.format)
+            stored = llama.stored_weights(model.tensors, config, backend, model.format)
+            weights = pack_weights(model.name, stored, config, backend)
             own = min(config.context, context)
             return Decoder(config, weights, backend, step, own), PagePool(config, backend, tokens, own)
 

@@ -47,10 +47,16 @@ class Backend(Protocol):
     def cache_bytes(self, head_dim: int) -> int:
         """The memory that one token's key and value take in one head of one layer."""
 
-    def pack(self, parts: Sequence[Source], format: Format, bias: Tensor | None = None) -> Weight:
+    def pack(
+        self,
+        parts: Sequence[Source],
+        format: Format,
+        bias: Tensor | None = None,
+        importance: Tensor | None = None,
+    ) -> Weight:
         """Lays a matrix out for `linear` and `embed`. Two parts, gate and up, make a gated weight.
 
-        The bias is [parts, channels].
+        The bias is [parts, channels]. `importance` weighs each column's rounding error in int4.
         """
 
     def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:

@@ -61,7 +61,13 @@ class CpuBackend:
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * _whole_tiles(head_dim) * self._cache_dtype.itemsize
 
-    def pack(self, parts: Sequence[Source], format: Format, bias: Tensor | None = None) -> Packed:
+    def pack(
+        self,
+        parts: Sequence[Source],
+        format: Format,
+        bias: Tensor | None = None,
+        importance: Tensor | None = None,
+    ) -> Packed:
         channels, columns = parts[0].shape
         formats = _native.Format.__members__
         if bias is not None:
@@ -69,6 +75,7 @@ class CpuBackend:
             bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
         blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
         weight = Packed(formats[format], channels, columns, len(parts) == 2, blocks, bias)
+        importance = torch.ones(columns, dtype=torch.float32) if importance is None else importance
         slab = _whole_tiles(_SLAB // columns + 1)
         for index, part in enumerate(parts):
             for first in range(0, channels, slab):
@@ -76,7 +83,9 @@ class CpuBackend:
                 if format != "float32":
                     rows = rows.to(FLOATS.get(format, rows.dtype))
                 source = rows.contiguous().view(torch.uint8)
-                self._submit(_native.pack(source, formats[FORMATS[rows.dtype]], weight, index, first))
+                self._submit(
+                    _native.pack(source, formats[FORMATS[rows.dtype]], importance, weight, index, first)
+                )
         return weight
 
     def _take(self, size: int) -> Tensor:

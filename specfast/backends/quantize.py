@@ -6,14 +6,25 @@ import torch
 from torch import Tensor
 
 _TINY = 1e-30
+_LEAST_VARIANCE = 1e-6  # of a grid's codes; below it, a fit is rounding noise
 
 
-def quantized(weight: Tensor, format: str) -> Tensor:
+def quantized(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
     """The float32 matrix that stands for `weight` in "int8" or "int4"."""
-    size, rounded = (64, _int8) if format == "int8" else (32, _int4)
     channels, columns = weight.shape
-    groups = torch.nn.functional.pad(weight.float(), (0, -columns % size)).view(channels, -1, size)
-    return rounded(groups).view(channels, -1)[:, :columns]
+    size = 64 if format == "int8" else 32
+
+    def grouped(x: Tensor, fill: float) -> Tensor:
+        padded = torch.nn.functional.pad(x.to(weight.device, torch.float32), (0, -columns % size), value=fill)
+        return padded.reshape(*x.shape[:-1], -1, size)
+
+    if format == "int8":
+        groups = _int8(grouped(weight, 0))
+    else:
+        groups = _int4(
+            grouped(weight, 0), grouped(torch.ones(columns) if importance is None else importance, 1)
+        )
+    return groups.reshape(channels, -1)[:, :columns]
 
 
 def _bfloat16_ceiling(x: Tensor) -> Tensor:
@@ -26,24 +37,29 @@ def _int8(w: Tensor) -> Tensor:
     return (w * (1 / scale)).round() * scale
 
 
-def _int4(w: Tensor) -> Tensor:
+def _int4(w: Tensor, importance: Tensor) -> Tensor:
     """A bfloat16 scale and a zero point in sixteenths for each 32 weights: 4.75 bits a weight.
 
-    Grids that span a little more or less than the weights are each refitted by least squares to
-    the codes that they give, and the one with the smallest squared error is kept.
+    Grids that span a little more or less than the weights are each refitted by weighted least
+    squares to the codes that they give, and the one with the smallest error is kept.
     """
+    shares = importance / importance.sum(-1, keepdim=True)
+
+    def mean(x: Tensor) -> Tensor:
+        return (x * shares).sum(-1, keepdim=True)
+
     low, high = w.amin(-1, keepdim=True).clamp(max=0), w.amax(-1, keepdim=True).clamp(min=0)
-    mean, span = w.mean(-1, keepdim=True), (high - low).clamp(min=_TINY)
+    centre, span = mean(w), (high - low).clamp(min=_TINY)
     scale, middle, best = span / 15, (low + high) / 2, torch.zeros_like(span)
     for steps, shift in itertools.product((14.5, 15, 15.5, 16, 16.5), (-0.3, 0, 0.3)):
         codes = ((w - (low + high) / 2) * (steps / span) + 7.5 + shift).clamp(0, 15).round()
-        centred = codes - codes.mean(-1, keepdim=True)
-        covariance, variance = (centred * w).sum(-1, keepdim=True), centred.square().sum(-1, keepdim=True)
+        centred = codes - mean(codes)
+        covariance, variance = mean(centred * (w - centre)), mean(centred.square())
         fitted = covariance / variance
-        better = (variance > 0) & (fitted * covariance > best)
+        better = (variance > _LEAST_VARIANCE) & (fitted * covariance > best)
         best = torch.where(better, fitted * covariance, best)
         scale = torch.where(better, fitted, scale)
-        middle = torch.where(better, mean + fitted * (7.5 - codes.mean(-1, keepdim=True)), middle)
+        middle = torch.where(better, centre + fitted * (7.5 - mean(codes)), middle)
     scale = _bfloat16_ceiling(scale.clamp(min=_TINY))
     zero = ((7.5 - middle / scale) * 16).round().clamp(0, 255) / 16
     return ((w / scale + zero).clamp(0, 15).round() - zero) * scale

@@ -50,14 +50,20 @@ class ReferenceBackend:
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * head_dim * self.dtype.itemsize
 
-    def pack(self, parts: Sequence[Source], format: Format, bias: Tensor | None = None) -> Dense:
+    def pack(
+        self,
+        parts: Sequence[Source],
+        format: Format,
+        bias: Tensor | None = None,
+        importance: Tensor | None = None,
+    ) -> Dense:
         channels, columns = parts[0].shape
         values = torch.empty(len(parts), channels, columns, dtype=self.dtype, device=self.device)
         for part, out in zip(parts, values, strict=True):
             for first in range(0, channels, 1024):
                 rows = part[first : first + 1024].to(self.device)
                 out[first : first + 1024] = (
-                    rows.to(FLOATS[format]) if format in FLOATS else quantized(rows, format)
+                    rows.to(FLOATS[format]) if format in FLOATS else quantized(rows, format, importance)
                 )
         return Dense(
             values.flatten(0, 1), None if bias is None else bias.flatten().to(values), len(parts) == 2

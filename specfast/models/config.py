@@ -22,6 +22,7 @@ class Config:
     tied: bool
     attention_bias: bool
     mlp_bias: bool
+    start_tokens: frozenset[int]
     end_tokens: frozenset[int]
     dtype: str  # what the config claims; the weights themselves may differ
 
@@ -51,6 +52,7 @@ def read_config(files: ModelFiles) -> Config:
         tied=config.flag("tie_word_embeddings"),
         attention_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
+        start_tokens=config.token_ids("bos_token_id"),
         end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
     )

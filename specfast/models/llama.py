@@ -1,19 +1,17 @@
 """Where a Llama checkpoint keeps the decoder's weights."""
 
-import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
-from specfast.backends.base import Backend, Format, Weight
+from specfast.backends.base import Backend, Format
 from specfast.models.checkpoint import Stacked, Stored, check_tensors, read_headers
 from specfast.models.config import Config
 from specfast.models.decoder import Layer, Weights
 from specfast.models.files import ModelFiles
+from specfast.models.packing import Matrix
 
 _EMBEDDING, _HEAD, _NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -70,43 +68,36 @@ def find_tensors(files: ModelFiles, config: Config) -> dict[str, Stored]:
     return tensors
 
 
-def load_weights(
-    name: str, tensors: Mapping[str, Stored], config: Config, backend: Backend, format: Format
+def stored_weights(
+    tensors: Mapping[str, Stored], config: Config, backend: Backend, format: Format
 ) -> Weights:
-    """Reads only the first `config.vocabulary` tokens of the embedding and the head."""
+    """Takes only the first `config.vocabulary` tokens of the embedding and the head."""
 
     def gain(name: str) -> Tensor:
         return tensors[name][:].to(backend.device, backend.dtype, copy=True)
 
-    def linear(prefix: str, *parts: list[str]) -> Weight:
+    def matrix(prefix: str, *parts: list[str]) -> Matrix:
         def stacked(kind: str) -> list[Stacked]:
             return [Stacked([tensors[f"{prefix}{name}_proj.{kind}"] for name in part]) for part in parts]
 
         biased = f"{prefix}{parts[0][0]}_proj.bias" in tensors
         bias = torch.stack([part[:] for part in stacked("bias")]) if biased else None
-        return backend.pack(stacked("weight"), format, bias)
+        return Matrix(stacked("weight"), format, bias)
 
     def layer(prefix: str) -> Layer:
         return Layer(
             attention_norm=gain(prefix + "input_layernorm.weight"),
-            qkv=linear(prefix + "self_attn.", ["q", "k", "v"]),
-            attention_out=linear(prefix + "self_attn.", ["o"]),
+            qkv=matrix(prefix + "self_attn.", ["q", "k", "v"]),
+            attention_out=matrix(prefix + "self_attn.", ["o"]),
             mlp_norm=gain(prefix + "post_attention_layernorm.weight"),
-            gate_up=linear(prefix + "mlp.", ["gate"], ["up"]),
-            down=linear(prefix + "mlp.", ["down"]),
+            gate_up=matrix(prefix + "mlp.", ["gate"], ["up"]),
+            down=matrix(prefix + "mlp.", ["down"]),
         )
 
-    def table(name: str) -> Weight:
-        return backend.pack([tensors[name].first_rows(config.vocabulary)], _head_format(format))
+    def table(name: str) -> Matrix:
+        return Matrix([tensors[name].first_rows(config.vocabulary)], _head_format(format))
 
-    indices = track(
-        range(config.layers),
-        f"loading {name}".replace("[", r"\["),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not (sys.stderr and sys.stderr.isatty()),
-    )
-    layers = [layer(f"model.layers.{index}.") for index in indices]
+    layers = [layer(f"model.layers.{index}.") for index in range(config.layers)]
     head = table(_HEAD)
     embedding = head if is_tied(tensors) else table(_EMBEDDING)
     return Weights(embedding, layers, gain(_NORM), head, weight_bytes(config, backend, format, tied=True))
