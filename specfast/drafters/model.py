@@ -13,8 +13,7 @@ from specfast.models.decoder import Decoder
 from specfast.runner import Runner
 
 _CANDIDATES = 8  # children that a node can have
-_SHARPNESS = 1.5
-_COVERAGE = 0.95
+_COVERAGE = 0.95  # the chance that the target's token is among them
 
 
 class DraftModel:
@@ -102,7 +101,7 @@ class ModelDrafter:
         units of logits whatever the temperature.
         """
         tokens, scores = self._model.tokens[: len(batch)].tolist(), self._model.scores[: len(batch)].tolist()
-        scale = _SHARPNESS * (self._temperature or 1)
+        scale = self._temperature or 1
         children = []
         for parent, ids, ranked in zip(batch, tokens, scores, strict=True):
             odds = [math.exp(scale * (score - ranked[0])) for score in ranked]
