@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT = 8  # tokens of the prompt; enough to reach the start of its last character
+_CHARACTER = 4  # the most tokens that one character takes
+_CONTEXT = 2 * _CHARACTER  # tokens of the prompt to decode behind
 
 
 class Detokenizer:
@@ -26,20 +27,21 @@ class Detokenizer:
             del self._window[0]
         self._context = len(self._window)  # tokens of the window that are only there to be decoded behind
         self._behind = self._decode()  # the part of the window's text that is not news
+        # A prompt of ids can end within a character, which is news once it is complete. Until then
+        # some tokenizers garble the characters before it too, so they are counted without it.
+        self._whole = max(len(self._decode(cut).rstrip(_INCOMPLETE)) for cut in range(_CHARACTER))
 
     def _is_shown(self, token: int) -> bool:
         """False also for the ids with which a vocabulary is padded."""
         return token < self._size and token not in self._skipped
 
-    def _decode(self) -> str:
+    def _decode(self, cut: int = 0) -> str:
         if self._tokenizer is None:
             return ""
-        return str(self._tokenizer.decode(self._window, clean_up_tokenization_spaces=False))
+        return str(self._tokenizer.decode(self._window[: -cut or None], clean_up_tokenization_spaces=False))
 
     def _news(self, text: str) -> str:
-        # A prompt of ids can end within a character. Once completed, that character is news.
-        whole = self._behind.rstrip(_INCOMPLETE)
-        return text[len(self._behind if text.startswith(self._behind) else whole) :]
+        return text[len(self._behind) if text.startswith(self._behind) else self._whole :]
 
     def add(self, token: int) -> str:
         if not self._is_shown(token):
@@ -48,11 +50,11 @@ class Detokenizer:
         text = self._decode()
         settled = text.rstrip(_INCOMPLETE)
         piece = self._news(settled)
-        if piece and settled == text:
-            del self._window[: self._context]
-            self._context, self._behind = len(self._window), self._decode()
-        elif piece:
-            self._behind = settled
+        if piece:
+            if settled == text:
+                del self._window[: self._context]
+                self._context, settled = len(self._window), self._decode()
+            self._behind, self._whole = settled, len(settled)
         return piece
 
     def flush(self) -> str:

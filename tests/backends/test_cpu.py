@@ -1,0 +1,70 @@
+"""What only the native back end has: recorded passes, its threads, and checks in place of crashes."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specfast.backends.cpu import CpuBackend
+from specfast.backends.state import Row
+from tests.backends.helpers import count, make_step, poisoned
+
+
+def test_a_capture_runs_nothing_and_a_replay_reads_the_tensors(cpu):
+    w, x, out, rows = torch.randn(20, 30), torch.randn(5, 30), poisoned(5, 20), count(1)
+    weight = cpu.pack([w], "float32")
+    replay = cpu.capture(lambda: cpu.linear(x, weight, out, rows))
+    assert out.isnan().all()
+    weight = None  # the recording keeps it alive
+    rows.fill_(4), x.normal_()
+    replay()
+    assert_close(out[:4], x[:4] @ w.T)
+
+
+def test_more_threads_than_cores_that_fall_asleep_and_wake():
+    one, many = CpuBackend(True, 1), CpuBackend(True, 9)
+    weight, x, expected = one.pack([torch.randn(999, 64)], "int8"), torch.randn(3, 64), poisoned(3, 999)
+    one.linear(x, weight, expected, count(3))
+    for turn in range(300):
+        time.sleep(0.004 * (turn % 10 == 0))
+        out = poisoned(3, 999)
+        many.linear(x, weight, out, count(3))
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("x", "rows", "cause"),
+    [
+        (torch.zeros(2, 31), 1, "shape"),
+        (torch.zeros(2, 30).double(), 1, "dtype"),
+        (torch.zeros(30, 2).T, 1, "contiguous"),
+        (torch.zeros(2, 30), 3, "row count"),
+        (torch.zeros(2, 30), -1, "row count"),
+    ],
+)
+def test_wrong_buffers_are_refused(cpu, x, rows, cause):
+    with pytest.raises(ValueError, match=cause):
+        cpu.linear(x, cpu.pack([torch.zeros(20, 30)], "int8"), torch.zeros(2, 20), count(rows))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (Row(0, 2, 0, 0), "lane"),
+        (Row(0, 0, 16, 16), "lacks a page"),
+        (Row(0, 0, 32, 32), "beyond the page table"),
+        (Row(0, 0, 9, 9), "RoPE table"),
+        (Row(0, 0, 0, 0, node=3), "not in its tree"),
+    ],
+)
+def test_wrong_rows_are_refused(cpu, row, cause):
+    cache = cpu.new_cache(1, 1, 4, 2, torch.tensor([[0, -1]], dtype=torch.int32))
+    with pytest.raises(ValueError, match=cause):
+        cpu.rope_store(torch.zeros(1, 12), torch.zeros(8, 4), cache, 0, make_step([row]))
+
+
+def test_the_bandwidth_probe_reads_every_word(cpu):
+    data = torch.randint(256, (37 << 16,), dtype=torch.uint8)
+    assert cpu.native.read(data, 512) == np.bitwise_xor.reduce(data.numpy().view(np.uint32))

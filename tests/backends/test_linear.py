@@ -1,0 +1,142 @@
+"""pack, embed, linear and add_norm against eager PyTorch."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from specfast.backends import cpu as cpu_module
+from specfast.backends.base import FLOATS
+from specfast.backends.quantize import quantized
+from specfast.backends.state import Row
+from tests.backends.helpers import count, make_step, poisoned, tree_rows
+
+FORMATS = [*FLOATS, "int8", "int4"]
+
+
+def unpack(backend, weight, channels, columns):
+    out = poisoned(channels, columns)
+    backend.embed(weight, make_step([], [Row(token, 0, 0, 0) for token in range(channels)]), out)
+    return out
+
+
+def as_the_kernel_sees(x, backend, format):
+    """The C++ kernels round activations to 16 bits for int8 weights, and to 8 bits for int4."""
+    if backend.name == "reference" or format in FLOATS:
+        return x
+    size, limit = (64, 32767) if format == "int8" else (32, 127)
+    groups = F.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    peak = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    return ((groups * (torch.tensor(limit) / peak)).round() * (peak / limit)).flatten(1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize("source", FLOATS.values())
+@pytest.mark.parametrize("format", [*FLOATS, "int8"])
+def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatch):
+    monkeypatch.setattr(cpu_module, "_SLAB", 100)  # several slabs
+    w = (torch.randn(53, 150) * torch.logspace(-9, 3, 53)[:, None]).to(source)
+    expected = w.to(FLOATS[format]).float() if format in FLOATS else quantized(w, format)
+    assert torch.equal(unpack(backend, backend.pack([w], format), 53, 150), expected)
+
+
+def test_int8_is_within_half_a_step():
+    w = torch.randn(20, 64)
+    assert ((quantized(w, "int8") - w).abs() <= w.abs().amax(1, keepdim=True) / 254 * 1.01).all()
+
+
+def test_int4_follows_its_definition_and_beats_plain_rounding(cpu):
+    w, importance = torch.randn(200, 150), torch.rand(150) * 10 + 0.1
+    stored = unpack(cpu, cpu.pack([w], "int4", None, importance), 200, 150)
+    assert (stored == quantized(w, "int4", importance)).float().mean() > 0.99  # near ties may differ
+
+    groups = w[:, :128].reshape(200, 4, 32)
+    low, step = groups.amin(-1, True), (groups.amax(-1, True) - groups.amin(-1, True)) / 15
+    plain = (((groups - low) / step).round() * step + low).flatten(1)
+    errors = [((each[:, :128] - w[:, :128]).square() * importance[:128]).sum() for each in (stored, plain)]
+    assert errors[0] < 0.9 * errors[1]
+
+
+def test_int4_favours_important_columns(backend):
+    w, importance = torch.randn(64, 64), torch.ones(64)
+    importance[[5, 40]] = 1e4
+    error = (unpack(backend, backend.pack([w], "int4", None, importance), 64, 64) - w).abs().mean(0)
+    assert error[[5, 40]].max() < error.median() / 5
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_quantising_flat_groups(backend, format):
+    w = torch.tensor([0.0, 1.0, -3.0, 1e-12, 1e12])[:, None].repeat(1, 64)
+    assert_close(unpack(backend, backend.pack([w], format), 5, 64), w, rtol=0.01, atol=1e-20)
+
+
+def test_int4_takes_less_than_five_bits(cpu):
+    assert cpu.weight_bytes(1024, 1024, "int4") * 8 / 1024**2 == 4.75
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("channels", "columns"), [(1, 1), (37, 203), (48, 576)])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_linear(backend, format, channels, columns, parts):
+    matrices, bias = list(torch.randn(parts, channels, columns) / columns**0.5), torch.randn(parts, channels)
+    weight = backend.pack(matrices, format, bias)
+    stored = [unpack(backend, backend.pack([w], format), channels, columns) for w in matrices]
+    x = torch.randn(30, columns)
+    seen = as_the_kernel_sees(x, backend, format).double()
+    y = [F.linear(seen, w.double(), b.double()) for w, b in zip(stored, bias, strict=True)]
+    expected = (F.silu(y[0]) * y[1] if parts == 2 else y[0]).float()
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 29):
+        out = poisoned(30, channels)
+        backend.linear(x, weight, out, count(rows))
+        assert_close(out[:rows], expected[:rows], rtol=1e-5, atol=1e-5)
+        assert out[rows:].isnan().all()
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_integer_sums_do_not_overflow(cpu, format, sign):
+    out = poisoned(1, 16)
+    cpu.linear(torch.full((1, 256), float(sign)), cpu.pack([torch.ones(16, 256)], format), out, count(1))
+    assert_close(out, torch.full((1, 16), 256.0 * sign), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_gets_the_same_bits_in_any_company(cpu, format):
+    weight, x = cpu.pack(list(torch.randn(2, 75, 203)), format), torch.randn(25, 203)
+    alone = poisoned(25, 75)
+    for r in range(25):
+        cpu.linear(x[r : r + 1], weight, alone[r : r + 1], count(1))
+    for rows in range(2, 26):
+        out = poisoned(rows, 75)
+        cpu.linear(x[-rows:], weight, out, count(rows))
+        assert torch.equal(out, alone[-rows:])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_nan_is_neither_lost_nor_spread(backend, format):
+    w, x, out = torch.randn(20, 70), torch.randn(3, 70), poisoned(3, 20)
+    w[4, 33] = x[1, 69] = math.nan
+    backend.linear(x, backend.pack([w], format), out, count(3))
+    assert torch.equal(out.isnan(), (x @ w.T).isnan())
+
+
+def test_embed_reads_nodes_from_the_drafts_and_gives_zeros_for_unknown_ids(backend):
+    table, out = torch.randn(21, 9), poisoned(5, 9)
+    root, *nodes = tree_rows([0, 0, 1], base=3, lane=1)
+    step = make_step([root._replace(token=20), *nodes], max_rows=5)
+    step.drafts[1, 1:4] = torch.tensor([7, 21, 0])
+    backend.embed(backend.pack([table], "float32"), step, out)
+    assert torch.equal(out[:4], torch.stack([table[20], table[7], torch.zeros(9), table[0]]))
+    assert out[4].isnan().all()
+
+
+@pytest.mark.parametrize("width", [1, 70, 576])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(backend, width, adds):
+    (start, delta), gain, out = torch.randn(2, 9, width), torch.randn(width), poisoned(9, width)
+    residual, total = start.clone(), start + delta * adds
+    backend.add_norm(residual, delta if adds else None, gain, 0.01, out, count(7))
+    assert torch.equal(residual, torch.cat([total[:7], start[7:]]))
+    assert_close(out[:7], F.rms_norm(total, [width], gain, 0.01)[:7])
+    assert out[7:].isnan().all()

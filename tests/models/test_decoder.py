@@ -1,0 +1,146 @@
+"""The forward pass against transformers', and against itself bit for bit."""
+
+import json
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import LlamaForCausalLM
+
+from specfast import Engine, _native
+from specfast.backends.state import write
+from specfast.cache import Holding
+from specfast.drafters.base import Draft, root_row
+from specfast.runner import committed
+from tests import tiny
+
+IDS = random.Random(0).choices(range(267), k=230)  # several chunks and pages
+SHORT = {"original_max_position_embeddings": 80, "factor": 4.0}
+ROPES = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT},
+    "yarn": {"rope_type": "yarn", **SHORT},
+    "yarn, tuned": {
+        "rope_type": "yarn",
+        "beta_fast": 8,
+        "beta_slow": 2,
+        "truncate": False,
+        "attention_factor": 1.3,
+        **SHORT,
+    },
+    "yarn, mscale": {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.5, **SHORT},
+}
+MODELS = {
+    "plain": {},
+    "multi-head": {"num_key_value_heads": 6, "hidden_size": 72, "head_dim": None},
+    "tied": {"tie_word_embeddings": True},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "sharded bfloat16": {"shard": "60KB", "dtype": torch.bfloat16},
+    "float16": {"dtype": torch.float16, "rms_norm_eps": 0.01},
+    **{name: {"rope_parameters": {"rope_theta": 500.0, **rope}} for name, rope in ROPES.items()},
+}
+
+
+def transformers_scores(folder):
+    with torch.no_grad():
+        logits = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([IDS])).logits
+    return logits[0].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
+
+
+def scores(folder, **options):
+    with Engine(folder, draft=None, device="cpu", **options) as engine:
+        return torch.tensor(engine.score(IDS))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_scores_equal_transformers(tmp_path, name):
+    expected = transformers_scores(tiny.save_model(tmp_path, tokenizer=None, **MODELS[name]))
+    for backend in ("cpu", "reference"):
+        assert_close(scores(tmp_path, dtype="float32", backend=backend), expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_the_older_spelling_of_rope(tmp_path, target, name, key):
+    new = tiny.variant(target, tmp_path / "new", rope_parameters={"rope_theta": 500.0, **ROPES[name]})
+    scaling = {key if k == "rope_type" else k: value for k, value in ROPES[name].items()}
+    old = tiny.variant(target, tmp_path / "old", rope_parameters=None, rope_theta=500, rope_scaling=scaling)
+    assert torch.equal(scores(old), scores(new))
+    assert not torch.equal(scores(old), scores(target))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"dtype": "float16"}, 0.02),
+        ({"dtype": torch.bfloat16}, 0.1),
+        ({"quantize": "int8"}, 0.1),
+        ({"quantize": "int4"}, 0.8),
+    ],
+)
+def test_narrower_formats_stay_close(target, backend, options, error):
+    exact = scores(target, dtype="float32")
+    assert exact.std() > 1.5  # what unrelated scores would differ by
+    assert 0 < (scores(target, backend=backend, **options) - exact).abs().mean() < error
+
+
+def test_end_tokens_come_from_the_generation_config_first(tmp_path, target, engine):
+    tokens = engine.generate([5], max_new_tokens=9, ignore_eos=True).token_ids
+    folder = tiny.variant(target, tmp_path / "model", eos_token_id=tokens[1])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [266, tokens[4]]}))
+    assert Engine(folder, device="cpu").generate([5]).token_ids == tokens[:5]
+    (folder / "generation_config.json").unlink()
+    assert Engine(folder, device="cpu").generate([5]).token_ids == tokens[:2]
+
+
+class Probe:
+    """Raw logits, by any route through the target."""
+
+    def __init__(self, folder, **options):
+        self.target = Engine(folder, draft=None, device="cpu", **options)._scheduler.models[0]
+
+    def logits(self, holding, rows, drafts=()):
+        if drafts:
+            write(self.target.decoder.step.drafts[0], drafts, start=1)
+        self.target.runner.run(holding, IDS, rows)
+        return self.target.decoder.logits[: len(rows)].clone()
+
+
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": "float32"},
+        {"dtype": "float16"},
+        {"dtype": "bfloat16"},
+        {"quantize": "int8"},
+        {"quantize": "int4"},
+    ],
+    ids=str,
+)
+def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypatch):
+    monkeypatch.setattr(_native, "instruction_sets", lambda: [isa])
+    single, holding = Probe(target, threads=1, **options), Holding()
+    alone = torch.cat([single.logits(holding, committed(IDS, i, i + 1)) for i in range(200)])
+    rng = random.Random(0)
+    for probe in (single, Probe(target, threads=2, **options)):
+        for start, length in [(0, 9), (15, 2), (16, 17), (29, 64), (130, 7), (127, 30)]:
+            expected, root = alone[start : start + length], root_row(IDS[start], start, 0)
+            assert torch.equal(probe.logits(Holding(), committed(IDS, start, start + length)), expected)
+
+            chain = Draft.chain(IDS[start + 1 : start + length])
+            assert torch.equal(probe.logits(Holding(), chain.rows(root), chain.tokens), expected)
+
+            parents, tokens, path = [], [], [0]
+            for token in chain.tokens[:20]:  # the true path, among wrong branches
+                for _ in range(rng.randrange(3)):
+                    parents.append(rng.randrange(len(parents) + 1))
+                    tokens.append(rng.randrange(267))
+                parents.append(path[-1])
+                tokens.append(token)
+                path.append(len(tokens))
+            tree = probe.logits(Holding(), Draft(parents, tokens).rows(root), tokens)
+            assert torch.equal(tree[path], expected[: len(path)])

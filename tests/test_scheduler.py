@@ -1,0 +1,114 @@
+"""However requests overlap or end, each gets its own output and every page comes back."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from specfast import Engine, SpecfastError, Tree
+from specfast.planner import Planner
+from specfast.request import Request
+from tests import tiny
+from tests.tiny import outcome
+
+
+def case(index):
+    """Two of these do not fit in the pool together."""
+    return {
+        "prompt": [3 + index, 9, 4] * 60,
+        "max_new_tokens": 50,
+        "seed": index,
+        "temperature": 0.7 * (index % 3),
+        "frequency_penalty": 0.5 * (index % 2),
+        "logit_bias": {index: 2.0},
+        "ignore_eos": True,
+        **[{"speculate": Tree(9)}, {"speculate": 3, "acceptance": "rejection"}, {}, {"speculate": 0}][
+            index % 4
+        ],
+    }
+
+
+def test_streams_that_take_turns_on_a_pool_too_small_for_them(engine):
+    expected = [outcome(engine.generate(**case(index))) for index in range(4)]
+    streams, found = {index: engine.stream(**case(index)) for index in range(4)}, {}
+    while streams:
+        for index, stream in list(streams.items()):
+            if result := next(stream).result:
+                found[index] = outcome(result)
+                del streams[index]
+        engine.score([1, 2, 3] * 100)
+    assert [found[index] for index in range(4)] == expected
+
+
+def test_threads(engine):
+    def run(index):
+        return outcome(
+            engine.generate(**case(index)) if index % 3 else list(engine.stream(**case(index)))[-1].result
+        )
+
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(run, range(18))) == list(map(run, range(18)))
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_an_abandoned_stream(engine, closed):
+    stream = engine.stream(**case(0))
+    next(stream), next(stream)
+    assert tiny.pages_in_use(engine) > 0
+    if closed:
+        stream.close()
+    else:
+        del stream
+    assert tiny.pages_in_use(engine) == 0
+
+
+def test_a_stream_holds_nothing_once_it_has_given_its_last_chunk(engine):
+    stream = engine.stream("a", max_new_tokens=1)
+    assert next(stream).result
+    assert tiny.pages_in_use(engine) == 0
+
+
+def test_a_stream_collected_in_the_middle_of_another_request(engine, monkeypatch):
+    expected, streams, advance = (
+        engine.generate("a").token_ids,
+        [engine.stream("b", ignore_eos=True)],
+        Planner.advance,
+    )
+    next(streams[0])
+    monkeypatch.setattr(Planner, "advance", lambda *arguments: streams.clear() or advance(*arguments))
+    assert engine.generate("a").token_ids == expected
+    assert tiny.pages_in_use(engine) == 0
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_exception_in_a_round(engine, monkeypatch, error, streamed):
+    expected, extend = outcome(engine.generate(**case(1))), Request.extend
+
+    def failing(request, *arguments, **more):
+        if len(request.tokens) > 200:
+            raise error
+        return extend(request, *arguments, **more)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(Request, "extend", failing)
+        list(engine.stream(**case(1))) if streamed else engine.generate(**case(1))
+    assert tiny.pages_in_use(engine) == 0
+    assert outcome(engine.generate(**case(1))) == expected
+
+
+def test_close_frees_the_models_even_under_an_open_stream(target, draft):
+    gc.disable()
+    try:
+        with Engine(target, draft=draft) as engine:
+            stream = engine.stream("a", ignore_eos=True)
+            next(stream), next(stream)
+            decoders = [weakref.ref(model.decoder) for model in engine._scheduler.models]
+        assert [decoder() for decoder in decoders] == [None, None]
+    finally:
+        gc.enable()
+    for call in (lambda: next(stream), lambda: engine.generate("a"), lambda: engine.score("ab")):
+        with pytest.raises(SpecfastError, match="closed"):
+            call()
+    engine.close()
