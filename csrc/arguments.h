@@ -40,11 +40,17 @@ class Arguments {
   const int64_t* scalar(py::handle tensor) { return matrix<const int64_t>(tensor, 1, 1).data; }
 
   Weight weight(py::handle packed) {
-    Weight w = {packed.attr("format").cast<Format>(), nullptr, nullptr, packed.attr("channels").cast<int64_t>(),
-                packed.attr("columns").cast<int64_t>(), packed.attr("gated").cast<bool>() ? 2 : 1};
+    Weight w = {packed.attr("format").cast<Format>(),
+                nullptr,
+                nullptr,
+                packed.attr("channels").cast<int64_t>(),
+                packed.attr("columns").cast<int64_t>(),
+                packed.attr("gated").cast<bool>() ? 2 : 1};
     require(w.channels > 0 && w.columns > 0, "a weight is empty");
     int64_t tiles = ceil_div(w.channels, kTile) * w.parts;
-    w.blocks = matrix<uint8_t>(packed.attr("blocks"), 1, tiles * ceil_div(w.columns, kBlock) * block_bytes(w.format)).data;
+    w.blocks =
+        matrix<uint8_t>(packed.attr("blocks"), 1, tiles * ceil_div(w.columns, kBlock) * block_bytes(w.format))
+            .data;
     require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
     if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
     return w;
@@ -53,8 +59,13 @@ class Arguments {
   Step step(py::handle step) {
     auto rows = matrix<int64_t>(step.attr("rows"), -1, sizeof(Row) / sizeof(int64_t));
     auto chosen = matrix<int64_t>(step.attr("chosen"), 1);
-    return {scalar(step.attr("count")), scalar(step.attr("outputs")), reinterpret_cast<Row*>(rows.data),
-            matrix<int64_t>(step.attr("drafts"), -1, kNodes), chosen.data, rows.rows, chosen.cols};
+    return {scalar(step.attr("count")),
+            scalar(step.attr("outputs")),
+            reinterpret_cast<Row*>(rows.data),
+            matrix<int64_t>(step.attr("drafts"), -1, kNodes),
+            chosen.data,
+            rows.rows,
+            chosen.cols};
   }
 
   Cache cache(py::handle cache) {
@@ -62,10 +73,17 @@ class Arguments {
     require(keys.ndim() == 4 && keys.shape(3) % (kPage * kTile) == 0, "a cache has the wrong shape");
     require(keys.dtype().equal(values.dtype()) && keys.size() == values.size(), "keys and values differ");
     require(keys.dtype().kind() == 'f' && keys.itemsize() <= 4, "a cache has the wrong dtype");
-    Cache c = {keys.mutable_data(), values.mutable_data(), keys.itemsize() == 2, keys.shape(0), keys.shape(1),
-               keys.shape(2), cache.attr("head_dim").cast<int64_t>(), keys.shape(3) / kPage,
+    Cache c = {keys.mutable_data(),
+               values.mutable_data(),
+               keys.itemsize() == 2,
+               keys.shape(0),
+               keys.shape(1),
+               keys.shape(2),
+               cache.attr("head_dim").cast<int64_t>(),
+               keys.shape(3) / kPage,
                matrix<const int32_t>(cache.attr("table"))};
-    require(c.head_dim > 0 && c.head_dim % 2 == 0 && c.head_dim <= c.width, "a cache has the wrong head size");
+    require(c.head_dim > 0 && c.head_dim % 2 == 0 && c.head_dim <= c.width,
+            "a cache has the wrong head size");
     return c;
   }
 
@@ -73,8 +91,8 @@ class Arguments {
     int64_t lanes = step.drafts.rows;
     auto bias = matrix<const float>(sampler.attr("bias"), lanes);
     auto settings = matrix<float>(sampler.attr("settings"), lanes, sizeof(Settings) / sizeof(float));
-    return {reinterpret_cast<Settings*>(settings.data), matrix<int64_t>(sampler.attr("seeds"), 1, lanes).data, bias,
-            matrix<const int32_t>(sampler.attr("seen"), lanes, bias.cols),
+    return {reinterpret_cast<Settings*>(settings.data), matrix<int64_t>(sampler.attr("seeds"), 1, lanes).data,
+            bias, matrix<const int32_t>(sampler.attr("seen"), lanes, bias.cols),
             matrix<float>(sampler.attr("proposals"), lanes * kNodes, bias.cols)};
   }
 
@@ -101,7 +119,8 @@ inline void check(const Step& step) {
   check(step.outputs, std::min(*step.count, step.max_outputs));
   for (const Row* row = step.rows; row < step.rows + *step.count; row++) {
     require(row->lane >= 0 && row->lane < step.drafts.rows, "a row's lane does not exist");
-    require(row->node >= 0 && row->node < kNodes && row->ancestors >> row->node & 1, "a row's node is not in its tree");
+    require(row->node >= 0 && row->node < kNodes && row->ancestors >> row->node & 1,
+            "a row's node is not in its tree");
     require(row->base >= 0 && row->position >= 0, "a row's position is negative");
   }
 }
@@ -115,7 +134,8 @@ inline void check(const Step& step, const Cache& cache) {
     require(row->position <= row->base + last_node, "a row's position lies beyond its tree");
     if (row->lane != lane) lane = row->lane, checked = 0;
     for (; checked * kPage <= row->base + last_node; checked++)
-      require(cache.table[lane][checked] >= 0 && cache.table[lane][checked] < cache.pages, "a row lacks a page");
+      require(cache.table[lane][checked] >= 0 && cache.table[lane][checked] < cache.pages,
+              "a row lacks a page");
   }
 }
 

@@ -13,12 +13,22 @@ constexpr int64_t kQueries = 24;  // queries that share one read of a head's cac
 template <class T>
 class Attention {
  public:
-  static int64_t scratch_size(int64_t queries, int64_t width, int64_t span) { return queries * (2 * width + span + 1); }
+  static int64_t scratch_size(int64_t queries, int64_t width, int64_t span) {
+    return queries * (2 * width + span + 1);
+  }
 
   Attention(const Attend& op, int64_t head, int64_t first, int64_t rows, int64_t span, float* scratch)
-      : op_(op), cache_(op.cache), rows_(op.step.rows + first), head_(head), first_(first), span_(span),
-        group_(op.out.cols / cache_.head_dim / cache_.heads), count_(rows * group_), queries_(scratch),
-        sums_(queries_ + count_ * cache_.width), scores_(sums_ + count_ * cache_.width),
+      : op_(op),
+        cache_(op.cache),
+        rows_(op.step.rows + first),
+        head_(head),
+        first_(first),
+        span_(span),
+        group_(op.out.cols / cache_.head_dim / cache_.heads),
+        count_(rows * group_),
+        queries_(scratch),
+        sums_(queries_ + count_ * cache_.width),
+        scores_(sums_ + count_ * cache_.width),
         totals_(scores_ + count_ * span) {
     for (int64_t r = 0; r < rows; r++) {
       shared_ = std::min(shared_, rows_[r].base);
@@ -77,7 +87,8 @@ class Attention {
   // Leaves the row's weights in the order of their positions, and returns their sum.
   static float softmax(const Row& row, float* scores) {
     int64_t n = row.base;
-    for (uint64_t bits = row.ancestors; bits; bits &= bits - 1) scores[n++] = scores[row.base + __builtin_ctzll(bits)];
+    for (uint64_t bits = row.ancestors; bits; bits &= bits - 1)
+      scores[n++] = scores[row.base + __builtin_ctzll(bits)];
     while (n % kLanes) scores[n++] = -kInfinity;
     return exponentiate(scores, largest(scores, n), scores, n);
   }

@@ -35,7 +35,8 @@ void rope_store_as(Pool& pool, const RopeStore& op) {
     for (int64_t r = 0; r < rows; r++) {
       const Row& row = op.step.rows[r];
       float *key = op.qkv[r] + (query_heads + head) * d, *value = key + cache.heads * d;
-      for (int64_t g = 0; g < group; g++) rotate(op.qkv[r] + (head * group + g) * d, op.rope[row.position], d);
+      for (int64_t g = 0; g < group; g++)
+        rotate(op.qkv[r] + (head * group + g) * d, op.rope[row.position], d);
       rotate(key, op.rope[row.position], d);
       int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.lane, index);
       write_entry(static_cast<T*>(cache.keys) + page + index % kPage, kPage, key, d);
@@ -59,7 +60,8 @@ void commit_as(Pool& pool, const Commit& op) {
     if (op.step.chosen[r] == kOffPath || from == to) continue;
     pool.run(cache.layers, 1, [&](int64_t layer, int) {
       for (int64_t head = 0; head < cache.heads; head++) {
-        int64_t source = cache.page(layer, head, row.lane, from), target = cache.page(layer, head, row.lane, to);
+        int64_t source = cache.page(layer, head, row.lane, from),
+                target = cache.page(layer, head, row.lane, to);
         for (int64_t i = 0; i < cache.head_dim; i++) {
           keys[target + i * kPage + to % kPage] = keys[source + i * kPage + from % kPage];
           values[target + to % kPage * cache.width + i] = values[source + from % kPage * cache.width + i];

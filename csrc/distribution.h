@@ -20,7 +20,8 @@ struct Ranking {
     for (int lane = 0; lane < kLanes; lane++) {
       if (!(offered[lane] > floor())) continue;
       int64_t i = count - 1;
-      for (; i > 0 && offered[lane] > scores[i - 1]; i--) scores[i] = scores[i - 1], tokens[i] = tokens[i - 1];
+      for (; i > 0 && offered[lane] > scores[i - 1]; i--)
+        scores[i] = scores[i - 1], tokens[i] = tokens[i - 1];
       scores[i] = offered[lane], tokens[i] = first_token + lane;
     }
   }
@@ -32,9 +33,14 @@ class Distribution {
   static int64_t scratch_size(int64_t vocabulary) { return 2 * padded(vocabulary); }
 
   // Applies the settings to row r of the logits, which may be narrower than the sampler's vocabulary.
-  Distribution(Matrix<const float> logits, const Step& step, int64_t r, const Sampler& sampler, float* scratch)
-      : row_(step.rows[r]), settings_(sampler.settings[row_.lane]), seed_(sampler.seeds[row_.lane]),
-        size_(padded(sampler.bias.cols)), scores_(scratch), weights_(scratch + size_) {
+  Distribution(Matrix<const float> logits, const Step& step, int64_t r, const Sampler& sampler,
+               float* scratch)
+      : row_(step.rows[r]),
+        settings_(sampler.settings[row_.lane]),
+        seed_(sampler.seeds[row_.lane]),
+        size_(padded(sampler.bias.cols)),
+        scores_(scratch),
+        weights_(scratch + size_) {
     valid_ = adjust(logits[r], logits.cols, step.drafts[row_.lane], sampler);
     if (!valid_) {
       std::fill_n(scores_, size_, -kInfinity);
@@ -54,8 +60,10 @@ class Distribution {
     Noise source = noise(stream);
     for (int64_t i = 0; i < size_; i += kLanes) {
       F32 scores = load<F32>(scores_ + i);
-      if (settings_.temperature == 0) ranking.offer(i, scores);
-      else if (any(scores + Noise::kLargestGumbel > ranking.floor())) ranking.offer(i, scores + source.gumbel(i));
+      if (settings_.temperature == 0)
+        ranking.offer(i, scores);
+      else if (any(scores + Noise::kLargestGumbel > ranking.floor()))
+        ranking.offer(i, scores + source.gumbel(i));
     }
   }
 
@@ -104,7 +112,8 @@ class Distribution {
     }
     I32 broken = {}, possible = {};
     for (int64_t i = 0; i < size_; i += kLanes) {
-      F32 x = penalize(load_some(logits + i, n - i, -kInfinity) + load_some(bias + i, n - i), load<I32>(seen + i * 4));
+      F32 x = penalize(load_some(logits + i, n - i, -kInfinity) + load_some(bias + i, n - i),
+                       load<I32>(seen + i * 4));
       store(scores_ + i, x);
       broken |= ~(x < kInfinity), possible |= x > -kInfinity;
     }
@@ -119,7 +128,8 @@ class Distribution {
       std::fill_n(weights_, size_, 1.f);
       keep_best(settings_.top_k);
     }
-    if (settings_.top_p > 0 && settings_.top_p < 1) keep_best(settings_.top_p * exponentiate(scores_, 0, weights_, size_));
+    if (settings_.top_p > 0 && settings_.top_p < 1)
+      keep_best(settings_.top_p * exponentiate(scores_, 0, weights_, size_));
     if (settings_.min_p > 0) {
       float floor = std::log(settings_.min_p);
       for (int64_t i = 0; i < size_; i++) scores_[i] = scores_[i] < floor ? -kInfinity : scores_[i];
@@ -129,8 +139,8 @@ class Distribution {
   float weight_above(float cut) const {
     F32 sums[4] = {};
     for (int64_t i = 0; i < size_; i += 4 * kLanes)
-      UNROLL for (int j = 0; j < 4; j++)
-        sums[j] += select(load<F32>(scores_ + i + j * kLanes) > cut, load<F32>(weights_ + i + j * kLanes), F32{});
+      UNROLL for (int j = 0; j < 4; j++) sums[j] +=
+          select(load<F32>(scores_ + i + j * kLanes) > cut, load<F32>(weights_ + i + j * kLanes), F32{});
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
@@ -140,8 +150,10 @@ class Distribution {
     uint32_t low = 0, high = load<uint32_t>(&kInfinity);
     while (low < high) {
       uint32_t middle = high - (high - low) / 2;
-      if (weight_above(-load<float>(&middle)) < needed) low = middle;
-      else high = middle - 1;
+      if (weight_above(-load<float>(&middle)) < needed)
+        low = middle;
+      else
+        high = middle - 1;
     }
     float cut = -load<float>(&low), kept = weight_above(cut);
     for (int64_t i = 0; i < size_; i += kLanes) {
@@ -150,8 +162,10 @@ class Distribution {
       if (!any(scores == cut)) continue;
       for (int64_t tie = i; tie < i + kLanes; tie++) {
         if (scores_[tie] != cut) continue;
-        if (kept < needed) kept += weights_[tie];
-        else scores_[tie] = -kInfinity;
+        if (kept < needed)
+          kept += weights_[tie];
+        else
+          scores_[tie] = -kInfinity;
       }
     }
   }

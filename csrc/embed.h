@@ -27,8 +27,10 @@ inline void embed(Pool& pool, const Embed& op) {
       const Row& row = op.step.rows[r];
       int64_t token = row.node ? op.step.drafts[row.lane][row.node] : row.token;
       if (token < 0 || token >= weight.channels) return void(std::fill_n(op.out[r], weight.columns, 0.f));
-      auto* blocks = static_cast<decltype(type)>(weight.blocks) + token / kTile * ceil_div(weight.columns, kBlock);
-      for (int64_t k = 0; k < weight.columns; k++) op.out[r][k] = decode(blocks[k / kBlock], token % kTile, k % kBlock);
+      auto* blocks =
+          static_cast<decltype(type)>(weight.blocks) + token / kTile * ceil_div(weight.columns, kBlock);
+      for (int64_t k = 0; k < weight.columns; k++)
+        op.out[r][k] = decode(blocks[k / kBlock], token % kTile, k % kBlock);
     });
   };
   SPECFAST_WITH_BLOCK(weight.format, body)

@@ -76,8 +76,8 @@ INLINE void multiply(const Int8Block& block, const Input<Int8Block>* x, Tile* su
   }
   prefetch(block.scales, ahead);
   Tile scales = load_tile(block.scales);
-  UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int h = 0; h < 2; h++)
-    sums[r].half[h] = mul_add(to_float(dots[r][h]), scales.half[h] * x[r].scale, sums[r].half[h]);
+  UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int h = 0; h < 2; h++) sums[r].half[h] =
+      mul_add(to_float(dots[r][h]), scales.half[h] * x[r].scale, sums[r].half[h]);
 }
 
 template <int Rows>

@@ -20,7 +20,8 @@ inline void logprobs(Pool& pool, const Logprobs& op) {
     values[0] = x[token];
     float peak = best.scores[0];
     double total = 0;  // summed in stretches, since one float sum would lose the long tail
-    for (int64_t i = 0; i < size; i += 256) total += exponentiate(x + i, peak, x + i, std::min<int64_t>(256, size - i));
+    for (int64_t i = 0; i < size; i += 256)
+      total += exponentiate(x + i, peak, x + i, std::min<int64_t>(256, size - i));
     for (int64_t i = 0; i < op.values.cols; i++) values[i] = values[i] - peak - float(std::log(total));
   });
 }

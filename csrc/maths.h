@@ -17,9 +17,7 @@ INLINE F32 max_magnitude(F32 peak, F32 x) {
   return (F32)(bits > (I32)peak ? bits : (I32)peak);
 }
 
-INLINE float sum_lanes(F32 x) {
-  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
-}
+INLINE float sum_lanes(F32 x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
 
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 

@@ -61,8 +61,11 @@ Op pack(Object source, Format format, Object importance, Object weight, int part
   require(format < Format::int8, "a source must hold floats");
   auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (format == Format::float32 ? 4 : 2));
   require(first_channel >= 0 && first_channel % kTile == 0 && first_channel + bytes.rows <= w.channels &&
-              part >= 0 && part < w.parts, "rows lie outside the weight");
-  Pack op = {bytes.data, format, in.matrix<float>(importance, 1, w.columns).data, bytes.rows, first_channel / kTile, part, w};
+              part >= 0 && part < w.parts,
+          "rows lie outside the weight");
+  Pack op = {
+      bytes.data, format, in.matrix<float>(importance, 1, w.columns).data, bytes.rows, first_channel / kTile,
+      part,       w};
   return {in, [op](const Kernels& kernels, Pool& pool) { kernels.pack(pool, op); }};
 }
 
@@ -81,8 +84,12 @@ Op embed(Object weight, Object step, Object out) {
 Op add_norm(Object residual, Object delta, Object gain, float eps, Object out, Object count) {
   Arguments in;
   auto r = in.matrix<float>(residual);
-  AddNorm op = {r, delta.is_none() ? nullptr : in.matrix<float>(delta, r.rows, r.cols).data,
-                in.matrix<float>(gain, 1, r.cols).data, eps, in.matrix<float>(out, r.rows, r.cols), in.scalar(count)};
+  AddNorm op = {r,
+                delta.is_none() ? nullptr : in.matrix<float>(delta, r.rows, r.cols).data,
+                in.matrix<float>(gain, 1, r.cols).data,
+                eps,
+                in.matrix<float>(out, r.rows, r.cols),
+                in.scalar(count)};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, op.out.rows);
             kernels.add_norm(pool, op);
@@ -92,7 +99,8 @@ Op add_norm(Object residual, Object delta, Object gain, float eps, Object out, O
 Op linear(Object x, Object weight, Object out, Object count) {
   Arguments in;
   Weight w = in.weight(weight);
-  Linear op = {in.matrix<const float>(x, -1, w.columns), w, in.matrix<float>(out, -1, w.channels), in.scalar(count)};
+  Linear op = {in.matrix<const float>(x, -1, w.columns), w, in.matrix<float>(out, -1, w.channels),
+               in.scalar(count)};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, std::min(op.x.rows, op.out.rows));
             kernels.linear(pool, op);
@@ -111,7 +119,8 @@ Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step)
   Arguments in;
   Step s = in.step(step);
   Cache c = in.cache(cache);
-  RopeStore op = {in.matrix<float>(qkv, s.max_rows), in.matrix<const float>(rope, -1, c.head_dim), c, layer, s};
+  RopeStore op = {in.matrix<float>(qkv, s.max_rows), in.matrix<const float>(rope, -1, c.head_dim), c, layer,
+                  s};
   query_width(op.qkv.cols, c, layer);
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.step, op.cache);
@@ -170,7 +179,8 @@ Op logprobs(Object logits, Object step, Object tokens, Object values) {
   Arguments in;
   Step s = in.step(step);
   auto ids = in.matrix<int64_t>(tokens, s.max_outputs);
-  Logprobs op = {in.matrix<const float>(logits, s.max_outputs), s, ids, in.matrix<float>(values, ids.rows, ids.cols + 1)};
+  Logprobs op = {in.matrix<const float>(logits, s.max_outputs), s, ids,
+                 in.matrix<float>(values, ids.rows, ids.cols + 1)};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.step);
             kernels.logprobs(pool, op);
@@ -197,7 +207,10 @@ PYBIND11_MODULE(_native, m) {
 
   py::class_<Op>(m, "Op");
   py::class_<Program>(m, "Program").def(py::init<std::vector<Op>>());
-  py::class_<Device>(m, "Device").def(py::init<std::string, int>()).def("run", &Device::run).def("read", &Device::read);
+  py::class_<Device>(m, "Device")
+      .def(py::init<std::string, int>())
+      .def("run", &Device::run)
+      .def("read", &Device::read);
 
   m.def("pack", pack);
   m.def("embed", embed);

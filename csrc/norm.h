@@ -15,6 +15,7 @@ inline void add_norm(Pool& pool, const AddNorm& op) {
     }
     float scale = 1 / std::sqrt(sum_lanes(squares) / n + op.eps);
     for (int64_t i = 0; i < n; i += kLanes)
-      store_some(op.out[r] + i, n - i, load_some(residual + i, n - i) * scale * load_some(op.gain + i, n - i));
+      store_some(op.out[r] + i, n - i,
+                 load_some(residual + i, n - i) * scale * load_some(op.gain + i, n - i));
   });
 }

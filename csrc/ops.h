@@ -57,13 +57,13 @@ struct Int4Block {  // weight = scale * (code - zero / 16)
 };
 
 // Calls body with a null pointer to the format's block type.
-#define SPECFAST_WITH_BLOCK(format, body)                            \
-  switch (format) {                                                  \
-    case Format::float32: body((Float32Block*)nullptr); break;       \
-    case Format::float16: body((Float16Block*)nullptr); break;       \
-    case Format::bfloat16: body((Bfloat16Block*)nullptr); break;     \
-    case Format::int8: body((Int8Block*)nullptr); break;             \
-    case Format::int4: body((Int4Block*)nullptr); break;             \
+#define SPECFAST_WITH_BLOCK(format, body)                        \
+  switch (format) {                                              \
+    case Format::float32: body((Float32Block*)nullptr); break;   \
+    case Format::float16: body((Float16Block*)nullptr); break;   \
+    case Format::bfloat16: body((Bfloat16Block*)nullptr); break; \
+    case Format::int8: body((Int8Block*)nullptr); break;         \
+    case Format::int4: body((Int4Block*)nullptr); break;         \
   }
 
 template <class T>
@@ -97,9 +97,9 @@ struct Step {
 };
 
 struct Cache {
-  void* keys;    // [layers][heads][pages][width][kPage]
-  void* values;  // [layers][heads][pages][kPage][width]
-  bool half;     // float16, else float32
+  void* keys;                                     // [layers][heads][pages][width][kPage]
+  void* values;                                   // [layers][heads][pages][kPage][width]
+  bool half;                                      // float16, else float32
   int64_t layers, heads, pages, head_dim, width;  // width is head_dim rounded up to whole tiles
   Matrix<const int32_t> table;                    // [lanes][pages of one sequence]
 

@@ -39,14 +39,17 @@ INLINE Grid storable(F32 scale, F32 middle) {
   return {scale, clamp(nearest((7.5f - middle / scale) * 16), 0, 255) / 16};
 }
 
-INLINE F32 code_on(Grid grid, F32 inverse, F32 w) { return nearest(clamp(mul_add(w, inverse, grid.zero), 0, 15)); }
+INLINE F32 code_on(Grid grid, F32 inverse, F32 w) {
+  return nearest(clamp(mul_add(w, inverse, grid.zero), 0, 15));
+}
 
 // Tries grids that span a little more or less than the weights do, refits each by weighted least
 // squares to the codes that it gives, and keeps the one with the smallest error.
 inline Grid search_grid(const F32* w, const float* importance) {
   float shares[kGroup], total = 0;
   int heaviest = 0;
-  for (int k = 0; k < kGroup; k++) total += importance[k], heaviest = importance[k] > importance[heaviest] ? k : heaviest;
+  for (int k = 0; k < kGroup; k++)
+    total += importance[k], heaviest = importance[k] > importance[heaviest] ? k : heaviest;
   for (int k = 0; k < kGroup; k++) shares[k] = importance[k] / total;
   F32 low = {}, high = {}, centre = {}, centred[kGroup];
   for (int k = 0; k < kGroup; k++) low = min(low, w[k]), high = max(high, w[k]), centre += w[k] * shares[k];
@@ -108,7 +111,8 @@ inline void read_source(const Pack& op, int64_t first, int64_t count, float* out
   if (op.source_format == Format::float32) {
     __builtin_memcpy(out, from, kBlock * 4);
   } else if (op.source_format == Format::float16) {
-    for (int k = 0; k < kBlock; k += kLanes) store(out + k, from_half(reinterpret_cast<const Half*>(from) + k));
+    for (int k = 0; k < kBlock; k += kLanes)
+      store(out + k, from_half(reinterpret_cast<const Half*>(from) + k));
   } else {
     for (int k = 0; k < kBlock; k++) store(out + k, uint32_t(load<uint16_t>(from + 2 * k)) << 16);
   }
@@ -119,7 +123,8 @@ inline void pack(Pool& pool, const Pack& op) {
   int64_t blocks = ceil_div(weight.columns, kBlock);
   auto body = [&](auto* type) {
     pool.run(ceil_div(op.channels, kTile), 1, [&](int64_t tile, int) {
-      auto* out = static_cast<decltype(type)>(weight.blocks) + ((op.first_tile + tile) * weight.parts + op.part) * blocks;
+      auto* out = static_cast<decltype(type)>(weight.blocks) +
+                  ((op.first_tile + tile) * weight.parts + op.part) * blocks;
       for (int64_t b = 0; b < blocks; b++) {
         float rows[kTile][kBlock];
         int64_t count = std::min<int64_t>(kBlock, weight.columns - b * kBlock);
@@ -132,7 +137,8 @@ inline void pack(Pool& pool, const Pack& op) {
             columns[k].half[h] = F32{r[0][k], r[1][k], r[2][k], r[3][k], r[4][k], r[5][k], r[6][k], r[7][k]};
           }
         float importance[kBlock];
-        for (int k = 0; k < kBlock; k += kLanes) store(importance + k, load_some(op.importance + b * kBlock + k, count - k, 1));
+        for (int k = 0; k < kBlock; k += kLanes)
+          store(importance + k, load_some(op.importance + b * kBlock + k, count - k, 1));
         encode(columns, importance, out[b]);
       }
     });

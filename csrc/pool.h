@@ -48,7 +48,7 @@ struct PerThread {
 
 class Pool {
  public:
-  explicit Pool(int threads) : threads_(threads) {
+  explicit Pool(int threads) : threads_(threads), ranges_(threads) {
     try {
       for (int thread = 1; thread < threads; thread++)
         workers_.emplace_back([this, thread] { serve(thread); });
@@ -86,7 +86,8 @@ class Pool {
     };
     done_.store(0, std::memory_order_relaxed);
     grain_.store(grain, std::memory_order_relaxed);
-    range_.store(uint64_t(count) << 32);
+    for (int thread = threads_ - 1; thread >= 0; thread--)
+      ranges_[thread].items.store(pack(count * thread / threads_, count * (thread + 1) / threads_));
     if (sleepers_.load() > 0) wake();
     work(0);
     for (int spins = 0; done_.load(std::memory_order_acquire) != count; spins++) relax(spins);
@@ -97,8 +98,12 @@ class Pool {
   static constexpr std::chrono::microseconds kAwake{2000};
   static constexpr int kSpinsBeforeYield = 1000;
 
-  static int64_t next(uint64_t range) { return range & 0xffffffff; }
-  static int64_t left(uint64_t range) { return int64_t(range >> 32) - next(range); }
+  struct alignas(64) Range {
+    std::atomic<uint64_t> items{0};
+  };
+  static uint64_t pack(int64_t begin, int64_t end) { return uint64_t(end) << 32 | begin; }
+  static int64_t begin(uint64_t items) { return items & 0xffffffff; }
+  static int64_t end(uint64_t items) { return items >> 32; }
 
   static void relax(int spins) {
     if (spins >= kSpinsBeforeYield) return std::this_thread::yield();
@@ -109,40 +114,49 @@ class Pool {
 #endif
   }
 
-  // Takes shrinking runs of items: long ones stream well, and short ones end together.
+  // A thread walks its own range from the front, in one unbroken stream of memory. Then it helps
+  // with the others' from the back.
   void work(int thread) {
-    uint64_t range = range_.load();
-    while (left(range) > 0) {
-      int64_t share = std::max(left(range) / (2 * threads_), grain_.load(std::memory_order_relaxed));
-      int64_t take = std::min(share, left(range));
-      if (!range_.compare_exchange_weak(range, range + take)) continue;
-      for (int64_t item = next(range); item < next(range) + take; item++) call_(body_, item, thread);
-      done_.fetch_add(take, std::memory_order_release);
-      range = range_.load();
+    int64_t done = 0;
+    for (int offset = 0; offset < threads_; offset++) {
+      std::atomic<uint64_t>& range = ranges_[(thread + offset) % threads_].items;
+      for (uint64_t items = range.load(); begin(items) < end(items); items = range.load()) {
+        int64_t left = end(items) - begin(items);
+        int64_t take = std::min(std::max(left / 3, grain_.load(std::memory_order_relaxed)), left);
+        int64_t first = offset ? end(items) - take : begin(items);
+        uint64_t rest = offset ? pack(begin(items), first) : pack(first + take, end(items));
+        if (!range.compare_exchange_weak(items, rest)) continue;
+        for (int64_t item = first; item < first + take; item++) call_(body_, item, thread);
+        done += take;
+      }
     }
+    if (done) done_.fetch_add(done, std::memory_order_release);
   }
 
-  bool wanted() const { return left(range_.load()) > 0 || stopping_.load(); }
+  bool wanted(int thread) const {
+    uint64_t items = ranges_[thread].items.load();
+    return begin(items) < end(items) || stopping_.load();
+  }
 
   void serve(int thread) {
     while (!stopping_.load()) {
       work(thread);
       std::chrono::steady_clock::time_point since;
-      for (int spins = 0; !wanted(); spins++) {
+      for (int spins = 0; !wanted(thread); spins++) {
         relax(spins);
         if (spins == kSpinsBeforeYield) since = std::chrono::steady_clock::now();
         if (spins > kSpinsBeforeYield && std::chrono::steady_clock::now() - since > kAwake) {
-          sleep();
+          sleep(thread);
           break;
         }
       }
     }
   }
 
-  void sleep() {
+  void sleep(int thread) {
     std::unique_lock<std::mutex> lock(mutex_);
     sleepers_++;
-    if (!wanted()) alarm_.wait(lock);
+    if (!wanted(thread)) alarm_.wait(lock);
     sleepers_--;
   }
 
@@ -157,14 +171,14 @@ class Pool {
     for (auto& worker : workers_) worker.join();
   }
 
-  alignas(64) std::atomic<uint64_t> range_{0};  // the job's item count << 32 | the next free item
-  std::atomic<int64_t> grain_{1};
+  alignas(64) std::atomic<int64_t> grain_{1};
   const void* body_ = nullptr;
   void (*call_)(const void*, int64_t, int) = nullptr;
   alignas(64) std::atomic<int64_t> done_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   const int threads_;
+  std::vector<Range> ranges_;
   std::mutex mutex_;
   std::condition_variable alarm_;
   std::vector<std::thread> workers_;

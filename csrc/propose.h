@@ -10,7 +10,8 @@ inline void propose(Pool& pool, const Propose& op) {
     const Row& row = op.step.rows[r];
     Distribution q(op.logits, op.step, r, op.sampler, scratch[thread]);
     q.rank(q.uses_rejection() ? kProposal : kDraw, {op.tokens[r], op.scores[r], op.tokens.cols});
-    if (q.uses_rejection()) std::copy_n(q.probabilities(), vocabulary, op.sampler.proposals[row.lane * kNodes + row.node]);
+    if (q.uses_rejection())
+      std::copy_n(q.probabilities(), vocabulary, op.sampler.proposals[row.lane * kNodes + row.node]);
   });
   for (int64_t r = 0; r < outputs; r++) {  // only now, since the rows above read the drafts
     const Row& row = op.step.rows[r];

@@ -33,8 +33,8 @@ INLINE void prefetch(const void* base, int64_t bytes) {
 // sums[r] += x[r][k] * w[k] for k = 0, 1, ... n - 1, in that order. Strides count elements.
 // Memory `ahead` bytes past the weights is fetched on the way.
 template <int Rows, class T>
-INLINE void accumulate(const float* x, int64_t x_stride, const T* w, int64_t w_stride, int64_t n,
-                       float* sums, int64_t sums_stride, int64_t ahead) {
+INLINE void accumulate(const float* x, int64_t x_stride, const T* w, int64_t w_stride, int64_t n, float* sums,
+                       int64_t sums_stride, int64_t ahead) {
   F32 low[Rows], high[Rows];
   UNROLL for (int r = 0; r < Rows; r++) {
     low[r] = load<F32>(sums + r * sums_stride);

@@ -15,13 +15,6 @@
 namespace specfast::avx2 {
 #include "vectors.h"
 
-// Keeps the compiler from regrouping a chain of integer sums, which would spill the registers.
-template <class V>
-INLINE V pinned(V value) {
-  asm("" : "+x"(value));
-  return value;
-}
-
 INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any(I32 mask) { return _mm256_movemask_ps((F32)mask) != 0; }
 INLINE F32 from_half(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -30,11 +23,16 @@ INLINE I16 from_int8(const int8_t* from) { return (I16)_mm256_cvtepi8_epi16(load
 INLINE I32 from_uint8(const uint8_t* from) {
   return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
+
+// Without the asm, GCC regroups a chain of these additions and spills, or copies each sum.
 INLINE I32 add_word_pairs(I32 sum, I16 a, I16 b) {
-  return pinned(sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sum;
 }
 INLINE I16 add_byte_pairs(I16 sum, U16 a, I16 b) {
-  return pinned(sum + (I16)_mm256_maddubs_epi16((__m256i)a, (__m256i)b));
+  sum += (I16)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sum));
+  return sum;
 }
 
 #include "../kernels.h"

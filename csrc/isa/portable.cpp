@@ -27,9 +27,12 @@ INLINE void to_half(Half* to, F32 x) {
   for (int i = 0; i < kLanes; i++) {
     float magnitude = std::fabs(x[i]);
     uint32_t bits = load<uint32_t>(&magnitude), half;
-    if (!(magnitude < 65520.f)) half = std::isnan(magnitude) ? 0x7e00 : 0x7c00;
-    else if (magnitude < 0x1p-14f) half = std::lrint(magnitude * 0x1p24f);
-    else half = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    if (!(magnitude < 65520.f))
+      half = std::isnan(magnitude) ? 0x7e00 : 0x7c00;
+    else if (magnitude < 0x1p-14f)
+      half = std::lrint(magnitude * 0x1p24f);
+    else
+      half = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     to[i].bits = half | (std::signbit(x[i]) ? 0x8000 : 0);
   }
 }
