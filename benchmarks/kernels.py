@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from specfast import SettingError, flags
-from specfast.backends.state import NODES, Settings, write
+from specfast.backends.state import NODES, LaneSettings, write
 from specfast.cache import LANE, Holding
 from specfast.drafters.base import Draft, root_row
 from specfast.settings import MAX_LOGPROBS, integer
@@ -110,7 +110,7 @@ def main(
                 f"--context must be from 1 to {engine.max_context - counts[-1]}, not {context}"
             )
         target = target_of(engine)
-        write(target.sampler.settings[LANE], Settings(temperature=temperature))
+        write(target.sampler.settings[LANE], LaneSettings(temperature=temperature))
         times = time_ops(target, counts, context, integer("--repeats", repeats, 1))
 
     table = Table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts), box=box.SIMPLE)

@@ -90,9 +90,10 @@ class Arguments {
   Sampler sampler(py::handle sampler, const Step& step) {
     int64_t lanes = step.drafts.rows;
     auto bias = matrix<const float>(sampler.attr("bias"), lanes);
-    auto settings = matrix<float>(sampler.attr("settings"), lanes, sizeof(Settings) / sizeof(float));
-    return {reinterpret_cast<Settings*>(settings.data), matrix<int64_t>(sampler.attr("seeds"), 1, lanes).data,
-            bias, matrix<const int32_t>(sampler.attr("seen"), lanes, bias.cols),
+    auto settings = matrix<float>(sampler.attr("settings"), lanes, sizeof(LaneSettings) / sizeof(float));
+    return {reinterpret_cast<LaneSettings*>(settings.data),
+            matrix<int64_t>(sampler.attr("seeds"), 1, lanes).data, bias,
+            matrix<const int32_t>(sampler.attr("seen"), lanes, bias.cols),
             matrix<float>(sampler.attr("proposals"), lanes * kNodes, bias.cols)};
   }
 

@@ -171,7 +171,7 @@ class Distribution {
   }
 
   const Row& row_;
-  const Settings settings_;
+  const LaneSettings settings_;
   const uint64_t seed_;
   const int64_t size_;
   float *scores_, *weights_;

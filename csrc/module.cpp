@@ -1,6 +1,7 @@
 // The Python module. Each op's function checks its arguments and returns an Op; a Program is a
 // list of Ops that a Device runs in one call, without the GIL.
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <functional>
 
@@ -27,30 +28,60 @@ struct Program {
 
 class Device {
  public:
-  Device(const std::string& isa, int threads) : pool_(std::max(threads, 1)) {
+  Device(const std::string& isa, int threads) : threads_(std::max(threads, 1)) {
     for (auto& [name, kernels] : instruction_sets())
       if (name == isa) kernels_ = kernels;
     require(kernels_, "this processor lacks that instruction set");
   }
+  ~Device() { forget_parents_threads(); }
 
   void run(const Program& program) {
-    py::gil_scoped_release release;
-    std::lock_guard<std::mutex> lock(mutex_);
-    for (const Op& op : program.ops) op.run(*kernels_, pool_);
+    without_gil([&](Pool& pool) {
+      for (const Op& op : program.ops) op.run(*kernels_, pool);
+    });
   }
 
   uint32_t read(py::handle tensor, int64_t ahead) {
     Arguments in;
     auto bytes = in.matrix<uint8_t>(tensor, 1);
-    py::gil_scoped_release release;
-    std::lock_guard<std::mutex> lock(mutex_);
-    return kernels_->read(pool_, bytes.data, bytes.cols, ahead);
+    uint32_t result = 0;
+    without_gil([&](Pool& pool) { result = kernels_->read(pool, bytes.data, bytes.cols, ahead); });
+    return result;
   }
 
  private:
-  Pool pool_;
+  struct Workers {
+    explicit Workers(int threads) : pool(threads) {}
+    Pool pool;
+    std::mutex mutex;
+    const pid_t process = getpid();
+  };
+
+  // After a fork they do not exist, so they can be neither woken nor joined.
+  void forget_parents_threads() {
+    if (workers_ && workers_->process != getpid()) (void)workers_.release();
+  }
+
+  // No guard object: when Python exits, it ends a daemon thread inside the call that takes the GIL
+  // back, and within a destructor that would abort the process.
+  void without_gil(const std::function<void(Pool&)>& body) {
+    forget_parents_threads();
+    if (!workers_) workers_ = std::make_unique<Workers>(threads_);
+    std::exception_ptr error;
+    PyThreadState* state = PyEval_SaveThread();
+    try {
+      std::lock_guard<std::mutex> lock(workers_->mutex);
+      body(workers_->pool);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    PyEval_RestoreThread(state);
+    if (error) std::rethrow_exception(error);
+  }
+
+  const int threads_;
   const Kernels* kernels_ = nullptr;
-  std::mutex mutex_;
+  std::unique_ptr<Workers> workers_;
 };
 
 using Object = py::handle;

@@ -109,12 +109,12 @@ struct Cache {
   }
 };
 
-struct Settings {
+struct LaneSettings {
   float temperature, top_k, top_p, min_p, repetition, presence, frequency, rejection;
 };
 
 struct Sampler {
-  const Settings* settings;
+  const LaneSettings* settings;
   const int64_t* seeds;
   Matrix<const float> bias;
   Matrix<const int32_t> seen;  // twice the count in the output, plus one if in the prompt

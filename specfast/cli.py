@@ -124,7 +124,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 def _read_stdin() -> str:
     """As a text file is read: without a byte-order mark, and with \\n for any line ending."""
-    data = sys.stdin.buffer.read()
+    data = sys.stdin.buffer.read() if sys.stdin else b""
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read()

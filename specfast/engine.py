@@ -60,7 +60,7 @@ class Engine:
         choice("quantize", quantize, (None, "int8", "int4"))
         choice("backend", backend, ("auto", "cpu", "reference"))
         max_context = None if max_context is None else integer("max_context", max_context, 2)
-        cache_tokens = None if cache_tokens is None else integer("cache_tokens", cache_tokens, 2)
+        cache_tokens = None if cache_tokens is None else integer("cache_tokens", cache_tokens, 2, 2**48)
         precision, device = select.pick_dtype(dtype), select.pick_device(device, backend)
         threads = select.pick_threads(threads)
 
@@ -69,15 +69,12 @@ class Engine:
         ops = select.make_backend(backend, device, precision, config.dtype, threads)
         self.backend_name: str = ops.name
         self.tokenizer: Any = load_tokenizer(files)
-        # Tensors made under a caller's inference mode could not be written to outside it.
-        with torch.inference_mode(False):
-            loader = Loader(ops, precision, self.tokenizer)
-            target = loader.open(files, config, quantize)
-            drafter = loader.open_draft(draft, files)
-            context, tokens = loader.size_cache(target, drafter, max_context, cache_tokens)
-            self._scheduler = Scheduler(*loader.load(target, drafter, context, tokens))
-        self.max_context: int = context
-        self._encoder = Encoder(self.tokenizer, config.vocabulary, context)
+        loader = Loader(files, config, self.tokenizer, ops, precision, max_context, cache_tokens)
+        plan = loader.plan(quantize, draft)
+        with torch.inference_mode(False):  # tensors made in that mode could not be written outside it
+            self._scheduler = Scheduler(*loader.load(plan))
+        self.max_context: int = plan.context
+        self._encoder = Encoder(self.tokenizer, config.vocabulary, plan.context)
         self._speculates = draft is not None
 
     @overload

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import warnings
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -59,7 +59,7 @@ def open_engine(flags: dict[str, Any]) -> "Engine":
 
 def parse_speculate(text: str) -> Speculate:
     if text in ("auto", "heuristic"):
-        return "auto" if text == "auto" else "heuristic"
+        return cast(Speculate, text)
     if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", text):
         return Tree(int(found[2])) if found[1] else int(found[2])
     raise SettingError(f"--speculate takes auto, heuristic, a draft length or tree:NODES, not {text!r}")
@@ -75,6 +75,6 @@ def run(app: typer.Typer, name: str | None = None) -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:
         app(prog_name=name)
-    except SpecfastError as error:
+    except (SpecfastError, OSError) as error:
         say(f"error: {error}")
         sys.exit(1)

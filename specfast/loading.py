@@ -30,113 +30,126 @@ _SHORTEST_CONTEXT = 256  # below this, memory is not short but lacking
 
 
 @dataclass(frozen=True)
-class Opened:
+class _Opened:
     """A checked model of which no weight has been read."""
 
     name: str
     config: Config
     tensors: dict[str, Stored]
     format: Format
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class _Plan:
+    target: _Opened
+    draft: _Opened | None
+    context: int
+    cache_tokens: int
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e9:,.2f} GB"
+    return f"{max(count, 0) / 1e9:,.2f} GB"
 
 
+@dataclass
 class Loader:
-    def __init__(self, backend: Backend, dtype: Format | None, tokenizer: "Tokenizer | None") -> None:
-        self._backend, self._dtype, self._tokenizer = backend, dtype, tokenizer
-        self._free = machine.free_memory(backend.device) - _HEADROOM  # less what has been opened
+    files: ModelFiles
+    config: Config
+    tokenizer: "Tokenizer | None"
+    backend: Backend
+    dtype: Format | None
+    max_context: int | None
+    cache_tokens: int | None
 
-    def open(self, files: ModelFiles, config: Config, quantize: Format | None) -> Opened:
+    def __post_init__(self) -> None:
+        wanted, longest = self.max_context, self.config.context
+        if wanted and wanted > longest:
+            raise SettingError(f"max_context is {wanted}, but {self.files.name} has a context of {longest}")
+        if wanted and self.cache_tokens and self.cache_tokens < wanted:
+            raise SettingError(f"cache_tokens ({self.cache_tokens}) must be at least max_context ({wanted})")
+        self._free = machine.free_memory(self.backend.device) - _HEADROOM
+
+    def plan(self, quantize: Format | None, draft: str | os.PathLike[str] | None) -> _Plan:
+        target = self._open(self.files, self.config, quantize, self._free)
+        if draft is None or draft == "lookup":
+            return self._fit(target, None)
+        if draft != "auto":
+            return self._fit(target, self._open_draft(draft, target))
+        name = sibling(target.name)
+        if name is None:
+            plan = self._fit(target, None)
+            log.info("drafting by lookup, as no draft model is known for %s", target.name)
+            return plan
+        try:
+            plan = self._fit(target, self._open_draft(name, target))
+            log.info("drafting with %s", name)
+        except (ModelError, CapacityError) as error:
+            plan = self._fit(target, None)
+            warnings.warn(f"drafting by lookup, as the draft model cannot be had: {error}", stacklevel=3)
+        return plan
+
+    def _open(self, files: ModelFiles, config: Config, quantize: Format | None, free: int) -> _Opened:
         def measure(format: Format, tied: bool) -> int:
-            needed = llama.weight_bytes(config, self._backend, format, tied)
-            if needed > self._free:
-                remedy = (
-                    "a smaller model"
-                    if quantize == "int4"
-                    else "quantize='int8' or 'int4', or a smaller model"
-                )
+            needed = llama.weight_bytes(config, self.backend, format, tied)
+            if needed > free:
+                remedy = "" if quantize == "int4" else "quantize='int8' or 'int4', or "
                 raise CapacityError(
                     f"the weights of {files.name} need {_size(needed)} of memory,"
-                    f" but {_size(max(self._free, 0))} is free: try {remedy}"
+                    f" but {_size(free)} is free: try {remedy}a smaller model"
                 )
             return needed
 
         measure(quantize or "bfloat16", config.tied)  # the least it can be, ahead of a long download
         tensors = llama.find_tensors(files, config)
         # Widening a stored weight changes no value, so "float32" leaves it as it is.
-        format = quantize or (self._dtype != "float32" and self._dtype) or stored_format(tensors)
-        self._free -= measure(format, llama.is_tied(tensors))
-        return Opened(files.name, config, tensors, format)
+        format = quantize or (self.dtype != "float32" and self.dtype) or stored_format(tensors)
+        return _Opened(files.name, config, tensors, format, measure(format, llama.is_tied(tensors)))
 
-    def open_draft(self, draft: str | os.PathLike[str] | None, target: ModelFiles) -> Opened | None:
-        if draft is None or draft == "lookup":
-            return None
-        if draft != "auto":
-            return self._open_draft_model(draft, target)
-        name = sibling(target.name) if target.on_hub else None
-        if name is None:
-            log.info("drafting by lookup, as no draft model is known for %s", target.name)
-            return None
-        try:
-            opened = self._open_draft_model(name, target)
-        except (ModelError, CapacityError) as error:
-            warnings.warn(f"drafting by lookup, as the draft model cannot be had: {error}", stacklevel=3)
-            return None
-        log.info("drafting with %s", name)
-        return opened
-
-    def _open_draft_model(self, name: str | os.PathLike[str], target: ModelFiles) -> Opened:
-        files, tokenizer = ModelFiles(name), self._tokenizer
+    def _open_draft(self, name: str | os.PathLike[str], target: _Opened) -> _Opened:
+        files = ModelFiles(name)
         config = read_config(files)
-        own = load_tokenizer(files) if tokenizer is not None else None
-        if tokenizer is not None and own is not None and not same_tokens(tokenizer, own):
+        own = None if self.tokenizer is None else load_tokenizer(files)
+        if self.tokenizer is not None and own is not None and not same_tokens(self.tokenizer, own):
             raise ModelError(
                 f"the draft model {files.name} has another tokenizer than {target.name}:"
                 " take one of the same family, or draft='lookup'"
             )
         # A draft model's rounding cannot change the output, only how often it is right.
-        return self.open(
-            files, config, "int8" if self._backend.name == "cpu" and self._dtype != "float32" else None
-        )
+        quantized = self.backend.name == "cpu" and self.dtype != "float32"
+        return self._open(files, config, "int8" if quantized else None, self._free - target.weight_bytes)
 
-    def size_cache(
-        self, target: Opened, draft: Opened | None, max_context: int | None, cache_tokens: int | None
-    ) -> tuple[int, int]:
-        """The context, and the tokens in the pool."""
-        longest = target.config.context
-        if max_context and max_context > longest:
-            raise SettingError(f"max_context is {max_context}, but {target.name} has a context of {longest}")
-        if max_context and cache_tokens and cache_tokens < max_context:
-            raise SettingError(f"cache_tokens ({cache_tokens}) must be at least max_context ({max_context})")
-        context = max_context or min(longest, cache_tokens or longest)
-        tokens = cache_tokens or context
-        each = sum(bytes_per_token(model.config, self._backend) for model in (target, draft) if model)
-        fitting = self._free // (each * PAGE) * PAGE - NODES
+    def _fit(self, target: _Opened, draft: _Opened | None) -> _Plan:
+        """Sizes the context and the cache."""
+        models, longest = [target, draft] if draft else [target], self.config.context
+        context = self.max_context or min(longest, self.cache_tokens or longest)
+        tokens = self.cache_tokens or context
+        free = self._free - sum(model.weight_bytes for model in models)
+        page = PAGE * sum(bytes_per_token(model.config, self.backend) for model in models)
+        fitting = max(free // page * PAGE - NODES, 0)
         if tokens <= fitting:
-            return context, tokens
-        if max_context or cache_tokens or fitting < _SHORTEST_CONTEXT:
+            return _Plan(target, draft, context, tokens)
+        if self.max_context or self.cache_tokens or fitting < _SHORTEST_CONTEXT:
             raise CapacityError(
-                f"a cache of {tokens} tokens needs {_size(pages_for(tokens) * PAGE * each)} of memory, but"
-                f" {_size(self._free)} is free beside the weights, enough for {max(fitting, 0)} tokens:"
-                " lower max_context or cache_tokens, or quantize"
+                f"a cache of {tokens} tokens needs {_size(pages_for(tokens) * page)} of memory, but"
+                f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
+                " max_context or cache_tokens, or quantize" + (", or set draft='lookup'" if draft else "")
             )
         log.warning("memory is short: the context is %d tokens instead of %d", fitting, longest)
-        return fitting, fitting
+        return _Plan(target, draft, fitting, fitting)
 
-    def load(
-        self, target: Opened, draft: Opened | None, context: int, tokens: int
-    ) -> tuple[Target, DraftModel | None]:
-        backend, vocabulary = self._backend, target.config.vocabulary
+    def load(self, plan: _Plan) -> tuple[Target, DraftModel | None]:
+        backend, vocabulary = self.backend, self.config.vocabulary
         step, sampler = Step(backend.max_rows, 1, backend.device), Sampler(vocabulary, 1, backend.device)
 
-        def build(model: Opened) -> tuple[Decoder, PagePool]:
+        def build(model: _Opened) -> tuple[Decoder, PagePool]:
             # A draft model must not propose ids that only its own padding has.
             config = replace(model.config, vocabulary=min(model.config.vocabulary, vocabulary))
             stored = llama.stored_weights(model.tensors, config, backend, model.format)
             weights = pack_weights(model.name, stored, config, backend)
-            own = min(config.context, context)
-            return Decoder(config, weights, backend, step, own), PagePool(config, backend, tokens, own)
+            context = min(config.context, plan.context)
+            pool = PagePool(config, backend, plan.cache_tokens, context)
+            return Decoder(config, weights, backend, step, context), pool
 
-        return Target(*build(target), sampler), DraftModel(*build(draft), sampler) if draft else None
+        target = Target(*build(plan.target), sampler)
+        return target, DraftModel(*build(plan.draft), sampler) if plan.draft else None

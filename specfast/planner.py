@@ -49,7 +49,7 @@ class Planner:
         return self._model.tree(self._cheap, room, _PASS * self._pass_cost, _ROW)
 
     def advance(self, draft: Draft, path: list[int]) -> None:
-        self._drafter.advance(path)
+        self._drafter.advance(path)  # one that sat the round out keeps nothing, and catches up later
         if draft.parents:
             whole = len(path) > len(draft.parents)
             self._heuristic = min(self._heuristic + 2, MAX_DRAFT) if whole else max(self._heuristic - 1, 1)

@@ -34,11 +34,12 @@ class Request:
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] = []
         self._stats = Stats(prompt_tokens=len(prompt))
-        self._started = self._first_token = time.perf_counter()
+        self._clock = self._decoding_time = 0.0
         self.finish_reason: FinishReason | None = None
 
     def start_clock(self) -> None:
-        self._started = time.perf_counter()
+        """Again for each round of a stream, so that its reader's time does not count."""
+        self._clock = time.perf_counter()
 
     @property
     def room(self) -> int:
@@ -63,7 +64,7 @@ class Request:
             self._logprobs.append(gain.logprob)
         ends = gain.token in self._end_tokens
         last = ends or len(self.tokens) == self._limit
-        text = ("" if ends else self._text.add(gain.token)) + (self._text.flush() if last else "")
+        text = ("" if ends else self._text.add(gain.token)) + (self._text.held() if last else "")
         self._pieces.append(self._stops.add(text, last))
         if last or self._stops.found:
             self.finish_reason = "stop" if ends or self._stops.found else "length"
@@ -71,10 +72,12 @@ class Request:
     def _count(self, from_draft: list[bool], drafted: int) -> None:
         stats, now = self._stats, time.perf_counter()
         if stats.target_calls == 0:
-            self._first_token, stats.time_to_first_token = now, now - self._started
+            stats.time_to_first_token = now - self._clock
         else:
             stats.round_lengths.append(len(from_draft))
-            stats.tokens_per_second = (len(self._pieces) - 1) / (now - self._first_token)
+            self._decoding_time += now - self._clock
+            stats.tokens_per_second = (len(self._pieces) - 1) / self._decoding_time
+        self._clock = now
         stats.target_calls += 1
         stats.drafted += drafted
         stats.accepted += sum(from_draft)

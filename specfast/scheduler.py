@@ -65,9 +65,9 @@ class Scheduler:
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
         """Takes a turn for each round, so that a stream that nobody reads holds nobody up."""
-        request.start_clock()
         try:
             while True:
+                request.start_clock()
                 with self._turn():
                     chunk = self._round(request)
                 if chunk.result:

@@ -46,7 +46,7 @@ def _several(name: str, values: Any, is_single: Callable[[Any], bool]) -> tuple[
         return ()
     if is_single(values):
         return (values,)
-    if not isinstance(values, Iterable):
+    if isinstance(values, bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
         raise _refuse(name, "a list", values)
     return tuple(values)
 
@@ -116,7 +116,9 @@ class Settings:
         self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -_LARGE, _LARGE)
         self.logit_bias = {
             integer("a token id in logit_bias", token, 0): (
-                bias if bias == -math.inf else number("a logit_bias other than -inf", bias, -1e30, 1e30)
+                bias
+                if isinstance(bias, Real) and bias == -math.inf
+                else number("a logit_bias other than -inf", bias, -1e30, 1e30)
             )
             for token, bias in _mapping("logit_bias", self.logit_bias).items()
         }
@@ -138,8 +140,8 @@ class Settings:
         choice("acceptance", self.acceptance, ("match", "rejection"))
         if is_integer(self.speculate):
             self.speculate = integer("speculate", self.speculate, 0, MAX_DRAFT)
-        elif not isinstance(self.speculate, Tree) and self.speculate not in ("auto", "heuristic"):
-            raise _refuse("speculate", "a draft length, 'auto', 'heuristic' or a Tree", self.speculate)
+        elif not isinstance(self.speculate, Tree):
+            choice("speculate, if not a draft length or a Tree,", self.speculate, ("auto", "heuristic"))
         if self.acceptance == "rejection" and isinstance(self.speculate, Tree):
             raise SettingError("acceptance='rejection' works on chains only: use 'match' with a Tree")
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from specfast.backends import state
-from specfast.backends.state import INVALID, OFF_PATH, Sampler, write
+from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler, write
 from specfast.cache import LANE, Holding, PagePool
 from specfast.drafters.base import Draft, root_row
 from specfast.errors import ModelError
@@ -54,7 +53,7 @@ class Target:
 
     def _reset_sampler(self, request: Request, rejection: bool) -> int:
         settings, sampler, vocabulary = request.settings, self.sampler, self.decoder.config.vocabulary
-        row = state.Settings(
+        row = LaneSettings(
             temperature=settings.temperature,
             top_k=min(settings.top_k, vocabulary),
             top_p=settings.top_p and max(settings.top_p, 1e-30),  # too small for float32 must not mean off

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
 
 _INCOMPLETE = "\ufffd"
 _CHARACTER = 4  # the most tokens that one character takes
-_CONTEXT = 2 * _CHARACTER  # tokens of the prompt to decode behind
 
 
 class Detokenizer:
@@ -22,44 +21,47 @@ class Detokenizer:
         if tokenizer is not None and skip_special:
             special = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
             self._skipped = {*special, *tokenizer.all_special_ids}
-        self._window = list(islice(filter(self._is_shown, reversed(prompt)), _CONTEXT))[::-1]
-        while len(self._window) > 1 and self._decode().startswith(_INCOMPLETE):
-            del self._window[0]
-        self._context = len(self._window)  # tokens of the window that are only there to be decoded behind
-        self._behind = self._decode()  # the part of the window's text that is not news
-        # A prompt of ids can end within a character, which is news once it is complete. Until then
-        # some tokenizers garble the characters before it too, so they are counted without it.
-        self._whole = max(len(self._decode(cut).rstrip(_INCOMPLETE)) for cut in range(_CHARACTER))
+        tail = list(islice(filter(self._is_shown, reversed(prompt)), 2 * _CHARACTER))[::-1]
+        starts = range(max(1, len(tail) - _CHARACTER))  # one of them is the start of a character
+        self._set_context(min((tail[i:] for i in starts), key=lambda c: self._decode(c).count(_INCOMPLETE)))
+        # A prompt of ids can end within a character, which is news once it is complete.
+        shorter = (self._decode(self._context[: -cut or None]) for cut in range(_CHARACTER))
+        self._whole = max((text.rstrip(_INCOMPLETE) for text in shorter), key=len)
+
+    def _set_context(self, tokens: list[int]) -> None:
+        self._context = tokens
+        self._behind = self._whole = self._decode(tokens)
+        self._pending: list[int] = []  # the tokens since then
+        self._given = 0  # characters of their text that have been passed on
 
     def _is_shown(self, token: int) -> bool:
         """False also for the ids with which a vocabulary is padded."""
         return token < self._size and token not in self._skipped
 
-    def _decode(self, cut: int = 0) -> str:
+    def _decode(self, tokens: list[int]) -> str:
         if self._tokenizer is None:
             return ""
-        return str(self._tokenizer.decode(self._window[: -cut or None], clean_up_tokenization_spaces=False))
-
-    def _news(self, text: str) -> str:
-        return text[len(self._behind) if text.startswith(self._behind) else self._whole :]
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def add(self, token: int) -> str:
         if not self._is_shown(token):
             return ""
-        self._window.append(token)
-        text = self._decode()
-        settled = text.rstrip(_INCOMPLETE)
-        piece = self._news(settled)
-        if piece:
-            if settled == text:
-                del self._window[: self._context]
-                self._context, settled = len(self._window), self._decode()
-            self._behind, self._whole = settled, len(settled)
+        self._pending.append(token)
+        news = self.held()
+        piece = news.rstrip(_INCOMPLETE)
+        self._given += len(piece)
+        if piece and piece == news:
+            self._set_context(self._pending)
         return piece
 
-    def flush(self) -> str:
-        """What was held back as the possible start of a character."""
-        return self._news(self._decode())
+    def held(self) -> str:
+        """What has not been passed on, since it may be the start of a character."""
+        text = self._decode(self._context + self._pending)
+        for known in (self._behind, self._whole):
+            if text.startswith(known):
+                return text[len(known) + self._given :]
+        # With byte fallback, one stray byte garbles its whole run of bytes, the context's too.
+        return self._decode(self._pending)[self._given :]
 
 
 class StopStrings:

@@ -1,6 +1,7 @@
 """The public API, with good input and bad."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -171,11 +172,11 @@ BAD_SETTINGS = {
         dict.fromkeys(range(267), -math.inf),
     ],
     "stop": ["", [5], 5],
-    "stop_token_ids": [[267], ["a"]],
+    "stop_token_ids": [[267], ["a"], b"ab", np.array(3)],
     "ignore_eos": ["no"],
     "logprobs": [-1, 21, True],
     "chat_template_kwargs": ["a"],
-    "speculate": [-1, 64, "fast", 2.0, None],
+    "speculate": [-1, 64, "fast", 2.0, None, np.array([1, 2])],
     "acceptance": ["greedy"],
     "temprature": [1],
 }
@@ -239,7 +240,7 @@ def test_a_model_without_a_tokenizer_or_a_template(tmp_path, target):
 def test_memory_is_checked_before_anything_is_allocated(tmp_path, target, monkeypatch):
     monkeypatch.setattr(loading.Loader, "load", lambda *_: pytest.fail("allocated"))
     with pytest.raises(CapacityError, match=r"weights .* need [\d,.]+ GB .* is free"):
-        Engine(tiny.variant(target, tmp_path / "huge", intermediate_size=10**11))
+        Engine(tiny.variant(target, tmp_path / "huge", intermediate_size=10**9, num_hidden_layers=1000))
     with pytest.raises(CapacityError, match="a cache of 1000000000000 tokens needs"):
         Engine(target, cache_tokens=10**12)
 
@@ -251,3 +252,27 @@ def test_the_context_shrinks_where_memory_is_short(tmp_path, target, monkeypatch
     assert 1_700_000 < weights + 2 * tiny.pools(engine)[0].cache.keys.nbytes <= 2_000_000
     assert f"the context is {engine.max_context} tokens instead of 100000" in caplog.text
     assert Engine(target, cache_tokens=40).max_context == 40
+
+
+def test_an_automatic_draft_model_gives_way_to_the_cache(target, draft, monkeypatch):
+    monkeypatch.setattr(loading, "sibling", lambda _: str(draft))
+    monkeypatch.setattr(machine, "free_memory", lambda _: loading._HEADROOM + 12_000_000)
+    assert len(tiny.pools(Engine(target, cache_tokens=9000, device="cpu"))) == 2
+    with pytest.warns(UserWarning, match="drafting by lookup.*a cache of 18000 tokens"):
+        assert len(tiny.pools(Engine(target, cache_tokens=18000, device="cpu"))) == 1
+    with pytest.raises(CapacityError, match="draft='lookup'"):
+        Engine(target, draft=draft, cache_tokens=18000, device="cpu")
+
+
+def test_a_slow_reader_does_not_count_in_the_statistics(engine, monkeypatch):
+    now = [0.0]
+
+    def tick():
+        now[0] += 1
+        return now[0]
+
+    monkeypatch.setattr("specfast.request.time", SimpleNamespace(perf_counter=tick))
+    for chunk in engine.stream("a", speculate=0, max_new_tokens=5, ignore_eos=True):
+        now[0] += 100
+        result = chunk.result
+    assert (result.stats.time_to_first_token, result.stats.tokens_per_second) == (1, 1)

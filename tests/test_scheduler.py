@@ -1,6 +1,8 @@
 """However requests overlap or end, each gets its own output and every page comes back."""
 
 import gc
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -112,3 +114,27 @@ def test_close_frees_the_models_even_under_an_open_stream(target, draft):
         with pytest.raises(SpecfastError, match="closed"):
             call()
     engine.close()
+
+
+FORK_AND_DAEMON = """
+import os, signal, sys, threading, time, specfast
+engine = specfast.Engine(sys.argv[1], device="cpu", threads=2)
+expected = engine.generate([1, 2]).token_ids
+for used in (False, True):
+    time.sleep(0.05)  # the workers fall asleep
+    if not os.fork():
+        signal.alarm(30)
+        same = not used or engine.generate([1, 2]).token_ids == expected
+        engine.close()
+        os._exit(0 if same else 1)
+    assert os.wait()[1] == 0
+replay = engine._scheduler.models[0].runner._replay
+threading.Thread(target=lambda: [replay() for _ in range(10**8)], daemon=True).start()
+time.sleep(0.2)
+"""
+
+
+def test_a_forked_child_and_an_exit_in_the_middle_of_a_pass(tmp_path):
+    model = tiny.save_model(tmp_path, tokenizer=None)
+    done = subprocess.run([sys.executable, "-c", FORK_AND_DAEMON, model], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -13,7 +13,7 @@ def tokenizer(request):
 
 def pieces(tokenizer, prompt, tokens, skip_special=True):
     text = Detokenizer(tokenizer, prompt, skip_special)
-    return [*map(text.add, tokens), text.flush()]
+    return [*map(text.add, tokens), text.held()]
 
 
 def test_any_split_into_prompt_and_output(tokenizer):
@@ -31,6 +31,14 @@ def test_a_character_waits_for_its_last_byte(tokenizer):
     assert pieces(tokenizer, ids[:-7], ids[-7:]) == ["", "", "", "🙂", "", "", "中", ""]
     assert pieces(tokenizer, ids[:-2], ids[-2:]) == ["", "中", ""]  # the prompt ends within it
     assert "".join(pieces(tokenizer, ids[:-7], ids[-7:-6])) == "\ufffd"  # the output does
+
+
+def test_broken_bytes_leave_the_characters_around_them_alone(tokenizer):
+    prompt = tokenizer.encode("b")
+    ids = tokenizer.encode("b中文字")[len(prompt) :]
+    assert "".join(pieces(tokenizer, prompt, ids[:-2])) == "中文\ufffd"
+    for start in ("\ufffd", "\ufffd" * 4, "🙂\ufffd"):
+        assert "".join(pieces(tokenizer, tokenizer.encode(start), ids)) == "中文字"
 
 
 def test_a_token_that_ends_within_a_character_gives_what_it_has():

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfast.backends.noise import Stream, gumbel, uniform
-from specfast.backends.state import INVALID, NODES, OFF_PATH, Row, Sampler, Settings, Step
+from specfast.backends.state import INVALID, NODES, OFF_PATH, LaneSettings, Row, Sampler, Step
 
 
 class _Distribution:
     """One row's logits under its lane's settings."""
 
     def __init__(self, logits: Tensor, row: Row, step: Step, sampler: Sampler) -> None:
-        self.settings = settings = Settings(*sampler.settings[row.lane].tolist())
+        self.settings = settings = LaneSettings(*sampler.settings[row.lane].tolist())
         self.key = int(sampler.seeds[row.lane]), row.draws_at
         self.uses_rejection = bool(settings.rejection and settings.temperature)
 

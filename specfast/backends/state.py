@@ -53,7 +53,7 @@ class Step:
         return [Row(*row) for row in rows.tolist()]
 
 
-class Settings(NamedTuple):
+class LaneSettings(NamedTuple):
     """A lane's row of Sampler.settings."""
 
     temperature: float = 0.0
@@ -70,7 +70,7 @@ class Sampler:
     """Each lane's sampling state."""
 
     def __init__(self, vocabulary: int, lanes: int, device: torch.device) -> None:
-        self.settings = torch.tensor([Settings()] * lanes, dtype=torch.float32, device=device)
+        self.settings = torch.tensor([LaneSettings()] * lanes, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(lanes, dtype=torch.int64, device=device)
         self.bias = torch.zeros(lanes, vocabulary, dtype=torch.float32, device=device)
         # Twice a token's count in the output, plus one if it is in the prompt.

@@ -31,7 +31,10 @@ def read_config(files: ModelFiles) -> Config:
     config = Fields(files.json("config.json"), files.name)
     _refuse_other_models(config)
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    kv_heads, head_dim = config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads)
+    kv_heads, head_dim = (
+        config.size("num_key_value_heads", heads),
+        config.size("head_dim", hidden // heads, most=4096),
+    )
     if heads % kv_heads:
         raise config.refuse(f"its {heads} attention heads cannot share {kv_heads} key-value heads evenly")
     if head_dim % 2:

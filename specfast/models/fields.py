@@ -1,6 +1,5 @@
 """Typed reads from a config file, whose errors name the key."""
 
-import math
 from typing import Any
 
 from specfast.errors import ModelError
@@ -24,13 +23,14 @@ class Fields:
             raise self.refuse(f"{key} in its config must be {wanted}, not {value!r}")
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
         value = self.get(key, default)
-        return int(self._checked(key, value, is_integer(value) and value > 0, "a positive whole number"))
+        fine = is_integer(value) and 0 < value <= most
+        return int(self._checked(key, value, fine, f"a whole number from 1 to {most}"))
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        fine = (is_integer(value) or isinstance(value, float)) and 0 < value < math.inf
+        fine = (is_integer(value) or isinstance(value, float)) and 0 < value < 1e38
         return float(self._checked(key, value, fine, "a positive number"))
 
     def flag(self, key: str, default: bool = False) -> bool:

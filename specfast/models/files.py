@@ -36,8 +36,8 @@ class ModelFiles:
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
-        self.on_hub = not (self.name and os.path.isdir(self.folder))
-        if self.on_hub:
+        self._on_hub = not (self.name and os.path.isdir(self.folder))
+        if self._on_hub:
             if os.path.exists(self.folder) or not isinstance(model, str) or not _is_hub_id(self.name):
                 raise ModelError(f"{self.name!r} is neither a folder nor a hub id of the form 'owner/name'")
             self._find_on_hub(revision)
@@ -61,7 +61,7 @@ class ModelFiles:
         return contents
 
     def weights(self) -> list[Path]:
-        if self.on_hub and self._missing_weights():
+        if self._on_hub and self._missing_weights():
             self._download(self._missing_weights(), revision=self.folder.name)
         if missing := self._missing_weights():
             raise ModelError(

@@ -9,13 +9,13 @@ from torch.testing import assert_close
 from transformers import generation
 
 from specfast.backends.noise import Stream, uniform
-from specfast.backends.state import INVALID, OFF_PATH, Sampler, Settings
+from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler
 from tests.backends.helpers import CPU, make_step, poisoned, random_parents, tree_rows
 
 
 def make_sampler(vocabulary, seed=0, **settings):
     sampler = Sampler(vocabulary, 2, CPU)
-    sampler.settings[:] = torch.tensor(Settings(**settings))
+    sampler.settings[:] = torch.tensor(LaneSettings(**settings))
     sampler.seeds[:] = seed
     sampler.proposals.zero_()
     return sampler

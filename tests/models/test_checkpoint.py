@@ -31,6 +31,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"num_hidden_layers": "2"}, "num_hidden_layers"),
         ({"num_hidden_layers": 1}, "does not account for: model.layers.1"),
         ({"num_key_value_heads": 4}, "6 attention heads cannot share 4"),
+        ({"head_dim": 10**11}, "head_dim"),
+        ({"rope_parameters": {"rope_theta": 10**400}}, "rope_theta"),
         ({"head_dim": 21}, "even head_dim"),
         ({"rms_norm_eps": math.nan}, "rms_norm_eps"),
         ({"vocab_size": 300}, r"embed_tokens.weight has the shape \[267, 78\].*\[300, 78\]"),
