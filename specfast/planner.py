@@ -11,8 +11,8 @@ _REJECTION_CHAIN = 4  # "auto" under the rejection rule, where a length must not
 _TRUSTED_MATCH = 8  # a repeat of so many tokens is a better bet than the draft model, and free
 # The chance of acceptance that makes a node worth a pass of the draft model (times the pass's
 # relative cost), and worth a row. Fitted on SmolLM2 135M drafting for 1.7B; the optimum is flat.
-_PASS = 4.5
-_ROW = 0.18
+_PASS = 5.0
+_ROW = 0.2
 
 
 class Planner:

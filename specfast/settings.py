@@ -116,7 +116,7 @@ class Settings:
         self.frequency_penalty = number("frequency_penalty", self.frequency_penalty, -_LARGE, _LARGE)
         self.logit_bias = {
             integer("a token id in logit_bias", token, 0): (
-                bias
+                -math.inf
                 if isinstance(bias, Real) and bias == -math.inf
                 else number("a logit_bias other than -inf", bias, -1e30, 1e30)
             )
