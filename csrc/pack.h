@@ -43,7 +43,7 @@ INLINE F32 code_on(Grid grid, F32 inverse, F32 w) {
   return nearest(clamp(mul_add(w, inverse, grid.zero), 0, 15));
 }
 
-// Tries grids that span a little more or less than the weights do, refits each by weighted least
+// Tries grids that span the weights, or a little less, refits each by weighted least
 // squares to the codes that it gives, and keeps the one with the smallest error.
 inline Grid search_grid(const F32* w, const float* importance) {
   float shares[kGroup], total = 0;
@@ -56,7 +56,7 @@ inline Grid search_grid(const F32* w, const float* importance) {
   for (int k = 0; k < kGroup; k++) centred[k] = w[k] - centre;
   F32 span = max(high - low, splat(1e-30f));
   F32 best_scale = span / 15, best_middle = (low + high) / 2, best_gain = {};
-  for (float steps : {14.5f, 15.f, 15.5f, 16.f, 16.5f})
+  for (float steps : {15.f, 16.f})
     for (float shift : {-0.3f, 0.f, 0.3f}) {
       F32 inverse = steps / span, mean = {}, squares = {}, covariance = {};
       Grid grid = {span / steps, 7.5f + shift - (low + high) / 2 * inverse};

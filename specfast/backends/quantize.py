@@ -40,7 +40,7 @@ def _int8(w: Tensor) -> Tensor:
 def _int4(w: Tensor, importance: Tensor) -> Tensor:
     """A bfloat16 scale and a zero point in sixteenths for each 32 weights: 4.75 bits a weight.
 
-    Grids that span a little more or less than the weights are each refitted by weighted least
+    Grids that span the weights, or a little less, are each refitted by weighted least
     squares to the codes that they give, and the one with the smallest error is kept.
     """
     shares = importance / importance.sum(-1, keepdim=True)
@@ -51,7 +51,7 @@ def _int4(w: Tensor, importance: Tensor) -> Tensor:
     low, high = w.amin(-1, keepdim=True).clamp(max=0), w.amax(-1, keepdim=True).clamp(min=0)
     centre, span = mean(w), (high - low).clamp(min=_TINY)
     scale, middle, best = span / 15, (low + high) / 2, torch.zeros_like(span)
-    for steps, shift in itertools.product((14.5, 15, 15.5, 16, 16.5), (-0.3, 0, 0.3)):
+    for steps, shift in itertools.product((15, 16), (-0.3, 0, 0.3)):
         codes = ((w - (low + high) / 2) * (steps / span) + 7.5 + shift).clamp(0, 15).round()
         centred = codes - mean(codes)
         covariance, variance = mean(centred * (w - centre)), mean(centred.square())

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -59,7 +61,12 @@ class Stacked:
             if start < part.shape[0] and stop > 0:
                 pieces.append(part[max(start, 0) : stop])
             start, stop = start - part.shape[0], stop - part.shape[0]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        if len(pieces) == 1:
+            return pieces[0]
+        # Not torch.cat: its threads go on spinning afterwards, on the cores that packing needs.
+        dtype = reduce(torch.promote_types, (piece.dtype for piece in pieces))
+        joined = np.concatenate([piece.to(dtype).view(torch.uint8).numpy() for piece in pieces])
+        return torch.from_numpy(joined).view(dtype)
 
 
 def read_headers(files: ModelFiles) -> dict[str, Stored]:

@@ -83,7 +83,7 @@ class _Calibrating:
 def _importance(x: Tensor) -> Tensor:
     """Each column's mean square, in NumPy: its sums do not depend on the number of threads."""
     with np.errstate(all="ignore"):
-        energy = np.square(x.cpu().double().numpy()).mean(axis=0)
+        energy = np.square(x.cpu().float().numpy(), dtype=np.float64).mean(axis=0)
         relative = np.nan_to_num(energy / np.median(energy), nan=1)
     return torch.from_numpy(relative.clip(_LEAST, _MOST).astype(np.float32))
 
