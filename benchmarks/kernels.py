@@ -100,6 +100,7 @@ def main(
     dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
     backend: flags.Backend = "auto",
+    cuda_graphs: flags.CudaGraphs = True,
     threads: flags.Threads = None,
     revision: flags.Revision = None,
 ) -> None:

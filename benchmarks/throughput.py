@@ -127,6 +127,7 @@ def main(
     backend: flags.Backend = "auto",
     max_context: flags.MaxContext = None,
     cache_tokens: flags.CacheTokens = None,
+    cuda_graphs: flags.CudaGraphs = True,
     threads: flags.Threads = None,
     revision: flags.Revision = None,
 ) -> None:

@@ -33,7 +33,10 @@ class Attention {
     for (int64_t r = 0; r < rows; r++) {
       shared_ = std::min(shared_, rows_[r].base);
       end_ = std::max(end_, rows_[r].base + kNodes - __builtin_clzll(rows_[r].ancestors));
+      begin_ = std::min(begin_, start(rows_[r]));
+      common_ = std::max(common_, start(rows_[r]));
     }
+    common_ = std::min(common_, shared_);
   }
 
   void run() {
@@ -47,14 +50,18 @@ class Attention {
     std::fill_n(sums_, count_ * width, 0.f);
     score();
     for (int64_t q = 0; q < count_; q++) totals_[q] = softmax(rows_[q / group_], scores_ + q * span_);
-    add_values(0, count_, 0, shared_, 0);
+    for (int64_t q = 0; q < count_; q += group_) {
+      int64_t first = start(rows_[q / group_]);
+      add_values(q, group_, first, common_, first);
+    }
+    add_values(0, count_, common_, shared_, common_);
     for (int64_t q = 0; q < count_; q += group_) {
       const Row& row = rows_[q / group_];
-      add_values(q, group_, shared_, row.base, shared_);
-      int64_t position = row.base;
-      for (uint64_t bits = row.ancestors; bits; bits &= bits - 1) {
+      int64_t first = std::max(shared_, start(row)), position = row.base;
+      add_values(q, group_, first, row.base, first);
+      for (uint64_t bits = row.ancestors; bits; bits &= bits - 1, position++) {
         int64_t index = row.base + __builtin_ctzll(bits);
-        add_values(q, group_, index, index + 1, position++);
+        if (position >= first) add_values(q, group_, index, index + 1, position);
       }
     }
     for (int64_t q = 0; q < count_; q++) {
@@ -64,17 +71,22 @@ class Attention {
   }
 
  private:
+  // The first position in the row's window. No row's own position lies beyond its last entry.
+  int64_t start(const Row& row) const {
+    int64_t own = std::clamp<int64_t>(row.position, 0, row.base + __builtin_popcountll(row.ancestors) - 1);
+    return std::max<int64_t>(own + 1 - op_.window, 0);
+  }
   int64_t column(int64_t q) const { return (head_ * group_ + q % group_) * cache_.head_dim; }
   int64_t page(int64_t index) const { return cache_.page(op_.layer, head_, rows_->lane, index); }
 
   // Bytes from the page of `index` to the sequence's next one, or after the last to its first.
   int64_t to_next_page(int64_t index) const {
     int64_t next = round_up(index + 1, kPage);
-    return (page(next < end_ ? next : 0) - page(index)) * int64_t(sizeof(T));
+    return (page(next < end_ ? next : begin_) - page(index)) * int64_t(sizeof(T));
   }
 
   void score() {
-    for (int64_t index = 0; index < end_; index += kPage) {
+    for (int64_t index = begin_ - begin_ % kPage; index < end_; index += kPage) {
       const T* keys = static_cast<const T*>(cache_.keys) + page(index);
       int64_t ahead = to_next_page(index);
       for_row_runs(count_, [&](int64_t q, auto length) {
@@ -85,12 +97,13 @@ class Attention {
   }
 
   // Leaves the row's weights in the order of their positions, and returns their sum.
-  static float softmax(const Row& row, float* scores) {
-    int64_t n = row.base;
+  float softmax(const Row& row, float* scores) const {
+    int64_t n = row.base, first = start(row);
     for (uint64_t bits = row.ancestors; bits; bits &= bits - 1)
       scores[n++] = scores[row.base + __builtin_ctzll(bits)];
     while (n % kLanes) scores[n++] = -kInfinity;
-    return exponentiate(scores, largest(scores, n), scores, n);
+    while (first % kLanes) scores[--first] = -kInfinity;
+    return exponentiate(scores + first, largest(scores + first, n - first), scores + first, n - first);
   }
 
   // Adds cache entries [begin, end) to `count` queries' sums, with the weights from `position` on.
@@ -113,8 +126,9 @@ class Attention {
   const Row* rows_;
   const int64_t head_, first_, span_, group_, count_;
   float *const queries_, *const sums_, *const scores_, *const totals_;
-  int64_t shared_ = std::numeric_limits<int64_t>::max();  // entries that all the rows see
-  int64_t end_ = 0;                                       // entries that any of them sees
+  // Some row sees each of the entries [begin_, end_), and all rows see [common_, shared_).
+  int64_t begin_ = std::numeric_limits<int64_t>::max(), end_ = 0;
+  int64_t common_ = 0, shared_ = std::numeric_limits<int64_t>::max();
 };
 
 template <class T>

@@ -161,12 +161,13 @@ Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step)
           }};
 }
 
-Op attend(Object qkv, Object cache, int64_t layer, Object step, Object out) {
+Op attend(Object qkv, Object cache, int64_t layer, Object step, Object out, int64_t window) {
+  require(window > 0, "a window must hold at least one position");
   Arguments in;
   Step s = in.step(step);
   Cache c = in.cache(cache);
   auto x = in.matrix<const float>(qkv, s.max_rows);
-  Attend op = {x, c, layer, s, in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer))};
+  Attend op = {x, c, layer, s, in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer)), window};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.step, op.cache);
             kernels.attend(pool, op);

@@ -161,6 +161,7 @@ struct Attend {
   int64_t layer;
   Step step;
   Matrix<float> out;
+  int64_t window;
 };
 struct Commit {
   Cache cache;

@@ -28,12 +28,14 @@ class Engine:
             draft model's hub id or folder, or None for no speculation.
         quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
         dtype: "bfloat16" or "float16" round the weights to that. "float32" keeps the cache and
-            the draft model in full precision too.
+            the draft model in full precision too. A GPU also computes in it.
         device: "cpu", "cuda", "cuda:1" or "mps".
-        backend: "cpu" for the C++ kernels, "reference" for eager PyTorch.
+        backend: "cpu" for the C++ kernels, "triton" for the GPU kernels, "reference" for eager PyTorch.
         max_context: The most tokens of prompt and output together. By default the model's own,
             or less where memory is short.
-        cache_tokens: The size of the pool that all requests share; by default one full context.
+        cache_tokens: The size of the pool that all requests share; by default one full context,
+            or more on a GPU with room.
+        cuda_graphs: False launches each GPU kernel from Python, which is slower.
         threads: For the C++ kernels; by default one for each core that may be used.
         revision: A branch, tag or commit of the model on the hub.
     """
@@ -49,6 +51,7 @@ class Engine:
         backend: str = "auto",
         max_context: int | None = None,
         cache_tokens: int | None = None,
+        cuda_graphs: bool = True,
         threads: int | None = None,
         revision: str | None = None,
     ) -> None:
@@ -58,7 +61,9 @@ class Engine:
         if revision is not None and not isinstance(revision, str):
             raise SettingError(f"revision must be a branch, tag or commit, not {revision!r}")
         choice("quantize", quantize, (None, "int8", "int4"))
-        choice("backend", backend, ("auto", "cpu", "reference"))
+        choice("backend", backend, ("auto", "cpu", "triton", "reference"))
+        if not isinstance(cuda_graphs, bool):
+            raise SettingError(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
         max_context = None if max_context is None else integer("max_context", max_context, 2)
         cache_tokens = None if cache_tokens is None else integer("cache_tokens", cache_tokens, 2, 2**48)
         precision, device = select.pick_dtype(dtype), select.pick_device(device, backend)
@@ -66,7 +71,7 @@ class Engine:
 
         files = ModelFiles(model, revision)
         self._config = config = read_config(files)
-        ops = select.make_backend(backend, device, precision, config.dtype, threads)
+        ops = select.make_backend(backend, device, precision, config.dtype, threads, cuda_graphs)
         self.backend_name: str = ops.name
         self.tokenizer: Any = load_tokenizer(files)
         loader = Loader(files, config, self.tokenizer, ops, precision, max_context, cache_tokens)
@@ -107,8 +112,10 @@ class Engine:
         return self._scheduler.score(self._encoder.encode(prompt, {}, room=0))
 
     def warmup(self, **settings: Any) -> None:
-        """Runs a few rounds with these settings, so that a timing does not include first uses."""
-        self.generate([0], **{**settings, "max_new_tokens": 8, "ignore_eos": True})
+        """Compiles and captures every pass, and runs a few rounds with these settings."""
+        checked = self._settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
+        self._scheduler.warm_up()
+        self._scheduler.generate(self._request([0], checked))
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""

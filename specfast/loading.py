@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _HEADROOM = 400 << 20  # bytes for activations, logits and the rows being packed
+_GPU_HEADROOM = 1 << 30  # also for attention's partial sums, the graphs and the compiled kernels
+_GPU_CONTEXTS = 8  # the most that a GPU's cache holds by default
 _SHORTEST_CONTEXT = 256  # below this, memory is not short but lacking
 
 
@@ -68,7 +70,8 @@ class Loader:
             raise SettingError(f"max_context is {wanted}, but {self.files.name} has a context of {longest}")
         if wanted and self.cache_tokens and self.cache_tokens < wanted:
             raise SettingError(f"cache_tokens ({self.cache_tokens}) must be at least max_context ({wanted})")
-        self._free = machine.free_memory(self.backend.device) - _HEADROOM
+        self._on_gpu = self.backend.device.type == "cuda"
+        self._free = machine.free_memory(self.backend.device) - (_GPU_HEADROOM if self._on_gpu else _HEADROOM)
 
     def plan(self, quantize: Format | None, draft: str | os.PathLike[str] | None) -> _Plan:
         target = self._open(self.files, self.config, quantize, self._free)
@@ -100,6 +103,11 @@ class Loader:
                 )
             return needed
 
+        if config.head_dim > self.backend.max_head_dim:
+            raise ModelError(
+                f"{files.name} has a head_dim of {config.head_dim}, and the {self.backend.name} back end"
+                f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
+            )
         measure(quantize or "bfloat16", config.tied)  # the least it can be, ahead of a long download
         tensors = llama.find_tensors(files, config)
         # Widening a stored weight changes no value, so "float32" leaves it as it is.
@@ -126,7 +134,17 @@ class Loader:
         tokens = self.cache_tokens or context
         free = self._free - sum(model.weight_bytes for model in models)
         page = PAGE * sum(bytes_per_token(model.config, self.backend) for model in models)
-        fitting = max(free // page * PAGE - NODES, 0)
+
+        def held_by(size: int) -> int:
+            return max(size // page * PAGE - NODES, 0)
+
+        fitting = held_by(free)
+        if self._on_gpu and not self.cache_tokens:
+            # A GPU's pool takes all its memory at once, so it leaves room for a second engine: the
+            # context gets half of what the weights leave, and spare pages only fill up the first half.
+            tokens = max(tokens, min(_GPU_CONTEXTS * context, held_by(free - self._free // 2)))
+            if not self.max_context:
+                fitting = max(held_by(free // 2), min(fitting, _SHORTEST_CONTEXT))
         if tokens <= fitting:
             return _Plan(target, draft, context, tokens)
         if self.max_context or self.cache_tokens or fitting < _SHORTEST_CONTEXT:
@@ -135,12 +153,13 @@ class Loader:
                 f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
                 " max_context or cache_tokens, or quantize" + (", or set draft='lookup'" if draft else "")
             )
-        log.warning("memory is short: the context is %d tokens instead of %d", fitting, longest)
+        remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
+        log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return _Plan(target, draft, fitting, fitting)
 
     def load(self, plan: _Plan) -> tuple[Target, DraftModel | None]:
         backend, vocabulary = self.backend, self.config.vocabulary
-        step, sampler = Step(backend.max_rows, 1, backend.device), Sampler(vocabulary, 1, backend.device)
+        step, sampler = Step(backend.buckets[-1], 1, backend.device), Sampler(vocabulary, 1, backend.device)
 
         def build(model: _Opened) -> tuple[Decoder, PagePool]:
             # A draft model must not propose ids that only its own padding has.

@@ -45,6 +45,7 @@ def cores() -> int:
 def free_memory(device: torch.device) -> int:
     """Bytes that can be had on the device. Cached files do not count as used."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # or what a closed engine has freed would count as used
         return int(torch.cuda.mem_get_info(device)[0])
     limits = [psutil.virtual_memory().available]
     for group in _control_groups("memory"):

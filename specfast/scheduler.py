@@ -82,6 +82,13 @@ class Scheduler:
         with self._turn():
             return self.models[0].score(tokens)
 
+    def warm_up(self) -> None:
+        with self._turn():
+            target, draft = self.models
+            target.warm_up()
+            if draft:
+                draft.runner.warm_up()
+
     def close(self) -> None:
         with self._turn():
             self._ended.extend(self._open)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler, write
+from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler, read, write
 from specfast.cache import LANE, Holding, PagePool
 from specfast.drafters.base import Draft, root_row
 from specfast.errors import ModelError
@@ -28,8 +28,8 @@ class Target:
     def __init__(self, decoder: Decoder, pool: PagePool, sampler: Sampler) -> None:
         backend, step, logits = decoder.backend, decoder.step, decoder.logits
 
-        def accept_and_commit() -> None:
-            backend.accept(logits, step, sampler)
+        def accept_and_commit(live: torch.Tensor) -> None:
+            backend.accept(live, step, sampler)
             backend.commit(pool.cache, step)
 
         self.decoder, self.pool, self.sampler, self._step = decoder, pool, sampler, step
@@ -79,27 +79,33 @@ class Target:
         if draft.tokens:
             write(self._step.drafts[LANE], draft.tokens, start=1)
         self.runner.run(holding, tokens, rows)
-        if request.settings.logprobs is not None:
+        results, alternatives = [self._step.chosen], request.settings.logprobs
+        if alternatives is not None:
             self._logprobs()
-        chosen = self._step.chosen[: len(rows)].tolist()
+            results += [self._top, self._values]
+        chosen, *tables = read(*(result[: len(rows)] for result in results))
         path = [node for node, token in enumerate(chosen) if token != OFF_PATH]
         holding.length += len(path) - 1
+
+        def logprob(node: int) -> Logprob | None:
+            if alternatives is None:
+                return None
+            top, (own, *others) = (table[node] for table in tables)
+            count = min(alternatives, self.decoder.config.vocabulary)
+            return Logprob(chosen[node], own, dict(zip(top[:count], others, strict=False)))
 
         def gains() -> Iterator[Gain]:
             """Lazy, since logits beyond the request's end are no error whatever they hold."""
             for node in path:
                 if chosen[node] == INVALID:
                     raise _not_numbers(rows[node].draws_at)
-                yield Gain(chosen[node], node != path[-1], self._logprob(node, chosen[node], request))
+                yield Gain(chosen[node], node != path[-1], logprob(node))
 
         return path, gains()
 
-    def _logprob(self, row: int, token: int, request: Request) -> Logprob | None:
-        if request.settings.logprobs is None:
-            return None
-        count = min(request.settings.logprobs, self.decoder.config.vocabulary)
-        own, *others = self._values[row, : 1 + count].tolist()
-        return Logprob(token, own, dict(zip(self._top[row, :count].tolist(), others, strict=True)))
+    def warm_up(self) -> None:
+        self.runner.warm_up()
+        self._logprobs()
 
     def score(self, tokens: list[int]) -> list[float]:
         holding, room = Holding(), len(self._step.chosen)

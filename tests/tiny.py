@@ -8,6 +8,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+try:
+    from specfast._native import instruction_sets
+except ImportError:  # a plain checkout, as `pytest -m gpu` takes; the CPU's own tests then fail
+    INSTRUCTION_SETS = ["portable"]
+else:
+    INSTRUCTION_SETS = instruction_sets()
+
 BOS, EOS = 1, 2
 SPECIAL = ["<unk>", "<s>", "</s>"]
 TEMPLATE = (

@@ -38,7 +38,8 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations; logits are always float32
-    max_rows: int  # the most that one pass takes
+    buckets: Sequence[int]  # ascending; a pass is captured for each, and runs in the first with room
+    max_head_dim: int
     cheap_rows: int  # how many rows cost little more than one
 
     def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
@@ -82,8 +83,11 @@ class Backend(Protocol):
         `rope` is float32 [positions, head_dim]: the cosines, then the sines.
         """
 
-    def attend(self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor) -> None:
-        """Each row's queries attend to the cache entries that the row may see."""
+    def attend(
+        self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None
+    ) -> None:
+        """Each row's queries attend to the cache entries that the row may see, less those that lie
+        `window` or more positions before it."""
 
     def propose(self, logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
         """Ranks a drafter's candidates for the token after each output row, best first.

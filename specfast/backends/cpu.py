@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -43,7 +44,8 @@ class CpuBackend:
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
-    max_rows = 96
+    buckets: Sequence[int] = (96,)  # the kernels read the live count, and never pad
+    max_head_dim = sys.maxsize
     cheap_rows = 6  # one pass of the matmul's inner loop
 
     def __init__(self, float32_cache: bool, threads: int, isa: str | None = None) -> None:
@@ -129,8 +131,10 @@ class CpuBackend:
     def rope_store(self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step) -> None:
         self._submit(_native.rope_store(qkv, rope, cache, layer, step))
 
-    def attend(self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor) -> None:
-        self._submit(_native.attend(qkv, cache, layer, step, out))
+    def attend(
+        self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None
+    ) -> None:
+        self._submit(_native.attend(qkv, cache, layer, step, out, window or sys.maxsize))
 
     def propose(self, logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
         self._submit(_native.propose(logits, step, sampler, tokens, scores))

@@ -1,43 +1,53 @@
 """The quantised formats in PyTorch: the values that a weight has once it is stored in one."""
 
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _TINY = 1e-30
 _LEAST_VARIANCE = 1e-6  # of a grid's codes; below it, a fit is rounding noise
+GROUPS = {"int8": 64, "int4": 32}  # columns that share a scale
 
 
-def quantized(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
-    """The float32 matrix that stands for `weight` in "int8" or "int4"."""
-    channels, columns = weight.shape
-    size = 64 if format == "int8" else 32
+class Codes(NamedTuple):
+    """Float32 [channels, groups, 1 or the group's size]. A weight is (code - zero) * scale."""
+
+    codes: Tensor
+    scale: Tensor
+    zero: Tensor
+
+
+def quantize(weight: Tensor, format: str, importance: Tensor | None = None) -> Codes:
+    size, columns = GROUPS[format], weight.shape[1]
 
     def grouped(x: Tensor, fill: float) -> Tensor:
         padded = torch.nn.functional.pad(x.to(weight.device, torch.float32), (0, -columns % size), value=fill)
         return padded.reshape(*x.shape[:-1], -1, size)
 
     if format == "int8":
-        groups = _int8(grouped(weight, 0))
-    else:
-        groups = _int4(
-            grouped(weight, 0), grouped(torch.ones(columns) if importance is None else importance, 1)
-        )
-    return groups.reshape(channels, -1)[:, :columns]
+        return _int8(grouped(weight, 0))
+    return _int4(grouped(weight, 0), grouped(torch.ones(columns) if importance is None else importance, 1))
+
+
+def quantized(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
+    """The float32 matrix that stands for `weight` in "int8" or "int4"."""
+    codes, scale, zero = quantize(weight, format, importance)
+    return ((codes - zero) * scale).flatten(1)[:, : weight.shape[1]]
 
 
 def _bfloat16_ceiling(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32))
 
 
-def _int8(w: Tensor) -> Tensor:
+def _int8(w: Tensor) -> Codes:
     """A bfloat16 scale for each 64 weights: 8.25 bits a weight."""
     scale = _bfloat16_ceiling(w.abs().amax(-1, keepdim=True).clamp(min=_TINY) / 127)
-    return (w * (1 / scale)).round() * scale
+    return Codes((w * (1 / scale)).round(), scale, torch.zeros_like(scale))
 
 
-def _int4(w: Tensor, importance: Tensor) -> Tensor:
+def _int4(w: Tensor, importance: Tensor) -> Codes:
     """A bfloat16 scale and a zero point in sixteenths for each 32 weights: 4.75 bits a weight.
 
     Grids that span the weights, or a little less, are each refitted by weighted least
@@ -62,4 +72,4 @@ def _int4(w: Tensor, importance: Tensor) -> Tensor:
         middle = torch.where(better, centre + fitted * (7.5 - mean(codes)), middle)
     scale = _bfloat16_ceiling(scale.clamp(min=_TINY))
     zero = ((7.5 - middle / scale) * 16).round().clamp(0, 255) / 16
-    return ((w / scale + zero).clamp(0, 15).round() - zero) * scale
+    return Codes((w / scale + zero).clamp(0, 15).round(), scale, zero)

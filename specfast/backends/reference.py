@@ -1,5 +1,6 @@
 """Eager PyTorch on any device: the definition that the other back ends are tested against."""
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -38,7 +39,8 @@ class ReferenceBackend:
     """Quantised weights get their format's values, but are held in the activations' dtype."""
 
     name = "reference"
-    max_rows = 256
+    buckets: Sequence[int] = (256,)
+    max_head_dim = sys.maxsize
     cheap_rows = 6
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -110,7 +112,9 @@ class ReferenceBackend:
         _entries(cache, cache.keys)[layer][:, slots] = keys
         _entries(cache, cache.values)[layer][:, slots] = values
 
-    def attend(self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor) -> None:
+    def attend(
+        self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None
+    ) -> None:
         shape = (cache.keys.shape[1], -1, cache.head_dim)
         for lane, members in groupby(enumerate(step.read()), key=lambda member: member[1].lane):
             rows = list(members)
@@ -119,7 +123,8 @@ class ReferenceBackend:
                 _entries(cache, pool)[layer][:, slots].float() for pool in (cache.keys, cache.values)
             )
             for r, row in rows:
-                seen = slice(row.base + 1) if row.ancestors == 1 else _visible(row)
+                start = max(row.position + 1 - window, 0) if window else 0
+                seen = slice(start, row.base + 1) if row.ancestors == 1 else _visible(row)[start:]
                 queries = qkv[r, : out.shape[1]].view(shape).float()
                 scores = queries @ keys[:, seen].mT * cache.head_dim**-0.5
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()

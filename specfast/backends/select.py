@@ -4,12 +4,15 @@ import torch
 
 from specfast import machine
 from specfast.backends.base import FLOATS, FORMATS, Backend, Format
+from specfast.backends.graphs import Graphs
 from specfast.backends.reference import ReferenceBackend
 from specfast.errors import SettingError, SpecfastError, one_line
 from specfast.notices import log
 from specfast.settings import choice, integer
 
 _MAX_THREADS = 1024
+_OLDEST_TRITON = (3, 6)
+_SLOW_WAY = "or choose the slow backend='reference'"
 
 
 def pick_dtype(dtype: str | torch.dtype) -> Format | None:
@@ -21,7 +24,7 @@ def pick_dtype(dtype: str | torch.dtype) -> Format | None:
 
 def pick_device(device: str | torch.device, backend: str) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
+        device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
     try:
         picked = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -31,8 +34,10 @@ def pick_device(device: str | torch.device, backend: str) -> torch.device:
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (picked.index or 0) >= present.get(picked.type, 0):
         raise SettingError(f"PyTorch finds no device {str(picked)!r} that specfast can use: try device='cpu'")
-    if backend == "cpu" and picked.type != "cpu":
-        raise SettingError(f"the cpu back end cannot run on {str(picked)!r}: leave backend on 'auto'")
+    if (backend, picked.type) in (("cpu", "cuda"), ("cpu", "mps"), ("triton", "mps")):
+        raise SettingError(f"the {backend} back end cannot run on {str(picked)!r}: leave backend on 'auto'")
+    if picked.type == "cuda" and picked.index is None:  # another thread may have another current device
+        return torch.device("cuda", torch.cuda.current_device())
     return picked
 
 
@@ -41,19 +46,66 @@ def pick_threads(threads: int | None) -> int:
 
 
 def make_backend(
-    name: str, device: torch.device, dtype: Format | None, claimed: str, threads: int
+    name: str, device: torch.device, dtype: Format | None, claimed: str, threads: int, cuda_graphs: bool
 ) -> Backend:
     """`claimed` is the dtype in the model's config."""
-    if name == "reference" or device.type != "cpu":
-        if name == "auto":
+    if name == "auto":
+        name = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
+        if name == "reference":
             log.warning("there are no tuned kernels for %s: running the reference back end", device.type)
-        stored = next((format for format in FLOATS if format == claimed), None)
-        return ReferenceBackend(device, FLOATS[dtype or stored or "float32"])
+    if name == "cpu":
+        return _cpu(dtype, threads)
+    activations = FLOATS[_activations(device, dtype, claimed)]
+    if name == "triton":
+        return _triton(device, activations, cuda_graphs)
+    return ReferenceBackend(device, activations)
+
+
+def _activations(device: torch.device, asked: Format | None, claimed: str) -> Format:
+    stored = next((format for format in FLOATS if format == claimed), None)
+    if device.type != "cuda":
+        return asked or stored or "float32"
+    dtype = asked or stored or "bfloat16"
+    # Not torch.cuda.is_bf16_supported(), which counts emulation and looks at the current device only.
+    if dtype == "bfloat16" and torch.cuda.get_device_capability(device) < (8, 0):
+        if asked:
+            raise SettingError("this GPU has no bfloat16: leave dtype on 'auto', or set it to 'float16'")
+        log.info("this GPU has no bfloat16: running in float16")
+        return "float16"
+    if dtype == "float32" and not asked:
+        log.info("running in float32, as the model is stored: dtype='float16' would use the tensor cores")
+    return dtype
+
+
+def _cpu(dtype: Format | None, threads: int) -> Backend:
     try:
         from specfast.backends.cpu import CpuBackend
     except ImportError as error:
         raise SpecfastError(
             f"the C++ kernels are not built ({one_line(error)}): run `pip install -e .` in the checkout,"
-            " or choose the slow backend='reference'"
+            f" {_SLOW_WAY}"
         ) from error
     return CpuBackend(float32_cache=dtype == "float32", threads=threads)
+
+
+def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Backend:
+    remedy = f"install Triton 3.6 or newer (PyTorch has it from 2.10 on), {_SLOW_WAY}"
+    try:
+        import triton
+    except ImportError as error:
+        raise SpecfastError(f"the GPU kernels need Triton ({one_line(error)}): {remedy}") from error
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        raise SpecfastError(f"the GPU kernels do not run on Triton {triton.__version__}: {remedy}")
+    # Triton's own functions are made one way or the other when it is imported.
+    interpreted = triton.knobs.runtime.interpret and not isinstance(triton.language.sum, triton.JITFunction)
+    if device.type == "cpu" and not interpreted:
+        raise SettingError(
+            "backend='triton' needs a CUDA device: leave backend on 'auto', or, to try the kernels in"
+            " Triton's slow interpreter, start Python with TRITON_INTERPRET=1"
+        )
+
+    from specfast.backends.triton import TritonBackend
+
+    if interpreted:
+        log.warning("TRITON_INTERPRET is set: the kernels run in Triton's interpreter, very slowly")
+    return TritonBackend(device, dtype, Graphs(device) if cuda_graphs and not interpreted else None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ class Row(NamedTuple):
     """One token of a pass: a node of its sequence's tree. A committed token is a root.
 
     The row's keys go to cache entry `base + node`. It sees the entries below `base`, and entry
-    `base + i` for each bit i of `ancestors`.
+    `base + i` for each bit i of `ancestors`. Its position is the number of those that precede its
+    own. The rows of a non-causal block have the bits of the later nodes too.
     """
 
     token: int  # read for a root; any other node takes its token from Step.drafts
@@ -90,5 +91,17 @@ class Cache:
 
 
 def write(tensor: Tensor, values: Sequence[float] | np.ndarray, start: int = 0) -> None:
-    """Copies numbers from the host into part of a vector."""
-    tensor[start : start + len(values)].copy_(torch.from_numpy(np.asarray(values)))
+    """Copies numbers from the host into part of a vector, without waiting for a GPU."""
+    source = torch.from_numpy(np.asarray(values))
+    if tensor.is_cuda:
+        source = source.to(tensor.dtype).pin_memory()  # a copy, which PyTorch keeps until it has been sent
+    tensor[start : start + len(values)].copy_(source, non_blocking=tensor.is_cuda)
+
+
+def read(*tensors: Tensor) -> list[Any]:
+    """Several tensors as lists, in one wait for the device."""
+    if len(tensors) == 1:
+        return [tensors[0].tolist()]
+    joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu()
+    parts = joined.split([tensor.nbytes for tensor in tensors])
+    return [part.clone().view(t.dtype).view(t.shape).tolist() for part, t in zip(parts, tensors, strict=True)]

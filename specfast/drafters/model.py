@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from specfast.backends.state import NODES, Row, Sampler, write
+from specfast.backends.state import NODES, Row, Sampler, read, write
 from specfast.cache import LANE, Holding, PagePool
 from specfast.drafters.base import Draft, child_row, root_row
 from specfast.models.decoder import Decoder
@@ -25,7 +25,7 @@ class DraftModel:
         self.tokens = torch.zeros(shape, dtype=torch.int64, device=device)
         self.scores = torch.zeros(shape, dtype=torch.float32, device=device)
         propose = partial(
-            decoder.backend.propose, decoder.logits, decoder.step, sampler, self.tokens, self.scores
+            decoder.backend.propose, step=decoder.step, sampler=sampler, tokens=self.tokens, scores=self.scores
         )
         self.runner = Runner(decoder, pool, propose)
 
@@ -100,7 +100,7 @@ class ModelDrafter:
         The target adds the same noise as the drafter, so a lead counts after the noise, and in
         units of logits whatever the temperature.
         """
-        tokens, scores = self._model.tokens[: len(batch)].tolist(), self._model.scores[: len(batch)].tolist()
+        tokens, scores = read(self._model.tokens[: len(batch)], self._model.scores[: len(batch)])
         scale = self._temperature or 1
         children = []
         for parent, ids, ranked in zip(batch, tokens, scores, strict=True):

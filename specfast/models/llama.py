@@ -50,11 +50,7 @@ def is_tied(tensors: Mapping[str, Stored]) -> bool:
     return tensors[_HEAD] is tensors[_EMBEDDING]
 
 
-def find_tensors(files: ModelFiles, config: Config) -> dict[str, Stored]:
-    """Checks every name and shape before any weight is read."""
-    tensors = {name: t for name, t in read_headers(files).items() if not name.endswith("rotary_emb.inv_freq")}
-    if config.tied and (either := tensors.get(_EMBEDDING) or tensors.get(_HEAD)):
-        tensors = {_EMBEDDING: either, _HEAD: either, **tensors}
+def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     table = (config.vocabulary, config.hidden)
     shapes: dict[str, tuple[int, ...]] = {_EMBEDDING: table, _HEAD: table, _NORM: (config.hidden,)}
     for layer in range(config.layers):
@@ -64,7 +60,15 @@ def find_tensors(files: ModelFiles, config: Config) -> dict[str, Stored]:
             shapes[f"model.layers.{layer}.{name}.weight"] = (projection.channels, projection.columns)
             if projection.biased:
                 shapes[f"model.layers.{layer}.{name}.bias"] = (projection.channels,)
-    check_tensors(files.name, tensors, shapes)
+    return shapes
+
+
+def find_tensors(files: ModelFiles, config: Config) -> dict[str, Stored]:
+    """Checks every name and shape before any weight is read."""
+    tensors = {name: t for name, t in read_headers(files).items() if not name.endswith("rotary_emb.inv_freq")}
+    if config.tied and (either := tensors.get(_EMBEDDING) or tensors.get(_HEAD)):
+        tensors = {_EMBEDDING: either, _HEAD: either, **tensors}
+    check_tensors(files.name, tensors, tensor_shapes(config))
     return tensors
 
 

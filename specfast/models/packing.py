@@ -94,4 +94,4 @@ def _read_sample(stored: Weights, config: Config, calibrating: _Calibrating) -> 
     step, pool = Step(length, 1, backend.device), PagePool(config, backend, length, length)
     pool.reserve(Holding(), length)
     step.write([], committed(sample, 0, length))
-    Decoder(config, stored, backend, step, length).forward(pool.cache)
+    Decoder(config, stored, backend, step, length).forward(pool.cache, length)

@@ -1,9 +1,14 @@
+"""Fixtures for each back end: `backend` is any, `tuned` any but the reference, `cpu` the C++ kernels."""
+
+from contextlib import ExitStack
+
 import pytest
 import torch
 
-from specfast import _native
-from specfast.backends.cpu import CpuBackend
 from specfast.backends.reference import ReferenceBackend
+from tests.backends.guarded import Guarded
+from tests.backends.helpers import CPU, INSTRUCTION_SETS, TUNED
+from tests.kernels.interpreter import interpreting, watching_memory
 
 
 @pytest.fixture(autouse=True)
@@ -11,18 +16,43 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=_native.instruction_sets())
-def cpu(request):
-    return CpuBackend(float32_cache=True, threads=2, isa=request.param)
+@pytest.fixture
+def reference():
+    return ReferenceBackend(CPU, torch.float32)
 
 
 @pytest.fixture
-def reference():
-    return ReferenceBackend(torch.device("cpu"), torch.float32)
+def make(reference):
+    def backend(name):
+        if name == "reference":
+            return reference
+        if name in INSTRUCTION_SETS:
+            from specfast.backends.cpu import CpuBackend
+
+            return CpuBackend(float32_cache=True, threads=2, isa=name)
+        place, dtype = name.split("-")
+        if place == "interpreter":
+            stack.enter_context(interpreting())
+            stack.enter_context(watching_memory())
+        from specfast.backends.triton import TritonBackend
+
+        device = CPU if place == "interpreter" else torch.device("cuda", 0)
+        return Guarded(TritonBackend(device, getattr(torch, dtype), None))
+
+    with ExitStack() as stack:
+        yield backend
 
 
-@pytest.fixture(params=[*_native.instruction_sets(), "reference"])
-def backend(request, reference):
-    if request.param == "reference":
-        return reference
-    return CpuBackend(float32_cache=True, threads=2, isa=request.param)
+@pytest.fixture(params=INSTRUCTION_SETS)
+def cpu(request, make):
+    return make(request.param)
+
+
+@pytest.fixture(params=TUNED)
+def tuned(request, make):
+    return make(request.param)
+
+
+@pytest.fixture(params=[*TUNED, "reference"])
+def backend(request, make):
+    return make(request.param)

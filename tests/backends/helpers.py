@@ -1,11 +1,34 @@
 import math
 
+import pytest
 import torch
 
 from specfast.backends.state import Step
 from specfast.drafters.base import Draft, root_row
+from tests.tiny import INSTRUCTION_SETS
 
 CPU = torch.device("cpu")
+GPU = pytest.param("gpu-bfloat16", marks=pytest.mark.gpu)
+TUNED = [
+    *INSTRUCTION_SETS,
+    "interpreter-float32",
+    pytest.param("interpreter-bfloat16", marks=pytest.mark.slow),
+    GPU,
+]
+
+
+def rounded(backend, x):
+    """To the back end's activations, and back."""
+    return x.to(backend.dtype).float()
+
+
+def activations(backend, *shape):
+    return rounded(backend, torch.randn(shape))
+
+
+def one_rounding(backend):
+    """The tolerance for a float32 result that is rounded to the back end's activations."""
+    return {"rtol": 1e-5 + torch.finfo(backend.dtype).eps / 2, "atol": 1e-5}
 
 
 def count(rows):

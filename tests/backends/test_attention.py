@@ -7,52 +7,59 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specfast.backends.cpu import CpuBackend
 from specfast.backends.state import OFF_PATH, Row
-from tests.backends.helpers import make_step, poisoned, random_parents, tree_rows
+from tests.backends.helpers import activations, make_step, poisoned, random_parents, rounded, tree_rows
 
 SHAPES = [(1, 1, 2), (6, 2, 20), (4, 4, 64), (9, 3, 64), (29, 1, 8), (4, 2, 136)]  # heads, KV heads, size
+LONG = [(8, 2, 128), (2, 1, 256), (32, 32, 4)]  # the last has few splits, so each gets several tiles
 LAYER = 1
 
 
 class Rig:
     """Two sequences on shuffled pages that start out full of NaN."""
 
-    def __init__(self, backend, heads, kv_heads, size, cache_dtype=torch.float32):
-        self.backend, self.split, self.size, self.dtype = (
-            backend,
-            [heads, kv_heads, kv_heads],
-            size,
-            cache_dtype,
-        )
-        self.cache = backend.new_cache(2, kv_heads, size, 31, torch.randperm(31)[:24].view(2, 12).int())
+    def __init__(self, backend, heads, kv_heads, size, window=None, cache_dtype=None):
+        self.backend, self.split, self.size = backend, [heads, kv_heads, kv_heads], size
+        self.window, self.dtype = window, cache_dtype or backend.dtype
+        self.cache = backend.new_cache(2, kv_heads, size, 71, torch.randperm(71)[:64].view(2, 32).int())
         self.cache.keys.fill_(math.nan)
         self.cache.values.fill_(math.nan)
-        self.angles = torch.rand(192, size // 2) * 7
+        self.angles = torch.rand(512, size // 2) * 7
 
     def random(self, rows):
-        return torch.randn(rows, sum(self.split) * self.size)
+        return activations(self.backend, rows, sum(self.split) * self.size)
 
-    def run(self, qkv, outputs=(), others=()):
-        self.step, qkv, out = (
-            make_step(outputs, others),
-            qkv.clone(),
-            poisoned(len(qkv), self.split[0] * self.size),
-        )
+    def store(self, qkv, outputs=(), others=()):
+        """With a row of padding, which must stay as it is."""
+        self.step = make_step(outputs, others, max_rows=len(qkv) + 1)
+        qkv = torch.cat([qkv, torch.ones(1, qkv.shape[1])])
         rope = torch.cat([self.angles.cos(), self.angles.sin()], 1)
         self.backend.rope_store(qkv, rope, self.cache, LAYER, self.step)
-        self.backend.attend(qkv, self.cache, LAYER, self.step, out)
-        return out
+        assert (qkv[-1] == 1).all()
+        return qkv
 
-    def dense(self, qkv):
-        """Causal attention over one whole sequence, with RoPE as a complex product."""
+    def run(self, qkv, outputs=(), others=()):
+        qkv, out = self.store(qkv, outputs, others), poisoned(len(qkv) + 1, self.split[0] * self.size)
+        self.backend.attend(qkv, self.cache, LAYER, self.step, out, self.window)
+        assert out[-1].isnan().all()
+        return out[:-1]
+
+    def dense(self, qkv, causal=True):
+        """Attention over one whole sequence, with RoPE as a complex product."""
         q, k, v = qkv.unflatten(1, (-1, self.size)).transpose(0, 1).split(self.split)
         turn = torch.polar(torch.ones(()), self.angles[: len(qkv)])
         q, k = (torch.complex(*x.chunk(2, -1)) * turn for x in (q, k))
         q, k = (torch.cat([x.real, x.imag], -1) for x in (q, k))
-        k, v = (x.to(self.dtype).float() for x in (k, v))
-        out = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)
+        q, k, v = rounded(self.backend, q), *(x.to(self.dtype).float() for x in (k, v))
+        behind = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+        seen = ((behind >= 0) | (not causal)) & (behind < (self.window or math.inf))
+        out = F.scaled_dot_product_attention(q[None], k[None], v[None], seen, enable_gqa=True)
         return out[0].transpose(0, 1).flatten(1)
+
+    def check(self, found, expected):
+        """In 16 bits the weights are rounded before they meet values of up to 4, and so is the result."""
+        half = torch.finfo(self.backend.dtype).eps / 2
+        assert_close(found, expected, rtol=1.3e-6 + half, atol=1e-5 + 4 * half)
 
 
 def prompt(start, stop, lane=0):
@@ -69,8 +76,8 @@ def test_two_prompts_in_chunks(backend, shape):
     a, b = rig.random(70), rig.random(37)
     first = rig.run(torch.cat([a[:17], b]), others=prompt(0, 17) + prompt(0, 37, lane=1))
     last_first = rig.run(a[17:].roll(1, 0), prompt(69, 70), prompt(17, 69))
-    assert_close(torch.cat([first[:17], last_first.roll(-1, 0)]), rig.dense(a))
-    assert_close(first[17:], rig.dense(b))
+    rig.check(torch.cat([first[:17], last_first.roll(-1, 0)]), rig.dense(a))
+    rig.check(first[17:], rig.dense(b))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -80,7 +87,53 @@ def test_a_node_sees_the_prefix_and_its_ancestors(backend, shape, base, nodes):
     prefix, tree, rows = rig.random(base), rig.random(nodes), tree_rows(random_parents(nodes), base, lane=1)
     out = rig.run(torch.cat([tree, prefix]), rows, prompt(0, base, lane=1))
     for row in rows:
-        assert_close(out[row.node], rig.dense(torch.cat([prefix, tree[path_to(row)]]))[-1])
+        rig.check(out[row.node], rig.dense(torch.cat([prefix, tree[path_to(row)]]))[-1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"), [*((shape, None) for shape in LONG), *(((6, 2, 20), w) for w in (1, 3, 70, 200))]
+)
+def test_long_sequences_side_by_side(backend, shape, window):
+    rig = Rig(backend, *shape, window)
+    a, b, tree, rows = rig.random(447), rig.random(193), rig.random(4), tree_rows([0, 0, 2], 447)
+    rig.store(torch.cat([a, b[:190]]), others=prompt(0, 447) + prompt(0, 190, lane=1))
+    out = rig.run(torch.cat([tree, b[190:]]), rows, prompt(190, 193, lane=1))
+    rig.check(out[[0, 2, 3]], rig.dense(torch.cat([a, tree[[0, 2, 3]]]))[447:])
+    rig.check(out[4:], rig.dense(b)[190:])
+
+
+@pytest.mark.parametrize(("base", "nodes", "window"), [(0, 16, None), (126, 64, None), (250, 9, 140)])
+def test_a_block_sees_all_of_itself(backend, base, nodes, window):
+    rig = Rig(backend, 6, 2, 20, window)
+    qkv, block = rig.random(base + nodes), tree_rows(range(nodes - 1), base)
+    rig.store(qkv[:base], others=prompt(0, base))
+    out = rig.run(qkv[base:], [row._replace(ancestors=2**nodes - 1) for row in block])
+    rig.check(out, rig.dense(qkv, causal=False)[base:])
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_row_gets_the_same_bits_alone_in_a_prompt_and_in_a_tree(tuned, window):
+    rig = Rig(tuned, 4, 1, 64, window)
+    qkv, other = rig.random(330), rig.random(200)
+    rig.store(torch.cat([qkv[:280], other]), others=prompt(0, 280) + prompt(0, 200, lane=1))
+    whole = rig.run(qkv[280:], others=prompt(280, 330))
+    for at in (280, 318, 319, 320):  # at 319 a tile moves from the edge to the body
+        assert torch.equal(rig.run(qkv[at : at + 1], prompt(at, at + 1))[0], whole[at - 280])
+    # The odd nodes are wrong branches, so each even one lies away from its position's entry.
+    rows, tree = tree_rows([node // 2 * 2 for node in range(62)], 295), rig.random(63)
+    tree[::2] = qkv[295:327]
+    out = rig.run(torch.cat([other[-1:], tree]), prompt(199, 200, lane=1) + rows)
+    assert torch.equal(out[1::2], whole[15:47])
+
+
+def test_nan_behind_the_window_or_in_another_sequence_stays_there(backend):
+    rig = Rig(backend, 2, 1, 20, window=200)
+    clean, spoilt = rig.random(300), rig.random(300) * math.nan
+    expected, clean[:100] = rig.dense(clean)[-1], math.nan
+    rig.store(torch.cat([clean, spoilt]), others=prompt(0, 300) + prompt(0, 300, lane=1))
+    out = rig.run(torch.cat([clean[-2:], spoilt[-1:]]), prompt(298, 300) + prompt(299, 300, lane=1))
+    rig.check(out[1], expected)
+    assert out[[0, 2]].isnan().all()
 
 
 def test_nan_in_a_sibling_stays_there(backend):
@@ -88,28 +141,28 @@ def test_nan_in_a_sibling_stays_there(backend):
     tree = rig.random(4)
     tree[1] = math.nan
     out = rig.run(tree, tree_rows([0, 0, 2], 0))
-    assert_close(out[[0, 2, 3]], rig.dense(tree[[0, 2, 3]]))
+    rig.check(out[[0, 2, 3]], rig.dense(tree[[0, 2, 3]]))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_commit_keeps_the_accepted_path(backend, shape):
     rig = Rig(backend, *shape)
     prefix, tree, rows = rig.random(13), rig.random(40), tree_rows(random_parents(40), 13)
-    rig.run(torch.cat([tree, prefix]), rows, prompt(0, 13))
+    rig.store(torch.cat([tree, prefix]), rows, prompt(0, 13))
     path = path_to(rows[-1])
     rig.step.chosen[:] = OFF_PATH
     rig.step.chosen[path] = 0
     backend.commit(rig.cache, rig.step)
     sequence = torch.cat([prefix, tree[path], rig.random(1)])
     out = rig.run(sequence[-1:], prompt(len(sequence) - 1, len(sequence)))
-    assert_close(out[0], rig.dense(sequence)[-1])
+    rig.check(out[0], rig.dense(sequence)[-1])
 
 
 def test_the_16_bit_cache_rounds_to_float16_and_saturates(cpu):
-    rig = Rig(CpuBackend(float32_cache=False, threads=2, isa=cpu.isa), 6, 2, 20, torch.float16)
+    rig = Rig(type(cpu)(float32_cache=False, threads=2, isa=cpu.isa), 6, 2, 20, cache_dtype=torch.float16)
     rig.angles.zero_()  # so that both sides round the same keys
     qkv = rig.random(50)
-    assert_close(rig.run(qkv, others=prompt(0, 50)), rig.dense(qkv))
+    rig.check(rig.run(qkv, others=prompt(0, 50)), rig.dense(qkv))
 
     values = torch.cat([torch.logspace(-9, 4.8, 38) * torch.randn(38).sign(), torch.tensor([1e9, -1e9])])
     qkv[0, -40:] = values

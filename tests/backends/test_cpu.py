@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specfast.backends.cpu import CpuBackend
 from specfast.backends.state import Row
 from tests.backends.helpers import count, make_step, poisoned
 
@@ -23,8 +22,8 @@ def test_a_capture_runs_nothing_and_a_replay_reads_the_tensors(cpu):
     assert_close(out[:4], x[:4] @ w.T)
 
 
-def test_more_threads_than_cores_that_fall_asleep_and_wake():
-    one, many = CpuBackend(True, 1), CpuBackend(True, 9)
+def test_more_threads_than_cores_that_fall_asleep_and_wake(cpu):
+    one, many = (type(cpu)(True, threads, cpu.isa) for threads in (1, 9))
     weight, x, expected = one.pack([torch.randn(999, 64)], "int8"), torch.randn(3, 64), poisoned(3, 999)
     one.linear(x, weight, expected, count(3))
     for turn in range(300):

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specfast.backends import cpu as cpu_module
 from specfast.backends.base import FLOATS
 from specfast.backends.quantize import quantized
 from specfast.backends.state import Row
-from tests.backends.helpers import count, make_step, poisoned, tree_rows
+from tests.backends.helpers import activations, count, make_step, one_rounding, poisoned, rounded, tree_rows
 
 FORMATS = [*FLOATS, "int8", "int4"]
 
@@ -24,7 +23,7 @@ def unpack(backend, weight, channels, columns):
 
 def as_the_kernel_sees(x, backend, format):
     """The C++ kernels round activations to 16 bits for int8 weights, and to 8 bits for int4."""
-    if backend.name == "reference" or format in FLOATS:
+    if backend.name != "cpu" or format in FLOATS:
         return x
     size, limit = (64, 32767) if format == "int8" else (32, 127)
     groups = F.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
@@ -35,10 +34,11 @@ def as_the_kernel_sees(x, backend, format):
 @pytest.mark.parametrize("source", FLOATS.values())
 @pytest.mark.parametrize("format", [*FLOATS, "int8"])
 def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatch):
-    monkeypatch.setattr(cpu_module, "_SLAB", 100)  # several slabs
-    w = (torch.randn(53, 150) * torch.logspace(-9, 3, 53)[:, None]).to(source)
+    if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
+        monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
+    w = (torch.randn(70, 150) * torch.logspace(-9, 3, 70)[:, None]).to(source)
     expected = w.to(FLOATS[format]).float() if format in FLOATS else quantized(w, format)
-    assert torch.equal(unpack(backend, backend.pack([w], format), 53, 150), expected)
+    assert torch.equal(unpack(backend, backend.pack([w], format), 70, 150), rounded(backend, expected))
 
 
 def test_int8_is_within_half_a_step():
@@ -46,10 +46,10 @@ def test_int8_is_within_half_a_step():
     assert ((quantized(w, "int8") - w).abs() <= w.abs().amax(1, keepdim=True) / 254 * 1.01).all()
 
 
-def test_int4_follows_its_definition_and_beats_plain_rounding(cpu):
+def test_int4_follows_its_definition_and_beats_plain_rounding(tuned):
     w, importance = torch.randn(200, 150), torch.rand(150) * 10 + 0.1
-    stored = unpack(cpu, cpu.pack([w], "int4", None, importance), 200, 150)
-    assert (stored == quantized(w, "int4", importance)).float().mean() > 0.99  # near ties may differ
+    stored = unpack(tuned, tuned.pack([w], "int4", None, importance), 200, 150)
+    assert (stored == rounded(tuned, quantized(w, "int4", importance))).float().mean() > 0.99  # near ties may differ
 
     groups = w[:, :128].reshape(200, 4, 32)
     low, step = groups.amin(-1, True), (groups.amax(-1, True) - groups.amin(-1, True)) / 15
@@ -71,25 +71,25 @@ def test_quantising_flat_groups(backend, format):
     assert_close(unpack(backend, backend.pack([w], format), 5, 64), w, rtol=0.01, atol=1e-20)
 
 
-def test_int4_takes_less_than_five_bits(cpu):
-    assert cpu.weight_bytes(1024, 1024, "int4") * 8 / 1024**2 == 4.75
+def test_int4_takes_less_than_five_bits(tuned):
+    assert tuned.weight_bytes(1024, 1024, "int4") * 8 / 1024**2 == 4.75
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("channels", "columns"), [(1, 1), (37, 203), (48, 576)])
+@pytest.mark.parametrize(("channels", "columns"), [(1, 1), (37, 203), (80, 576)])
 @pytest.mark.parametrize("parts", [1, 2])
 def test_linear(backend, format, channels, columns, parts):
     matrices, bias = list(torch.randn(parts, channels, columns) / columns**0.5), torch.randn(parts, channels)
     weight = backend.pack(matrices, format, bias)
     stored = [unpack(backend, backend.pack([w], format), channels, columns) for w in matrices]
-    x = torch.randn(30, columns)
+    x = activations(backend, 30, columns)
     seen = as_the_kernel_sees(x, backend, format).double()
     y = [F.linear(seen, w.double(), b.double()) for w, b in zip(stored, bias, strict=True)]
     expected = (F.silu(y[0]) * y[1] if parts == 2 else y[0]).float()
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 29):
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 29) if backend.name == "cpu" else (0, 1, 29):
         out = poisoned(30, channels)
         backend.linear(x, weight, out, count(rows))
-        assert_close(out[:rows], expected[:rows], rtol=1e-5, atol=1e-5)
+        assert_close(out[:rows], expected[:rows], **one_rounding(backend))
         assert out[rows:].isnan().all()
 
 
@@ -102,15 +102,17 @@ def test_integer_sums_do_not_overflow(cpu, format, sign):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_row_gets_the_same_bits_in_any_company(cpu, format):
-    weight, x = cpu.pack(list(torch.randn(2, 75, 203)), format), torch.randn(25, 203)
-    alone = poisoned(25, 75)
-    for r in range(25):
-        cpu.linear(x[r : r + 1], weight, alone[r : r + 1], count(1))
-    for rows in range(2, 26):
-        out = poisoned(rows, 75)
-        cpu.linear(x[-rows:], weight, out, count(rows))
-        assert torch.equal(out, alone[-rows:])
+def test_a_row_gets_the_same_bits_in_any_company(tuned, format):
+    def linear(x):
+        out = poisoned(len(x), 75)
+        tuned.linear(x, weight, out, count(len(x)))
+        return out
+
+    weight, x = tuned.pack(list(torch.randn(2, 75, 203)), format), activations(tuned, 130, 203)
+    whole = linear(x)
+    for rows in range(1, 26) if tuned.name == "cpu" else (1, 2, 17, 33):  # every size of tile
+        assert torch.equal(linear(x[-rows:]), whole[-rows:])
+        assert torch.equal(linear(x[rows : rows + 1]), whole[rows : rows + 1])
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -122,7 +124,7 @@ def test_nan_is_neither_lost_nor_spread(backend, format):
 
 
 def test_embed_reads_nodes_from_the_drafts_and_gives_zeros_for_unknown_ids(backend):
-    table, out = torch.randn(21, 9), poisoned(5, 9)
+    table, out = activations(backend, 21, 9), poisoned(5, 9)
     root, *nodes = tree_rows([0, 0, 1], base=3, lane=1)
     step = make_step([root._replace(token=20), *nodes], max_rows=5)
     step.drafts[1, 1:4] = torch.tensor([7, 21, 0])
@@ -134,9 +136,9 @@ def test_embed_reads_nodes_from_the_drafts_and_gives_zeros_for_unknown_ids(backe
 @pytest.mark.parametrize("width", [1, 70, 576])
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_norm(backend, width, adds):
-    (start, delta), gain, out = torch.randn(2, 9, width), torch.randn(width), poisoned(9, width)
-    residual, total = start.clone(), start + delta * adds
+    (start, delta), gain, out = activations(backend, 2, 9, width), activations(backend, width), poisoned(9, width)
+    residual, total = start.clone(), rounded(backend, start + delta * adds)
     backend.add_norm(residual, delta if adds else None, gain, 0.01, out, count(7))
     assert torch.equal(residual, torch.cat([total[:7], start[7:]]))
-    assert_close(out[:7], F.rms_norm(total, [width], gain, 0.01)[:7])
+    assert_close(out[:7], F.rms_norm(total, [width], gain, 0.01)[:7], rtol=1.3e-6 + torch.finfo(backend.dtype).eps / 2, atol=1e-5)
     assert out[7:].isnan().all()

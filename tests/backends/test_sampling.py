@@ -10,7 +10,16 @@ from transformers import generation
 
 from specfast.backends.noise import Stream, uniform
 from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler
-from tests.backends.helpers import CPU, make_step, poisoned, random_parents, tree_rows
+from tests.backends.helpers import CPU, GPU, INSTRUCTION_SETS, make_step, poisoned, random_parents, tree_rows
+
+# Logits are float32 whatever the activations are, so one dtype is enough.
+TUNED = [*INSTRUCTION_SETS, "interpreter-float32", GPU]
+SWEPT = [*INSTRUCTION_SETS, pytest.param("interpreter-float32", marks=pytest.mark.slow), GPU]
+
+
+@pytest.fixture(params=[*TUNED, "reference"])
+def backend(request, make):
+    return make(request.param)
 
 
 def make_sampler(vocabulary, seed=0, **settings):
@@ -69,6 +78,18 @@ def test_edges_of_the_filters_and_ties_to_the_lowest_id(backend, settings, kept)
     assert distribution(backend, logits, **settings).nonzero().flatten().tolist() == kept
 
 
+@pytest.mark.parametrize("tuned", TUNED, indirect=True)
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5000}, {"top_p": 0.9, "min_p": 1e-4}])
+def test_a_large_vocabulary_with_many_ties(tuned, reference, filters):
+    logits, results = (torch.randn(1, 9001) * 8).round() / 4, []
+    for backend in (tuned, reference):
+        sampler, step = make_sampler(9001, -5, temperature=0.9, **filters), make_step(tree_rows([], 70))
+        backend.accept(logits, step, sampler)
+        kept = distribution(backend, logits[0], **filters) > 0
+        results.append((step.chosen, kept, *propose(backend, logits, step, sampler)))
+    assert_close(*results)
+
+
 def test_bias_and_penalties_count_ancestors_but_not_siblings(backend):
     sampler = make_sampler(6, repetition=2, presence=0.5, frequency=0.25)
     sampler.seen[1] = torch.tensor([0, 1, 1, 2, 0, 0])  # 1 and 2 in the prompt, 3 once in the output
@@ -112,21 +133,23 @@ def random_case(seed):
     return logits, step, sampler
 
 
+@pytest.mark.parametrize("tuned", SWEPT, indirect=True)
 @pytest.mark.parametrize("seed", range(25))
-def test_propose_equals_the_reference(cpu, reference, seed):
+def test_propose_equals_the_reference(tuned, reference, seed):
     results = []
-    for backend in (cpu, reference):
+    for backend in (tuned, reference):
         logits, step, sampler = random_case(seed)
         narrower = logits[:, : logits.shape[1] - seed % 2].contiguous()
         results.append((*propose(backend, narrower, step, sampler), step.drafts, sampler.proposals))
     assert_close(*results)
 
 
-def test_accept_equals_the_reference(cpu, reference):
+@pytest.mark.parametrize("tuned", SWEPT, indirect=True)
+def test_accept_equals_the_reference(tuned, reference):
     accepted = 0
     for seed in range(80):
         results = []
-        for backend in (cpu, reference):
+        for backend in (tuned, reference):
             logits, step, sampler = random_case(seed)
             sampler.proposals[:] = torch.rand(sampler.proposals.shape).softmax(-1)
             backend.accept(logits, step, sampler)

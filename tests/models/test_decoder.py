@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 from transformers import LlamaForCausalLM
 
-from specfast import Engine, _native
+from specfast import Engine
 from specfast.backends.state import write
 from specfast.cache import Holding
 from specfast.drafters.base import Draft, root_row
@@ -108,7 +108,7 @@ class Probe:
         return self.target.decoder.logits[: len(rows)].clone()
 
 
-@pytest.mark.parametrize("isa", _native.instruction_sets())
+@pytest.mark.parametrize("isa", tiny.INSTRUCTION_SETS)
 @pytest.mark.parametrize(
     "options",
     [
@@ -122,7 +122,7 @@ class Probe:
     ids=str,
 )
 def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypatch):
-    monkeypatch.setattr(_native, "instruction_sets", lambda: [isa])
+    monkeypatch.setattr("specfast._native.instruction_sets", lambda: [isa])
     single, holding = Probe(target, threads=1, **options), Holding()
     alone = torch.cat([single.logits(holding, committed(IDS, i, i + 1)) for i in range(200)])
     rng = random.Random(0)

@@ -1,0 +1,120 @@
+"""Draws the target's token after every node at once, and then walks down each tree."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.backends.state import Sampler, Step
+from specfast.kernels.common import ANCESTORS, DRAWS_AT, FIELDS, INVALID, LANE, NODE, NODES, OFF_PATH, launch
+from specfast.kernels.distribution import (
+    REJECTION,
+    SETTINGS,
+    TEMPERATURE,
+    distribution,
+    exp_sum,
+    sampling_arguments,
+)
+from specfast.kernels.noise import DRAW, REDRAW, TEST, add_gumbel, noise_key, uniform
+from specfast.kernels.ranking import argmax, row_tiling
+
+
+@triton.jit
+def _tree(rows: tl.tensor, root: tl.tensor, outputs: tl.tensor) -> tuple[tl.tensor, ...]:
+    """For each node of the tree whose rows start at `root`: whether it exists, and its parent's ancestors."""
+    nodes = tl.arange(0, NODES)
+    row = rows + (root + nodes) * FIELDS
+    exists = tl.load(row + NODE, root + nodes < outputs, other=-1) == nodes
+    own = tl.full([NODES], 1, tl.int64) << nodes
+    return exists, tl.where(exists, tl.load(row + ANCESTORS, exists) ^ own, 0)
+
+
+@triton.jit
+def _keep_excess(x: tl.tensor, q: tl.tensor, total: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Turns the scores of p into those of max(0, p - q), unless rounding has left nothing of that."""
+    most = tl.full([BLOCK], 0, tl.float32)
+    for start in range(0, size, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        excess = tl.exp(tl.load(x + ids, ids < size)) / total - tl.load(q + ids, ids < size)
+        most = tl.maximum(most, tl.where(ids < size, excess, 0.0))
+    if tl.max(most) > 0:
+        for start in range(0, size, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            excess = tl.exp(tl.load(x + ids, ids < size)) / total - tl.load(q + ids, ids < size)
+            tl.debug_barrier()
+            tl.store(x + ids, tl.log(tl.maximum(excess, 0.0)), ids < size)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _draw(
+    logits: tl.tensor,  # [rows, width]
+    scratch: tl.tensor,  # [rows, size]
+    outputs: tl.tensor,
+    rows: tl.tensor,
+    drafts: tl.tensor,
+    settings: tl.tensor,
+    seeds: tl.tensor,
+    bias: tl.tensor,
+    seen: tl.tensor,
+    proposals: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    drawn: tl.tensor,  # [rows]
+    BLOCK: tl.constexpr,
+) -> None:
+    r = tl.program_id(0).to(tl.int64)
+    if r < tl.load(outputs):
+        row = rows + r * FIELDS
+        lane = tl.load(row + LANE)
+        seed = tl.load(seeds + lane)
+        position = tl.load(row + DRAWS_AT)
+        x = scratch + r * size
+        valid = distribution(x, logits + r * width, row, drafts, settings, bias, seen, width, size, BLOCK)
+
+        token = tl.full([], OFF_PATH, tl.int64)
+        if tl.load(settings + lane * SETTINGS + TEMPERATURE) > 0:
+            node = tl.load(row + NODE)
+            _, parents = _tree(rows, r - node, tl.load(outputs))
+            child = tl.min(tl.where(parents == tl.load(row + ANCESTORS), tl.arange(0, NODES), NODES))
+            tested = (tl.load(settings + lane * SETTINGS + REJECTION) != 0) & (child < NODES)
+            if tested:
+                q = proposals + (lane * NODES + node) * size
+                drafted = tl.load(drafts + lane * NODES + child)
+                total = exp_sum(x, size, 0.0, BLOCK)
+                first, second = noise_key(seed, position, TEST)
+                chance = uniform(first, second, tl.full([], 0, tl.int32))
+                if chance * tl.load(q + drafted) < tl.exp(tl.load(x + drafted)) / total:
+                    token = drafted
+                else:
+                    _keep_excess(x, q, total, size, BLOCK)
+            if token == OFF_PATH:
+                add_gumbel(x, seed, position, tl.where(tested, REDRAW, DRAW), size, BLOCK)
+        if token == OFF_PATH:
+            token = argmax(x, size, BLOCK)
+        tl.store(drawn + r, tl.where(valid, token, INVALID))
+
+
+@triton.jit
+def _walk(drawn: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, chosen: tl.tensor) -> None:
+    """The program of a root does the work for its tree."""
+    root = tl.program_id(0)
+    live = tl.load(outputs)
+    if tl.load(rows + root * FIELDS + NODE, root < live, other=-1) == 0:
+        nodes = tl.arange(0, NODES)
+        exists, parents = _tree(rows, root, live)
+        drafted = tl.load(drafts + tl.load(rows + root * FIELDS + LANE) * NODES + nodes)
+        path = tl.full([NODES], OFF_PATH, tl.int64)
+        node = tl.full([], 0, tl.int32)
+        while node < NODES:
+            token = tl.load(drawn + root + node)
+            path = tl.where(nodes == node, token, path)
+            follows = (parents == tl.load(rows + (root + node) * FIELDS + ANCESTORS)) & (drafted == token)
+            node = tl.min(tl.where(follows, nodes, NODES))
+        tl.store(chosen + root + nodes, path, exists)
+
+
+def accept(logits: Tensor, step: Step, sampler: Sampler) -> None:
+    grid, drawn = (len(logits),), torch.empty(len(logits), dtype=torch.int64, device=logits.device)
+    launch(_draw, grid, *sampling_arguments(logits, step, sampler), drawn, **row_tiling(sampler.bias.shape[1]))
+    launch(_walk, grid, drawn, step.outputs, step.rows, step.drafts, step.chosen, num_warps=1)

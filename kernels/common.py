@@ -1,0 +1,61 @@
+"""What all kernels share: the layout of the step, page look-up, rounding, and the launch."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.backends import state
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INF = tl.constexpr(float("inf"))
+
+PAGE, NODES = tl.constexpr(state.PAGE), tl.constexpr(state.NODES)
+OFF_PATH, INVALID = tl.constexpr(state.OFF_PATH), tl.constexpr(state.INVALID)
+FIELDS = tl.constexpr(len(state.Row._fields))
+TOKEN, LANE, POSITION, BASE, NODE, ANCESTORS, DRAWS_AT = map(tl.constexpr, range(FIELDS.value))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Runs a kernel on the device of its first argument, which need not be the current one."""
+    if not all(each.is_contiguous() for each in arguments if isinstance(each, Tensor)):
+        raise ValueError(f"{kernel.__name__} takes contiguous tensors")
+    with torch.cuda.device_of(arguments[0]):
+        # Left to fuse multiplies and adds, the compiler could round two rows of one tile differently.
+        kernel[grid](*arguments, enable_fp_fusion=False, **constants)
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may have."""
+    if INTERPRETED:
+        return 227 << 10  # an H100's
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+@triton.jit
+def slots_of(table: tl.tensor, entries: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Where a sequence's cache entries lie among one head's slots. `table` is that sequence's row."""
+    return tl.load(table + entries // PAGE, mask, other=0).to(tl.int64) * PAGE + entries % PAGE
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to the nearest `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own conversion cuts the bits off
+        bits = x.to(tl.int32, bitcast=True)
+        bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), -1)
+        y = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        y = x.to(dtype)
+    return y
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a b, summed in float32."""
+    if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")  # float32 operands are not to be cut to tf32

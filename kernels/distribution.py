@@ -1,0 +1,120 @@
+"""One row's logits under its lane's settings, worked out in a row of scratch."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.backends.state import LaneSettings, Sampler, Step
+from specfast.kernels.common import ANCESTORS, INF, LANE, NODE, NODES
+from specfast.kernels.ranking import cut, key_of, least_key_of, weigh
+
+SETTINGS = tl.constexpr(len(LaneSettings._fields))
+TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, REJECTION = map(
+    tl.constexpr, range(SETTINGS.value)
+)
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+
+def sampling_arguments(logits: Tensor, step: Step, sampler: Sampler) -> tuple[Any, ...]:
+    """What the kernels of `propose` and `accept` both start with."""
+    size = sampler.bias.shape[1]
+    scratch = torch.empty(len(logits), size, dtype=torch.float32, device=logits.device)
+    lanes = sampler.settings, sampler.seeds, sampler.bias, sampler.seen, sampler.proposals
+    return logits, scratch, step.outputs, step.rows, step.drafts, *lanes, logits.shape[1], size
+
+
+@triton.jit
+def _penalize(
+    score: tl.tensor, ids: tl.tensor, seen: tl.tensor, row: tl.tensor, drafts: tl.tensor, settings: tl.tensor
+) -> tl.tensor:
+    ancestors = tl.load(row + ANCESTORS)
+    for node in range(1, tl.load(row + NODE).to(tl.int32) + 1):
+        seen += tl.where((((ancestors >> node) & 1) == 1) & (ids == tl.load(drafts + node)), 2, 0)
+    repetition = tl.load(settings + REPETITION)
+    score = tl.where(seen > 0, tl.where(score > 0, tl.div_rn(score, repetition), score * repetition), score)
+    penalty = (seen >> 1).to(tl.float32) * tl.load(settings + FREQUENCY) + tl.load(settings + PRESENCE)
+    return score - tl.where(seen > 1, penalty, 0.0)
+
+
+@triton.jit
+def _filter(x: tl.tensor, size: tl.tensor, settings: tl.tensor, BLOCK: tl.constexpr) -> None:
+    top_k = tl.load(settings + TOP_K)
+    top_p = tl.load(settings + TOP_P)
+    min_p = tl.load(settings + MIN_P)
+    lowest = least_key_of(tl.full([], _LOWEST, tl.float32))
+    floor = lowest
+    if top_k > 0:
+        floor = cut(x, size, floor, top_k, True, BLOCK)
+    if (top_p > 0) & (top_p < 1):
+        total, _, _ = weigh(x, size, floor, False, BLOCK)
+        floor = cut(x, size, floor, top_p * total, False, BLOCK)
+    if min_p > 0:
+        floor = tl.maximum(floor, least_key_of(tl.log(min_p)))
+    if floor > lowest:
+        for start in range(0, size, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            dropped = (ids < size) & (key_of(tl.load(x + ids, ids < size), ids) < floor)
+            tl.debug_barrier()
+            tl.store(x + ids, -INF, dropped)
+        tl.debug_barrier()
+
+
+@triton.jit
+def distribution(
+    x: tl.tensor,
+    logits: tl.tensor,
+    row: tl.tensor,
+    drafts: tl.tensor,
+    settings: tl.tensor,
+    bias: tl.tensor,
+    seen: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Leaves `size` scores at `x`; when sampling, the largest is 0 and those filtered out are -inf.
+
+    Returns whether the `width` logits were numbers. If not, token 0 is certain.
+    """
+    lane = tl.load(row + LANE)
+    own = settings + lane * SETTINGS
+    penalized = (
+        (tl.load(own + REPETITION) != 1) | (tl.load(own + PRESENCE) != 0) | (tl.load(own + FREQUENCY) != 0)
+    )
+    peaks = tl.full([BLOCK], -INF, tl.float32)
+    for start in range(0, size, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        score = tl.load(logits + ids, ids < width, other=-INF)
+        score += tl.load(bias + lane * size + ids, ids < size, other=0)
+        if penalized:
+            counts = tl.load(seen + lane * size + ids, ids < size, other=0)
+            score = _penalize(score, ids, counts, row, drafts + lane * NODES, own)
+        tl.store(x + ids, score, ids < size)
+        peaks = tl.maximum(peaks, tl.where(score == score, score, INF))
+    tl.debug_barrier()
+    peak = tl.max(peaks)
+    valid = (peak > -INF) & (peak < INF)
+
+    temperature = tl.load(own + TEMPERATURE)
+    if (temperature > 0) | ~valid:
+        for start in range(0, size, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            # The bound keeps clear of subnormal numbers, which a GPU may take for zero.
+            score = tl.div_rn(tl.load(x + ids, ids < size) - peak, tl.maximum(temperature, 1e-37))
+            tl.debug_barrier()
+            tl.store(x + ids, tl.where(valid, score, tl.where(ids == 0, 0.0, -INF)), ids < size)
+        tl.debug_barrier()
+        _filter(x, size, own, BLOCK)
+    return valid
+
+
+@triton.jit
+def exp_sum(x: tl.tensor, size: tl.tensor, peak: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    total = tl.full([BLOCK], 0, tl.float32)
+    for start in range(0, size, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        total += tl.exp(tl.load(x + ids, ids < size, other=-INF) - peak)
+    return tl.sum(total)

@@ -1,0 +1,91 @@
+"""out = x Wᵀ + bias, or silu(gate) * up.
+
+A program owns TILE channels and adds their terms block by block, in the order of the columns. It
+computes the transpose, W xᵀ: the weights fill the tall side of the tensor cores' instruction, which
+is therefore of the same kind for one row as for a prompt.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.kernels.common import dot, launch, narrow, shared_memory
+from specfast.kernels.weights import BLOCK, TILE, Packed, unpack
+
+_FEWEST_ROWS = 16  # that tl.dot takes
+_DECODING_BYTES = 108 << 10  # of loads in flight; an H100's multiprocessor then holds two programs
+_MOST_STAGES = 6
+
+
+@triton.jit
+def _linear(
+    x: tl.tensor,  # [rows, columns]
+    out: tl.tensor,  # [rows, channels]
+    values: tl.tensor,
+    words: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    live = tl.load(count).to(tl.int32)
+    if tl.program_id(0) * ROWS < live:
+        rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+        within = tl.arange(0, TILE)
+        blocks = (columns + BLOCK - 1) // BLOCK
+        y = tl.full([TILE, ROWS], 0, tl.float32)
+        up = tl.full([TILE, ROWS], 0, tl.float32)
+        for index in range(blocks):
+            block = (tl.program_id(1).to(tl.int64) * blocks + index) * PARTS
+            for group in tl.static_range(BLOCK // GROUP):
+                at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
+                inputs = tl.load(x + rows * columns + at, (rows < live) & (at < columns), other=0)
+                y = dot(unpack(values, words, block, within, group, GROUP, inputs.dtype), inputs, y)
+                if PARTS == 2:
+                    up = dot(unpack(values, words, block + 1, within, group, GROUP, inputs.dtype), inputs, up)
+
+        channel = tl.program_id(1) * TILE + within[:, None]
+        if bias is not None:
+            y += tl.load(bias + channel, channel < channels)
+            if PARTS == 2:
+                up += tl.load(bias + channels + channel, channel < channels)
+        if PARTS == 2:
+            y = y / (1 + tl.exp(-y)) * up
+        y = narrow(y, out.dtype.element_ty)
+        tl.store(out + rows.to(tl.int64) * channels + channel, y, (rows < live) & (channel < channels))
+
+
+def _tiling(x: Tensor, weight: Packed, rows: int) -> tuple[int, int]:
+    """The rows of a program, and the blocks that it has in flight. Neither changes a sum."""
+    room, parts = shared_memory(x.device), weight.values.shape[2]
+    large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
+    unpacked = weight.values.dtype != x.dtype
+    most = 128 if large and not (unpacked and parts == 2) else 64  # or Blackwell's tensor memory overflows
+    tile = _FEWEST_ROWS if x.dtype == torch.float32 else min(max(triton.next_power_of_2(rows), _FEWEST_ROWS), most)
+    if unpacked:  # they may pass through shared memory a second time
+        room -= parts * TILE * weight.group * x.element_size()
+    budget = min(room, _DECODING_BYTES) if tile == _FEWEST_ROWS else room
+    buffers = budget // (weight.values[0, 0].nbytes + tile * BLOCK * x.element_size())
+    return tile, min(max(buffers + (not large), 1), _MOST_STAGES)  # before Hopper, one stage needs no buffer
+
+
+def linear(x: Tensor, weight: Packed, out: Tensor, count: Tensor) -> None:
+    tile, stages = _tiling(x, weight, len(out))
+    launch(
+        _linear,
+        (triton.cdiv(len(out), tile), len(weight.values)),  # programs that share weights run together
+        *(x, out, weight.values, weight.words, weight.bias, count, weight.channels, weight.columns),
+        ROWS=tile,
+        TILE=TILE,
+        BLOCK=BLOCK,
+        GROUP=weight.group,
+        PARTS=weight.values.shape[2],
+        num_warps=4,
+        num_stages=stages,
+    )

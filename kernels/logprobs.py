@@ -1,0 +1,41 @@
+"""The log-probabilities of each chosen token and of the likeliest ones."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.backends.state import Step
+from specfast.kernels.common import launch
+from specfast.kernels.distribution import exp_sum
+from specfast.kernels.ranking import argmax, rank, row_tiling
+
+
+@triton.jit
+def _logprobs(
+    logits: tl.tensor,  # [rows, size]
+    outputs: tl.tensor,
+    chosen: tl.tensor,
+    tokens: tl.tensor,  # [rows, RANKS]
+    values: tl.tensor,  # [rows, 1 + RANKS]
+    size: tl.tensor,
+    RANKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    r = tl.program_id(0).to(tl.int64)
+    token = tl.load(chosen + r, r < tl.load(outputs), other=-1)
+    if token >= 0:
+        x = logits + r * size
+        peak = tl.load(x + argmax(x, size, BLOCK))
+        shift = peak + tl.log(exp_sum(x, size, peak, BLOCK))
+        own = values + r * (1 + RANKS)
+        tl.store(own, tl.load(x + token) - shift)
+        rank(x, size, tokens + r * RANKS, own + 1, shift, RANKS, BLOCK, BLOCKS)
+
+
+def logprobs(logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
+    size = logits.shape[1]
+    tiling = row_tiling(size)
+    blocks = triton.next_power_of_2(triton.cdiv(size, tiling["BLOCK"]))
+    arguments = logits, step.outputs, step.chosen, tokens, values, size
+    launch(_logprobs, (len(logits),), *arguments, RANKS=tokens.shape[1], BLOCKS=blocks, **tiling)

@@ -1,0 +1,79 @@
+"""A drafter's candidates for the token after each output row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.backends.state import Sampler, Step
+from specfast.kernels.common import DRAWS_AT, FIELDS, LANE, NODE, NODES, launch
+from specfast.kernels.distribution import (
+    REJECTION,
+    SETTINGS,
+    TEMPERATURE,
+    distribution,
+    exp_sum,
+    sampling_arguments,
+)
+from specfast.kernels.noise import DRAW, PROPOSAL, add_gumbel
+from specfast.kernels.ranking import rank, row_tiling
+
+
+@triton.jit
+def _propose(
+    logits: tl.tensor,  # [rows, width]
+    scratch: tl.tensor,  # [rows, size]
+    outputs: tl.tensor,
+    rows: tl.tensor,
+    drafts: tl.tensor,
+    settings: tl.tensor,
+    seeds: tl.tensor,
+    bias: tl.tensor,
+    seen: tl.tensor,
+    proposals: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    tokens: tl.tensor,  # [rows, RANKS], as are the scores
+    scores: tl.tensor,
+    RANKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    r = tl.program_id(0).to(tl.int64)
+    if r < tl.load(outputs):
+        row = rows + r * FIELDS
+        lane = tl.load(row + LANE)
+        x = scratch + r * size
+        distribution(x, logits + r * width, row, drafts, settings, bias, seen, width, size, BLOCK)
+        if tl.load(settings + lane * SETTINGS + TEMPERATURE) > 0:
+            rejection = tl.load(settings + lane * SETTINGS + REJECTION) != 0
+            if rejection:
+                q = proposals + (lane * NODES + tl.load(row + NODE)) * size
+                total = exp_sum(x, size, 0.0, BLOCK)
+                for start in range(0, size, BLOCK):
+                    ids = start + tl.arange(0, BLOCK)
+                    tl.store(q + ids, tl.exp(tl.load(x + ids, ids < size)) / total, ids < size)
+            stream = tl.where(rejection, PROPOSAL, DRAW)
+            add_gumbel(x, tl.load(seeds + lane), tl.load(row + DRAWS_AT), stream, size, BLOCK)
+        rank(x, size, tokens + r * RANKS, scores + r * RANKS, 0.0, RANKS, BLOCK, BLOCKS)
+
+
+@triton.jit
+def _extend(
+    tokens: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, RANKS: tl.constexpr
+) -> None:
+    """A kernel of its own, as the other one's programs read the drafts."""
+    r = tl.program_id(0) * NODES + tl.arange(0, NODES)
+    live = r < tl.load(outputs)
+    child = tl.load(rows + r * FIELDS + NODE, live, other=NODES) + 1
+    lane = tl.load(rows + r * FIELDS + LANE, live, other=0)
+    tl.store(drafts + lane * NODES + child, tl.load(tokens + r * RANKS, live), child < NODES)
+
+
+def propose(logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
+    size, ranks = sampler.bias.shape[1], tokens.shape[1]
+    tiling = row_tiling(size)
+    blocks = triton.next_power_of_2(triton.cdiv(size, tiling["BLOCK"]))
+    arguments = *sampling_arguments(logits, step, sampler), tokens, scores
+    launch(_propose, (len(logits),), *arguments, RANKS=ranks, BLOCKS=blocks, **tiling)
+    grid = (triton.cdiv(len(logits), NODES.value),)
+    launch(_extend, grid, tokens, step.outputs, step.rows, step.drafts, RANKS=ranks, num_warps=2)

@@ -1,0 +1,74 @@
+"""Rotates a step's queries and keys, and puts its keys and values in the cache.
+
+A head's part of the cache is [slots, head_dim], and a page is PAGE neighbouring slots.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfast.backends import state
+from specfast.kernels.common import BASE, FIELDS, LANE, NODE, POSITION, launch, narrow, slots_of
+
+_HEADS = 16  # of a program, whether queries, keys or values
+
+
+@triton.jit
+def _rope_store(
+    qkv: tl.tensor,  # [rows, QUERIES + 2 KV_HEADS, SIZE]
+    rope: tl.tensor,  # [positions, SIZE]
+    keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
+    values: tl.tensor,
+    table: tl.tensor,  # [lanes, pages]
+    count: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    pages: tl.tensor,
+    QUERIES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    if tl.program_id(0) < tl.load(count):
+        HALF: tl.constexpr = SIZE // 2
+        row = rows + tl.program_id(0) * FIELDS
+        head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+        dims = tl.arange(0, SPAN)[None, :]
+        inside = (head < QUERIES + 2 * KV_HEADS) & (dims < HALF)
+        source = qkv + (tl.program_id(0) * (QUERIES + 2 * KV_HEADS) + head) * SIZE + dims
+        a = tl.load(source, inside)
+        b = tl.load(source + HALF, inside)
+        angles = rope + tl.load(row + POSITION) * SIZE + dims
+        cos = tl.load(angles, dims < HALF)
+        sin = tl.load(angles + HALF, dims < HALF)
+        turned_a = narrow(a.to(tl.float32) * cos - b.to(tl.float32) * sin, a.dtype)
+        turned_b = narrow(b.to(tl.float32) * cos + a.to(tl.float32) * sin, a.dtype)
+        tl.debug_barrier()
+
+        slot = slots_of(table + tl.load(row + LANE) * pages, tl.load(row + BASE) + tl.load(row + NODE), True)
+        is_query = inside & (head < QUERIES)
+        is_key = inside & (head >= QUERIES) & (head < QUERIES + KV_HEADS)
+        is_value = inside & (head >= QUERIES + KV_HEADS)
+        entry = ((tl.maximum(head - QUERIES, 0) % KV_HEADS).to(tl.int64) * slots + slot) * SIZE + dims
+        tl.store(source, turned_a, is_query)
+        tl.store(source + HALF, turned_b, is_query)
+        tl.store(keys + entry, turned_a, is_key)
+        tl.store(keys + entry + HALF, turned_b, is_key)
+        tl.store(values + entry, a, is_value)
+        tl.store(values + entry + HALF, b, is_value)
+
+
+def rope_store(qkv: Tensor, rope: Tensor, cache: state.Cache, layer: int, step: state.Step) -> None:
+    heads, (_, kv_heads, pages, _) = qkv.shape[1] // cache.head_dim, cache.keys.shape
+    launch(
+        _rope_store,
+        (len(qkv), triton.cdiv(heads, _HEADS)),
+        *(qkv, rope, cache.keys[layer], cache.values[layer], cache.table, step.count, step.rows),
+        *(pages * state.PAGE, cache.table.shape[1]),
+        QUERIES=heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        SIZE=cache.head_dim,
+        SPAN=triton.next_power_of_2(cache.head_dim // 2),
+        HEADS=_HEADS,
+    )

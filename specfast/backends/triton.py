@@ -1,0 +1,77 @@
+"""The Triton kernels in kernels/. A captured pass is a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from specfast.backends.base import Format, Source
+from specfast.backends.graphs import Graphs
+from specfast.backends.state import PAGE, Cache
+from specfast.kernels import (
+    accept,
+    add_norm,
+    attend,
+    commit,
+    embed,
+    linear,
+    logprobs,
+    propose,
+    rope_store,
+    weights,
+)
+
+
+class TritonBackend:
+    name = "triton"
+    buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+    max_head_dim = 256  # a wider one would outgrow the registers
+    cheap_rows = 16  # the narrowest tile of the matmul
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, graphs: Graphs | None) -> None:
+        self.device, self.dtype, self.graphs = device, dtype, graphs
+
+    def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
+        return weights.packed_bytes(channels, columns, format, self.dtype)
+
+    def cache_bytes(self, head_dim: int) -> int:
+        return 2 * head_dim * self.dtype.itemsize
+
+    def pack(
+        self,
+        parts: Sequence[Source],
+        format: Format,
+        bias: Tensor | None = None,
+        importance: Tensor | None = None,
+    ) -> weights.Packed:
+        return weights.pack(parts, format, bias, importance, self.dtype, self.device)
+
+    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:
+        pool = torch.empty(2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device)
+        return Cache(pool[0], pool[1], table, head_dim)
+
+    def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
+        """The first call runs the ops directly, which compiles their kernels, and then records them."""
+        graphs, replay = self.graphs, None
+        if graphs is None:
+            return ops
+
+        def run() -> None:
+            nonlocal replay
+            if replay is None:
+                ops()
+                replay = graphs.record(ops)
+            else:
+                replay()
+
+        return run
+
+    embed = staticmethod(embed.embed)
+    add_norm = staticmethod(add_norm.add_norm)
+    linear = staticmethod(linear.linear)
+    rope_store = staticmethod(rope_store.rope_store)
+    attend = staticmethod(attend.attend)
+    propose = staticmethod(propose.propose)
+    accept = staticmethod(accept.accept)
+    commit = staticmethod(commit.commit)
+    logprobs = staticmethod(logprobs.logprobs)

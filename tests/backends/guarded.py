@@ -1,0 +1,57 @@
+"""Lets the op suite, which holds float32 tensors on the CPU, test the Triton back end anywhere."""
+
+import copy
+import inspect
+import math
+from unittest.mock import patch
+
+import torch
+
+from specfast.backends.state import Cache
+
+_GUARD, _PATTERN = 1024, 0xFF  # bytes on each side; they read as NaN, or as -1
+_ACTIVATIONS = {"x", "residual", "delta", "gain", "qkv", "out"}
+
+
+class Guarded:
+    """Each op gets copies of its tensors on the device, between guard cells, and poisoned scratch."""
+
+    def __init__(self, backend):
+        self._backend, self.name, self.dtype = backend, backend.name, backend.dtype
+        self.pack, self.weight_bytes = backend.pack, backend.weight_bytes
+
+    def new_cache(self, *arguments):
+        cache = self._backend.new_cache(*arguments)
+        return Cache(cache.keys.cpu(), cache.values.cpu(), cache.table, cache.head_dim)
+
+    def __getattr__(self, name):
+        op = getattr(self._backend, name)
+
+        def call(*arguments, **more):
+            areas, copies = [], []
+
+            def empty(*shape, dtype, device=None):
+                size = math.prod(shape) * dtype.itemsize + 2 * _GUARD
+                areas.append(torch.full((size,), _PATTERN, dtype=torch.uint8, device=self._backend.device))
+                return areas[-1][_GUARD:-_GUARD].view(dtype).view(shape)
+
+            def move(name, value):
+                if isinstance(value, torch.Tensor):
+                    dtype = self.dtype if name in _ACTIVATIONS else value.dtype
+                    copies.append((value, empty(*value.shape, dtype=dtype).copy_(value)))
+                    return copies[-1][1]
+                if hasattr(value, "__dict__"):  # a step, a sampler, a cache or a weight
+                    value = copy.copy(value)
+                    vars(value).update({k: move(k, v) for k, v in vars(value).items() if k != "_table"})
+                return value
+
+            given = inspect.signature(op).bind(*arguments, **more).arguments
+            moved = {name: move(name, value) for name, value in given.items()}
+            with patch("torch.empty", empty):
+                op(**moved)
+            for area in areas:
+                assert (area[:_GUARD] == _PATTERN).all() and (area[-_GUARD:] == _PATTERN).all()
+            for original, used in copies:
+                original.copy_(used)
+
+        return call

@@ -1,0 +1,122 @@
+"""Compiles, for GPUs that are not here, every kernel that an engine launches.
+
+    python -m tests.kernels.compile 90:llama-3.1-8b:bfloat16:int8 ...
+
+takes chips, shapes, dtypes and weight formats, and prints a line of JSON for each kernel. The real launchers and Triton's own specialisation run, on tensors
+without storage; only the driver is a stand-in, and nothing is loaded or run.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specfast.backends.state import Sampler, Step
+from specfast.backends.triton import TritonBackend
+from specfast.cache import PagePool
+from specfast.drafters.model import DraftModel
+from specfast.kernels import weights as layout
+from specfast.models import llama
+from specfast.models.checkpoint import Stored
+from specfast.models.config import Config
+from specfast.models.decoder import Decoder
+from specfast.models.packing import Matrix
+from specfast.models.rope import Rope
+from specfast.target import Target
+
+META = torch.device("meta")
+layout._SLAB = 1 << 40  # there is nothing to read
+SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # of a block
+LLAMA_3_1_8B = Config(
+    **{"vocabulary": 128256, "hidden": 4096, "intermediate": 14336, "context": 131072, "eps": 1e-5},
+    **{"heads": 32, "kv_heads": 8, "head_dim": 128, "rope": Rope(torch.ones(64)), "dtype": "bfloat16"},
+    **{"tied": False, "attention_bias": False, "mlp_bias": False},
+    **{"start_tokens": frozenset(), "end_tokens": frozenset(), "layers": 2},  # more launch nothing new
+)
+SHAPES = {
+    "llama-3.1-8b": LLAMA_3_1_8B,
+    "qwen3-8b": replace(LLAMA_3_1_8B, vocabulary=151936, intermediate=12288, context=40960, eps=1e-6),
+    "head-64": replace(LLAMA_3_1_8B, head_dim=64, rope=Rope(torch.ones(32))),
+    "head-256": replace(LLAMA_3_1_8B, head_dim=256, rope=Rope(torch.ones(128))),
+}
+
+
+def driver_for(chip):
+    return SimpleNamespace(
+        get_current_device=lambda: chip,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", chip, 32),
+        utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY[chip]}),
+    )
+
+
+class Absent(Stored):
+    def __getitem__(self, rows):
+        return torch.empty(self.shape, device=META)[rows]
+
+
+def models(config, dtype, format):
+    """A target and a draft model, as the loader builds them."""
+    backend = TritonBackend(META, dtype, None)
+
+    def packed(owner):
+        weights = {
+            name: backend.pack([torch.empty(part.shape, device=META) for part in m.parts], m.format)
+            for name, m in vars(owner).items()
+            if isinstance(m, Matrix)
+        }
+        return replace(owner, **weights)
+
+    tensors = {name: Absent(None, name, shape, "") for name, shape in llama.tensor_shapes(config).items()}
+    weights = packed(llama.stored_weights(tensors, config, backend, format))
+    weights = replace(weights, layers=[packed(layer) for layer in weights.layers])
+    decoder = Decoder(config, weights, backend, Step(backend.buckets[-1], 1, META), config.context)
+    pool, sampler = PagePool(config, backend, config.context, config.context), Sampler(config.vocabulary, 1, META)
+    return Target(decoder, pool, sampler), DraftModel(decoder, pool, sampler)
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    figures = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL|SHARED):(\d+)", usage)}
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "registers": figures["REG"],
+        "spilled": figures["STACK"] + figures["LOCAL"],
+        "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
+        "instructions": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", ptx))),
+        "prefetches": "cp.async" in ptx,
+    }
+
+
+def main(cases):
+    found, run = set(), triton.JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **constants):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **constants)
+        if kernel.hash not in found:
+            found.add(kernel.hash)
+            print(json.dumps({"case": case, "chip": int(chip), "constants": constants, **describe(kernel)}))
+
+    triton.JITFunction.run = compile_only
+    for case in cases:
+        chip, shape, dtype, format = case.split(":")
+        triton.runtime.driver.set_active(driver_for(int(chip)))
+        target, draft = models(SHAPES[shape], getattr(torch, dtype), format)
+        target.warm_up()
+        draft.runner.warm_up()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,34 @@
+from contextlib import ExitStack
+
+import pytest
+
+from specfast import Engine
+from specfast.backends import select
+from specfast.backends.graphs import Graphs
+from tests.kernels.capture import strict_graphs
+from tests.kernels.interpreter import interpreting
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """On the CPU the kernels are interpreted, and graphs are the stand-in's."""
+    with ExitStack() as stack:
+        if request.param == "cpu":
+            stack.enter_context(interpreting())
+            stack.enter_context(strict_graphs())
+        yield request.param
+
+
+@pytest.fixture
+def open_engine(device, monkeypatch):
+    make_backend = select.make_backend
+
+    def with_graphs(name, place, dtype, claimed, threads, cuda_graphs):
+        backend = make_backend(name, place, dtype, claimed, threads, cuda_graphs)
+        if name == "triton" and cuda_graphs:
+            backend.graphs = backend.graphs or Graphs(place)
+        return backend
+
+    if device == "cpu":
+        monkeypatch.setattr(select, "make_backend", with_graphs)
+    return lambda model, **options: Engine(model, backend="triton", device=device, **options)

@@ -1,0 +1,136 @@
+"""Whole generations on the Triton back end: in the interpreter, and with `-m gpu` on a device."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specfast import Engine, ModelError, Tree
+from specfast.backends.triton import TritonBackend
+from tests import tiny
+from tests.kernels.capture import CaptureError, HostReads
+from tests.tiny import outcome
+
+IDS = random.Random(0).choices(range(267), k=150)
+SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "frequency_penalty": 0.4, "seed": 5}
+COMMON = {"max_new_tokens": 8, "ignore_eos": True}
+
+
+def graphs_of(engine):
+    return engine._scheduler.models[0].decoder.backend.graphs._graphs
+
+
+@pytest.mark.parametrize("settings", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
+    reference = Engine(target, draft=draft, dtype="float32", device="cpu", backend="reference")
+    engine = open_engine(target, draft=draft, dtype="float32", cuda_graphs=False)
+    assert engine.backend_name == "triton"
+    for mode in ({"speculate": 0}, {"speculate": Tree(5)}, {"speculate": 2, "acceptance": "rejection"}):
+        one, other = (each.generate(IDS[:14], **COMMON, **mode, **settings) for each in (engine, reference))
+        assert (one.token_ids, one.stats.round_lengths) == (other.token_ids, other.stats.round_lengths)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"dtype": "float32"}, 1e-4),
+        ({"dtype": "float32", "quantize": "int8"}, 1e-4),
+        ({"dtype": "float16"}, 0.02),
+        ({"dtype": "bfloat16"}, 0.1),
+        ({"dtype": "bfloat16", "quantize": "int4"}, 0.8),
+    ],
+    ids=str,
+)
+def test_scores_stay_close_to_the_references(open_engine, tmp_path, options, error):
+    """The bounds are those of the other back ends. int4's grids follow each one's own activations."""
+    model = tiny.save_model(tmp_path, tokenizer=None, attention_bias=True, mlp_bias=True)
+    quantize = "int8" if options.get("quantize") == "int8" else None
+    exact = Engine(model, quantize=quantize, dtype="float32", device="cpu", backend="reference").score(IDS[:30])
+    found = open_engine(model, **options).score(IDS[:30])
+    assert (torch.tensor(found) - torch.tensor(exact)).abs().mean() < error
+
+
+@pytest.mark.parametrize("quantize", [None, *(pytest.param(q, marks=pytest.mark.slow) for q in ("int8", "int4"))])
+def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft, quantize):
+    """The same graphs serve requests of other lengths, pages, trees and settings, bit for bit."""
+    options = {"dtype": "bfloat16", "quantize": quantize}
+    plain = open_engine(target, draft=None, cuda_graphs=False, **options)
+    engine, accepted = open_engine(target, draft=draft, **options), 0
+    for pool in tiny.pools(engine):
+        pool.cache.keys.fill_(math.nan)
+        pool.cache.values.fill_(math.nan)
+    holder = engine.stream(IDS[:3], **COMMON)
+    next(holder)  # so that the next request gets other pages than the later ones
+    for prompt, mode, settings in [
+        (IDS[:4], 3, {}),
+        (IDS[5:18], Tree(3), SAMPLED),
+        (IDS[:123], Tree(20), {"temperature": 0.5, "seed": 1, "logit_bias": {7: 2.0}}),
+        (IDS[9:12], "auto", {"repetition_penalty": 1.3}),
+    ]:
+        result = engine.generate(prompt, speculate=mode, logprobs=2, **COMMON, **settings)
+        assert outcome(result) == outcome(plain.generate(prompt, logprobs=2, **COMMON, **settings))
+        accepted += result.stats.accepted
+        holder.close()
+    assert accepted > 10 and graphs_of(engine) and tiny.pages_in_use(engine) == 0
+
+
+def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, target, draft, monkeypatch):
+    monkeypatch.setattr(TritonBackend, "buckets", (1, 8, 64))
+    engine = open_engine(target, draft=draft, dtype="bfloat16")
+    stream = engine.stream(IDS[:9], speculate=2, logprobs=1, **COMMON)
+    next(stream)
+    before = [pool.cache.keys.view(torch.int16).clone() for pool in tiny.pools(engine)]
+    engine._scheduler.warm_up()
+    assert_close([pool.cache.keys.view(torch.int16) for pool in tiny.pools(engine)], before)
+    assert len(graphs_of(engine)) == 3 + 3 + 1
+    *_, last = stream
+    assert outcome(last.result) == outcome(engine.generate(IDS[:9], speculate=0, logprobs=1, **COMMON))
+    assert len(graphs_of(engine)) == 7
+
+
+@pytest.mark.parametrize("settings", [{}, {**SAMPLED, "logprobs": 1, "acceptance": "rejection"}])
+def test_a_round_of_fixed_shape_is_replays_and_one_read(open_engine, target, draft, settings, monkeypatch):
+    stream = open_engine(target, draft=draft, dtype="bfloat16").stream(IDS[:2], speculate=3, **settings)
+    next(stream), next(stream)  # these use all the buckets that the next round could
+    monkeypatch.setattr("specfast.models.decoder.Decoder.forward", lambda *_: pytest.fail("not a replay"))
+    reads = []
+    with HostReads(reads.append):
+        next(stream)
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("read", [int, torch.Tensor.tolist, torch.nonzero, lambda count: torch.tensor([1])])
+def test_the_stand_in_catches_a_planted_host_read(open_engine, target, read, monkeypatch):
+    commit = TritonBackend.commit
+    monkeypatch.setattr(TritonBackend, "commit", lambda _, cache, step: (read(step.count), commit(cache, step)))
+    with pytest.raises(CaptureError):
+        open_engine(target, draft=None).generate([5])
+
+
+def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypatch):
+    """The position that keys the noise comes from Python, which is right only without graphs."""
+    accept, position = TritonBackend.accept, [0]
+
+    def planted(_, logits, step, sampler):
+        step.rows[:, -1].fill_(position[0])
+        accept(logits, step, sampler)
+
+    def tokens(**options):
+        position[0], found = 1, []
+        engine = open_engine(target, draft=None, dtype="bfloat16", **options)
+        for chunk in engine.stream([5], temperature=5, seed=0, max_new_tokens=3):
+            found += chunk.token_ids
+            position[0] += 1
+        return found
+
+    expected = tokens()
+    monkeypatch.setattr(TritonBackend, "accept", planted)
+    assert tokens(cuda_graphs=False) == expected != tokens()
+
+
+def test_a_head_too_wide_is_refused(open_engine, tmp_path, target):
+    with pytest.raises(ModelError, match=r"head_dim of 258.*at most 256"):
+        open_engine(tiny.variant(target, tmp_path / "wide", head_dim=258))
