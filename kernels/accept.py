@@ -96,7 +96,9 @@ def _draw(
 
 
 @triton.jit
-def _walk(drawn: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, chosen: tl.tensor) -> None:
+def _walk(
+    drawn: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, chosen: tl.tensor
+) -> None:
     """The program of a root does the work for its tree."""
     root = tl.program_id(0)
     live = tl.load(outputs)
@@ -116,5 +118,7 @@ def _walk(drawn: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tens
 
 def accept(logits: Tensor, step: Step, sampler: Sampler) -> None:
     grid, drawn = (len(logits),), torch.empty(len(logits), dtype=torch.int64, device=logits.device)
-    launch(_draw, grid, *sampling_arguments(logits, step, sampler), drawn, **row_tiling(sampler.bias.shape[1]))
+    launch(
+        _draw, grid, *sampling_arguments(logits, step, sampler), drawn, **row_tiling(sampler.bias.shape[1])
+    )
     launch(_walk, grid, drawn, step.outputs, step.rows, step.drafts, step.chosen, num_warps=1)

@@ -32,7 +32,9 @@ def _embed(
         token = tl.where(known, token, 0)
         block = token // TILE * tl.num_programs(1) + tl.program_id(1)
         for group in tl.static_range(BLOCK // GROUP):
-            w = unpack(values, words, block, token % TILE + tl.arange(0, 1), group, GROUP, out.dtype.element_ty)
+            w = unpack(
+                values, words, block, token % TILE + tl.arange(0, 1), group, GROUP, out.dtype.element_ty
+            )
             at = tl.program_id(1) * BLOCK + group * GROUP + tl.arange(0, GROUP)[None, :]
             tl.store(out + r * columns + at, tl.where(known, w, tl.zeros_like(w)), at < columns)
 

@@ -67,7 +67,11 @@ def _tiling(x: Tensor, weight: Packed, rows: int) -> tuple[int, int]:
     large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
     unpacked = weight.values.dtype != x.dtype
     most = 128 if large and not (unpacked and parts == 2) else 64  # or Blackwell's tensor memory overflows
-    tile = _FEWEST_ROWS if x.dtype == torch.float32 else min(max(triton.next_power_of_2(rows), _FEWEST_ROWS), most)
+    tile = (
+        _FEWEST_ROWS
+        if x.dtype == torch.float32
+        else min(max(triton.next_power_of_2(rows), _FEWEST_ROWS), most)
+    )
     if unpacked:  # they may pass through shared memory a second time
         room -= parts * TILE * weight.group * x.element_size()
     budget = min(room, _DECODING_BYTES) if tile == _FEWEST_ROWS else room

@@ -30,7 +30,9 @@ Dtype = Annotated[str, option("Engine", "auto, bfloat16, float16 or float32.")]
 Device = Annotated[str, option("Engine", "auto, cpu, cuda, cuda:N or mps.")]
 Backend = Annotated[str, option("Engine", "auto, cpu (C++), triton (GPU) or reference (eager PyTorch).")]
 MaxContext = Annotated[int | None, option("Engine", "The most tokens of prompt and output together.")]
-CacheTokens = Annotated[int | None, option("Engine", "Tokens in the KV cache. By default, a context or more.")]
+CacheTokens = Annotated[
+    int | None, option("Engine", "Tokens in the KV cache. By default, a context or more.")
+]
 CudaGraphs = Annotated[bool, option("Engine", "On a GPU, replay each pass as a CUDA graph.")]
 Threads = Annotated[int | None, option("Engine", "By default, one for each core.")]
 Revision = Annotated[str | None, option("Engine", "The model's branch, tag or commit on the hub.")]

@@ -22,7 +22,9 @@ class Runner:
             then(decoder.forward(pool.cache, rows))
 
         self._step, self._pool = decoder.step, pool
-        self._replays = {rows: decoder.backend.capture(partial(ops, rows)) for rows in decoder.backend.buckets}
+        self._replays = {
+            rows: decoder.backend.capture(partial(ops, rows)) for rows in decoder.backend.buckets
+        }
 
     def run(self, holding: Holding, tokens: Sequence[int], outputs: Sequence[Row]) -> None:
         """Afterwards the cache holds `tokens` up to and including the first output row's root."""

@@ -25,7 +25,11 @@ class DraftModel:
         self.tokens = torch.zeros(shape, dtype=torch.int64, device=device)
         self.scores = torch.zeros(shape, dtype=torch.float32, device=device)
         propose = partial(
-            decoder.backend.propose, step=decoder.step, sampler=sampler, tokens=self.tokens, scores=self.scores
+            decoder.backend.propose,
+            step=decoder.step,
+            sampler=sampler,
+            tokens=self.tokens,
+            scores=self.scores,
         )
         self.runner = Runner(decoder, pool, propose)
 

@@ -49,7 +49,9 @@ def test_int8_is_within_half_a_step():
 def test_int4_follows_its_definition_and_beats_plain_rounding(tuned):
     w, importance = torch.randn(200, 150), torch.rand(150) * 10 + 0.1
     stored = unpack(tuned, tuned.pack([w], "int4", None, importance), 200, 150)
-    assert (stored == rounded(tuned, quantized(w, "int4", importance))).float().mean() > 0.99  # near ties may differ
+    assert (
+        stored == rounded(tuned, quantized(w, "int4", importance))
+    ).float().mean() > 0.99  # near ties may differ
 
     groups = w[:, :128].reshape(200, 4, 32)
     low, step = groups.amin(-1, True), (groups.amax(-1, True) - groups.amin(-1, True)) / 15
@@ -136,9 +138,18 @@ def test_embed_reads_nodes_from_the_drafts_and_gives_zeros_for_unknown_ids(backe
 @pytest.mark.parametrize("width", [1, 70, 576])
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_norm(backend, width, adds):
-    (start, delta), gain, out = activations(backend, 2, 9, width), activations(backend, width), poisoned(9, width)
+    (start, delta), gain, out = (
+        activations(backend, 2, 9, width),
+        activations(backend, width),
+        poisoned(9, width),
+    )
     residual, total = start.clone(), rounded(backend, start + delta * adds)
     backend.add_norm(residual, delta if adds else None, gain, 0.01, out, count(7))
     assert torch.equal(residual, torch.cat([total[:7], start[7:]]))
-    assert_close(out[:7], F.rms_norm(total, [width], gain, 0.01)[:7], rtol=1.3e-6 + torch.finfo(backend.dtype).eps / 2, atol=1e-5)
+    assert_close(
+        out[:7],
+        F.rms_norm(total, [width], gain, 0.01)[:7],
+        rtol=1.3e-6 + torch.finfo(backend.dtype).eps / 2,
+        atol=1e-5,
+    )
     assert out[7:].isnan().all()

@@ -78,7 +78,10 @@ def models(config, dtype, format):
     weights = packed(llama.stored_weights(tensors, config, backend, format))
     weights = replace(weights, layers=[packed(layer) for layer in weights.layers])
     decoder = Decoder(config, weights, backend, Step(backend.buckets[-1], 1, META), config.context)
-    pool, sampler = PagePool(config, backend, config.context, config.context), Sampler(config.vocabulary, 1, META)
+    pool, sampler = (
+        PagePool(config, backend, config.context, config.context),
+        Sampler(config.vocabulary, 1, META),
+    )
     return Target(decoder, pool, sampler), DraftModel(decoder, pool, sampler)
 
 
@@ -86,7 +89,9 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     figures = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL|SHARED):(\d+)", usage)}
     ptx = kernel.asm["ptx"]
     return {

@@ -83,7 +83,11 @@ def watching_memory():
     from triton.runtime import interpreter
 
     builder, launch = interpreter.interpreter_builder, None
-    run, load, store = interpreter.InterpretedFunction.run, builder.create_masked_load, builder.create_masked_store
+    run, load, store = (
+        interpreter.InterpretedFunction.run,
+        builder.create_masked_load,
+        builder.create_masked_store,
+    )
 
     def watched_run(kernel, *arguments, **more):
         nonlocal launch
@@ -108,7 +112,10 @@ def watching_memory():
     with (
         patch.object(interpreter.InterpretedFunction, "run", watched_run),
         patch.multiple(
-            builder, create_masked_load=watched_load, create_masked_store=watched_store, create_barrier=barrier
+            builder,
+            create_masked_load=watched_load,
+            create_masked_store=watched_store,
+            create_barrier=barrier,
         ),
     ):
         yield

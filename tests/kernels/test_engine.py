@@ -47,12 +47,16 @@ def test_scores_stay_close_to_the_references(open_engine, tmp_path, options, err
     """The bounds are those of the other back ends. int4's grids follow each one's own activations."""
     model = tiny.save_model(tmp_path, tokenizer=None, attention_bias=True, mlp_bias=True)
     quantize = "int8" if options.get("quantize") == "int8" else None
-    exact = Engine(model, quantize=quantize, dtype="float32", device="cpu", backend="reference").score(IDS[:30])
+    exact = Engine(model, quantize=quantize, dtype="float32", device="cpu", backend="reference").score(
+        IDS[:30]
+    )
     found = open_engine(model, **options).score(IDS[:30])
     assert (torch.tensor(found) - torch.tensor(exact)).abs().mean() < error
 
 
-@pytest.mark.parametrize("quantize", [None, *(pytest.param(q, marks=pytest.mark.slow) for q in ("int8", "int4"))])
+@pytest.mark.parametrize(
+    "quantize", [None, *(pytest.param(q, marks=pytest.mark.slow) for q in ("int8", "int4"))]
+)
 def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft, quantize):
     """The same graphs serve requests of other lengths, pages, trees and settings, bit for bit."""
     options = {"dtype": "bfloat16", "quantize": quantize}
@@ -105,7 +109,9 @@ def test_a_round_of_fixed_shape_is_replays_and_one_read(open_engine, target, dra
 @pytest.mark.parametrize("read", [int, torch.Tensor.tolist, torch.nonzero, lambda count: torch.tensor([1])])
 def test_the_stand_in_catches_a_planted_host_read(open_engine, target, read, monkeypatch):
     commit = TritonBackend.commit
-    monkeypatch.setattr(TritonBackend, "commit", lambda _, cache, step: (read(step.count), commit(cache, step)))
+    monkeypatch.setattr(
+        TritonBackend, "commit", lambda _, cache, step: (read(step.count), commit(cache, step))
+    )
     with pytest.raises(CaptureError):
         open_engine(target, draft=None).generate([5])
 
