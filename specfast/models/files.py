@@ -1,6 +1,5 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
-import glob
 import json
 import os
 from pathlib import Path, PureWindowsPath
@@ -15,7 +14,6 @@ from specfast.errors import ModelError, one_line
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
-    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -62,7 +60,7 @@ class ModelFiles:
 
     def weights(self) -> list[Path]:
         if self._on_hub and self._missing_weights():
-            self._download(self._missing_weights(), revision=self.folder.name)
+            self._complete(self._missing_weights())
         if missing := self._missing_weights():
             raise ModelError(
                 f"{self.name} has no {missing[0]}: specfast reads weights from safetensors files"
@@ -94,18 +92,32 @@ class ModelFiles:
             self.folder = Path(cached).parent
             if self.has_tokenizer and not self._missing_weights():
                 return
-        self.folder = self._download(_SMALL_FILES, revision)
-        if not self.has_tokenizer:
-            self._download([*_VOCABULARIES, "merges.txt"], revision=self.folder.name)
-
-    def _download(self, names: list[str], revision: str | None) -> Path:
-        patterns = [glob.escape(name) for name in names]
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
+        config = self._download("config.json", revision)
+        if config is None:
+            raise ModelError(
+                f"cannot get {self.name}: the hub has no such model, or it has no config.json; check the"
+                " name, and for a private model run `hf auth login`"
             )
+        self.folder = config.parent
+        self._complete(_SMALL_FILES)
+        if not self.has_tokenizer:
+            self._complete([*_VOCABULARIES, "merges.txt"])
+
+    def _complete(self, names: list[str]) -> None:
+        """Gets those of the files that exist, from the same commit as the config."""
+        for name in names:
+            if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.folder.name) is None:
+                self._download(name, self.folder.name)
+
+    def _download(self, name: str, revision: str | None) -> Path | None:
+        """File by file, as some mirrors cannot list a repository."""
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
         except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
-            raise ModelError(f"cannot get {self.name}: {_why(error, self.name, revision)}") from error
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            if _status(cause) == 404 and not isinstance(cause, errors.RevisionNotFoundError):
+                return None
+            raise ModelError(f"cannot get {self.name}: {_why(error, cause, self.name, revision)}") from error
 
 
 def _is_hub_id(name: str) -> bool:
@@ -116,13 +128,16 @@ def _is_hub_id(name: str) -> bool:
     return True
 
 
-def _why(error: BaseException, name: str, revision: str | None) -> str:
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _why(error: BaseException, cause: BaseException | None, name: str, revision: str | None) -> str:
     if isinstance(cause, errors.GatedRepoError):
         return f"it is gated; accept its terms at https://huggingface.co/{name} and run `hf auth login`"
     if isinstance(cause, errors.RevisionNotFoundError):
         return f"it has no revision {revision!r}"
-    if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+    if _status(cause) in (401, 403):
         return "the hub has no such model, or denies access; check the name, or run `hf auth login`"
     if isinstance(error, errors.LocalEntryNotFoundError):
         return (

@@ -1,7 +1,6 @@
 """Hub models, against a stand-in for the hub on loopback."""
 
 import hashlib
-import json
 import os
 import subprocess
 import sys
@@ -33,17 +32,13 @@ class Hub(BaseHTTPRequestHandler):
         name, folder = "/".join(parts[:2]), self.server.models.get("/".join(parts[:2]))
         if folder is None:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        files = sorted(os.listdir(folder))
-        if parts[2:3] == ["tree"]:
-            tree = [
-                {"type": "file", "path": f, "size": (folder / f).stat().st_size, "oid": COMMIT} for f in files
-            ]
-            return self.reply(200, json.dumps(tree).encode())
-        if parts[2:3] != ["resolve"]:
-            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
-            return self.reply(200, json.dumps(info).encode())
+        if parts[2:3] != ["resolve"]:  # like a mirror that has only the files
+            return self.reply(404, b"{}")
         if name == "owner/gated":
             return self.reply(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        if not (folder / parts[-1]).exists():
+            reason = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return self.reply(404, b"{}", {} if name == SMALL else reason)  # a mirror may give none
         body = (folder / parts[-1]).read_bytes()
         self.server.fetched.add((name, parts[-1]))
         self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()})
@@ -106,13 +101,13 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, 
 
 def test_what_the_hub_cannot_give(hub, tmp_path, target):
     other = tiny.variant(target, tmp_path / "other", model_type="gemma")
-    hub.models = {BIG: target, "owner/gated": target, "owner/other": other}
-    (warning, fallback, unknown, gated, unsupported), _ = hub.run(
-        BIG, "owner/unknown", "owner/gated", "owner/other"
+    hub.models = {BIG: target, "owner/gated": target, "owner/other": other, "owner/adapter": tmp_path}
+    (warning, fallback, unknown, gated, unsupported, adapter), _ = hub.run(
+        BIG, "owner/unknown", "owner/gated", "owner/other", "owner/adapter"
     )
     assert warning.startswith("warning: drafting by lookup") and SMALL in warning
     assert fallback.startswith(f"{BIG} [")
-    assert "no such model" in unknown
+    assert "no such model" in unknown and "no config.json" in adapter
     assert "it is gated" in gated and "hf auth login" in gated
     assert "gemma" in unsupported and ("owner/other", "model.safetensors") not in hub.fetched
     assert "not in the cache" in hub.run("owner/unknown", HF_HUB_OFFLINE="1")[0][0]
