@@ -1,58 +1,58 @@
-"""Times each op, and the whole pass, by the number of rows."""
+"""Times each op and the whole pass by the number of rows, beside PyTorch's matmul and attention."""
 
 from collections.abc import Callable
-from statistics import median
+from functools import partial
 from typing import Annotated
 
+import measure
+import random_model
 import torch
+import torch.nn.functional as F
 import typer
-from measure import DEFAULT_MODEL, describe, seconds, target_of
+from measure import DEFAULT_MODEL, Passes, Work, describe, medians, seconds, target_of
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specfast import SettingError, flags
+from specfast import flags
 from specfast.backends.state import NODES, LaneSettings, write
-from specfast.cache import LANE, Holding
-from specfast.drafters.base import Draft, root_row
+from specfast.cache import LANE
 from specfast.settings import MAX_LOGPROBS, integer
 from specfast.target import Target
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-Work = Callable[[], None]
+_UNCACHED = 1 << 29  # bytes, far more than a processor's cache holds
 
 
-def captured_ops(target: Target) -> dict[str, Work]:
-    """Each op as often as a pass calls it, on each layer's own weights so that none stays cached."""
+def in_turn(op: Callable[[int], object], layers: int, times: int = 1) -> Callable[[], None]:
+    """As often as a pass calls it, and on each layer's own data so that none stays cached."""
+
+    def each() -> None:
+        for index in list(range(layers)) * times:
+            op(index)
+
+    return each
+
+
+def our_ops(target: Target, count: int) -> dict[str, Work]:
     decoder, cache, sampler = target.decoder, target.pool.cache, target.sampler
-    ops, step, weights, config, logits = (
-        decoder.backend,
-        decoder.step,
-        decoder.weights,
-        decoder.config,
-        decoder.logits,
+    ops, step, weights, config = decoder.backend, decoder.step, decoder.weights, decoder.config
+    bucket, layers = (
+        next(rows for rows in ops.buckets if rows >= count),
+        partial(in_turn, layers=config.layers),
     )
 
     def noise(width: int) -> torch.Tensor:
-        return torch.randn(len(step.rows), width, dtype=ops.dtype, device=ops.device)
-
-    def layers(op: Callable[[int], None], times: int = 1) -> Work:
-        def each() -> None:
-            for index in list(range(config.layers)) * times:
-                op(index)
-
-        return each
+        return torch.randn(bucket, width, dtype=ops.dtype, device=ops.device)
 
     x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [config.intermediate] * 2)
-    qkv, attended = (
-        noise((config.heads + 2 * config.kv_heads) * config.head_dim),
-        noise(config.heads * config.head_dim),
-    )
-    rope, layer, rows = config.rope.table(decoder.context).to(ops.device), weights.layers, step.count
+    qkv = noise((config.heads + 2 * config.kv_heads) * config.head_dim)
+    attended, logits = noise(config.heads * config.head_dim), decoder.logits[:bucket]
+    rope, layer, rows = decoder._rope, weights.layers, step.count
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
     scores, values = (torch.zeros(len(logits), MAX_LOGPROBS + n, device=ops.device) for n in (0, 1))
-    work: dict[str, Work] = {
+    work: dict[str, Callable[[], None]] = {
         "embed": lambda: ops.embed(weights.embedding, step, y),
         "add_norm": layers(lambda i: ops.add_norm(residual, x, weights.norm, config.eps, y, rows), times=2),
         "linear: qkv": layers(lambda i: ops.linear(x, layer[i].qkv, qkv, rows)),
@@ -70,26 +70,64 @@ def captured_ops(target: Target) -> dict[str, Work]:
     return {name: ops.capture(op) for name, op in work.items()}
 
 
-def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> dict[str, list[float]]:
-    """Median seconds for a chain of each row count. The counts take turns, as the machine may be noisy."""
-    tokens = torch.randint(target.decoder.config.vocabulary, (context,)).tolist()
-    holding, root = Holding(), root_row(tokens[-1], context - 1, context)
-    target.runner.run(holding, tokens, [root])
-    ops = captured_ops(target)
-    times: dict[str, list[list[float]]] = {name: [[] for _ in counts] for name in ("whole pass", *ops)}
-    for _ in range(repeats):
-        for column, count in enumerate(counts):
-            rows, holding.length = Draft.chain([0] * (count - 1)).rows(root), context - 1
-            whole = lambda: target.runner.run(holding, tokens, rows)  # noqa: B023, E731
-            for name, work in {"whole pass": whole, **ops}.items():
-                times[name][column].append(seconds(work, target.decoder.backend.device))
-    return {name: [median(column) for column in columns] for name, columns in times.items()}
+class PyTorchOps:
+    """On a GPU, cuBLAS and a fused attention. They get 16-bit numbers, and no pages, mask or activation."""
+
+    def __init__(self, target: Target, context: int) -> None:
+        self._backend, self._config = backend, config = target.decoder.backend, target.decoder.config
+        dtype = torch.bfloat16 if backend.name == "cpu" else backend.dtype
+        self._noise = partial(torch.randn, dtype=dtype, device=backend.device)
+
+        def copies(*shape: int, most: int = config.layers) -> list[torch.Tensor]:
+            first = self._noise(shape)
+            return [first.clone() for _ in range(min(_UNCACHED // first.nbytes + 1, most))]
+
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self._matrices = {
+            "linear: qkv": copies(queries + 2 * keys, config.hidden),
+            "linear: attention out": copies(config.hidden, queries),
+            "linear: gate and up": copies(2 * config.intermediate, config.hidden),
+            "linear: down": copies(config.hidden, config.intermediate),
+            "linear: head": copies(config.vocabulary, config.hidden, most=1),
+        }
+        self._caches = copies(2, 1, config.kv_heads, context, config.head_dim)
+
+    def ops(self, count: int) -> dict[str, Work]:
+        config, caches = self._config, self._caches
+        q = self._noise(1, config.heads, count, config.head_dim)
+
+        def attend(index: int) -> None:
+            keys, values = caches[index % len(caches)]
+            F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+
+        def linear(x: torch.Tensor, copies: list[torch.Tensor], index: int) -> None:
+            F.linear(x, copies[index % len(copies)])
+
+        work = {"attend": in_turn(attend, config.layers)}
+        for name, copies in self._matrices.items():
+            op = partial(linear, self._noise(count, copies[0].shape[1]), copies)
+            work[name] = in_turn(op, 1 if name == "linear: head" else config.layers)
+        graphed = self._backend.name == "triton"  # the cpu back end can capture only its own ops
+        return {name: self._backend.capture(op) if graphed else op for name, op in work.items()}
+
+
+def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> dict[tuple[str, int], float]:
+    passes, peer, device = Passes(target, context), PyTorchOps(target, context), target.decoder.backend.device
+    ours: dict[tuple[str, int], Work] = {}
+    theirs: dict[tuple[str, int], Work] = {}
+    for count in counts:
+        ours["whole pass", count] = partial(passes.run, count, context)  # first: it writes the step
+        ours |= {(name, count): op for name, op in our_ops(target, count).items()}
+        theirs |= {(f"{name}, PyTorch", count): op for name, op in peer.ops(count).items()}
+    # PyTorch's threads spin on after their work, so its ops follow ours rather than mix with them.
+    return medians({key: partial(seconds, op, device) for key, op in (ours | theirs).items()}, repeats)
 
 
 @app.command(help=__doc__)
 def main(
     arguments: typer.Context,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    random_weights: random_model.Shape = None,
     rows: Annotated[
         list[int] | None, typer.Option(help="Can be repeated. By default 1, 2, 4, 6, 8, 16.")
     ] = None,
@@ -105,25 +143,24 @@ def main(
     revision: flags.Revision = None,
 ) -> None:
     counts = sorted({1, *(integer("--rows", count, 1, NODES) for count in rows or (2, 4, 6, 8, 16))})
-    with flags.open_engine({**arguments.params, "draft": "none"}) as engine:
-        if not 0 < context <= engine.max_context - counts[-1]:
-            raise SettingError(
-                f"--context must be from 1 to {engine.max_context - counts[-1]}, not {context}"
-            )
+    longest, repeats = integer("--context", context, 1) + counts[-1], integer("--repeats", repeats, 1)
+    open_engine = random_model.open_engine if random_weights else flags.open_engine
+    with open_engine({**arguments.params, "draft": "none", "max_context": longest}) as engine:
         target = target_of(engine)
         write(target.sampler.settings[LANE], LaneSettings(temperature=temperature))
-        times = time_ops(target, counts, context, integer("--repeats", repeats, 1))
+        times = time_ops(target, counts, context, repeats)
 
     table = Table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts), box=box.SIMPLE)
-    whole = times.pop("whole pass")
-    for name, medians in (*times.items(), ("whole pass", whole)):
-        table.add_row(name, *(f"{time * 1e3:.2f}" for time in medians))
-    table.add_row("over one row", *(f"{time / whole[0]:.2f}x" for time in whole))
-    print(
-        f"{model}, {quantize or 'as stored'}, {context} tokens of context\n{describe(target.decoder.backend)}"
-    )
+    whole, *names = dict.fromkeys(name for name, _ in times)
+    for name in sorted(names, key=lambda name: names.index(name.removesuffix(", PyTorch"))):
+        label = "  PyTorch" if name.endswith(", PyTorch") else name
+        table.add_row(label, *(f"{times[name, count] * 1e3:.3f}" for count in counts))
+    table.add_row(whole, *(f"{times[whole, count] * 1e3:.3f}" for count in counts))
+    table.add_row("over one row", *(f"{times[whole, count] / times[whole, 1]:.2f}x" for count in counts))
+    print(f"{random_weights or model}, {quantize or 'as stored'}, {context} tokens of context")
+    print(describe(target.decoder.backend))
     Console().print(table)
 
 
 if __name__ == "__main__":
-    flags.run(app)
+    measure.run(app)

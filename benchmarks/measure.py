@@ -1,31 +1,53 @@
-"""What the benchmarks share: the machine's read bandwidth, and a look inside an engine."""
+"""What the benchmarks share: timing, the machine's read bandwidth, and a look inside an engine."""
 
 import platform
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
+import typer
 
-from specfast import Engine
+_FOLDER = Path(__file__).resolve().parent
+sys.path.append(str(_FOLDER.parent))  # for a checkout that has not been installed
+
+from specfast import Engine, flags
 from specfast.backends.base import Backend
-from specfast.backends.cpu import CpuBackend, allocate
+from specfast.cache import Holding, bytes_per_token
+from specfast.drafters.base import Draft, root_row
 from specfast.target import Target
 
-# Python puts a script's folder first on the path. There kernels.py would hide the PyPI package
-# `kernels`, which transformers imports when the first tokenizer is loaded.
-sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+if TYPE_CHECKING:
+    from specfast.backends.cpu import CpuBackend
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+Key = TypeVar("Key")
+Work = Callable[[], object]
+
+
+def run(app: typer.Typer) -> None:
+    # Python puts a script's folder first on the path. There kernels.py would hide the PyPI package
+    # `kernels`, which transformers imports when the first tokenizer is loaded.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _FOLDER]
+    flags.run(app)
 
 
 def target_of(engine: Engine) -> Target:
     return engine._scheduler.models[0]
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
+def bytes_per_pass(target: Target, context: float) -> float:
+    """What plain decoding has to read for a token: the weights and the cache."""
+    decoder = target.decoder
+    return decoder.weights.bytes_per_pass + context * bytes_per_token(decoder.config, decoder.backend)
+
+
+def seconds(work: Work, device: torch.device) -> float:
     start = time.perf_counter()
     work()
     if device.type != "cpu":
@@ -33,17 +55,43 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def medians(measures: Mapping[Key, Callable[[], float]], repeats: int) -> dict[Key, float]:
+    """The measures take turns, as the machine may be noisy. The first turn only warms them up."""
+    turns = [[measure() for measure in measures.values()] for _ in range(1 + repeats)]
+    return {key: median(turn[index] for turn in turns[1:]) for index, key in enumerate(measures)}
+
+
+class Passes:
+    """The target's pass over a chain of rows, behind a context of noise that took no prompt to make."""
+
+    def __init__(self, target: Target, longest: int) -> None:
+        self._target, self._holding = target, Holding()
+        target.pool.reserve(self._holding, longest)
+        for pool in (target.pool.cache.keys, target.pool.cache.values):
+            noise = torch.randn_like(pool[0, :, : len(self._holding.pages)])
+            pool[:, :, self._holding.pages] = noise
+
+    def run(self, rows: int, context: int) -> None:
+        self._holding.length = context
+        chain = Draft.chain([0] * (rows - 1)).rows(root_row(0, context, context + 1))
+        self._target.runner.run(self._holding, [], chain)
+
+
 class Bandwidth:
     """Reads a buffer far larger than any cache, with the back end's threads."""
 
     def __init__(self, backend: Backend) -> None:
         self._device, self._bytes = backend.device, 1 << 30
-        self._ways: list[Callable[[], object]]
-        if isinstance(backend, CpuBackend):
-            data = allocate(self._bytes, huge_pages=True).fill_(1)
-            self._ways = [partial(backend.native.read, data, ahead) for ahead in (0, 512, 2048)]
+        self._ways: list[Work]
+        if backend.name == "cpu":
+            from specfast.backends.cpu import allocate
+
+            data, native = allocate(self._bytes, huge_pages=True).fill_(1), cast("CpuBackend", backend).native
+            self._ways = [partial(native.read, data, ahead) for ahead in (0, 512, 2048)]
         else:
-            self._ways = [torch.ones(self._bytes // 4, device=backend.device).sum]
+            # Several in a row, or a GPU's time to start and to report back would count as reading.
+            ones, times = torch.ones(self._bytes // 4, device=backend.device), 8
+            self._ways, self._bytes = [lambda: [ones.sum() for _ in range(times)]], times * self._bytes
 
     def measure(self) -> float:
         """Bytes per second, by whichever distance of prefetching is fastest just now."""
@@ -58,5 +106,6 @@ def describe(backend: Backend) -> str:
     chip = next(
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
-    details = f" ({backend.isa}, {backend.threads} threads)" if isinstance(backend, CpuBackend) else ""
+    cpu = cast("CpuBackend", backend)
+    details = f" ({cpu.isa}, {cpu.threads} threads)" if backend.name == "cpu" else ""
     return f"{chip}, {backend.name} back end{details}"

@@ -5,10 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
+import measure
 import typer
 from measure import DEFAULT_MODEL, target_of
 
-from specfast import Engine, PromptError, flags
+from specfast import Engine, PromptError
 from specfast.settings import integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -56,4 +57,4 @@ def main(
 
 
 if __name__ == "__main__":
-    flags.run(app)
+    measure.run(app)

@@ -8,15 +8,17 @@ from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
+import measure
+import random_model
+import random_report
 import typer
-from measure import DEFAULT_MODEL, Bandwidth, describe, target_of
+from measure import DEFAULT_MODEL, Bandwidth, bytes_per_pass, describe, target_of
 from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
 from specfast import Engine, Result, SpecfastError, flags
-from specfast.cache import bytes_per_token
 from specfast.settings import Settings, integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -90,12 +92,9 @@ def print_speeds(pairs: list[Pair]) -> None:
 
 
 def print_bandwidth(engine: Engine, pairs: list[Pair]) -> None:
-    decoder = target_of(engine).decoder
-    cached = bytes_per_token(decoder.config, decoder.backend)
-
     def read_rate(result: Result) -> float:
         context = result.stats.prompt_tokens + len(result.token_ids) / 2
-        return (decoder.weights.bytes_per_pass + cached * context) * result.stats.tokens_per_second
+        return bytes_per_pass(target_of(engine), context) * result.stats.tokens_per_second
 
     used, ceiling = median(read_rate(pair.plain) for pair in pairs), median(pair.bandwidth for pair in pairs)
     console.print(
@@ -114,7 +113,8 @@ def print_histogram(pairs: list[Pair]) -> None:
 def main(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
-    max_samples: Annotated[int, typer.Option(help="Use only so many of the prompts.")] = 24,
+    random_weights: random_model.Shape = None,
+    max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,
     seed: Annotated[int, typer.Option(help="For the order of the prompts, and for sampling.")] = 0,
     max_new_tokens: flags.MaxNewTokens = 64,
     temperature: flags.Temperature = 0.0,
@@ -136,9 +136,14 @@ def main(
     }
     settings["speculate"] = flags.parse_speculate(speculate)
     Settings.of(settings)
+    samples = integer("--max-samples", max_samples, 1)
+    if random_weights:
+        with random_model.open_engine(context.params) as engine:
+            return random_report.report(engine, context.params, min(samples, 7), console)
+
     prompts = read_prompts()
     random.Random(seed).shuffle(prompts)
-    prompts = prompts[: integer("--max-samples", max_samples, 1)]
+    prompts = prompts[:samples]
 
     with flags.open_engine(context.params) as engine:
         pairs = run_pairs(engine, prompts, settings)
@@ -161,4 +166,4 @@ def main(
 
 
 if __name__ == "__main__":
-    flags.run(app)
+    measure.run(app)

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -116,14 +117,18 @@ def endless(tmp_path, target, engine):
 def test_green_on_a_terminal_and_ctrl_c(endless):
     screen, terminal = pty.openpty()
     env = {**os.environ, "TERM": "xterm", "NO_COLOR": ""}
-    with subprocess.Popen(endless, stdout=terminal, stderr=subprocess.PIPE, env=env) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job hands down SIG_IGN
+    process = subprocess.Popen(endless, stdout=terminal, stderr=subprocess.PIPE, env=env, preexec_fn=listen)
+    try:
         os.close(terminal)
         seen = b""
         while not re.search(rb"\x1b\[32m[a-d]\x1b\[0m", seen):
             seen += os.read(screen, 99)
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate(timeout=60)[1]
-    os.close(screen)
+    finally:
+        process.kill()
+        os.close(screen)
     assert process.returncode == 130
 
 

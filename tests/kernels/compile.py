@@ -2,8 +2,9 @@
 
     python -m tests.kernels.compile 90:llama-3.1-8b:bfloat16:int8 ...
 
-takes chips, shapes, dtypes and weight formats, and prints a line of JSON for each kernel. The real launchers and Triton's own specialisation run, on tensors
-without storage; only the driver is a stand-in, and nothing is loaded or run.
+takes chips, shapes, dtypes and weight formats, and prints a line of JSON for each kernel. The real
+launchers and Triton's own specialisation run, on tensors without storage. Only the driver is a
+stand-in, and nothing is loaded or run.
 """
 
 import json
@@ -112,7 +113,8 @@ def main(cases):
         kernel = run(function, *arguments, grid=grid, warmup=True, **constants)
         if kernel.hash not in found:
             found.add(kernel.hash)
-            print(json.dumps({"case": case, "chip": int(chip), "constants": constants, **describe(kernel)}))
+            given = {"case": case, "most_shared": SHARED_MEMORY[int(chip)], "constants": constants}
+            print(json.dumps(given | describe(kernel)))
 
     triton.JITFunction.run = compile_only
     for case in cases:

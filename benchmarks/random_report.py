@@ -1,0 +1,119 @@
+"""What random weights can show: plain decoding and the cost of a pass, but no gain from speculation."""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from measure import Bandwidth, Passes, bytes_per_pass, describe, medians, seconds, target_of
+from random_model import config_of
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from specfast import Engine, SettingError, machine
+from specfast.models import llama
+from specfast.scheduler import Scheduler
+from specfast.target import Target
+
+_PROMPT = list(range(128))
+_ROWS = (1, 2, 4, 8, 16, 32, 64)
+_CONTEXTS = (128, 4096, 32768)
+
+
+def _without_graphs(engine: Engine) -> Engine:
+    """The same weights and cache, with each kernel launched from Python."""
+    from specfast.backends.triton import TritonBackend
+
+    target, twin = target_of(engine), copy.copy(engine)
+    decoder = copy.copy(target.decoder)
+    decoder.backend = TritonBackend(decoder.backend.device, decoder.backend.dtype, None)
+    twin._scheduler = Scheduler(Target(decoder, target.pool, target.sampler), None)
+    return twin
+
+
+def _transformers(shape: str, target: Target, tokens: int, temperature: float) -> Callable[[], float] | None:
+    """Measures its `generate`, unless there is no room for a second model."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    device, config = target.decoder.backend.device, target.decoder.config
+    dtype = torch.bfloat16 if device.type == "cpu" else target.decoder.backend.dtype
+    numbers = sum(torch.Size(each).numel() for each in llama.tensor_shapes(config).values())
+    if machine.free_memory(device) < 1.2 * numbers * dtype.itemsize:
+        return None
+    with device:
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**config_of(shape)), dtype=dtype).eval()
+    prompt = torch.tensor([_PROMPT], device=device)
+    settings: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
+    if temperature:
+        settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}
+
+    class Clock(list[float]):
+        """A streamer. It gets the prompt and then each token, on the host."""
+
+        def put(self, _: object) -> None:
+            self.append(time.perf_counter())
+
+        def end(self) -> None:
+            del self[0]
+
+    def speed() -> float:
+        clock = Clock()
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **settings)
+        return (len(clock) - 1) / (clock[-1] - clock[0])
+
+    return speed
+
+
+def _plain_decoding(engine: Engine, options: dict[str, Any], repeats: int) -> Table:
+    target, tokens = target_of(engine), options["max_new_tokens"]
+    settings = {name: options[name] for name in ("max_new_tokens", "temperature", "seed")}
+
+    def speed(engine: Engine) -> float:
+        return engine.generate(_PROMPT, ignore_eos=True, **settings).stats.tokens_per_second
+
+    ours = {"specfast": partial(speed, engine)}
+    if getattr(target.decoder.backend, "graphs", None):
+        ours["specfast, no CUDA graphs"] = partial(speed, _without_graphs(engine))
+    bandwidth = Bandwidth(target.decoder.backend)
+    peer = _transformers(options["random_weights"], target, tokens, options["temperature"])
+    found = medians({**ours, "bandwidth": bandwidth.measure, **({"peer": peer} if peer else {})}, repeats)
+
+    ceiling = found["bandwidth"] / bytes_per_pass(target, len(_PROMPT) + tokens / 2)
+    share = f"of a measured {found['bandwidth'] / 1e9:.1f} GB/s"
+    table = Table("plain decoding", "tokens/s", share, box=box.SIMPLE)
+    for name in ours:
+        table.add_row(name, f"{found[name]:.1f}", f"{found[name] / ceiling:.0%}")
+    table.add_row("transformers, not quantised", f"{found['peer']:.1f}" if peer else "no room")
+    return table
+
+
+def _passes(engine: Engine, repeats: int) -> Table:
+    target = target_of(engine)
+    contexts = [context for context in _CONTEXTS if context + _ROWS[-1] <= engine.max_context]
+    passes, device = Passes(target, contexts[-1]), target.decoder.backend.device
+    cases = [(rows, context) for context in contexts for rows in _ROWS]
+    found = medians({case: partial(seconds, partial(passes.run, *case), device) for case in cases}, repeats)
+    table = Table("ms per pass", *(f"behind {context} tokens" for context in contexts), box=box.SIMPLE)
+    for rows in _ROWS:
+        cells = (f"{found[rows, at] * 1e3:.2f} ({found[rows, at] / found[1, at]:.2f}x)" for at in contexts)
+        table.add_row(f"{rows} row{'s' * (rows > 1)}", *cells)
+    return table
+
+
+def report(engine: Engine, options: dict[str, Any], repeats: int, console: Console) -> None:
+    tokens = options["max_new_tokens"]
+    needed = len(_PROMPT) + max(tokens, _ROWS[-1])
+    if tokens < 2 or engine.max_context < needed:
+        raise SettingError(
+            f"timing needs --max-new-tokens of 2 or more, and --max-context of {needed} or more"
+        )
+    console.print(
+        f"{options['random_weights']} with random weights, {options['quantize'] or 'not quantised'}"
+    )
+    console.print(describe(target_of(engine).decoder.backend))
+    console.print(_plain_decoding(engine, options, repeats))
+    console.print(_passes(engine, repeats))
+    console.print("Random weights cannot show what speculation gains, so it is not timed.")

@@ -1,0 +1,52 @@
+"""What the compiler makes of each kernel that an engine launches, for GPUs that need not be here."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CHIPS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and their tensor cores
+MODELS = [
+    f"{shape}:bfloat16:{format}"
+    for shape in ("llama-3.1-8b", "qwen3-8b")
+    for format in ("bfloat16", "int8", "int4")
+]
+KERNELS = {
+    *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
+    *("_propose", "_extend", "_draw", "_walk", "_commit", "_logprobs"),
+}
+
+
+def compiled(cases):
+    pytest.importorskip("triton")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile", *cases]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [k for k in kernels if k["shared"] > k["most_shared"] or k["tensor_memory"] > 512] == []
+    return kernels
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
+    kernels, instructions = compiled(f"{chip}:{model}" for model in MODELS), defaultdict(set)
+    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    for kernel in kernels:
+        instructions[kernel["name"]].add(tuple(kernel["instructions"]))
+        assert kernel["prefetches"] or kernel["name"] not in ("_linear", "_attend_body")
+    # One kind of instruction for all row counts, or a row's sums could differ between them.
+    assert instructions["_linear"] == instructions["_attend_body"] == {(CHIPS[chip],)}
+    assert instructions["_attend_edges"] == {("mma.sync",)}
+
+
+def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
+    cases = ["89:head-256:bfloat16:bfloat16", "89:head-64:float32:float32", "75:head-64:float16:float16"]
+    assert {kernel["case"] for kernel in compiled(cases)} == set(cases)
