@@ -96,4 +96,4 @@ def test_the_test_tells_a_wrong_rule_from_the_right_one(models, expected, monkey
     if wrong:
         monkeypatch.setattr(reference_sampling, "_ratio_test", redraw_from_p)
     engine = Engine(models[0], draft=models[1], device="cpu", backend="reference")
-    assert (p_value(engine, expected, 700, acceptance="rejection", speculate=2) < SIGNIFICANCE) == wrong
+    assert (p_value(engine, expected, 2000, acceptance="rejection", speculate=2) < SIGNIFICANCE) == wrong
