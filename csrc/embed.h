@@ -3,7 +3,7 @@
 
 #include "tile.h"
 
-INLINE float lane_of(Tile tile, int channel) { return tile.half[channel / kLanes][channel % kLanes]; }
+INLINE float lane_of(Tile tile, int channel) { return tile.vector[channel / kLanes][channel % kLanes]; }
 
 template <class Block>
 float decode(const Block& block, int channel, int k) {

@@ -64,45 +64,44 @@ INLINE void multiply(const Block& block, const Input<Block>* x, Tile* sums, int6
 
 template <int Rows>
 INLINE void multiply(const Int8Block& block, const Input<Int8Block>* x, Tile* sums, int64_t ahead) {
-  I32 dots[Rows][2] = {};
+  I32 dots[Rows][kVectors] = {};
   _Pragma("GCC unroll 4") for (int k = 0; k < kBlock / 2; k++) {
     if (k % 2 == 0) prefetch(block.codes[k], ahead);
-    I16 low = from_int8(block.codes[k][0]), high = from_int8(block.codes[k][kLanes]);
+    I16 codes[kVectors];
+    EACH_VECTOR(v) codes[v] = from_int8(block.codes[k][v * kLanes]);
     UNROLL for (int r = 0; r < Rows; r++) {
       I16 pair = (I16)splat(load<int32_t>(x[r].codes + 2 * k));
-      dots[r][0] = add_word_pairs(dots[r][0], low, pair);
-      dots[r][1] = add_word_pairs(dots[r][1], high, pair);
+      EACH_VECTOR(v) dots[r][v] = add_word_pairs(dots[r][v], codes[v], pair);
     }
   }
   prefetch(block.scales, ahead);
   Tile scales = load_tile(block.scales);
-  UNROLL for (int r = 0; r < Rows; r++) UNROLL for (int h = 0; h < 2; h++) sums[r].half[h] =
-      mul_add(to_float(dots[r][h]), scales.half[h] * x[r].scale, sums[r].half[h]);
+  UNROLL for (int r = 0; r < Rows; r++) EACH_VECTOR(v) sums[r].vector[v] =
+      mul_add(to_float(dots[r][v]), scales.vector[v] * x[r].scale, sums[r].vector[v]);
 }
 
 template <int Rows>
 INLINE void multiply(const Int4Block& block, const Input<Int4Block>* x, Tile* sums, int64_t ahead) {
   for (int g = 0; g < kBlock / kGroup; g++) {
     const Int4Block::Group& group = block.groups[g];
-    I16 dots[Rows][2] = {};  // each lane adds 16 products of at most 15 * 127, which fits
+    I16 dots[Rows][kVectors] = {};  // each lane adds 16 products of at most 15 * 127, which fits
     UNROLL for (int k = 0; k < kGroup / 4; k++) {
       if (k % 2 == 0) prefetch(group.codes[k / 2], ahead);
-      U16 low = load<U16>(group.codes[k / 2][0]) >> (k % 2 * 4) & 0x0f0f;
-      U16 high = load<U16>(group.codes[k / 2][kLanes]) >> (k % 2 * 4) & 0x0f0f;
+      U16 codes[kVectors];
+      EACH_VECTOR(v) codes[v] = load<U16>(group.codes[k / 2][v * kLanes]) >> (k % 2 * 4) & 0x0f0f;
       UNROLL for (int r = 0; r < Rows; r++) {
         I16 four = (I16)splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
-        dots[r][0] = add_byte_pairs(dots[r][0], low, four);
-        dots[r][1] = add_byte_pairs(dots[r][1], high, four);
+        EACH_VECTOR(v) dots[r][v] = add_byte_pairs(dots[r][v], codes[v], four);
       }
     }
     prefetch(group.scales, ahead);
     Tile scales = load_tile(group.scales);
-    UNROLL for (int h = 0; h < 2; h++) {
-      F32 zeros = to_float(from_uint8(block.zeros[g] + h * kLanes));
+    EACH_VECTOR(v) {
+      F32 zeros = to_float(from_uint8(block.zeros[g] + v * kLanes));
       UNROLL for (int r = 0; r < Rows; r++) {
-        F32 dot = to_float(add_word_pairs(I32{}, dots[r][h], I16{} + 1));
+        F32 dot = to_float(add_word_pairs(I32{}, dots[r][v], I16{} + 1));
         dot = mul_add(zeros, splat(x[r].sums[g]), dot);
-        sums[r].half[h] = mul_add(dot, scales.half[h] * x[r].scales[g], sums[r].half[h]);
+        sums[r].vector[v] = mul_add(dot, scales.vector[v] * x[r].scales[g], sums[r].vector[v]);
       }
     }
   }
@@ -144,10 +143,10 @@ void linear_with(Pool& pool, const Linear& op) {
                     sums + part * rows);
     }
     for (int64_t r = 0; r < rows; r++)
-      for (int h = 0; h < 2; h++) {
-        F32 y = sums[r].half[h];
-        if (weight.parts == 2) y = y / (1 + exp(-y)) * sums[rows + r].half[h];
-        int64_t channel = tile * kTile + h * kLanes;
+      for (int v = 0; v < kVectors; v++) {
+        F32 y = sums[r].vector[v];
+        if (weight.parts == 2) y = y / (1 + exp(-y)) * sums[rows + r].vector[v];
+        int64_t channel = tile * kTile + v * kLanes;
         store_some(op.out[r] + channel, weight.channels - channel, y);
       }
   });

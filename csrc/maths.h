@@ -2,7 +2,11 @@
 #pragma once
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr I32 kLaneIds = {0, 1, 2, 3, 4, 5, 6, 7};
+
+INLINE I32 lane_ids() {
+  constexpr int32_t ids[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<I32>(ids);
+}
 
 INLINE F32 select(I32 mask, F32 yes, F32 no) { return (F32)((mask & (I32)yes) | (~mask & (I32)no)); }
 
@@ -17,7 +21,10 @@ INLINE F32 max_magnitude(F32 peak, F32 x) {
   return (F32)(bits > (I32)peak ? bits : (I32)peak);
 }
 
-INLINE float sum_lanes(F32 x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
+INLINE float sum_lanes(F32 x) {
+  UNROLL for (int n = kLanes / 2; n > 0; n /= 2) UNROLL for (int i = 0; i < n; i++) x[i] += x[i + n];
+  return x[0];
+}
 
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
@@ -26,7 +33,7 @@ constexpr float kRounder = 0x1.8p23f;
 INLINE F32 nearest(F32 x) { return (x + kRounder) - kRounder; }
 INLINE I32 nearest_int(F32 x) { return (I32)((U32)(x + kRounder) - (U32)splat(kRounder)); }
 
-// Eight floats, of which only the first `left` may exist.
+// A vector of floats, of which only the first `left` may exist.
 INLINE F32 load_some(const float* from, int64_t left, float fill = 0) {
   if (left >= kLanes) return load<F32>(from);
   F32 x = splat(fill);

@@ -12,6 +12,7 @@ namespace {
 
 std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {  // the best first
   std::vector<std::pair<std::string, const Kernels*>> sets;
+  if (avx512_kernels()) sets.emplace_back("avx512", avx512_kernels());
   if (avx2_kernels()) sets.emplace_back("avx2", avx2_kernels());
   sets.emplace_back("portable", portable_kernels());
   return sets;

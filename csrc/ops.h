@@ -202,6 +202,7 @@ struct Kernels {
 };
 
 const Kernels* portable_kernels();
-const Kernels* avx2_kernels();  // null where the processor lacks AVX2, FMA or F16C
+const Kernels* avx2_kernels();  // these are null where the processor lacks the instructions
+const Kernels* avx512_kernels();
 
 }  // namespace specfast

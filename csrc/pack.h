@@ -14,21 +14,20 @@ void encode(const Tile* columns, const float*, Block& block) {
 
 inline void encode(const Tile* columns, const float*, Int8Block& block) {
   Tile scales;
-  for (int h = 0; h < 2; h++) {
+  for (int v = 0; v < kVectors; v++) {
     F32 peak = splat(1e-30f);
-    for (int k = 0; k < kBlock; k++) peak = max_magnitude(peak, columns[k].half[h]);
-    F32 scale = scales.half[h] = brain_ceiling(peak / 127), inverse = 1 / scale;
+    for (int k = 0; k < kBlock; k++) peak = max_magnitude(peak, columns[k].vector[v]);
+    F32 scale = scales.vector[v] = brain_ceiling(peak / 127), inverse = 1 / scale;
     for (int k = 0; k < kBlock; k += 2) {
-      I32 pairs = (nearest_int(columns[k].half[h] * inverse) & 0xff) |
-                  (nearest_int(columns[k + 1].half[h] * inverse) & 0xff) << 8;
-      typedef uint16_t Pairs __attribute__((vector_size(16)));
-      store(block.codes[k / 2][h * kLanes], __builtin_convertvector(pairs, Pairs));
+      I32 pairs = (nearest_int(columns[k].vector[v] * inverse) & 0xff) |
+                  (nearest_int(columns[k + 1].vector[v] * inverse) & 0xff) << 8;
+      store(block.codes[k / 2][v * kLanes], __builtin_convertvector(pairs, Lanes<uint16_t>::Vector));
     }
   }
   store_tile(block.scales, scales);
 }
 
-// An int4 grid for each of eight channels: weight = scale * (code - zero).
+// An int4 grid for each channel of a vector: weight = scale * (code - zero).
 struct Grid {
   F32 scale, zero;
 };
@@ -80,20 +79,20 @@ inline Grid search_grid(const F32* w, const float* importance) {
 inline void encode(const Tile* columns, const float* importance, Int4Block& block) {
   for (int g = 0; g < kBlock / kGroup; g++) {
     Tile scales;
-    for (int h = 0; h < 2; h++) {
+    for (int v = 0; v < kVectors; v++) {
       F32 w[kGroup];
-      for (int k = 0; k < kGroup; k++) w[k] = columns[g * kGroup + k].half[h];
+      for (int k = 0; k < kGroup; k++) w[k] = columns[g * kGroup + k].vector[v];
       Grid grid = search_grid(w, importance + g * kGroup);
       F32 inverse = 1 / grid.scale;
       for (int k = 0; k < kGroup; k += 8) {
         U32 bytes = {};
         for (int i = 0; i < 8; i++)
           bytes |= ((U32)nearest_int(code_on(grid, inverse, w[k + i])) & 15) << (i % 4 * 8 + i / 4 * 4);
-        store(block.groups[g].codes[k / 8][h * kLanes], bytes);
+        store(block.groups[g].codes[k / 8][v * kLanes], bytes);
       }
-      scales.half[h] = grid.scale;
+      scales.vector[v] = grid.scale;
       I32 zeros = nearest_int(grid.zero * 16);
-      for (int i = 0; i < kLanes; i++) block.zeros[g][h * kLanes + i] = uint8_t(zeros[i]);
+      for (int i = 0; i < kLanes; i++) block.zeros[g][v * kLanes + i] = uint8_t(zeros[i]);
     }
     store_tile(block.groups[g].scales, scales);
   }
@@ -132,9 +131,10 @@ inline void pack(Pool& pool, const Pack& op) {
           read_source(op, channel * weight.columns + b * kBlock, channel < op.channels ? count : 0, rows[c]);
         Tile columns[kBlock];
         for (int k = 0; k < kBlock; k++)
-          for (int h = 0; h < 2; h++) {
-            const auto* r = rows + h * kLanes;
-            columns[k].half[h] = F32{r[0][k], r[1][k], r[2][k], r[3][k], r[4][k], r[5][k], r[6][k], r[7][k]};
+          for (int v = 0; v < kVectors; v++) {
+            F32 column;
+            UNROLL for (int i = 0; i < kLanes; i++) column[i] = rows[v * kLanes + i][k];
+            columns[k].vector[v] = column;
           }
         float importance[kBlock];
         for (int k = 0; k < kBlock; k += kLanes)

@@ -12,7 +12,7 @@ inline uint32_t read(Pool& pool, const void* data, int64_t bytes, int64_t ahead)
     U32 words = {};
     for (int64_t i = 0; i < kStretch; i += 64) {
       prefetch(from + i, ahead);
-      words ^= load<U32>(from + i) ^ load<U32>(from + i + 32);
+      for (size_t j = 0; j < 64; j += sizeof words) words ^= load<U32>(from + i + j);
     }
     uint32_t word = 0;
     for (int i = 0; i < kLanes; i++) word ^= words[i];

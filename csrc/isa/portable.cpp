@@ -3,6 +3,7 @@
 #include "../ops.h"
 
 namespace specfast::portable {
+constexpr int kLanes = 8, kTileRows = 6;
 #include "vectors.h"
 
 // a * b + c; an instruction set may round once or twice.
@@ -15,8 +16,7 @@ INLINE bool any(I32 mask) {
 }
 
 INLINE F32 from_half(const Half* from) {
-  typedef uint16_t Halves __attribute__((vector_size(16)));
-  U32 half = __builtin_convertvector(load<Halves>(from), U32);
+  U32 half = __builtin_convertvector(load<Lanes<uint16_t>::Vector>(from), U32);
   U32 magnitude = (half & 0x7fff) << 13;
   U32 not_finite = (U32)((I32)(0x0f7fffff - magnitude) >> 31) & 0x7f800000;
   return (F32)((U32)((F32)magnitude * 0x1p112f) | not_finite | (half & 0x8000) << 16);
@@ -37,14 +37,17 @@ INLINE void to_half(Half* to, F32 x) {
   }
 }
 
+// Vector v of a tile in bfloat16.
+INLINE F32 from_brain(const BrainPair* from, int v) {
+  return (F32)(v ? load<U32>(from) & 0xffff0000 : load<U32>(from) << 16);
+}
+
 INLINE I16 from_int8(const int8_t* from) {
-  typedef int8_t Bytes __attribute__((vector_size(16)));
-  return __builtin_convertvector(load<Bytes>(from), I16);
+  return __builtin_convertvector(load<Lanes<int8_t, 2 * kLanes>::Vector>(from), I16);
 }
 
 INLINE I32 from_uint8(const uint8_t* from) {
-  typedef uint8_t Bytes __attribute__((vector_size(8)));
-  return __builtin_convertvector(load<Bytes>(from), I32);
+  return __builtin_convertvector(load<Lanes<uint8_t>::Vector>(from), I32);
 }
 
 // Adds to each lane the two products of its signed 16-bit halves.

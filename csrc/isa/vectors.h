@@ -1,12 +1,16 @@
-// Eight-lane vectors in the compiler's own notation, on which each instruction set builds.
+// Vectors in the compiler's own notation, on which each instruction set builds.
+// The set first defines kLanes, 8 or 16, and kTileRows, the rows of sums that its registers hold.
 #pragma once
 
-constexpr int kLanes = 8;
-typedef float F32 __attribute__((vector_size(32)));
-typedef int32_t I32 __attribute__((vector_size(32)));
-typedef uint32_t U32 __attribute__((vector_size(32)));
-typedef int16_t I16 __attribute__((vector_size(32)));
-typedef uint16_t U16 __attribute__((vector_size(32)));
+template <class T, int n = kLanes>
+struct Lanes {
+  typedef T Vector __attribute__((vector_size(n * sizeof(T))));
+};
+using F32 = Lanes<float>::Vector;
+using I32 = Lanes<int32_t>::Vector;
+using U32 = Lanes<uint32_t>::Vector;
+using I16 = Lanes<int16_t, 2 * kLanes>::Vector;
+using U16 = Lanes<uint16_t, 2 * kLanes>::Vector;
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -23,5 +27,5 @@ INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-INLINE F32 splat(float x) { return F32{x, x, x, x, x, x, x, x}; }
-INLINE I32 splat(int32_t x) { return I32{x, x, x, x, x, x, x, x}; }
+INLINE F32 splat(float x) { return x - F32{}; }  // adding would turn -0 into 0, and cost an instruction
+INLINE I32 splat(int32_t x) { return x - I32{}; }
