@@ -1,8 +1,10 @@
 # Each target first sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# A process for each core, so one PyTorch thread in each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install test test-slow lint clean
+.PHONY: install test test-slow test-old-triton lint clean
 
 install: .venv/installed
 
@@ -12,10 +14,17 @@ install: .venv/installed
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 test-slow: install
-	$(BIN)/python -m pytest -q -m slow
+	$(PYTEST) -m slow
+
+# The oldest Triton that we support, and a NumPy that its interpreter works with.
+.venv/old-triton: | install
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0 'numpy<2.4'
+
+test-old-triton: .venv/old-triton
+	PYTHONPATH=$< $(PYTEST) -m oldest
 
 lint: install
 	$(BIN)/ruff check

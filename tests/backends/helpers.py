@@ -9,12 +9,10 @@ from tests.tiny import INSTRUCTION_SETS
 
 CPU = torch.device("cpu")
 GPU = pytest.param("gpu-bfloat16", marks=pytest.mark.gpu)
-TUNED = [
-    *INSTRUCTION_SETS,
-    "interpreter-float32",
-    pytest.param("interpreter-bfloat16", marks=pytest.mark.slow),
-    GPU,
+INTERPRETED = [
+    pytest.param(f"interpreter-{name}", marks=pytest.mark.slow) for name in ("float32", "bfloat16")
 ]
+TUNED = [*INSTRUCTION_SETS, *INTERPRETED, GPU]
 
 
 def rounded(backend, x):

@@ -11,17 +11,18 @@ from specfast.backends.state import OFF_PATH, Row
 from tests.backends.helpers import activations, make_step, poisoned, random_parents, rounded, tree_rows
 
 SHAPES = [(1, 1, 2), (6, 2, 20), (4, 4, 64), (9, 3, 64), (29, 1, 8), (4, 2, 136)]  # heads, KV heads, size
-LONG = [(8, 2, 128), (2, 1, 256), (32, 32, 4)]  # the last has few splits, so each gets several tiles
+LONG = [(8, 2, 128), (2, 1, 256), (3, 3, 4)]
 LAYER = 1
 
 
 class Rig:
     """Two sequences on shuffled pages that start out full of NaN."""
 
-    def __init__(self, backend, heads, kv_heads, size, window=None, cache_dtype=None):
+    def __init__(self, backend, heads, kv_heads, size, window=None, cache_dtype=None, pages=5):
         self.backend, self.split, self.size = backend, [heads, kv_heads, kv_heads], size
         self.window, self.dtype = window, cache_dtype or backend.dtype
-        self.cache = backend.new_cache(2, kv_heads, size, 71, torch.randperm(71)[:64].view(2, 32).int())
+        table = torch.randperm(71)[: 2 * pages].view(2, pages).int()
+        self.cache = backend.new_cache(2, kv_heads, size, 71, table)
         self.cache.keys.fill_(math.nan)
         self.cache.values.fill_(math.nan)
         self.angles = torch.rand(512, size // 2) * 7
@@ -93,8 +94,10 @@ def test_a_node_sees_the_prefix_and_its_ancestors(backend, shape, base, nodes):
 @pytest.mark.parametrize(
     ("shape", "window"), [*((shape, None) for shape in LONG), *(((6, 2, 20), w) for w in (1, 3, 70, 200))]
 )
-def test_long_sequences_side_by_side(backend, shape, window):
-    rig = Rig(backend, *shape, window)
+def test_long_sequences_side_by_side(backend, shape, window, monkeypatch):
+    if backend.name == "triton":
+        monkeypatch.setattr("specfast.kernels.attend._PROGRAMS", 10)  # so that a split gets several tiles
+    rig = Rig(backend, *shape, window, pages=32)
     a, b, tree, rows = rig.random(447), rig.random(193), rig.random(4), tree_rows([0, 0, 2], 447)
     rig.store(torch.cat([a, b[:190]]), others=prompt(0, 447) + prompt(0, 190, lane=1))
     out = rig.run(torch.cat([tree, b[190:]]), rows, prompt(190, 193, lane=1))
@@ -104,7 +107,7 @@ def test_long_sequences_side_by_side(backend, shape, window):
 
 @pytest.mark.parametrize(("base", "nodes", "window"), [(0, 16, None), (126, 64, None), (250, 9, 140)])
 def test_a_block_sees_all_of_itself(backend, base, nodes, window):
-    rig = Rig(backend, 6, 2, 20, window)
+    rig = Rig(backend, 6, 2, 20, window, pages=17)
     qkv, block = rig.random(base + nodes), tree_rows(range(nodes - 1), base)
     rig.store(qkv[:base], others=prompt(0, base))
     out = rig.run(qkv[base:], [row._replace(ancestors=2**nodes - 1) for row in block])
@@ -113,7 +116,7 @@ def test_a_block_sees_all_of_itself(backend, base, nodes, window):
 
 @pytest.mark.parametrize("window", [None, 150])
 def test_a_row_gets_the_same_bits_alone_in_a_prompt_and_in_a_tree(tuned, window):
-    rig = Rig(tuned, 4, 1, 64, window)
+    rig = Rig(tuned, 4, 1, 64, window, pages=23)
     qkv, other = rig.random(330), rig.random(200)
     rig.store(torch.cat([qkv[:280], other]), others=prompt(0, 280) + prompt(0, 200, lane=1))
     whole = rig.run(qkv[280:], others=prompt(280, 330))
@@ -127,7 +130,7 @@ def test_a_row_gets_the_same_bits_alone_in_a_prompt_and_in_a_tree(tuned, window)
 
 
 def test_nan_behind_the_window_or_in_another_sequence_stays_there(backend):
-    rig = Rig(backend, 2, 1, 20, window=200)
+    rig = Rig(backend, 2, 1, 20, window=200, pages=19)
     clean, spoilt = rig.random(300), rig.random(300) * math.nan
     expected, clean[:100] = rig.dense(clean)[-1], math.nan
     rig.store(torch.cat([clean, spoilt]), others=prompt(0, 300) + prompt(0, 300, lane=1))

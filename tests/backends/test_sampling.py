@@ -10,11 +10,19 @@ from transformers import generation
 
 from specfast.backends.noise import Stream, uniform
 from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler
-from tests.backends.helpers import CPU, GPU, INSTRUCTION_SETS, make_step, poisoned, random_parents, tree_rows
+from tests.backends.helpers import (
+    CPU,
+    GPU,
+    INSTRUCTION_SETS,
+    INTERPRETED,
+    make_step,
+    poisoned,
+    random_parents,
+    tree_rows,
+)
 
 # Logits are float32 whatever the activations are, so one dtype is enough.
-TUNED = [*INSTRUCTION_SETS, "interpreter-float32", GPU]
-SWEPT = [*INSTRUCTION_SETS, pytest.param("interpreter-float32", marks=pytest.mark.slow), GPU]
+TUNED = [*INSTRUCTION_SETS, INTERPRETED[0], GPU]
 
 
 @pytest.fixture(params=[*TUNED, "reference"])
@@ -133,7 +141,7 @@ def random_case(seed):
     return logits, step, sampler
 
 
-@pytest.mark.parametrize("tuned", SWEPT, indirect=True)
+@pytest.mark.parametrize("tuned", TUNED, indirect=True)
 @pytest.mark.parametrize("seed", range(25))
 def test_propose_equals_the_reference(tuned, reference, seed):
     results = []
@@ -144,7 +152,7 @@ def test_propose_equals_the_reference(tuned, reference, seed):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("tuned", SWEPT, indirect=True)
+@pytest.mark.parametrize("tuned", TUNED, indirect=True)
 def test_accept_equals_the_reference(tuned, reference):
     accepted = 0
     for seed in range(80):

@@ -5,11 +5,14 @@ import pytest
 from specfast import Engine
 from specfast.backends import select
 from specfast.backends.graphs import Graphs
+from tests import tiny
 from tests.kernels.capture import strict_graphs
 from tests.kernels.interpreter import interpreting
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def device(request):
     """On the CPU the kernels are interpreted, and graphs are the stand-in's."""
     with ExitStack() as stack:
@@ -17,6 +20,18 @@ def device(request):
             stack.enter_context(interpreting())
             stack.enter_context(strict_graphs())
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """Smaller than the other tests', since the interpreter's time goes by the number of programs."""
+    shape = {"hidden_size": 46, "intermediate_size": 59, "num_attention_heads": 3, "num_key_value_heads": 1}
+    return tiny.save_model(tmp_path_factory.mktemp("target"), **shape, max_position_embeddings=140)
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory, target):
+    return tiny.variant(target, tmp_path_factory.mktemp("draft") / "model", tiny.blur)
 
 
 @pytest.fixture

@@ -18,13 +18,24 @@ def _dot_in_order(a, b, total, *_):
     return type(total)(sums, total.dtype.scalar)
 
 
+def _remembering(owner, name):
+    """For a pure function of Triton's types, which the interpreter would build anew for each op."""
+    function, results = getattr(owner, name), {}
+
+    def remembered(*types):
+        key = tuple(map(str, types))
+        return results[key] if key in results else results.setdefault(key, function(*types))
+
+    return patch.object(owner, name, remembered)
+
+
 @contextmanager
 def interpreting():
-    """Gives `tl.dot` a fixed order, and drops two slow steps that change no result."""
+    """Gives `tl.dot` a fixed order, and drops slow steps that change no result."""
     if torch.cuda.is_available():
         pytest.skip("with a GPU the kernels are compiled; `pytest -m gpu` tests them")
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    builder = interpreter.interpreter_builder
+    builder, tl = interpreter.interpreter_builder, interpreter.tl
 
     def call(function, *arguments, **more):  # the launch has already set the language up
         return function.rewrite()(*arguments, **more)
@@ -33,9 +44,10 @@ def interpreting():
         patch.object(builder, "create_dot", _dot_in_order),
         patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         patch.object(interpreter.InterpretedFunction, "__call__", call),
+        _remembering(interpreter, "_get_np_dtype"),
+        _remembering(tl.block_type, "with_element_ty"),
+        _remembering(tl.block_type, "to_ir"),
     ):
-        import triton.language as tl
-
         scope = interpreter._patch_lang(tl.sum.fn)  # what Triton's own functions need, once for all
         try:
             yield

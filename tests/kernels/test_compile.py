@@ -47,6 +47,11 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
     assert instructions["_attend_edges"] == {("mma.sync",)}
 
 
+@pytest.mark.oldest
+def test_quantised_weights_compile_for_hopper():
+    assert {kernel["name"] for kernel in compiled(["90:llama-3.1-8b:bfloat16:int4"])} == KERNELS
+
+
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
     cases = ["89:head-256:bfloat16:bfloat16", "89:head-64:float32:float32", "75:head-64:float16:float16"]
     assert {kernel["case"] for kernel in compiled(cases)} == set(cases)

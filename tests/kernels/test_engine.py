@@ -22,7 +22,9 @@ def graphs_of(engine):
     return engine._scheduler.models[0].decoder.backend.graphs._graphs
 
 
-@pytest.mark.parametrize("settings", [{}, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param(SAMPLED, marks=pytest.mark.oldest)], ids=["greedy", "sampled"]
+)
 def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
     reference = Engine(target, draft=draft, dtype="float32", device="cpu", backend="reference")
     engine = open_engine(target, draft=draft, dtype="float32", cuda_graphs=False)
@@ -54,14 +56,10 @@ def test_scores_stay_close_to_the_references(open_engine, tmp_path, options, err
     assert (torch.tensor(found) - torch.tensor(exact)).abs().mean() < error
 
 
-@pytest.mark.parametrize(
-    "quantize", [None, *(pytest.param(q, marks=pytest.mark.slow) for q in ("int8", "int4"))]
-)
-def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft, quantize):
+def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft):
     """The same graphs serve requests of other lengths, pages, trees and settings, bit for bit."""
-    options = {"dtype": "bfloat16", "quantize": quantize}
-    plain = open_engine(target, draft=None, cuda_graphs=False, **options)
-    engine, accepted = open_engine(target, draft=draft, **options), 0
+    plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16")
+    engine, accepted = open_engine(target, draft=draft, dtype="bfloat16"), 0
     for pool in tiny.pools(engine):
         pool.cache.keys.fill_(math.nan)
         pool.cache.values.fill_(math.nan)
@@ -78,6 +76,14 @@ def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, targ
         accepted += result.stats.accepted
         holder.close()
     assert accepted > 10 and graphs_of(engine) and tiny.pages_in_use(engine) == 0
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, target, quantize):
+    engine = open_engine(target, draft=target, dtype="bfloat16", quantize=quantize, max_context=32)
+    plain, fast = (engine.generate(IDS[:17], speculate=k, logprobs=2, **COMMON) for k in (0, 3))
+    assert outcome(fast) == outcome(plain) and fast.stats.accepted
 
 
 def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, target, draft, monkeypatch):
