@@ -49,7 +49,7 @@ def our_ops(target: Target, count: int) -> dict[str, Work]:
     x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [config.intermediate] * 2)
     qkv = noise((config.heads + 2 * config.kv_heads) * config.head_dim)
     attended, logits = noise(config.heads * config.head_dim), decoder.logits[:bucket]
-    rope, layer, rows = decoder._rope, weights.layers, step.count
+    rope, layer, rows = decoder.rope, weights.layers, step.count
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
     scores, values = (torch.zeros(len(logits), MAX_LOGPROBS + n, device=ops.device) for n in (0, 1))
     work: dict[str, Callable[[], None]] = {

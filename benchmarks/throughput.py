@@ -1,112 +1,69 @@
 """Times plain against speculative decoding, prompt by prompt, and checks that their tokens are equal."""
 
-import json
-import random
-from collections import Counter
-from dataclasses import dataclass
+import platform
+import warnings
+from contextlib import nullcontext
+from importlib import metadata
 from pathlib import Path
-from statistics import median
 from typing import Annotated, Any
 
 import measure
+import named_sets
 import random_model
 import random_report
+import report
 import typer
 from measure import DEFAULT_MODEL, Bandwidth, bytes_per_pass, describe, target_of
-from rich import box
+from results import PLAIN, Results, Turn
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
-from specfast import Engine, Result, SpecfastError, flags
+from specfast import Engine, PromptError, SettingError, SpecfastError, flags
+from specfast.prompt_files import Conversation
+from specfast.saving import staged
 from specfast.settings import Settings, integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-@dataclass(frozen=True)
-class Pair:
-    category: str
-    plain: Result
-    speculative: Result
-    bandwidth: float  # bytes per second, measured between the two runs
-
-
-def read_prompts() -> list[dict[str, str]]:
-    lines = Path(__file__).with_name("prompts.jsonl").read_text(encoding="utf-8").splitlines()
-    return [json.loads(line) for line in lines]
-
-
-def run_pairs(engine: Engine, prompts: list[dict[str, str]], settings: dict[str, Any]) -> list[Pair]:
-    """The two take turns at going first. The engine computes every prompt afresh."""
-    bandwidth = Bandwidth(target_of(engine).decoder.backend)
-    modes = [{**settings, "speculate": 0}, settings]
-    for mode in modes:
+def run_turns(
+    engine: Engine, conversations: list[Conversation], modes: dict[str, dict[str, Any]]
+) -> list[Turn]:
+    """The settings take turns at going first. Each computes the prompt afresh, and gets plain
+    decoding's answers as its earlier ones."""
+    target, names = target_of(engine), list(modes)
+    bandwidth = Bandwidth(target.decoder.backend)
+    for mode in modes.values():
         engine.warmup(**mode)
-    pairs = []
-    progress = track(prompts, "generating", console=Console(stderr=True), transient=True, auto_refresh=False)
-    for index, entry in enumerate(progress):
-        chat = engine.tokenizer is not None and engine.tokenizer.chat_template
-        prompt: Any = [{"role": "user", "content": entry["prompt"]}] if chat else entry["prompt"]
-        order = -1 if index % 2 else 1
-        first = engine.generate(prompt, **modes[::order][0])
-        rate = bandwidth.measure()
-        plain, speculative = [first, engine.generate(prompt, **modes[::order][1])][::order]
-        pairs.append(Pair(entry["category"], plain, speculative, rate))
-    return pairs
-
-
-def speed(results: list[Result]) -> float:
-    """All tokens after the first ones, over all the time that they took."""
-    stats = [result.stats for result in results]
-    time = sum(sum(each.round_lengths) / each.tokens_per_second for each in stats)
-    return sum(sum(each.round_lengths) for each in stats) / time
-
-
-def rounds_of(pairs: list[Pair]) -> list[int]:
-    return [length for pair in pairs for length in pair.speculative.stats.round_lengths]
-
-
-def print_speeds(pairs: list[Pair]) -> None:
-    table = Table("", "plain tokens/s", "speculative", "speed-up", "tokens/round", box=box.SIMPLE)
-    for name in (*sorted({pair.category for pair in pairs}), "all"):
-        group = [pair for pair in pairs if name in (pair.category, "all")]
-        plain, fast = speed([pair.plain for pair in group]), speed([pair.speculative for pair in group])
-        rounds = rounds_of(group)
-        table.add_row(
-            name, f"{plain:.1f}", f"{fast:.1f}", f"{fast / plain:.2f}x", f"{sum(rounds) / len(rounds):.2f}"
-        )
-    console.print(table)
-    medians = []
-    for name, results in (
-        ("plain", [p.plain for p in pairs]),
-        ("speculative", [p.speculative for p in pairs]),
+    turns: list[Turn] = []
+    for each in track(
+        conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
     ):
-        first = median(result.stats.time_to_first_token for result in results)
-        medians.append(median(result.stats.tokens_per_second for result in results))
-        console.print(
-            f"{name}: median time to first token {first * 1e3:.0f} ms, per token {1e3 / medians[-1]:.1f} ms"
-        )
-    console.print(f"speed-up as a ratio of medians: {medians[1] / medians[0]:.2f}x")
+        answers: list[str] = []
+        while len(answers) < len(each.turns):
+            prompt, shift = each.prompt(answers, engine.tokenizer), len(turns) % len(names)
+            first, *others = names[shift:] + names[:shift]
+            try:
+                found = {first: engine.generate(prompt, **modes[first])}
+            except PromptError as error:
+                warnings.warn(f"skipping {each.place} from turn {len(answers) + 1} on: {error}", stacklevel=1)
+                break
+            rate = bandwidth.measure()
+            found |= {name: engine.generate(prompt, **modes[name]) for name in others}
+            plain = found[PLAIN]
+            answers.append(plain.text)
+            stats = {name: found[name].stats for name in names}
+            changed = [name for name in names if found[name].token_ids != plain.token_ids]
+            read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
+            turns.append(Turn(each.category, each.place, len(answers), stats, changed, read, rate))
+    return turns
 
 
-def print_bandwidth(engine: Engine, pairs: list[Pair]) -> None:
-    def read_rate(result: Result) -> float:
-        context = result.stats.prompt_tokens + len(result.token_ids) / 2
-        return bytes_per_pass(target_of(engine), context) * result.stats.tokens_per_second
-
-    used, ceiling = median(read_rate(pair.plain) for pair in pairs), median(pair.bandwidth for pair in pairs)
-    console.print(
-        f"plain decoding reads at {used / ceiling:.0%} of the measured bandwidth, {ceiling / 1e9:.1f} GB/s"
-    )
-
-
-def print_histogram(pairs: list[Pair]) -> None:
-    rounds = rounds_of(pairs)
-    console.print("\ntokens gained per round")
-    for length, count in sorted(Counter(rounds).items()):
-        console.print(f"{length:3} {count / len(rounds):4.0%} {'#' * round(60 * count / len(rounds))}")
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    for name in ("specfast", "torch", "triton", "transformers"):
+        found[name] = next((each.version for each in metadata.distributions(name=name)), "not installed")
+    return found
 
 
 @app.command(help=__doc__)
@@ -114,12 +71,24 @@ def main(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
     random_weights: random_model.Shape = None,
+    dataset: Annotated[
+        str | None, typer.Option(help=f"A file of prompts, or one of {', '.join(named_sets.SETS)}.")
+    ] = None,
+    thinking: Annotated[bool, typer.Option(help="For a chat template that has such a switch.")] = False,
+    as_json: Annotated[
+        Path | None, typer.Option("--json", help="Save the results, for report.py.", dir_okay=False)
+    ] = None,
+    plot: report.Plot = None,
     max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,
     seed: Annotated[int, typer.Option(help="For the order of the prompts, and for sampling.")] = 0,
     max_new_tokens: flags.MaxNewTokens = 64,
     temperature: flags.Temperature = 0.0,
     draft: flags.Draft = "auto",
-    speculate: flags.Speculation = "auto",
+    speculate: Annotated[
+        list[str] | None, flags.option("Speculation", flags.SPECULATE + " Can be repeated.")
+    ] = None,
+    stop_threshold: flags.StopThreshold = None,
+    bound: flags.Bound = None,
     acceptance: flags.Acceptance = "match",
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = "auto",
@@ -131,37 +100,36 @@ def main(
     threads: flags.Threads = None,
     revision: flags.Revision = None,
 ) -> None:
-    settings = {
-        name: context.params[name] for name in ("seed", "max_new_tokens", "temperature", "acceptance")
-    }
-    settings["speculate"] = flags.parse_speculate(speculate)
-    Settings.of(settings)
+    common = {name: context.params[name] for name in ("seed", "max_new_tokens", "temperature", "acceptance")}
+    common["chat_template_kwargs"] = {"enable_thinking": thinking}
+    names = list(dict.fromkeys([PLAIN, *(speculate or ["auto"])]))
+    rules = flags.parse_speculate(names, context.params)
+    modes = {name: {**common, "speculate": rule} for name, rule in zip(names, rules, strict=True)}
+    for mode in modes.values():
+        Settings.of(mode)
     samples = integer("--max-samples", max_samples, 1)
     if random_weights:
+        if dataset or as_json or plot:
+            raise SettingError("--random-weights does not go with --dataset, --json or --plot")
         with random_model.open_engine(context.params) as engine:
-            return random_report.report(engine, context.params, min(samples, 7), console)
+            return random_report.report(engine, context.params, min(samples, 7), report.console)
 
-    prompts = read_prompts()
-    random.Random(seed).shuffle(prompts)
-    prompts = prompts[:samples]
+    conversations = named_sets.pick(dataset, samples, seed)
+    with report.plotter(plot) as draw:
+        with (
+            staged(as_json) if as_json else nullcontext() as staging,
+            flags.open_engine(context.params) as engine,
+        ):
+            turns = run_turns(engine, conversations, modes)
+            options = {**context.params, "drafter": engine._drafter_name}
+            results = Results(options, describe(target_of(engine).decoder.backend), versions(), turns)
+            if staging:
+                results.save(staging)
+        report.show(results)
+        draw(results)
 
-    with flags.open_engine(context.params) as engine:
-        pairs = run_pairs(engine, prompts, settings)
-        timed = [
-            pair for pair in pairs if pair.plain.stats.round_lengths and pair.speculative.stats.round_lengths
-        ]
-        if not timed:
-            raise SpecfastError("no answer had a second token, so there is nothing to time")
-        console.print(f"{model}, {quantize or 'as stored'}, speculate {speculate}, temperature {temperature}")
-        console.print(describe(target_of(engine).decoder.backend))
-        print_speeds(timed)
-        print_bandwidth(engine, timed)
-        print_histogram(timed)
-
-    equal = sum(pair.plain.token_ids == pair.speculative.token_ids for pair in pairs)
-    console.print(f"\nthe same tokens as plain decoding on {equal} of {len(pairs)} prompts")
     promised = engine.backend_name != "reference" and (acceptance == "match" or temperature == 0)
-    if promised and equal < len(pairs):
+    if promised and any(turn.changed for turn in turns):
         raise SpecfastError("speculation changed the output, which is a bug in specfast")
 
 

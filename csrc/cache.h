@@ -1,7 +1,7 @@
 // The ops that write the KV cache: rope_store adds a step's rows, and commit keeps the accepted ones.
 #pragma once
 
-#include "maths.h"
+#include "norm.h"
 
 INLINE void narrow(float* to, F32 x) { store(to, x); }
 INLINE void narrow(Half* to, F32 x) { to_half(to, clamp(x, -65504.f, 65504.f)); }
@@ -35,9 +35,11 @@ void rope_store_as(Pool& pool, const RopeStore& op) {
     for (int64_t r = 0; r < rows; r++) {
       const Row& row = op.step.rows[r];
       float *key = op.qkv[r] + (query_heads + head) * d, *value = key + cache.heads * d;
-      for (int64_t g = 0; g < group; g++)
-        rotate(op.qkv[r] + (head * group + g) * d, op.rope[row.position], d);
-      rotate(key, op.rope[row.position], d);
+      for (int64_t g = 0; g <= group; g++) {  // the key last
+        float* x = g < group ? op.qkv[r] + (head * group + g) * d : key;
+        if (op.gains) normalize(x, op.gains + (g == group) * d, op.eps, x, d);
+        rotate(x, op.rope[row.position], d);
+      }
       int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.lane, index);
       write_entry(static_cast<T*>(cache.keys) + page + index % kPage, kPage, key, d);
       write_entry(static_cast<T*>(cache.values) + page + index % kPage * cache.width, 1, value, d);

@@ -139,19 +139,24 @@ Op linear(Object x, Object weight, Object out, Object count) {
           }};
 }
 
-// The width of the queries within a row of qkv.
+// The width of the queries within a row of qkv. It is 0 if they are left out, which no tensor's is.
 int64_t query_width(int64_t qkv_width, const Cache& cache, int64_t layer) {
   int64_t keys = cache.heads * cache.head_dim;
   require(layer >= 0 && layer < cache.layers, "the cache lacks that layer");
-  require(qkv_width % keys == 0 && qkv_width >= 3 * keys, "qkv does not fit the cache's heads");
+  require(qkv_width % keys == 0 && qkv_width >= 2 * keys, "qkv does not fit the cache's heads");
   return qkv_width - 2 * keys;
 }
 
-Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step) {
+Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step, Object gains, float eps) {
   Arguments in;
   Step s = in.step(step);
   Cache c = in.cache(cache);
-  RopeStore op = {in.matrix<float>(qkv, s.max_rows), in.matrix<const float>(rope, -1, c.head_dim), c, layer,
+  RopeStore op = {in.matrix<float>(qkv, s.max_rows),
+                  in.matrix<const float>(rope, -1, c.head_dim),
+                  gains.is_none() ? nullptr : in.matrix<const float>(gains, 2, c.head_dim).data,
+                  eps,
+                  c,
+                  layer,
                   s};
   query_width(op.qkv.cols, c, layer);
   return {in, [op](const Kernels& kernels, Pool& pool) {

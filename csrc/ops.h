@@ -151,6 +151,8 @@ struct Linear {
 struct RopeStore {
   Matrix<float> qkv;
   Matrix<const float> rope;
+  const float* gains;  // [2][head_dim] for the queries and the keys, or null
+  float eps;
   Cache cache;
   int64_t layer;
   Step step;

@@ -1,4 +1,4 @@
-"""Rotates a step's queries and keys, and puts its keys and values in the cache.
+"""Norms and rotates a step's queries and keys, and puts its keys and values in the cache.
 
 A head's part of the cache is [slots, head_dim], and a page is PAGE neighbouring slots.
 """
@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends import state
+from specfast.backends.base import HeadNorm
 from specfast.kernels.common import BASE, FIELDS, LANE, NODE, POSITION, launch, narrow, slots_of
 
 _HEADS = 16  # of a program, whether queries, keys or values
@@ -17,6 +18,8 @@ _HEADS = 16  # of a program, whether queries, keys or values
 def _rope_store(
     qkv: tl.tensor,  # [rows, QUERIES + 2 KV_HEADS, SIZE]
     rope: tl.tensor,  # [positions, SIZE]
+    gains: tl.tensor,  # [2, SIZE], or None
+    eps: tl.tensor,
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
     values: tl.tensor,
     table: tl.tensor,  # [lanes, pages]
@@ -37,13 +40,20 @@ def _rope_store(
         dims = tl.arange(0, SPAN)[None, :]
         inside = (head < QUERIES + 2 * KV_HEADS) & (dims < HALF)
         source = qkv + (tl.program_id(0) * (QUERIES + 2 * KV_HEADS) + head) * SIZE + dims
-        a = tl.load(source, inside)
-        b = tl.load(source + HALF, inside)
+        a = tl.load(source, inside, other=0)
+        b = tl.load(source + HALF, inside, other=0)
+        wide_a = a.to(tl.float32)
+        wide_b = b.to(tl.float32)
+        if gains is not None:
+            scale = tl.rsqrt(tl.sum(wide_a * wide_a + wide_b * wide_b, 1) / SIZE + eps)[:, None]
+            gain = gains + tl.where(head < QUERIES, 0, SIZE) + dims
+            wide_a = wide_a * scale * tl.load(gain, inside)
+            wide_b = wide_b * scale * tl.load(gain + HALF, inside)
         angles = rope + tl.load(row + POSITION) * SIZE + dims
         cos = tl.load(angles, dims < HALF)
         sin = tl.load(angles + HALF, dims < HALF)
-        turned_a = narrow(a.to(tl.float32) * cos - b.to(tl.float32) * sin, a.dtype)
-        turned_b = narrow(b.to(tl.float32) * cos + a.to(tl.float32) * sin, a.dtype)
+        turned_a = narrow(wide_a * cos - wide_b * sin, a.dtype)
+        turned_b = narrow(wide_b * cos + wide_a * sin, a.dtype)
         tl.debug_barrier()
 
         slot = slots_of(table + tl.load(row + LANE) * pages, tl.load(row + BASE) + tl.load(row + NODE), True)
@@ -59,12 +69,25 @@ def _rope_store(
         tl.store(values + entry + HALF, b, is_value)
 
 
-def rope_store(qkv: Tensor, rope: Tensor, cache: state.Cache, layer: int, step: state.Step) -> None:
+def rope_store(
+    qkv: Tensor, rope: Tensor, cache: state.Cache, layer: int, step: state.Step, norm: HeadNorm | None = None
+) -> None:
+    gains, eps = norm or (None, 0.0)
     heads, (_, kv_heads, pages, _) = qkv.shape[1] // cache.head_dim, cache.keys.shape
     launch(
         _rope_store,
         (len(qkv), triton.cdiv(heads, _HEADS)),
-        *(qkv, rope, cache.keys[layer], cache.values[layer], cache.table, step.count, step.rows),
+        *(
+            qkv,
+            rope,
+            gains,
+            float(eps),
+            cache.keys[layer],
+            cache.values[layer],
+            cache.table,
+            step.count,
+            step.rows,
+        ),
         *(pages * state.PAGE, cache.table.shape[1]),
         QUERIES=heads - 2 * kv_heads,
         KV_HEADS=kv_heads,

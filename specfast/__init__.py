@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from specfast.errors import CapacityError, ModelError, PromptError, SettingError, SpecfastError
 from specfast.results import Chunk, Logprob, Result, Stats
-from specfast.settings import Tree
+from specfast.settings import AcceptanceHead, Tree
 
 if TYPE_CHECKING:
     from specfast.engine import Engine
@@ -23,6 +23,7 @@ else:
 
 
 __all__ = [
+    "AcceptanceHead",
     "CapacityError",
     "Chunk",
     "Engine",

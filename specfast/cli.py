@@ -1,10 +1,10 @@
 """The `specfast` command. Nothing here imports PyTorch before the arguments have been checked."""
 
-import codecs
 import dataclasses
 import io
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +12,10 @@ import typer
 from specfast import flags
 from specfast.errors import PromptError, SettingError
 from specfast.flags import option
+from specfast.prompt_files import decode, read_conversations
 from specfast.results import Result
-from specfast.settings import Settings
+from specfast.saving import staged
+from specfast.settings import Settings, integer
 from specfast.terminal import Printer
 
 app = typer.Typer(
@@ -71,7 +73,9 @@ def generate(
     ] = 0.0,
     logit_bias: Annotated[list[str] | None, option("Sampling", "Can be repeated.", metavar="ID=BIAS")] = None,
     draft: flags.Draft = "auto",
-    speculate: flags.Speculation = "auto",
+    speculate: Annotated[str, option("Speculation", flags.SPECULATE)] = "auto",
+    stop_threshold: flags.StopThreshold = None,
+    bound: flags.Bound = None,
     acceptance: flags.Acceptance = "match",
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = "auto",
@@ -87,7 +91,7 @@ def generate(
     settings = _settings(context.params)
     if logprobs is not None and not as_json:
         raise SettingError("--logprobs are only shown with --json")
-    text = _read_stdin() if prompt == "-" else prompt
+    text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin") if prompt == "-" else prompt
     if not text:
         raise PromptError("the prompt is empty: give at least one token")
     needs_no_drafter = settings["speculate"] == 0 and draft == "auto"
@@ -107,9 +111,58 @@ def generate(
     print(_summary(chunk.result, sampled=temperature > 0), file=sys.stderr)
 
 
+@app.command()
+def train_head(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="The target: a hub id or a folder.")],
+    prompts: Annotated[Path, typer.Option(help="JSONL, JSON, or text with a prompt on each line.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder for the head.")],
+    draft: Annotated[str, typer.Option(help="The draft model: auto, a hub id or a folder.")] = "auto",
+    max_samples: Annotated[int | None, option("Training", "Take only the first so many prompts.")] = None,
+    max_new_tokens: Annotated[int, option("Training", "The longest answer.")] = 256,
+    temperature: Annotated[float, option("Training", "The one that you will generate at.")] = 1.0,
+    layers: Annotated[int, option("Training", "How often the head applies its block.")] = 3,
+    epochs: Annotated[int, option("Training", "Passes over the examples.")] = 3,
+    seed: Annotated[int, option("Training", "For the answers, the labels and the order.")] = 0,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = "auto",
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    max_context: flags.MaxContext = None,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
+) -> None:
+    """Train an acceptance head for --speculate head:PATH, on the target's answers to your prompts."""
+    recipe = {name: context.params[name] for name in ("max_new_tokens", "temperature", "seed")}
+    Settings.of(recipe)
+    recipe |= {"layers": integer("--layers", layers, 0, 64), "epochs": integer("--epochs", epochs, 1)}
+    conversations = read_conversations(prompts)
+    if max_samples is not None:
+        del conversations[integer("--max-samples", max_samples, 2) :]
+    if len(conversations) < 2:
+        raise PromptError(f"{prompts} has one prompt, but at least one more is needed to score the head on")
+    out = out.expanduser()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise SettingError(f"{out} already exists: give --out a new or empty folder")
+
+    with staged(out) as folder, flags.open_engine(context.params) as engine:
+        from specfast.heads import files, train
+
+        head, score = train.train(engine, conversations, **recipe)
+        files.save(
+            head, folder, {"target": model, "draft": engine._drafter_name, **recipe, **score._asdict()}
+        )
+    print(
+        f"trained on {score.examples} examples; the loss on {score.held_out_examples} held-out ones is"
+        f" {score.held_out_loss:.3f}, against {score.constant_loss:.3f} for a constant\nsaved in {out}"
+    )
+    if score.held_out_loss >= score.constant_loss:
+        flags.say("warning: the head has learnt nothing that holds on other prompts: give it more of them")
+
+
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
     settings = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
-    settings["speculate"] = flags.parse_speculate(given["speculate"])
+    (settings["speculate"],) = flags.parse_speculate([given["speculate"]], given)
     try:
         pairs = (pair.split("=") for pair in given["logit_bias"] or ())
         settings["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
@@ -121,18 +174,6 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
         raise SettingError(f"--chat-template-kwargs is not JSON: {error}") from error
     Settings.of(settings)  # a mistake should not have to wait for the model
     return settings
-
-
-def _read_stdin() -> str:
-    """As a text file is read: without a byte-order mark, and with \\n for any line ending."""
-    data = sys.stdin.buffer.read() if sys.stdin else b""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
-    except UnicodeDecodeError as error:
-        raise PromptError(
-            f"stdin is not valid Unicode at byte {error.start}: save the prompt as UTF-8"
-        ) from error
 
 
 def _summary(result: Result, sampled: bool) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 import torch
 
 from specfast.backends import select
+from specfast.drafters.block import BlockModel
 from specfast.errors import PromptError, SettingError
 from specfast.loading import Loader
 from specfast.models.config import read_config
@@ -15,8 +16,10 @@ from specfast.prompts import Encoder, Prompt, is_batch, load_tokenizer
 from specfast.request import Request
 from specfast.results import Chunk, Result
 from specfast.scheduler import Scheduler
-from specfast.settings import Settings, choice, integer
+from specfast.settings import AcceptanceHead, Settings, Speculate, choice, integer
 from specfast.text import Detokenizer
+
+_REJECTION_CHAIN = 4
 
 
 class Engine:
@@ -24,8 +27,8 @@ class Engine:
 
     Args:
         model: A hub id or a folder.
-        draft: "auto" for a smaller sibling if one is known, "lookup" for repeats in the text, a
-            draft model's hub id or folder, or None for no speculation.
+        draft: "auto" for a drafter that is known to suit, "lookup" for repeats in the text, the hub
+            id or folder of a draft model or a DFlash drafter, or None for no speculation.
         quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
         dtype: "bfloat16" or "float16" round the weights to that. "float32" keeps the cache and
             the draft model in full precision too. A GPU also computes in it.
@@ -80,7 +83,7 @@ class Engine:
             self._scheduler = Scheduler(*loader.load(plan))
         self.max_context: int = plan.context
         self._encoder = Encoder(self.tokenizer, config.vocabulary, plan.context)
-        self._speculates = draft is not None
+        self._drafter_name = plan.draft.name if plan.draft else draft and "lookup"
 
     @overload
     def generate(self, prompt: Prompt, **settings: Any) -> Result: ...
@@ -132,11 +135,31 @@ class Engine:
         settings.check_token_ids(self._config.vocabulary)
         if settings.stop and self.tokenizer is None:
             raise SettingError("this model has no tokenizer to find stop strings with: use stop_token_ids")
-        if not self._speculates:
-            if settings.speculate not in (0, "auto"):
-                raise SettingError(f"speculate={settings.speculate!r} needs a drafter, but draft is None")
-            settings.speculate = 0
+        settings.speculate = self._resolve(settings.speculate, settings.acceptance)
         return settings
+
+    def _resolve(self, speculate: Speculate, acceptance: str) -> Speculate:
+        """Checks that the drafter can do it, and gives a length where a name stands for one."""
+        drafter = self._scheduler.models[1]
+        if not self._drafter_name:
+            if speculate not in (0, "auto"):
+                raise SettingError(f"speculate={speculate!r} needs a drafter, but draft is None")
+            return 0
+        block = drafter.config.size - 1 if isinstance(drafter, BlockModel) else None
+        if speculate == "block" and not block:
+            raise SettingError("speculate='block' needs a DFlash drafter: set draft to one, or give a length")
+        if isinstance(speculate, AcceptanceHead):
+            if drafter is None or block:
+                raise SettingError("an AcceptanceHead needs the draft model that it was trained for as draft")
+            if speculate._head.hidden != drafter.decoder.config.hidden:
+                raise SettingError(
+                    f"the head {speculate.path_or_hub_id} was trained for another draft model: its"
+                    f" hidden_size is {speculate._head.hidden}, not {drafter.decoder.config.hidden}"
+                )
+        # Under the rejection rule, a draft's length must not depend on its tokens.
+        if speculate == "block" or (speculate == "auto" and acceptance == "rejection"):
+            return block or _REJECTION_CHAIN
+        return speculate
 
     def _request(self, prompt: Any, settings: Settings) -> Request:
         ids = self._encoder.encode(prompt, settings.chat_template_kwargs, room=1)

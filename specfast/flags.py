@@ -4,12 +4,13 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from specfast.errors import SettingError, SpecfastError
-from specfast.settings import Speculate, Tree
+from specfast.settings import NAMED_RULES, AcceptanceHead, Speculate, Tree
 from specfast.terminal import harmless
 
 if TYPE_CHECKING:
@@ -20,9 +21,16 @@ def option(panel: str, help: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, **more)
 
 
-Draft = Annotated[str, option("Speculation", "auto, lookup, none, or a draft model's hub id or folder.")]
-Speculation = Annotated[
-    str, option("Speculation", "auto, heuristic, a draft length (0 is plain), or tree:NODES.")
+_HEAD = "head:"
+SPECULATE = "auto, a draft length (0 is plain), heuristic, block, tree:NODES or head:PATH."
+
+Draft = Annotated[str, option("Speculation", "auto, lookup, none, or a drafter's hub id or folder.")]
+StopThreshold = Annotated[
+    float | None, option("Speculation", "For a head: the risk at which a draft ends. By default 0.7.")
+]
+Bound = Annotated[
+    tuple[int, int] | None,
+    option("Speculation", "For a head: the fewest and the most tokens. By default 2 20."),
 ]
 Acceptance = Annotated[str, option("Speculation", "match (the same text as plain decoding) or rejection.")]
 Quantize = Annotated[str | None, option("Engine", "int8 or int4. Without it, the weights stay as stored.")]
@@ -61,12 +69,21 @@ def open_engine(flags: dict[str, Any]) -> "Engine":
     )
 
 
-def parse_speculate(text: str) -> Speculate:
-    if text in ("auto", "heuristic"):
-        return cast(Speculate, text)
-    if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", text):
-        return Tree(int(found[2])) if found[1] else int(found[2])
-    raise SettingError(f"--speculate takes auto, heuristic, a draft length or tree:NODES, not {text!r}")
+def parse_speculate(texts: Sequence[str], flags: dict[str, Any]) -> list[Speculate]:
+    for_heads = {name: flags[name] for name in ("stop_threshold", "bound") if flags[name] is not None}
+    if for_heads and not any(text.startswith(_HEAD) for text in texts):
+        raise SettingError("--stop-threshold and --bound go with --speculate head:PATH")
+
+    def parse(text: str) -> Speculate:
+        if text in NAMED_RULES:
+            return cast(Speculate, text)
+        if text.startswith(_HEAD):
+            return AcceptanceHead(text.removeprefix(_HEAD), **for_heads)
+        if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", text):
+            return Tree(int(found[2])) if found[1] else int(found[2])
+        raise SettingError(f"--speculate takes {SPECULATE} Not {text!r}.")
+
+    return [parse(text) for text in texts]
 
 
 def say(message: object) -> None:

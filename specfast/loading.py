@@ -9,10 +9,11 @@ from specfast import machine
 from specfast.backends.base import Backend, Format
 from specfast.backends.state import NODES, PAGE, Sampler, Step
 from specfast.cache import PagePool, bytes_per_token, pages_for
+from specfast.drafters.block import BlockModel
 from specfast.drafters.model import DraftModel
 from specfast.drafters.siblings import sibling
 from specfast.errors import CapacityError, ModelError, SettingError
-from specfast.models import llama
+from specfast.models import dflash, llama
 from specfast.models.checkpoint import Stored, stored_format
 from specfast.models.config import Config, read_config
 from specfast.models.decoder import Decoder
@@ -24,6 +25,8 @@ from specfast.target import Target
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Drafting = DraftModel | BlockModel
 
 _HEADROOM = 400 << 20  # bytes for activations, logits and the rows being packed
 _GPU_HEADROOM = 1 << 30  # also for attention's partial sums, the graphs and the compiled kernels
@@ -40,6 +43,7 @@ class _Opened:
     tensors: dict[str, Stored]
     format: Format
     weight_bytes: int
+    block: dflash.BlockConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,21 @@ class Loader:
             warnings.warn(f"drafting by lookup, as the draft model cannot be had: {error}", stacklevel=3)
         return plan
 
-    def _open(self, files: ModelFiles, config: Config, quantize: Format | None, free: int) -> _Opened:
+    def _open(
+        self,
+        files: ModelFiles,
+        config: Config,
+        quantize: Format | None,
+        free: int,
+        block: dflash.BlockConfig | None = None,
+    ) -> _Opened:
         def measure(format: Format, tied: bool) -> int:
-            needed = llama.weight_bytes(config, self.backend, format, tied)
+            ops = self.backend
+            needed = (
+                dflash.weight_bytes(block, ops, format)
+                if block
+                else llama.weight_bytes(config, ops, format, tied)
+            )
             if needed > free:
                 remedy = "" if quantize == "int4" else "quantize='int8' or 'int4', or "
                 raise CapacityError(
@@ -109,13 +125,21 @@ class Loader:
                 f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
             )
         measure(quantize or "bfloat16", config.tied)  # the least it can be, ahead of a long download
-        tensors = llama.find_tensors(files, config)
+        tensors = dflash.find_tensors(files, block) if block else llama.find_tensors(files, config)
         # Widening a stored weight changes no value, so "float32" leaves it as it is.
         format = quantize or (self.dtype != "float32" and self.dtype) or stored_format(tensors)
-        return _Opened(files.name, config, tensors, format, measure(format, llama.is_tied(tensors)))
+        return _Opened(
+            files.name, config, tensors, format, measure(format, not block and llama.is_tied(tensors)), block
+        )
 
     def _open_draft(self, name: str | os.PathLike[str], target: _Opened) -> _Opened:
         files = ModelFiles(name)
+        # A drafter's rounding cannot change the output, only how often it is right.
+        quantize: Format | None = "int8" if self.backend.name == "cpu" and self.dtype != "float32" else None
+        free = self._free - target.weight_bytes
+        if dflash.looks_like_one(files):
+            block = dflash.read_config(files, target.config, self.tokenizer)
+            return self._open(files, block.decoder, quantize, free, block)
         config = read_config(files)
         own = None if self.tokenizer is None else load_tokenizer(files)
         if self.tokenizer is not None and own is not None and not same_tokens(self.tokenizer, own):
@@ -123,9 +147,7 @@ class Loader:
                 f"the draft model {files.name} has another tokenizer than {target.name}:"
                 " take one of the same family, or draft='lookup'"
             )
-        # A draft model's rounding cannot change the output, only how often it is right.
-        quantized = self.backend.name == "cpu" and self.dtype != "float32"
-        return self._open(files, config, "int8" if quantized else None, self._free - target.weight_bytes)
+        return self._open(files, config, quantize, free)
 
     def _fit(self, target: _Opened, draft: _Opened | None) -> _Plan:
         """Sizes the context and the cache."""
@@ -157,7 +179,7 @@ class Loader:
         log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return _Plan(target, draft, fitting, fitting)
 
-    def load(self, plan: _Plan) -> tuple[Target, DraftModel | None]:
+    def load(self, plan: _Plan) -> tuple[Target, Drafting | None]:
         backend, vocabulary = self.backend, self.config.vocabulary
         step, sampler = Step(backend.buckets[-1], 1, backend.device), Sampler(vocabulary, 1, backend.device)
 
@@ -170,5 +192,10 @@ class Loader:
             pool = PagePool(config, backend, plan.cache_tokens, context)
             return Decoder(config, weights, backend, step, context), pool
 
-        target = Target(*build(plan.target), sampler)
-        return target, DraftModel(*build(plan.draft), sampler) if plan.draft else None
+        target, draft = Target(*build(plan.target), sampler), plan.draft
+        if draft and draft.block:
+            weights = dflash.load(
+                draft.name, draft.tensors, draft.block, target.decoder.weights, backend, draft.format
+            )
+            return target, BlockModel(draft.block, *weights, target)
+        return target, DraftModel(*build(draft), sampler) if draft else None

@@ -29,7 +29,7 @@ class Request:
         self.tokens = list(prompt)  # then the output
         self.seed = secrets.randbits(32) if settings.seed is None else settings.seed
         self._limit = min(len(prompt) + settings.max_new_tokens, context)
-        self._end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
+        self.end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
         self._text, self._stops = text, StopStrings(settings.stop)
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] = []
@@ -62,7 +62,7 @@ class Request:
         self.tokens.append(gain.token)
         if gain.logprob:
             self._logprobs.append(gain.logprob)
-        ends = gain.token in self._end_tokens
+        ends = gain.token in self.end_tokens
         last = ends or len(self.tokens) == self._limit
         text = ("" if ends else self._text.add(gain.token)) + (self._text.held() if last else "")
         self._pieces.append(self._stops.add(text, last))

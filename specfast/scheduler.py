@@ -6,9 +6,10 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 
 from specfast.cache import Holding
-from specfast.drafters.model import DraftModel
 from specfast.errors import SpecfastError
-from specfast.planner import Planner
+from specfast.loading import Drafting
+from specfast.planning.fixed import FixedRule
+from specfast.planning.planner import Experience, Planner
 from specfast.request import Request
 from specfast.results import Chunk, Result
 from specfast.target import Target
@@ -17,10 +18,19 @@ from specfast.target import Target
 class _Sequence:
     """A request on its way through the models."""
 
-    def __init__(self, request: Request, target: Target, model: DraftModel | None) -> None:
-        self._request, self._target = request, target
-        self._holding = Holding()
-        self._planner = Planner(request.settings, request.tokens, model, target.decoder)
+    def __init__(
+        self, request: Request, target: Target, model: Drafting | None, experience: Experience
+    ) -> None:
+        self._request, self._target, self._holding = request, target, Holding()
+        speculate = request.settings.speculate
+        model = None if speculate == 0 else model
+        self._drafter = model.drafter(request, self._holding) if model else None
+        self._runner = (model and model.verifier) or target.runner
+        self._rule: Planner | FixedRule = (
+            Planner(experience, request.tokens, self._drafter)
+            if speculate == "auto"
+            else FixedRule(speculate, request.tokens, self._drafter)
+        )
         # A lookup is certain of its guess, and against that the two rules are the same rule.
         self._rejection = request.settings.acceptance == "rejection" and model is not None
 
@@ -28,25 +38,29 @@ class _Sequence:
         """Draft, verify, keep what was accepted. Plain decoding is a round with an empty draft."""
         request = self._request
         self._target.prepare_sampler(request, self._rejection)
-        draft = self._planner.draft(request.room)
-        path, gains = self._target.verify(request, self._holding, draft)
-        self._planner.advance(draft, path)
-        return request.extend(gains, drafted=len(draft.parents))
+        draft = self._rule.draft(request.room)
+        gains = self._target.verify(request, self._runner, self._holding, draft)
+        chunk = request.extend(gains, drafted=len(draft.parents))
+        self._rule.advance(draft, sum(chunk.from_draft), self._runner.last_rows)
+        return chunk
 
     def release(self) -> None:
         self._target.pool.release(self._holding)
-        self._planner.close()
+        if self._drafter:
+            self._drafter.close()
 
 
 class Scheduler:
-    def __init__(self, target: Target, draft: DraftModel | None) -> None:
-        self._models: tuple[Target, DraftModel | None] | None = target, draft
+    def __init__(self, target: Target, draft: Drafting | None) -> None:
+        self._models: tuple[Target, Drafting | None] | None = target, draft
+        share = (draft or target).decoder.weights.bytes_per_pass / target.decoder.weights.bytes_per_pass
+        self._experience = Experience(target.decoder.backend.cheap_rows, share)
         self._lock = threading.Lock()
         self._open: dict[Request, _Sequence] = {}
         self._ended: deque[Request] = deque()
 
     @property
-    def models(self) -> tuple[Target, DraftModel | None]:
+    def models(self) -> tuple[Target, Drafting | None]:
         models = self._models
         if models is None:
             raise SpecfastError("this engine is closed: make a new one")
@@ -87,7 +101,7 @@ class Scheduler:
             target, draft = self.models
             target.warm_up()
             if draft:
-                draft.runner.warm_up()
+                draft.warm_up()
 
     def close(self) -> None:
         with self._turn():
@@ -97,7 +111,7 @@ class Scheduler:
     def _round(self, request: Request) -> Chunk:
         models = self.models
         if request not in self._open:
-            self._open[request] = _Sequence(request, *models)
+            self._open[request] = _Sequence(request, *models, self._experience)
         return self._open[request].round()
 
     @contextmanager

@@ -1,13 +1,17 @@
 """A request's settings, checked once on the way in."""
 
 import math
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from specfast.errors import SettingError
+
+if TYPE_CHECKING:
+    from specfast.heads.files import Head
 
 MAX_DRAFT = 63
 MAX_LOGPROBS = 20
@@ -67,7 +71,41 @@ class Tree:
         integer("a Tree's nodes", self.nodes, 1, MAX_DRAFT)
 
 
-Speculate = int | Literal["auto", "heuristic"] | Tree
+@dataclass(frozen=True)
+class AcceptanceHead:
+    """As `speculate`: draft a chain until a trained head expects a rejection in it (SpecDec++).
+
+    Args:
+        path_or_hub_id: The head, which is read at once.
+        stop_threshold: Stop once the chance of a rejection so far exceeds this. With None, stop
+            once the last token judged is more likely rejected than not.
+        bound: The fewest and the most tokens to draft.
+    """
+
+    path_or_hub_id: str | os.PathLike[str]
+    stop_threshold: float | None = 0.7
+    bound: tuple[int, int] = (2, 20)
+    _head: "Head" = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path_or_hub_id, str | os.PathLike):
+            raise _refuse("an acceptance head", "a hub id or a folder", self.path_or_hub_id)
+        if self.stop_threshold is not None:
+            number("stop_threshold", self.stop_threshold, 0, 1)
+        if not isinstance(self.bound, tuple | list) or len(self.bound) != 2:
+            raise _refuse("bound", "a pair, the fewest and the most tokens", self.bound)
+        fewest = integer("the lower bound", self.bound[0], 1, MAX_DRAFT)
+        object.__setattr__(
+            self, "bound", (fewest, integer("the upper bound", self.bound[1], fewest, MAX_DRAFT))
+        )
+
+        from specfast.heads.files import load  # it imports PyTorch
+
+        object.__setattr__(self, "_head", load(self.path_or_hub_id))
+
+
+NAMED_RULES = ("auto", "heuristic", "block")
+Speculate = int | Literal["auto", "heuristic", "block"] | Tree | AcceptanceHead
 
 
 @dataclass
@@ -140,8 +178,10 @@ class Settings:
         choice("acceptance", self.acceptance, ("match", "rejection"))
         if is_integer(self.speculate):
             self.speculate = integer("speculate", self.speculate, 0, MAX_DRAFT)
-        elif not isinstance(self.speculate, Tree):
-            choice("speculate, if not a draft length or a Tree,", self.speculate, ("auto", "heuristic"))
+        elif not isinstance(self.speculate, Tree | AcceptanceHead):
+            choice(
+                "speculate, if not a draft length, a Tree or an AcceptanceHead,", self.speculate, NAMED_RULES
+            )
         if self.acceptance == "rejection" and isinstance(self.speculate, Tree):
             raise SettingError("acceptance='rejection' works on chains only: use 'match' with a Tree")
 

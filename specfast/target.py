@@ -1,7 +1,8 @@
 """The model whose text the user gets: it verifies drafts and scores text."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler, re
 from specfast.cache import LANE, Holding, PagePool
 from specfast.drafters.base import Draft, root_row
 from specfast.errors import ModelError
-from specfast.models.decoder import Decoder
+from specfast.models.decoder import Decoder, Tap
 from specfast.request import Gain, Request
 from specfast.results import Logprob
-from specfast.runner import Runner, committed
+from specfast.runner import Runner
 from specfast.settings import MAX_LOGPROBS
 
 
@@ -24,16 +25,20 @@ def _not_numbers(position: int) -> ModelError:
     )
 
 
+def _verification(decoder: Decoder, pool: PagePool, sampler: Sampler) -> Callable[..., None]:
+    def ops(rows: int, tap: Tap | None = None) -> None:
+        decoder.backend.accept(decoder.forward(pool.cache, rows, tap), decoder.step, sampler)
+        decoder.backend.commit(pool.cache, decoder.step)
+
+    return ops
+
+
 class Target:
     def __init__(self, decoder: Decoder, pool: PagePool, sampler: Sampler) -> None:
         backend, step, logits = decoder.backend, decoder.step, decoder.logits
-
-        def accept_and_commit(live: torch.Tensor) -> None:
-            backend.accept(live, step, sampler)
-            backend.commit(pool.cache, step)
-
         self.decoder, self.pool, self.sampler, self._step = decoder, pool, sampler, step
-        self.runner = Runner(decoder, pool, accept_and_commit)
+        self.ops = _verification(decoder, pool, sampler)
+        self.runner = Runner(decoder, pool, self.ops)
         top = self._top = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
         values = self._values = torch.zeros(
             len(logits), 1 + MAX_LOGPROBS, dtype=torch.float32, device=backend.device
@@ -72,13 +77,13 @@ class Target:
         write(sampler.seen[LANE], seen)
         return len(request.prompt)
 
-    def verify(self, request: Request, holding: Holding, draft: Draft) -> tuple[list[int], Iterator[Gain]]:
-        """One pass over the draft. Returns the accepted nodes, and the token that follows each."""
+    def verify(self, request: Request, runner: Runner, holding: Holding, draft: Draft) -> Iterator[Gain]:
+        """One pass over the draft. Gives the token that follows each accepted node."""
         tokens = request.tokens
         rows = draft.rows(root_row(tokens[-1], len(tokens) - 1, draws_at=len(tokens)))
         if draft.tokens:
             write(self._step.drafts[LANE], draft.tokens, start=1)
-        self.runner.run(holding, tokens, rows)
+        runner.run(holding, tokens, rows)
         results, alternatives = [self._step.chosen], request.settings.logprobs
         if alternatives is not None:
             self._logprobs()
@@ -101,25 +106,19 @@ class Target:
                     raise _not_numbers(rows[node].draws_at)
                 yield Gain(chosen[node], node != path[-1], logprob(node))
 
-        return path, gains()
+        return gains()
 
     def warm_up(self) -> None:
         self.runner.warm_up()
         self._logprobs()
 
     def score(self, tokens: list[int]) -> list[float]:
-        holding, room = Holding(), len(self._step.chosen)
         scores: list[float] = []
-        try:
-            for start in range(0, len(tokens) - 1, room):
-                stop = min(start + room, len(tokens) - 1)
-                self.runner.run(holding, tokens, committed(tokens, start, stop))
-                holding.length = stop
+        with closing(self.runner.sweep(tokens[:-1])) as passes:
+            for start, stop in passes:
                 write(self._step.chosen, tokens[start + 1 : stop + 1])
                 self._logprobs()
                 scores += self._values[: stop - start, 0].tolist()
-        finally:
-            self.pool.release(holding)
         for position, score in enumerate(scores, start=1):
             if math.isnan(score):
                 raise _not_numbers(position)

@@ -83,7 +83,7 @@ def test_control_characters_are_spelt_out(run, engine):
     ("arguments", "cause"),
     [
         ([""], "empty"),
-        (["-"], "not valid Unicode at byte 1"),
+        (["-"], "stdin, line 1: not valid Unicode"),
         (["b" * 400], "418 tokens.*320"),
         (["a", "--temperature", "nan"], "temperature"),
         (["a", "--speculate", "tree"], "--speculate"),

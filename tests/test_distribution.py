@@ -8,9 +8,11 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM, generation
 
-from specfast import Engine, Tree
+from specfast import AcceptanceHead, Engine, Tree
 from specfast.backends import reference_sampling
 from tests import tiny
+from tests.drafters import eager_dflash
+from tests.heads.test_heads import save_head
 
 SHAPE = {"vocab_size": 5, "hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
 PROMPT, LENGTH = [0, 1, 2, 3, 4, 0, 2, 4, 1, 3, 0], 4
@@ -77,6 +79,17 @@ def p_value(engine, expected, samples, **settings):
 )
 def test_sequences_fit(models, expected, drafter, acceptance, speculate):
     engine = Engine(models[0], draft=models[1] if drafter == "model" else drafter, device="cpu", threads=1)
+    assert p_value(engine, expected, 3000, acceptance=acceptance, speculate=speculate) > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("acceptance", ["match", "rejection"])
+@pytest.mark.parametrize("kind", ["block", "head"])
+def test_sequences_fit_with_a_block_or_a_head(tmp_path, models, expected, kind, acceptance):
+    if kind == "block":
+        draft, speculate = eager_dflash.save(tmp_path / kind, models[0], taps=[0]), "block"
+    else:
+        draft, speculate = models[1], AcceptanceHead(save_head(tmp_path / kind, hidden=12)[0], bound=(1, 3))
+    engine = Engine(models[0], draft=draft, device="cpu", threads=1)
     assert p_value(engine, expected, 3000, acceptance=acceptance, speculate=speculate) > SIGNIFICANCE
 
 

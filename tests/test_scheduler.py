@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specfast import Engine, SpecfastError, Tree
-from specfast.planner import Planner
+from specfast.planning.planner import Planner
 from specfast.request import Request
 from tests import tiny
 from tests.tiny import outcome

@@ -1,7 +1,7 @@
 """The seam between the engine and its kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ FLOATS: dict[Format, torch.dtype] = {
 FORMATS = {dtype: name for name, dtype in FLOATS.items()}
 
 Weight = Any  # whatever the back end's `pack` returns
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm over each head of the queries and the keys."""
+
+    gains: Tensor  # float32 [2, head_dim]: the queries', then the keys'
+    eps: float
 
 
 class Source(Protocol):
@@ -40,7 +47,7 @@ class Backend(Protocol):
     dtype: torch.dtype  # of activations; logits are always float32
     buckets: Sequence[int]  # ascending; a pass is captured for each, and runs in the first with room
     max_head_dim: int
-    cheap_rows: int  # how many rows cost little more than one
+    cheap_rows: int  # about how many rows cost little more than one: the planner's first guess
 
     def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
         """The memory that `pack` takes for such a matrix."""
@@ -77,10 +84,12 @@ class Backend(Protocol):
     def linear(self, x: Tensor, weight: Weight, out: Tensor, count: Tensor) -> None:
         """out = x Wᵀ + bias, or for a gated weight silu(gate) * up."""
 
-    def rope_store(self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step) -> None:
-        """Rotates the queries in place, and stores the rotated keys and the values.
+    def rope_store(
+        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: HeadNorm | None = None
+    ) -> None:
+        """Norms and rotates the queries in place, and stores keys so treated and the values.
 
-        `rope` is float32 [positions, head_dim]: the cosines, then the sines.
+        `rope` is float32 [positions, head_dim]: the cosines, then the sines. There may be no queries.
         """
 
     def attend(

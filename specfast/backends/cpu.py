@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from specfast import _native
-from specfast.backends.base import FLOATS, FORMATS, Format, Source
+from specfast.backends.base import FLOATS, FORMATS, Format, HeadNorm, Source
 from specfast.backends.state import PAGE, Cache, Sampler, Step
 
 _SLAB = 1 << 23  # numbers read from a checkpoint at a time
@@ -46,7 +46,7 @@ class CpuBackend:
     dtype = torch.float32
     buckets: Sequence[int] = (96,)  # the kernels read the live count, and never pad
     max_head_dim = sys.maxsize
-    cheap_rows = 6  # one pass of the matmul's inner loop
+    cheap_rows = 6
 
     def __init__(self, float32_cache: bool, threads: int, isa: str | None = None) -> None:
         self.threads = threads
@@ -128,8 +128,10 @@ class CpuBackend:
     def linear(self, x: Tensor, weight: Packed, out: Tensor, count: Tensor) -> None:
         self._submit(_native.linear(x, weight, out, count))
 
-    def rope_store(self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step) -> None:
-        self._submit(_native.rope_store(qkv, rope, cache, layer, step))
+    def rope_store(
+        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: HeadNorm | None = None
+    ) -> None:
+        self._submit(_native.rope_store(qkv, rope, cache, layer, step, *(norm or (None, 0.0))))
 
     def attend(
         self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfast.backends import reference_sampling
-from specfast.backends.base import FLOATS, Format, Source
+from specfast.backends.base import FLOATS, Format, HeadNorm, Source
 from specfast.backends.quantize import quantized
 from specfast.backends.state import NODES, OFF_PATH, PAGE, Cache, Row, Step
 
@@ -101,11 +101,17 @@ class ReferenceBackend:
             y = F.silu(gate) * up
         out[: len(y)] = y
 
-    def rope_store(self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step) -> None:
+    def rope_store(
+        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: HeadNorm | None = None
+    ) -> None:
         rows, kv_heads = step.read(), cache.keys.shape[1]
         heads = qkv.unflatten(1, (-1, cache.head_dim))[: len(rows)]
         cos, sin = rope[[row.position for row in rows], None].chunk(2, dim=-1)
-        a, b = heads[:, :-kv_heads].chunk(2, dim=-1)
+        turning = heads[:, :-kv_heads].float()
+        if norm:
+            gains = norm.gains[[0] * (turning.shape[1] - kv_heads) + [1] * kv_heads]
+            turning = F.rms_norm(turning, [cache.head_dim], eps=norm.eps) * gains
+        a, b = turning.chunk(2, dim=-1)
         heads[:, :-kv_heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
         slots = _slots(cache, [row.lane for row in rows], [row.base + row.node for row in rows])
         keys, values = heads[:, -2 * kv_heads :].transpose(0, 1).chunk(2)

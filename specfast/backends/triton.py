@@ -26,7 +26,7 @@ class TritonBackend:
     name = "triton"
     buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
     max_head_dim = 256  # a wider one would outgrow the registers
-    cheap_rows = 16  # the narrowest tile of the matmul
+    cheap_rows = 64
 
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: Graphs | None) -> None:
         self.device, self.dtype, self.graphs = device, dtype, graphs

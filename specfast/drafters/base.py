@@ -1,10 +1,17 @@
 """A draft, and what a drafter has to offer."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
-from specfast.backends.state import Row
+import torch
+
+from specfast.backends.base import Backend
+from specfast.backends.state import Row, Sampler, Step, read
 from specfast.cache import LANE
+
+_CANDIDATES = 8  # children that a drafter can give a node
 
 
 def root_row(token: int, position: int, draws_at: int) -> Row:
@@ -38,17 +45,61 @@ class Draft:
 NO_DRAFT = Draft([], [])
 
 
+Path = tuple[int, ...]  # the tokens from the root, which is (), down to a node
+Ranking = dict[int, float]  # candidates for a token, best first, with their logits less the best one's
+
+
+class Candidates:
+    """Where a drafter's pass leaves its best tokens for each row."""
+
+    def __init__(self, backend: Backend, step: Step, sampler: Sampler) -> None:
+        shape, device = (len(step.chosen), _CANDIDATES), backend.device
+        self.tokens = torch.zeros(shape, dtype=torch.int64, device=device)
+        self.scores = torch.zeros(shape, dtype=torch.float32, device=device)
+        self.propose = partial(
+            backend.propose, step=step, sampler=sampler, tokens=self.tokens, scores=self.scores
+        )
+
+    def rankings(self, rows: int, temperature: float) -> list[Ranking]:
+        """The target adds the same noise as the drafter, so a lead counts after the noise."""
+        return [
+            {
+                token: (score - scores[0]) * (temperature or 1)
+                for token, score in zip(ids, scores, strict=True)
+                if score > -math.inf
+            }
+            for ids, scores in zip(*read(self.tokens[:rows], self.scores[:rows]), strict=True)
+        ]
+
+
 class Drafter(Protocol):
     """Guesses for one request, whose growing list of tokens it was given at the start."""
 
     def chain(self, length: int) -> Draft:
         """At most `length` tokens in a row."""
 
-    def tree(self, nodes: int, depth: int) -> Draft:
-        """At most `nodes` tokens, on paths of at most `depth`."""
-
-    def advance(self, path: list[int]) -> None:
-        """Ends a round. `path` lists the accepted nodes, the root first."""
+    def advance(self, accepted: int) -> None:
+        """Ends a round, in which so many draft tokens were accepted."""
 
     def close(self) -> None:
         """Gives back whatever the request held."""
+
+
+class Ranker(Drafter, Protocol):
+    """A drafter that runs a model, so it offers alternatives and its passes take time."""
+
+    usual_rows: int  # of a round's first pass
+    last_rows: int  # of the last pass, or 0 if its time says nothing about the next one's
+
+    def behind(self) -> int:
+        """The rows that a round's first pass would take now."""
+
+    def begin(self, depth: int, rows: float = math.inf) -> int:
+        """Starts a tree whose first pass takes at most so many rows. Returns the depth that it can reach."""
+
+    def rank(self, paths: list[Path]) -> list[list[Ranking]]:
+        """One pass. For each node, the candidates for the next token, and perhaps for later ones.
+
+        The first pass gets the root. Others get children of nodes that have been ranked, and no
+        more than MAX_DRAFT in all.
+        """

@@ -1,140 +1,116 @@
 """Drafts with a smaller model that shares the target's tokenizer."""
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 
-import torch
-
-from specfast.backends.state import NODES, Row, Sampler, read, write
+from specfast.backends.state import Row, Sampler, read, write
 from specfast.cache import LANE, Holding, PagePool
-from specfast.drafters.base import Draft, child_row, root_row
+from specfast.drafters.base import Candidates, Draft, Path, Ranking, child_row, root_row
+from specfast.heads.judge import Judge
 from specfast.models.decoder import Decoder
+from specfast.request import Request
 from specfast.runner import Runner
+from specfast.settings import AcceptanceHead
 
-_CANDIDATES = 8  # children that a node can have
-_COVERAGE = 0.95  # the chance that the target's token is among them
+_SINK = 4  # first tokens that the draft model always sees, as its attention leans on them
 
 
 class DraftModel:
     """What all requests share: the weights, the pool and the captured pass."""
 
+    verifier = None  # the target's own runner will do
+
     def __init__(self, decoder: Decoder, pool: PagePool, sampler: Sampler) -> None:
-        self.decoder, self.pool = decoder, pool
-        shape, device = (len(decoder.logits), _CANDIDATES), decoder.backend.device
-        self.tokens = torch.zeros(shape, dtype=torch.int64, device=device)
-        self.scores = torch.zeros(shape, dtype=torch.float32, device=device)
-        propose = partial(
-            decoder.backend.propose,
-            step=decoder.step,
-            sampler=sampler,
-            tokens=self.tokens,
-            scores=self.scores,
+        self.decoder, self.pool, self.judge = decoder, pool, Judge(decoder)
+        self.candidates = candidates = Candidates(decoder.backend, decoder.step, sampler)
+        self.runner = Runner(
+            decoder, pool, lambda rows: candidates.propose(decoder.forward(pool.cache, rows))
         )
-        self.runner = Runner(decoder, pool, propose)
 
+    def drafter(self, request: Request, holding: Holding) -> "ModelDrafter":
+        return ModelDrafter(self, request)
 
-@dataclass(eq=False)
-class _Node:
-    token: int
-    parent: "_Node | None"
-    chance: float  # that the path to here is accepted
-    depth: int
-    row: Row | None = None  # once the draft model has been fed the node
+    def warm_up(self) -> None:
+        self.runner.warm_up()
 
 
 class ModelDrafter:
-    def __init__(self, model: DraftModel, tokens: list[int], temperature: float) -> None:
-        self._model, self._tokens, self._temperature = model, tokens, temperature
-        self._holding = Holding()
-        self._start = 0  # the first token that the draft model sees
-        self._in_place = 0  # the last draft's leading nodes that its cache holds as a plain sequence
+    usual_rows = 2
+
+    def __init__(self, model: DraftModel, request: Request) -> None:
+        self._model, self._request, self._holding = model, request, Holding()
+        self._seen: list[int] = []  # the text as the draft model gets it, perhaps with gaps
+        self._taken = 0  # how much of the text that covers
+        self._fed: dict[Path, Row] = {}  # this round's tree
+        self._in_place = 0  # nodes of this round's chain that are in the cache
+
+    @property
+    def last_rows(self) -> int:
+        return self._model.runner.last_rows
 
     def chain(self, length: int) -> Draft:
         """Each pass leaves its token where the next one reads it; the host reads nothing."""
-        window, row, length = self._begin(length)
-        for node in range(1, length + 1):
-            self._model.runner.run(self._holding, window, [row])
-            row = child_row(row, node)
-        self._in_place = length - 1
-        return Draft(list(range(length)), [])
+        return Draft(list(range(max(self._steps(length)))), [])
 
-    def tree(self, nodes: int, depth: int, worth_a_pass: float = 0, worth_a_row: float = 0) -> Draft:
-        """Grows the likeliest tree, best first.
-
-        A pass is made only for a node with a chance above `worth_a_pass`, and a node is kept only
-        with a chance above `worth_a_row`.
-        """
-        window, row, depth = self._begin(depth)
-        root = _Node(row.token, None, 1.0, 0, row)
-        width = -(-nodes // 4)
-        fed: list[_Node] = []
-        best: list[_Node] = []
-        batch, rows = [root], [row]
-        while batch:
-            self._model.runner.run(self._holding, window, rows)
-            best = sorted(best + self._children(batch, worth_a_row), key=lambda node: -node.chance)[:nodes]
-            # The last of a full tree could only have children that are less likely still.
-            batch = [node for node in best[: nodes - 1] if not node.row and node.depth < depth]
-            batch = (
-                batch[: min(width, NODES - 1 - len(fed))] if batch and batch[0].chance > worth_a_pass else []
-            )
-            rows = []
-            for node in batch:
-                assert node.parent and node.parent.row
-                fed.append(node)
-                node.row = child_row(node.parent.row, len(fed))
-                rows.append(node.row)
-            if batch:
-                write(self._model.decoder.step.drafts[LANE], [node.token for node in fed], start=1)
-        return self._number(root, fed, best)
-
-    def _number(self, root: _Node, fed: list[_Node], best: list[_Node]) -> Draft:
-        order = [root, *(node for node in fed if node in best), *(node for node in best if not node.row)]
-        for index, node in enumerate(order):
-            if not node.row or not node.row.node == node.depth == index:
+    def judged_chain(self, head: AcceptanceHead, room: int) -> Draft:
+        """SpecDec++'s rule. A token is judged by the pass that reads it, so the last one never is."""
+        (fewest, most), chance = head.bound, 1.0
+        for drafted in self._steps(min(most, room)):
+            (token,), (no, yes) = read(self._model.candidates.tokens[0, :1], self._model.judge(head))
+            risky = False
+            if drafted > 1:
+                chance *= (1 + math.tanh((yes - no) / 2)) / 2
+                risky = no > yes if head.stop_threshold is None else 1 - chance > head.stop_threshold
+            if token in self._request.end_tokens or (risky and drafted >= fewest):
                 break
-            self._in_place = index
-        numbers: dict[_Node | None, int] = {node: index for index, node in enumerate(order)}
-        return Draft([numbers[node.parent] for node in order[1:]], [node.token for node in order[1:]])
+        return Draft(list(range(drafted)), [])
 
-    def _children(self, batch: list[_Node], floor: float) -> list[_Node]:
-        """Estimates each candidate's chance from its lead over the others.
+    def _steps(self, length: int) -> Iterator[int]:
+        """Drafts a token at a time, and gives their number."""
+        length, row = self.begin(length), self._root()
+        for node in range(1, length + 1):
+            self._model.runner.run(self._holding, self._seen, [row])
+            row, self._in_place = child_row(row, node), node - 1
+            yield node
 
-        The target adds the same noise as the drafter, so a lead counts after the noise, and in
-        units of logits whatever the temperature.
-        """
-        tokens, scores = read(self._model.tokens[: len(batch)], self._model.scores[: len(batch)])
-        scale = self._temperature or 1
-        children = []
-        for parent, ids, ranked in zip(batch, tokens, scores, strict=True):
-            odds = [math.exp(scale * (score - ranked[0])) for score in ranked]
-            share = parent.chance * _COVERAGE / sum(odds)
-            children += [
-                _Node(token, parent, share * odd, parent.depth + 1)
-                for token, odd in zip(ids, odds, strict=True)
-                if share * odd > floor
-            ]
-        return children
+    def behind(self) -> int:
+        return len(self._seen) + len(self._request.tokens) - self._taken - self._holding.length
 
-    def _begin(self, depth: int) -> tuple[list[int], Row, int]:
-        """The tokens that the draft model sees, its root, and the depth that it has room for.
+    def begin(self, depth: int, rows: float = math.inf) -> int:
+        """Skips what it may not catch up on, and starts afresh once it may see twice as much."""
+        tokens, context, holding = self._request.tokens, self._model.decoder.context, self._holding
+        self._seen += tokens[self._taken :]
+        self._taken = len(tokens)
+        if 2 * len(self._seen) <= min(len(tokens), rows) and len(tokens) < context:
+            self._seen, holding.length = list(tokens), 0
+        if self.behind() > rows:
+            kept = max(holding.length, min(_SINK, int(rows) - 1))
+            del self._seen[kept : kept + self.behind() - int(rows)]
+        if len(self._seen) + depth - 1 > context:
+            depth = min(depth, max(context // 2, 1))
+        if len(self._seen) + depth - 1 > context:
+            self._seen, holding.length = self._seen[-((context + 1) // 2) :], 0
+        return depth
 
-        When they outgrow its context, it starts again on the most recent half.
-        """
-        context = self._model.decoder.context
-        depth = min(depth, max(context // 2, 1)) if len(self._tokens) + depth - 1 > context else depth
-        if len(self._tokens) - self._start + depth - 1 > context:
-            self._start = len(self._tokens) - (context + 1) // 2
-            self._holding.length = 0
-        window = self._tokens[self._start :] if self._start else self._tokens
-        return window, root_row(window[-1], len(window) - 1, draws_at=len(self._tokens)), depth
+    def _root(self) -> Row:
+        return root_row(self._seen[-1], len(self._seen) - 1, draws_at=self._taken)
 
-    def advance(self, path: list[int]) -> None:
-        self._holding.length += sum(
-            node == depth <= self._in_place for depth, node in enumerate(path) if depth
-        )
-        self._in_place = 0
+    def rank(self, paths: list[Path]) -> list[list[Ranking]]:
+        model, fed = self._model, self._fed
+        for path in paths:
+            fed[path] = child_row(fed[path[:-1]], len(fed)) if path else self._root()
+        if len(fed) > 1:
+            write(model.decoder.step.drafts[LANE], [path[-1] for path in fed if path], start=1)
+        model.runner.run(self._holding, self._seen, [fed[path] for path in paths])
+        return [[each] for each in model.candidates.rankings(len(paths), self._request.settings.temperature)]
+
+    def advance(self, accepted: int) -> None:
+        """Keeps the accepted nodes that already lie where their positions are."""
+        gained, kept = tuple(self._request.tokens[self._taken : self._taken + accepted]), 0
+        while kept < accepted and (row := self._fed.get(gained[: kept + 1])) and row.node == kept + 1:
+            kept += 1
+        self._holding.length += max(kept, min(accepted, self._in_place))
+        self._fed, self._in_place = {}, 0
 
     def close(self) -> None:
         self._model.pool.release(self._holding)

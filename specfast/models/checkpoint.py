@@ -47,6 +47,22 @@ class Stored:
         return replace(self, shape=(min(count, self.shape[0]), *self.shape[1:]))
 
 
+@dataclass(frozen=True)
+class Columns:
+    """Part number `index` of a stored matrix, cut into parts of `width` columns."""
+
+    whole: Stored
+    index: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.whole.shape[0], self.width
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self.whole[rows].narrow(1, self.index * self.width, self.width)
+
+
 class Stacked:
     """Stored tensors, one below the other."""
 

@@ -1,6 +1,6 @@
 """The description of a decoder, read from config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from specfast.models.fields import Fields
 from specfast.models.files import ModelFiles
@@ -25,11 +25,22 @@ class Config:
     start_tokens: frozenset[int]
     end_tokens: frozenset[int]
     dtype: str  # what the config claims; the weights themselves may differ
+    head_norm: bool = False  # an RMS norm over each head of the queries and the keys
+    windows: dict[int, int] = field(default_factory=dict)  # for each sliding layer, the keys that a row sees
 
 
 def read_config(files: ModelFiles) -> Config:
     config = Fields(files.json("config.json"), files.name)
     _refuse_other_models(config)
+    generation = Fields(files.json("generation_config.json"), files.name)
+    decoder = read_decoder(config)
+    return replace(decoder, end_tokens=generation.token_ids("eos_token_id") or decoder.end_tokens)
+
+
+def read_decoder(config: Fields) -> Config:
+    """The keys that models of Llama's layout share."""
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.refuse(f"the activation {config.get('hidden_act')!r} is not supported, only 'silu'")
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads, head_dim = (
         config.size("num_key_value_heads", heads),
@@ -40,7 +51,6 @@ def read_config(files: ModelFiles) -> Config:
     if head_dim % 2:
         raise config.refuse(f"RoPE needs an even head_dim, not {head_dim}")
     context = config.size("max_position_embeddings", 2048)
-    generation = Fields(files.json("generation_config.json"), files.name)
     return Config(
         vocabulary=config.size("vocab_size"),
         hidden=hidden,
@@ -56,7 +66,7 @@ def read_config(files: ModelFiles) -> Config:
         attention_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
         start_tokens=config.token_ids("bos_token_id"),
-        end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
+        end_tokens=config.token_ids("eos_token_id"),
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
     )
 
@@ -73,5 +83,3 @@ def _refuse_other_models(config: Fields) -> None:
             f"checkpoints quantised with {quantization.get('quant_method')!r} are not supported;"
             " take the 16-bit model and set quantize to 'int8' or 'int4'"
         )
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.refuse(f"the activation {config.get('hidden_act')!r} is not supported, only 'silu'")

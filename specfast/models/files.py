@@ -58,6 +58,12 @@ class ModelFiles:
             raise ModelError(f"{name} of {self.name} is not a JSON object")
         return contents
 
+    def find(self, name: str) -> Path | None:
+        """A file that the model may or may not have."""
+        if self._on_hub:
+            self._complete([name])
+        return self.folder / name if os.path.isfile(self.folder / name) else None
+
     def weights(self) -> list[Path]:
         if self._on_hub and self._missing_weights():
             self._complete(self._missing_weights())

@@ -42,7 +42,7 @@ Pack = Callable[[Matrix, Tensor | None], Weight]
 
 
 def pack_weights(name: str, stored: Weights, config: Config, backend: Backend) -> Weights:
-    """`stored` has a Matrix for each weight."""
+    """Packs each Matrix in `stored`."""
     packed: dict[Matrix, Weight] = {}
     watched = bool(sys.stderr and sys.stderr.isatty())
     with Progress(console=Console(stderr=True), transient=True, disable=not watched) as progress:

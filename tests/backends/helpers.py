@@ -13,6 +13,8 @@ INTERPRETED = [
     pytest.param(f"interpreter-{name}", marks=pytest.mark.slow) for name in ("float32", "bfloat16")
 ]
 TUNED = [*INSTRUCTION_SETS, *INTERPRETED, GPU]
+ONE_DTYPE = [*INSTRUCTION_SETS, INTERPRETED[0], GPU]  # float32 shows a wrong index best
+in_one_dtype = pytest.mark.parametrize("backend", [*ONE_DTYPE, "reference"], indirect=True)
 
 
 def rounded(backend, x):

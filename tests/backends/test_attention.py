@@ -7,8 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from specfast.backends.base import HeadNorm
 from specfast.backends.state import OFF_PATH, Row
-from tests.backends.helpers import activations, make_step, poisoned, random_parents, rounded, tree_rows
+from tests.backends.helpers import (
+    activations,
+    in_one_dtype,
+    make_step,
+    poisoned,
+    random_parents,
+    rounded,
+    tree_rows,
+)
 
 SHAPES = [(1, 1, 2), (6, 2, 20), (4, 4, 64), (9, 3, 64), (29, 1, 8), (4, 2, 136)]  # heads, KV heads, size
 LONG = [(8, 2, 128), (2, 1, 256), (3, 3, 4)]
@@ -25,7 +34,7 @@ class Rig:
         self.cache = backend.new_cache(2, kv_heads, size, 71, table)
         self.cache.keys.fill_(math.nan)
         self.cache.values.fill_(math.nan)
-        self.angles = torch.rand(512, size // 2) * 7
+        self.angles, self.norm = torch.rand(512, size // 2) * 7, None
 
     def random(self, rows):
         return activations(self.backend, rows, sum(self.split) * self.size)
@@ -35,7 +44,7 @@ class Rig:
         self.step = make_step(outputs, others, max_rows=len(qkv) + 1)
         qkv = torch.cat([qkv, torch.ones(1, qkv.shape[1])])
         rope = torch.cat([self.angles.cos(), self.angles.sin()], 1)
-        self.backend.rope_store(qkv, rope, self.cache, LAYER, self.step)
+        self.backend.rope_store(qkv, rope, self.cache, LAYER, self.step, self.norm)
         assert (qkv[-1] == 1).all()
         return qkv
 
@@ -48,6 +57,11 @@ class Rig:
     def dense(self, qkv, causal=True):
         """Attention over one whole sequence, with RoPE as a complex product."""
         q, k, v = qkv.unflatten(1, (-1, self.size)).transpose(0, 1).split(self.split)
+        if self.norm:
+            q, k = (
+                F.rms_norm(x, [self.size], g, self.norm.eps)
+                for x, g in zip((q, k), self.norm.gains, strict=True)
+            )
         turn = torch.polar(torch.ones(()), self.angles[: len(qkv)])
         q, k = (torch.complex(*x.chunk(2, -1)) * turn for x in (q, k))
         q, k = (torch.cat([x.real, x.imag], -1) for x in (q, k))
@@ -71,6 +85,7 @@ def path_to(row):
     return [node for node in range(64) if row.ancestors >> node & 1]
 
 
+@in_one_dtype
 @pytest.mark.parametrize("shape", SHAPES)
 def test_two_prompts_in_chunks(backend, shape):
     rig = Rig(backend, *shape)
@@ -81,6 +96,7 @@ def test_two_prompts_in_chunks(backend, shape):
     rig.check(first[17:], rig.dense(b))
 
 
+@in_one_dtype
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("base", "nodes"), [(0, 5), (15, 64), (32, 19)])
 def test_a_node_sees_the_prefix_and_its_ancestors(backend, shape, base, nodes):
@@ -91,6 +107,7 @@ def test_a_node_sees_the_prefix_and_its_ancestors(backend, shape, base, nodes):
         rig.check(out[row.node], rig.dense(torch.cat([prefix, tree[path_to(row)]]))[-1])
 
 
+@in_one_dtype
 @pytest.mark.parametrize(
     ("shape", "window"), [*((shape, None) for shape in LONG), *(((6, 2, 20), w) for w in (1, 3, 70, 200))]
 )
@@ -129,6 +146,7 @@ def test_a_row_gets_the_same_bits_alone_in_a_prompt_and_in_a_tree(tuned, window)
     assert torch.equal(out[1::2], whole[15:47])
 
 
+@in_one_dtype
 def test_nan_behind_the_window_or_in_another_sequence_stays_there(backend):
     rig = Rig(backend, 2, 1, 20, window=200, pages=19)
     clean, spoilt = rig.random(300), rig.random(300) * math.nan
@@ -137,6 +155,14 @@ def test_nan_behind_the_window_or_in_another_sequence_stays_there(backend):
     out = rig.run(torch.cat([clean[-2:], spoilt[-1:]]), prompt(298, 300) + prompt(299, 300, lane=1))
     rig.check(out[1], expected)
     assert out[[0, 2]].isnan().all()
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 20), (17, 1, 64)])
+def test_head_norms_and_a_context_stored_without_queries(backend, shape):
+    rig = Rig(backend, *shape)
+    rig.norm, qkv = HeadNorm(torch.rand(2, shape[2]) + 0.5, 0.3), rig.random(21)
+    rig.store(qkv[:18, shape[0] * shape[2] :], others=prompt(0, 18))
+    rig.check(rig.run(qkv[18:], prompt(18, 21)), rig.dense(qkv)[18:])
 
 
 def test_nan_in_a_sibling_stays_there(backend):

@@ -21,6 +21,10 @@ def unpack(backend, weight, channels, columns):
     return out
 
 
+def values_of(w, format):
+    return w.to(FLOATS[format]).float() if format in FLOATS else quantized(w, format)
+
+
 def as_the_kernel_sees(x, backend, format):
     """The C++ kernels round activations to 16 bits for int8 weights, and to 8 bits for int4."""
     if backend.name != "cpu" or format in FLOATS:
@@ -37,7 +41,7 @@ def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatc
     if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
         monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
     w = (torch.randn(70, 150) * torch.logspace(-9, 3, 70)[:, None]).to(source)
-    expected = w.to(FLOATS[format]).float() if format in FLOATS else quantized(w, format)
+    expected = values_of(w, format)
     assert torch.equal(unpack(backend, backend.pack([w], format), 70, 150), rounded(backend, expected))
 
 
@@ -83,12 +87,15 @@ def test_int4_takes_less_than_five_bits(tuned):
 def test_linear(backend, format, channels, columns, parts):
     matrices, bias = list(torch.randn(parts, channels, columns) / columns**0.5), torch.randn(parts, channels)
     weight = backend.pack(matrices, format, bias)
-    stored = [unpack(backend, backend.pack([w], format), channels, columns) for w in matrices]
+    if format == "int4":  # where near ties may fall either way
+        stored = [unpack(backend, backend.pack([w], format), channels, columns) for w in matrices]
+    else:
+        stored = [rounded(backend, values_of(w, format)) for w in matrices]
     x = activations(backend, 30, columns)
     seen = as_the_kernel_sees(x, backend, format).double()
     y = [F.linear(seen, w.double(), b.double()) for w, b in zip(stored, bias, strict=True)]
     expected = (F.silu(y[0]) * y[1] if parts == 2 else y[0]).float()
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 29) if backend.name == "cpu" else (0, 1, 29):
+    for rows in (*range(14), 29) if backend.name == "cpu" else (0, 1, 29):
         out = poisoned(30, channels)
         backend.linear(x, weight, out, count(rows))
         assert_close(out[:rows], expected[:rows], **one_rounding(backend))

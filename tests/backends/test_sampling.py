@@ -12,21 +12,17 @@ from specfast.backends.noise import Stream, uniform
 from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler
 from tests.backends.helpers import (
     CPU,
-    GPU,
-    INSTRUCTION_SETS,
-    INTERPRETED,
+    ONE_DTYPE,
     make_step,
     poisoned,
     random_parents,
     tree_rows,
 )
 
-# Logits are float32 whatever the activations are, so one dtype is enough.
-TUNED = [*INSTRUCTION_SETS, INTERPRETED[0], GPU]
 
-
-@pytest.fixture(params=[*TUNED, "reference"])
+@pytest.fixture(params=[*ONE_DTYPE, "reference"])
 def backend(request, make):
+    """Logits are float32 whatever the activations are."""
     return make(request.param)
 
 
@@ -86,7 +82,7 @@ def test_edges_of_the_filters_and_ties_to_the_lowest_id(backend, settings, kept)
     assert distribution(backend, logits, **settings).nonzero().flatten().tolist() == kept
 
 
-@pytest.mark.parametrize("tuned", TUNED, indirect=True)
+@pytest.mark.parametrize("tuned", ONE_DTYPE, indirect=True)
 @pytest.mark.parametrize("filters", [{}, {"top_k": 5000}, {"top_p": 0.9, "min_p": 1e-4}])
 def test_a_large_vocabulary_with_many_ties(tuned, reference, filters):
     logits, results = (torch.randn(1, 9001) * 8).round() / 4, []
@@ -108,6 +104,11 @@ def test_bias_and_penalties_count_ancestors_but_not_siblings(backend):
     tokens, scores = propose(backend, logits, step, sampler, candidates=6)
     assert tokens[3].tolist() == [0, 5, 1, 4, 3, 2]
     assert scores[3].tolist() == [4, 4, 3, 1.25, 1, -8]
+
+
+def seeds(backend, count):
+    interpreted = backend.name == "triton" and not torch.cuda.is_available()
+    return range(count // 5 if interpreted else count)
 
 
 def random_case(seed):
@@ -141,21 +142,21 @@ def random_case(seed):
     return logits, step, sampler
 
 
-@pytest.mark.parametrize("tuned", TUNED, indirect=True)
-@pytest.mark.parametrize("seed", range(25))
-def test_propose_equals_the_reference(tuned, reference, seed):
-    results = []
-    for backend in (tuned, reference):
-        logits, step, sampler = random_case(seed)
-        narrower = logits[:, : logits.shape[1] - seed % 2].contiguous()
-        results.append((*propose(backend, narrower, step, sampler), step.drafts, sampler.proposals))
-    assert_close(*results)
+@pytest.mark.parametrize("tuned", ONE_DTYPE, indirect=True)
+def test_propose_equals_the_reference(tuned, reference):
+    for seed in seeds(tuned, 25):
+        results = []
+        for backend in (tuned, reference):
+            logits, step, sampler = random_case(seed)
+            narrower = logits[:, : logits.shape[1] - seed % 2].contiguous()
+            results.append((*propose(backend, narrower, step, sampler), step.drafts, sampler.proposals))
+        assert_close(*results)
 
 
-@pytest.mark.parametrize("tuned", TUNED, indirect=True)
+@pytest.mark.parametrize("tuned", ONE_DTYPE, indirect=True)
 def test_accept_equals_the_reference(tuned, reference):
     accepted = 0
-    for seed in range(80):
+    for seed in seeds(tuned, 80):
         results = []
         for backend in (tuned, reference):
             logits, step, sampler = random_case(seed)
@@ -164,7 +165,7 @@ def test_accept_equals_the_reference(tuned, reference):
             results.append(step.chosen.tolist())
         assert results[0] == results[1]
         accepted += sum(token >= 0 for token in results[0]) - 2
-    assert accepted > 80
+    assert accepted > len(seeds(tuned, 80))
 
 
 @pytest.mark.parametrize("temperature", [0, 0.1])

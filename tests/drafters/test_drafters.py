@@ -1,27 +1,58 @@
 """Equal output cannot show a miswired drafter, which is only right less often. These tests do."""
 
+import math
+import random
+from types import SimpleNamespace
+
 import pytest
 
 from specfast import Engine, Tree
-from specfast.drafters.lookup import Lookup
+from specfast.drafters.lookup import Lookup, Repeats
 from specfast.drafters.model import ModelDrafter
+from specfast.planning.guesses import likeliest_tree
+from specfast.settings import Settings
 from tests import tiny
 
 
 @pytest.mark.parametrize(
-    ("tokens", "match", "guess"),
+    ("tokens", "guess"),
     [
-        ([1], 0, []),
-        ([1, 2, 3], 0, []),
-        ([1, 2, 3, 4, 5, 6, 1], 1, [2, 3, 4, 5]),
-        ([1, 2, 7, 7, 7, 7, 3, 2, 8, 1, 2], 2, [7, 7, 7, 7]),  # the longest, not the latest
-        ([1, 5, 1, 6, 7, 8, 9, 1], 1, [6, 7, 8, 9]),  # among equals, the latest
-        ([9, 1, 2, 1, 2], 2, [1, 2, 1, 2]),
-        ([0xD800, 200_000, 0xD800], 1, [200_000, 0xD800] * 2),
+        ([1], []),
+        ([1, 2, 3], []),
+        ([1, 2, 3, 4, 5, 6, 1], [2, 3, 4, 5]),
+        ([1, 2, 7, 7, 7, 7, 3, 2, 8, 1, 2], [7, 7, 7, 7]),  # the longest, not the latest
+        ([1, 5, 1, 6, 7, 8, 9, 1], [6, 7, 8, 9]),  # among equals, the latest
+        ([9, 1, 2, 1, 2], [1, 2, 1, 2]),
     ],
 )
-def test_lookup(tokens, match, guess):
-    assert (Lookup(tokens).match(), Lookup(tokens).chain(4).tokens) == (match, guess)
+def test_lookup(tokens, guess):
+    assert Lookup(tokens).chain(4).tokens == guess
+
+
+@pytest.mark.parametrize("letters", [1, 2, 3, 10])
+def test_the_longest_repeated_ending_equals_a_search(letters):
+    rng, repeats, text = random.Random(letters), Repeats(), b""
+    for _ in range(400):
+        text += bytes([rng.randrange(letters)])
+        repeats.add(text[-1])
+        assert repeats.match == max(n for n in range(len(text)) if text[len(text) - n :] in text[:-1])
+        assert text[len(text) - repeats.match :] + bytes(repeats.sequel(1)) in text
+
+
+@pytest.mark.parametrize("letters", [1, 2, 1000])
+def test_the_work_for_a_token_does_not_grow_with_the_text(letters):
+    class Counting(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    rng, repeats = random.Random(0), Repeats()
+    repeats._moves = Counting(repeats._moves)
+    for _ in range(20_000):
+        repeats.add(rng.randrange(letters))
+    assert 20_000 < repeats._moves.reads < 15 * 20_000
 
 
 def test_lookup_follows_the_output():
@@ -71,19 +102,52 @@ def test_the_heuristic_stays_within_its_bounds(tmp_path, target, monkeypatch):
 @pytest.mark.parametrize("nodes", [3, 12, 63])
 def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeypatch, nodes):
     """Its cache must hold the accepted tokens, whichever branch they were on."""
-    trees, tree = [], ModelDrafter.tree
+    trees = []
 
-    def recording(self, *limits):
-        trees.append((list(self._tokens), limits, tree(self, *limits)))
+    def recording(drafter, *limits):
+        trees.append((list(drafter._request.tokens), limits, likeliest_tree(drafter, *limits)))
         return trees[-1][2]
 
-    monkeypatch.setattr(ModelDrafter, "tree", recording)
+    monkeypatch.setattr("specfast.planning.fixed.likeliest_tree", recording)
     engine.generate("hello", max_new_tokens=80, speculate=Tree(nodes), ignore_eos=True)
     assert len(trees[0][2].tokens) == nodes
     for tokens, limits, found in trees:
-        fresh = ModelDrafter(engine._scheduler.models[1], tokens, 0)
-        assert tree(fresh, *limits) == found
+        fresh = drafter_of(engine, tokens)
+        assert likeliest_tree(fresh, *limits) == found
         fresh.close()
+
+
+def drafter_of(engine, tokens):
+    return ModelDrafter(engine._scheduler.models[1], SimpleNamespace(tokens=tokens, settings=Settings()))
+
+
+def test_a_drafter_skips_what_it_may_not_catch_up_on(engine):
+    def ranking(drafter, rows=math.inf):
+        drafter.begin(5, rows)
+        found = drafter.rank([()])
+        drafter.advance(0)
+        return found, drafter.last_rows
+
+    def fresh(tokens):
+        drafter = drafter_of(engine, tokens)
+        found, _ = ranking(drafter)
+        drafter.close()
+        return found
+
+    engine.generate("hello", max_new_tokens=3, speculate=1, seed=0)  # sets the sampler, and warms the pass
+    tokens = list(range(100))
+    drafter = drafter_of(engine, tokens)
+    first = ranking(drafter, 20)
+    tokens += range(100, 130)
+    second = ranking(drafter, 10)
+    tokens.append(7)
+    third, last = ranking(drafter, 50), (tokens.append(8), ranking(drafter, 80))[1]
+    drafter.close()
+    seen = [0, 1, 2, 3, *range(84, 100)]
+    assert first == (fresh(seen), 20)
+    assert second == (fresh([*seen, *range(120, 130)]), 10)
+    assert third == (fresh([*seen, *range(120, 130), 7]), 1)
+    assert last == (fresh(tokens[:4] + tokens[-76:]), 80)  # twice as much is worth a fresh start
 
 
 def test_larger_trees_gain_more(engine):

@@ -122,7 +122,7 @@ def main(cases):
         triton.runtime.driver.set_active(driver_for(int(chip)))
         target, draft = models(SHAPES[shape], getattr(torch, dtype), format)
         target.warm_up()
-        draft.runner.warm_up()
+        draft.warm_up()
 
 
 if __name__ == "__main__":

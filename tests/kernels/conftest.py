@@ -25,7 +25,7 @@ def device(request):
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     """Smaller than the other tests', since the interpreter's time goes by the number of programs."""
-    shape = {"hidden_size": 46, "intermediate_size": 59, "num_attention_heads": 3, "num_key_value_heads": 1}
+    shape = {"hidden_size": 42, "intermediate_size": 59, "num_attention_heads": 3, "num_key_value_heads": 1}
     return tiny.save_model(tmp_path_factory.mktemp("target"), **shape, max_position_embeddings=140)
 
 

@@ -10,6 +10,9 @@ from torch.testing import assert_close
 from specfast import Engine, ModelError, Tree
 from specfast.backends.triton import TritonBackend
 from tests import tiny
+from tests.drafters import eager_dflash
+from tests.drafters.test_block import FEW, SLIDING
+from tests.heads.test_heads import lengths_follow_the_rule
 from tests.kernels.capture import CaptureError, HostReads
 from tests.tiny import outcome
 
@@ -141,6 +144,22 @@ def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypat
     expected = tokens()
     monkeypatch.setattr(TritonBackend, "accept", planted)
     assert tokens(cuda_graphs=False) == expected != tokens()
+
+
+def test_a_block_drafters_logits_through_graphs(open_engine, target, tmp_path):
+    block = eager_dflash.save(tmp_path / "block", target, **SLIDING)
+    engine = open_engine(target, draft=block, dtype="float32", max_context=128)
+
+    def sees(layer, behind):
+        return (behind >= 0) & (behind < 9) | (layer == 1)
+
+    chunks = eager_dflash.check(engine, block, target, IDS[:10], 3, sees, speculate=Tree(7), **FEW)
+    assert any(any(chunk.from_draft) for chunk in chunks)
+
+
+def test_an_acceptance_head(open_engine, target, draft, tmp_path, monkeypatch):
+    engine = open_engine(target, draft=draft, dtype="float32", max_context=64)
+    assert min(lengths_follow_the_rule(engine, draft, tmp_path / "head", monkeypatch, 2, 0.5, (2, 6), 3)) < 6
 
 
 def test_a_head_too_wide_is_refused(open_engine, tmp_path, target):

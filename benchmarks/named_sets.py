@@ -1,0 +1,72 @@
+"""The prompts that a benchmark runs: a file, or a public set by name."""
+
+import random
+from collections import defaultdict
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from specfast import PromptError
+from specfast.errors import one_line
+from specfast.prompt_files import Conversation, conversation, read_conversations
+
+_MATHS = "{}\nWork through it step by step, and give the final answer in \\boxed{{}}."
+
+
+class _Set(NamedTuple):
+    repository: str
+    config: str | None
+    split: str
+    column: str
+    instruction: str = "{}"
+
+
+SETS = {
+    "gsm8k": _Set("openai/gsm8k", "main", "test", "question", _MATHS),
+    "math500": _Set("HuggingFaceH4/MATH-500", None, "test", "problem", _MATHS),
+    "humaneval": _Set(
+        "openai/openai_humaneval",
+        None,
+        "test",
+        "prompt",
+        "Complete this Python function.\n```python\n{}\n```",
+    ),
+    "mbpp": _Set("google-research-datasets/mbpp", "sanitized", "test", "prompt"),
+    "mt-bench": _Set("HuggingFaceH4/mt_bench_prompts", None, "train", "prompt"),
+}
+
+
+def _download(name: str) -> list[Conversation]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise PromptError(f"{name} needs the package `datasets`: pip install datasets") from error
+    source = SETS[name]
+    try:
+        rows = datasets.load_dataset(source.repository, source.config, split=source.split)
+        cells = [(row[source.column], row.get("category", name)) for row in rows]
+    except Exception as error:  # its own, the hub's and the system's
+        raise PromptError(f"cannot get {source.repository}: {one_line(error)}") from error
+    return [
+        conversation(
+            f"{name}, row {number}",
+            {
+                "prompt": source.instruction.format(text) if isinstance(text, str) else text,
+                "category": category,
+            },
+        )
+        for number, (text, category) in enumerate(cells, start=1)
+    ]
+
+
+def pick(dataset: str | None, count: int, seed: int) -> list[Conversation]:
+    """At random, from each category in turn."""
+    path = Path(dataset or Path(__file__).with_name("prompts.jsonl")).expanduser()
+    if dataset not in SETS and not path.exists():
+        raise PromptError(f"--dataset takes a file or one of {', '.join(SETS)}, but there is no file {path}")
+    conversations = _download(dataset) if dataset in SETS else read_conversations(path)
+    random.Random(seed).shuffle(conversations)
+    categories = defaultdict(list)
+    for each in conversations:
+        categories[each.category].append(each)
+    return [each for one_of_each in zip_longest(*categories.values()) for each in one_of_each if each][:count]

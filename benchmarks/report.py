@@ -1,0 +1,184 @@
+"""Prints and plots results that throughput.py has saved."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, median
+from typing import Annotated
+
+import measure
+import typer
+from results import PLAIN, Results, Turn
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from specfast import SettingError, SpecfastError, Stats
+from specfast.saving import staged
+from specfast.terminal import harmless
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+Plot = Annotated[
+    Path | None,
+    typer.Option(help="Draw the speed-ups and the histogram: a .png, .svg or .pdf.", dir_okay=False),
+]
+
+
+def _gained(stats: Stats) -> int:
+    """Tokens after the first."""
+    return sum(stats.round_lengths)
+
+
+def _seconds(stats: Stats) -> float:
+    return _gained(stats) / stats.tokens_per_second
+
+
+class Group:
+    """Some turns under one setting. Pooled figures divide totals; the others average over answers."""
+
+    def __init__(self, turns: list[Turn], setting: str) -> None:
+        self.stats, self.plain = ([turn.stats[name] for turn in turns] for name in (setting, PLAIN))
+        self.rounds = [length for stats in self.stats for length in stats.round_lengths]
+        self.speed, self.plain_speed = (
+            sum(map(_gained, each)) / sum(map(_seconds, each)) for each in (self.stats, self.plain)
+        )
+        self.speed_up = self.speed / self.plain_speed
+
+    def per_token(self, amount: Callable[[Stats], float], plain: bool = False) -> float:
+        stats = self.plain if plain else self.stats
+        return sum(map(amount, stats)) / sum(_gained(each) + 1 for each in stats)
+
+    def whole_speed_up(self) -> float:
+        """With the time to the first token."""
+        plain, own = (
+            self.per_token(lambda s: s.time_to_first_token + _seconds(s), each) for each in (True, False)
+        )
+        return plain / own
+
+    def summary(self) -> dict[str, str]:
+        speeds, plain = ([each.tokens_per_second for each in stats] for stats in (self.stats, self.plain))
+        first = median(each.time_to_first_token for each in self.stats)
+        return {
+            "tokens/s": f"{self.speed:.1f}",
+            "speed-up, pooled": f"{self.speed_up:.2f}x",
+            "  mean per answer": f"{fmean(a / b for a, b in zip(speeds, plain, strict=True)):.2f}x",
+            "  ratio of medians": f"{median(speeds) / median(plain):.2f}x",
+            "  whole requests": f"{self.whole_speed_up():.2f}x",
+            "tokens/round, pooled": f"{fmean(self.rounds):.2f}",
+            "  mean per answer ": f"{fmean(fmean(each.round_lengths) for each in self.stats):.2f}",
+            "drafts thrown away/token": f"{self.per_token(lambda s: s.drafted - s.accepted):.2f}",
+            "target calls/token": f"{self.per_token(lambda s: s.target_calls):.2f}",
+            "median time to first token": f"{first * 1e3:.0f} ms",
+            "median time per token": f"{1e3 / median(speeds):.1f} ms",
+        }
+
+    def histogram(self) -> dict[int, float]:
+        return {length: count / len(self.rounds) for length, count in sorted(Counter(self.rounds).items())}
+
+
+def _groups(results: Results) -> dict[str, dict[str, Group]]:
+    """By setting, then by category."""
+    timed = [turn for turn in results.turns if all(each.round_lengths for each in turn.stats.values())]
+    if not timed:
+        raise SpecfastError("no answer had a second token, so there is nothing to time")
+    names = sorted({turn.category for turn in timed} - {"all"})
+    categories = {name: [turn for turn in timed if turn.category == name] for name in names} | {"all": timed}
+    return {
+        setting: {name: Group(turns, setting) for name, turns in categories.items()}
+        for setting in timed[0].stats
+    }
+
+
+def show(results: Results) -> None:
+    options, settings = results.options, _groups(results)
+    console.print(
+        f"{options['model']}, {options['quantize'] or 'as stored'}, drafting by {options['drafter']},"
+        f" temperature {options['temperature']}\n{results.hardware}"
+    )
+    speculative = {setting: groups for setting, groups in settings.items() if setting != PLAIN}
+    for setting, groups in speculative.items():
+        table = Table(
+            f"speculate {setting}",
+            "plain tokens/s",
+            "speculative",
+            "speed-up",
+            "whole requests",
+            "tokens/round",
+            box=box.SIMPLE,
+        )
+        for name, group in groups.items():
+            speeds = f"{group.plain_speed:.1f}", f"{group.speed:.1f}", f"{group.speed_up:.2f}x"
+            table.add_row(
+                harmless(name), *speeds, f"{group.whole_speed_up():.2f}x", f"{fmean(group.rounds):.2f}"
+            )
+        console.print(table, "tokens gained per round", sep="\n")
+        for length, share in groups["all"].histogram().items():
+            console.print(f"{length:3} {share:4.0%} {'#' * round(60 * share)}")
+
+    summaries = [groups["all"].summary() for groups in settings.values()]
+    table = Table("", "plain", *speculative, box=box.SIMPLE)
+    for row in summaries[0]:
+        table.add_row(row, *(summary[row] for summary in summaries))
+    console.print(table)
+    rates = [turn.bytes_per_token * turn.stats[PLAIN].tokens_per_second for turn in results.turns]
+    used, ceiling = median(filter(None, rates)), median(turn.bandwidth for turn in results.turns)
+    console.print(
+        f"plain decoding reads at {used / ceiling:.0%} of the measured bandwidth, {ceiling / 1e9:.1f} GB/s"
+    )
+    equal = sum(not turn.changed for turn in results.turns)
+    console.print(f"the same tokens as plain decoding on {equal} of {len(results.turns)} prompts")
+
+
+@contextmanager
+def plotter(path: Path | None) -> Iterator[Callable[[Results], None]]:
+    """Checks at once what drawing will need."""
+    if path is None:
+        yield lambda _: None
+        return
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SettingError(f"--plot takes a .png, .svg or .pdf file, not {path}")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise SettingError("--plot needs the package `matplotlib`: pip install matplotlib") from error
+
+    def draw(results: Results) -> None:
+        settings = {setting: groups for setting, groups in _groups(results).items() if setting != PLAIN}
+        figure = Figure(figsize=(12, 4.5), layout="constrained")
+        speeds, lengths = figure.subplots(1, 2, width_ratios=(3, 2))
+        for index, (setting, groups) in enumerate(settings.items()):
+            width, histogram = 0.8 / len(settings), groups["all"].histogram()
+            shift = (index + 0.5) * width - 0.4
+            speeds.bar(
+                [at + shift for at in range(len(groups))],
+                [each.speed_up for each in groups.values()],
+                width,
+                label=setting,
+            )
+            speeds.set_xticks(range(len(groups)), list(groups), rotation=30, ha="right", parse_math=False)
+            lengths.bar([at + shift for at in histogram], list(histogram.values()), width)
+        speeds.axhline(1, color="black", linewidth=0.8)
+        speeds.set(ylabel="speed-up over plain decoding")
+        speeds.legend(title="speculate")
+        lengths.set(xlabel="tokens gained per round", ylabel="share of the rounds")
+        lengths.locator_params("x", integer=True)
+        figure.suptitle(f"{results.options['model']}\n{results.hardware}", parse_math=False)
+        figure.savefig(staging)
+
+    with staged(path) as staging:
+        yield draw
+
+
+@app.command(help=__doc__)
+def main(path: Annotated[Path, typer.Argument(help="What --json wrote.")], plot: Plot = None) -> None:
+    with plotter(plot) as draw:
+        results = Results.load(path)
+        show(results)
+        draw(results)
+
+
+if __name__ == "__main__":
+    measure.run(app)

@@ -1,0 +1,51 @@
+"""What throughput.py measures, and its JSON file."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from specfast import SpecfastError, Stats
+from specfast.errors import one_line
+
+_VERSION = 1
+PLAIN = "0"  # as --speculate spells it
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One prompt under each setting."""
+
+    category: str
+    place: str  # in the dataset
+    number: int  # within its conversation, from 1
+    stats: dict[str, Stats]  # by the value of --speculate, PLAIN first
+    changed: list[str]  # the settings whose tokens differ from plain decoding's
+    bytes_per_token: float  # that plain decoding has to read
+    bandwidth: float  # bytes per second, measured among the runs
+
+
+@dataclass(frozen=True)
+class Results:
+    options: dict[str, Any]  # the flags, and the drafter that they led to
+    hardware: str
+    versions: dict[str, str]
+    turns: list[Turn]
+
+    def save(self, path: Path) -> None:
+        text = json.dumps({"format_version": _VERSION, **asdict(self)}, default=str)
+        path.write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored.pop("format_version")) != _VERSION:
+                raise SpecfastError(f"{path} has the format version {version}: it needs a newer specfast")
+            turns = [
+                Turn(**{**turn, "stats": {name: Stats(**each) for name, each in turn["stats"].items()}})
+                for turn in stored.pop("turns")
+            ]
+            return cls(**stored, turns=turns)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise SpecfastError(f"{path} is not a result of throughput.py ({one_line(error)})") from error

@@ -1,0 +1,128 @@
+"""Drafts a whole block in one pass of a DFlash model, which reads the target's hidden states.
+
+Its context is the keys and values that it makes of those states. The target's own pass stores them
+in a second cache behind the same page table, so they are committed, freed and recomputed with the
+target's.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from specfast.backends.state import NODES, Row, Step, write
+from specfast.cache import LANE, Holding
+from specfast.drafters.base import Candidates, Draft, Path, Ranking, root_row
+from specfast.models.decoder import Decoder, Weights
+from specfast.models.dflash import BlockConfig, ContextWeights
+from specfast.request import Request
+from specfast.runner import Passes, Runner
+from specfast.target import Target
+
+
+class BlockModel:
+    """What all requests share."""
+
+    def __init__(
+        self, config: BlockConfig, weights: Weights, context: ContextWeights, target: Target
+    ) -> None:
+        backend, step, own, pages = (
+            target.decoder.backend,
+            target.decoder.step,
+            config.decoder,
+            target.pool.cache,
+        )
+        self.config, self.pool, self._step = config, target.pool, step
+        self._whole, self._causal = (Step(len(step.rows), 1, backend.device) for _ in range(2))
+        self._whole.drafts.fill_(config.mask_token)
+        sights = [self._causal if causal else self._whole for causal in config.causal]
+        self.decoder = decoder = Decoder(
+            own, weights, backend, self._whole, target.decoder.context + NODES, sights
+        )
+        self.candidates = candidates = Candidates(backend, step, target.sampler)
+        cache = backend.new_cache(own.layers, own.kv_heads, own.head_dim, pages.keys.shape[2], pages.table)
+        buffers = [
+            torch.empty(len(step.rows), width, dtype=backend.dtype, device=backend.device)
+            for width in (*[own.hidden] * 3, 2 * own.kv_heads * own.head_dim)
+        ]
+
+        def verify(rows: int) -> None:
+            total, term, normed, entries = (buffer[:rows] for buffer in buffers)
+            first = config.taps.index(min(config.taps))
+
+            def tap(number: int, hidden: Tensor) -> None:
+                for index, weight in enumerate(context.features):
+                    if config.taps[index] == number:
+                        backend.linear(hidden, weight, total if index == first else term, step.count)
+                        backend.add_norm(
+                            total, None if index == first else term, context.norm, own.eps, normed, step.count
+                        )
+
+            target.ops(rows, tap)
+            for index, weight in enumerate(context.keys_and_values):
+                backend.linear(normed, weight, entries, step.count)
+                backend.rope_store(entries, decoder.rope, cache, index, step, weights.layers[index].head_norm)
+            backend.commit(cache, step)
+
+        self.verifier = Runner(target.decoder, target.pool, verify)
+        self._passes = Passes(backend, lambda rows: candidates.propose(decoder.forward(cache, rows)), NODES)
+
+    def drafter(self, request: Request, holding: Holding) -> "BlockDrafter":
+        return BlockDrafter(self, request, holding)
+
+    def run(self, root: Row, length: int) -> bool:
+        """Ranks the `length` tokens after the root, and leaves the best in the step's drafts.
+
+        Node j of the block predicts its own token. So the anchor goes last, without logits, and the
+        others' logits serve as those of a chain's nodes 0, 1, ...
+        """
+        anchor, *masks = rows = Draft.chain([0] * length).rows(root)
+        self._causal.write(masks, [anchor])
+        anchor, *masks = (row._replace(ancestors=rows[-1].ancestors) for row in rows)
+        self._whole.write(masks, [anchor])
+        self._step.write(rows[:-1])
+        write(
+            self._step.drafts[LANE], [self.config.mask_token] * length
+        )  # penalties must not count stale ones
+        return self._passes.run(len(rows))
+
+    def warm_up(self) -> None:
+        self.verifier.warm_up()
+        self._whole.write([])
+        self._causal.write([])
+        self._passes.warm_up()
+
+
+class BlockDrafter:
+    def __init__(self, model: BlockModel, request: Request, holding: Holding) -> None:
+        """`holding` is the target's."""
+        self._model, self._request, self._holding = model, request, holding
+        self.usual_rows, self.last_rows = model.config.size, 0
+
+    def chain(self, length: int) -> Draft:
+        model, tokens, holding = self._model, self._request.tokens, self._holding
+        root = root_row(tokens[-1], len(tokens) - 1, draws_at=len(tokens))
+        evicted = holding.length < root.base
+        if evicted:
+            model.verifier.run(holding, tokens, [root])
+            holding.length = root.base
+        model.pool.reserve(holding, len(tokens) + length)
+        self.last_rows = length + 1 if model.run(root, length) and not evicted else 0
+        return Draft(list(range(length)), [])
+
+    def behind(self) -> int:
+        return self.usual_rows
+
+    def begin(self, depth: int, rows: float = math.inf) -> int:
+        return min(depth, self.usual_rows - 1)
+
+    def rank(self, paths: list[Path]) -> list[list[Ranking]]:
+        """Only the root ever needs it, as it gets candidates for the whole depth."""
+        self.chain(self.usual_rows - 1)
+        return [self._model.candidates.rankings(self.usual_rows - 1, self._request.settings.temperature)]
+
+    def advance(self, accepted: int) -> None:
+        """The target's pass has stored the new context."""
+
+    def close(self) -> None:
+        """The pages are the target's."""

@@ -1,0 +1,42 @@
+"""Runs an acceptance head on the draft model's last hidden state."""
+
+import torch
+from torch import Tensor
+
+from specfast.backends.base import Weight
+from specfast.heads.files import Head
+from specfast.models.decoder import Decoder
+from specfast.settings import AcceptanceHead
+
+
+class Judge:
+    def __init__(self, decoder: Decoder) -> None:
+        backend = decoder.backend
+        self._decoder = decoder
+        self._term, self._unused = torch.empty(
+            2, 1, decoder.config.hidden, dtype=backend.dtype, device=backend.device
+        )
+        self._logits = torch.empty(1, 2, dtype=torch.float32, device=backend.device)
+        self._packed: tuple[Head, Weight, Weight] | None = None  # the last one used
+
+    def __call__(self, setting: AcceptanceHead) -> Tensor:
+        """The two logits for the one row of the last pass. That row's hidden state is used up."""
+        decoder, head = self._decoder, setting._head
+        ops, x, count = decoder.backend, decoder.hidden[:1], decoder.step.outputs
+        if self._packed is None or self._packed[0] is not head:
+            self._packed = head, *self._pack(head)
+        _, block, output = self._packed
+        for _ in range(head.blocks):
+            ops.linear(x, block, self._term, count)
+            ops.add_norm(x, self._term, decoder.weights.norm, 1.0, self._unused, count)
+        ops.linear(x, output, self._logits, count)
+        return self._logits[0]
+
+    def _pack(self, head: Head) -> tuple[Weight, Weight]:
+        ops, block = self._decoder.backend, None
+        if head.block:  # a gated weight whose other half is always 1
+            weight, bias = head.block
+            block = ops.pack(
+                [weight, torch.zeros_like(weight)], "float32", torch.stack([bias, torch.ones_like(bias)])
+            )
+        return block, ops.pack([head.output[0]], "float32", head.output[1][None])
