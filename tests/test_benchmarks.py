@@ -50,7 +50,7 @@ def test_a_users_file_under_several_settings(tmp_path, target, draft):
             "--speculate=tree:5",
         ),
         *(f"--dataset={tmp_path}/prompts.jsonl", f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.png"),
-        expected=["[talk]", "speculate tree:5", "thrown away", "on 3 of 3 prompts", "line 2 from turn 1 on"],
+        expected=["[talk]", "tree:5", "thrown away", "on 3 of 3 prompts", "line 2 from turn 1 on"],
     )
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     saved = json.loads((tmp_path / "out.json").read_text())

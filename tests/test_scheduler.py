@@ -128,7 +128,7 @@ for used in (False, True):
         engine.close()
         os._exit(0 if same else 1)
     assert os.wait()[1] == 0
-[replay] = engine._scheduler.models[0].runner._replays.values()
+[replay] = engine._scheduler.models[0].runner._passes._replays.values()
 threading.Thread(target=lambda: [replay() for _ in range(10**8)], daemon=True).start()
 time.sleep(0.2)
 """

@@ -52,13 +52,14 @@ class Calibration:
             self._repeats[kind] += _SLOWLY * (right - self._repeats[kind])
         if ranking is None:
             return
+        copied = 0.0  # the chance that the token was a copy, and says nothing about the drafter
         if repeat:
             copied = self._copies[kind] / self.chances(ranking, repeat)[token] if right else 0
             self._copies[kind] = max(self._copies[kind] + 2 * _SLOWLY * (copied - self._copies[kind]), 0.01)
         chances = self.chances(ranking)
         covered = sum(chances.values())
-        self._miss = min(max(self._miss + _QUICKLY * (covered - (token in ranking)), -6), 3)
+        self._miss = min(max(self._miss + _QUICKLY * (1 - copied) * (covered - (token in ranking)), -6), 3)
         if token in ranking:
             expected = sum(chance * ranking[each] for each, chance in chances.items()) / covered
             slope = min(max(ranking[token] - expected, -3), 3)
-            self._sharpness = min(max(self._sharpness + _SLOWLY * slope, 0.05), 4)
+            self._sharpness = min(max(self._sharpness + _SLOWLY * (1 - copied) * slope, 0.05), 4)

@@ -19,8 +19,10 @@ from specfast.settings import MAX_DRAFT
 _FLOOR = 0.01  # the least chance worth a thought
 _PROBING = 0.02  # the share of the time in which a drafter that does not pay may show that it would
 _PROBE_ROWS, _PROBE_PASSES = 16, 4  # the least context, and the fewest passes, worth waking it for
-_TRUST = 12  # rounds of its expected gain that a drafter may spend on catching up, ahead of earning them
+# Ahead of earning it, a drafter may spend on catching up what it saves in so many tokens, up to a bound.
+_TRUST, _MOST_TRUST = 12, 3.5
 _REINVESTED = 0.25  # of the time that drafting has saved, for a longer look at the context
+_CAUTION = 1.15  # on the price of a drafter's pass: acting on every hopeful estimate loses on average
 _STEADINESS = 0.85  # of the going rate
 
 
@@ -104,10 +106,12 @@ class Planner:
         """The rows that the drafter's first pass may take, or 0 if it sits this round out."""
         known, usual, behind = self._known, prices.draft(drafter.usual_rows), drafter.behind()
         fewest = min(behind, max(_PROBE_ROWS, drafter.usual_rows))
-        gain = self._worth(Node(1, (), 0), row_price) / rate - usual
+        gain = self._worth(Node(1, (), 0), row_price) / rate - _CAUTION * usual
         if gain > 0:
             self._probing = False
-            budget = gain * min(max(_TRUST, _REINVESTED * self._saved / gain), room / 4)
+            saving = max(gain, 1 - 1 / known.rate)  # for each token to come
+            advance = min(_TRUST * saving, _MOST_TRUST)
+            budget = min(max(advance, _REINVESTED * self._saved), _REINVESTED * saving * room)
             rows = max(prices.draft_rows(usual + budget), drafter.usual_rows)
             return rows if rows >= fewest else 0
         # Probe only if the drafter's record is what keeps it out, and not its cost or a good repeat.
@@ -137,7 +141,10 @@ class Planner:
     def _next_batch(self, frontier: list[Node], prices: Prices, rate: float, row_price: float) -> list[Node]:
         ranked = sorted(((self._worth(node, row_price), node) for node in frontier), reverse=True)
         totals = accumulate(worth for worth, _ in ranked)
-        net = [0, *(total - rate * prices.draft(rows) for rows, total in enumerate(totals, start=1))]
+        net = [
+            0,
+            *(total - _CAUTION * rate * prices.draft(rows) for rows, total in enumerate(totals, start=1)),
+        ]
         return [node for _, node in ranked[: net.index(max(net))]]
 
     def advance(self, draft: Draft, accepted: int, rows: int) -> None:

@@ -12,9 +12,10 @@ HEADS, KV_HEADS, SIZE, WIDTH, THETA, EPS, MASK = 4, 2, 12, 50, 300.0, 1e-2, 200
 
 def save(folder, target, taps=(1, 0), layers=2, section=(), **more):
     shape = json.loads((target / "config.json").read_text())
+    mask = min(MASK, shape["vocab_size"] - 1)
     hidden, config = shape["hidden_size"], {
         "architectures": ["DFlashDraftModel"], "model_type": "qwen3", "block_size": 6,
-        "dflash_config": {"mask_token_id": min(MASK, shape["vocab_size"] - 1), "target_layer_ids": list(taps), **dict(section)},
+        "dflash_config": {"mask_token_id": mask, "target_layer_ids": list(taps), **dict(section)},
         "hidden_size": shape["hidden_size"], "vocab_size": shape["vocab_size"],
         "num_target_layers": shape["num_hidden_layers"], "num_hidden_layers": layers,
         "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": SIZE,

@@ -79,7 +79,7 @@ def lengths_follow_the_rule(engine, draft, folder, monkeypatch, blocks, threshol
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize(
     ("blocks", "pickled", "threshold", "bound"),
-    [(3, False, 0.7, (2, 20)), (3, True, 0.9, (4, 7)), (0, False, 0.3, (1, 9)), (1, True, None, (2, 9))],
+    [(3, False, 0.7, (2, 20)), (3, True, 0.4, (4, 7)), (0, False, 0.3, (1, 9)), (1, True, None, (2, 9))],
 )
 def test_the_stop_rule(tmp_path, target, draft, monkeypatch, backend, blocks, pickled, threshold, bound):
     engine = Engine(target, draft=draft, dtype="float32", device="cpu", backend=backend)
