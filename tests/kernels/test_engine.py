@@ -72,7 +72,8 @@ def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, targ
         (IDS[:4], 3, {}),
         (IDS[5:18], Tree(3), SAMPLED),
         (IDS[:123], Tree(20), {"temperature": 0.5, "seed": 1, "logit_bias": {7: 2.0}}),
-        (IDS[9:12], "auto", {"repetition_penalty": 1.3}),
+        (IDS[9:12], 5, {"repetition_penalty": 1.3}),
+        (IDS[:3] * 2, "auto", {}),
     ]:
         result = engine.generate(prompt, speculate=mode, logprobs=2, **COMMON, **settings)
         assert outcome(result) == outcome(plain.generate(prompt, logprobs=2, **COMMON, **settings))
@@ -105,8 +106,11 @@ def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, targe
 
 @pytest.mark.parametrize("settings", [{}, {**SAMPLED, "logprobs": 1, "acceptance": "rejection"}])
 def test_a_round_of_fixed_shape_is_replays_and_one_read(open_engine, target, draft, settings, monkeypatch):
-    stream = open_engine(target, draft=draft, dtype="bfloat16").stream(IDS[:2], speculate=3, **settings)
-    next(stream), next(stream)  # these use all the buckets that the next round could
+    monkeypatch.setattr(TritonBackend, "buckets", (1, 2, 4, 64))
+    engine = open_engine(target, draft=draft, dtype="bfloat16", max_context=32)
+    engine.warmup(speculate=3)
+    stream = engine.stream(IDS[:2], speculate=3, **settings)
+    next(stream)
     monkeypatch.setattr("specfast.models.decoder.Decoder.forward", lambda *_: pytest.fail("not a replay"))
     reads = []
     with HostReads(reads.append):
