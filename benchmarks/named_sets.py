@@ -1,5 +1,6 @@
 """The prompts that a benchmark runs: a file, or a public set by name."""
 
+import os
 import random
 from collections import defaultdict
 from itertools import zip_longest
@@ -61,7 +62,7 @@ def _download(name: str) -> list[Conversation]:
 
 def pick(dataset: str | None, count: int, seed: int) -> list[Conversation]:
     """At random, from each category in turn."""
-    path = Path(dataset or Path(__file__).with_name("prompts.jsonl")).expanduser()
+    path = Path(os.path.expanduser(dataset)) if dataset else Path(__file__).with_name("prompts.jsonl")
     if dataset not in SETS and not path.exists():
         raise PromptError(f"--dataset takes a file or one of {', '.join(SETS)}, but there is no file {path}")
     conversations = _download(dataset) if dataset in SETS else read_conversations(path)

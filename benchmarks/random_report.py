@@ -106,10 +106,8 @@ def _passes(engine: Engine, repeats: int) -> Table:
 def report(engine: Engine, options: dict[str, Any], repeats: int, console: Console) -> None:
     tokens = options["max_new_tokens"]
     needed = len(_PROMPT) + max(tokens, _ROWS[-1])
-    if tokens < 2 or engine.max_context < needed:
-        raise SettingError(
-            f"timing needs --max-new-tokens of 2 or more, and --max-context of {needed} or more"
-        )
+    if engine.max_context < needed:
+        raise SettingError(f"timing needs a --max-context of {needed} or more")
     console.print(
         f"{options['random_weights']} with random weights, {options['quantize'] or 'not quantised'}"
     )

@@ -56,6 +56,8 @@ def run_turns(
             changed = [name for name in names if found[name].token_ids != plain.token_ids]
             read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
             turns.append(Turn(each.category, each.place, len(answers), stats, changed, read, rate))
+    if not turns:
+        raise PromptError("every prompt had to be skipped")
     return turns
 
 
@@ -107,6 +109,7 @@ def main(
     modes = {name: {**common, "speculate": rule} for name, rule in zip(names, rules, strict=True)}
     for mode in modes.values():
         Settings.of(mode)
+    integer("--max-new-tokens", max_new_tokens, 2)
     samples = integer("--max-samples", max_samples, 1)
     if random_weights:
         if dataset or as_json or plot:

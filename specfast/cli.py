@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -136,12 +137,14 @@ def train_head(
     recipe = {name: context.params[name] for name in ("max_new_tokens", "temperature", "seed")}
     Settings.of(recipe)
     recipe |= {"layers": integer("--layers", layers, 0, 64), "epochs": integer("--epochs", epochs, 1)}
+    if draft.lower() in ("lookup", "none"):
+        raise SettingError("a head is trained for a draft model: name one with --draft")
     conversations = read_conversations(prompts)
     if max_samples is not None:
         del conversations[integer("--max-samples", max_samples, 2) :]
     if len(conversations) < 2:
         raise PromptError(f"{prompts} has one prompt, but at least one more is needed to score the head on")
-    out = out.expanduser()
+    out = Path(os.path.expanduser(out))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise SettingError(f"{out} already exists: give --out a new or empty folder")
 

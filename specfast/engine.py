@@ -145,7 +145,7 @@ class Engine:
             if speculate not in (0, "auto"):
                 raise SettingError(f"speculate={speculate!r} needs a drafter, but draft is None")
             return 0
-        block = drafter.config.size - 1 if isinstance(drafter, BlockModel) else None
+        block = drafter.depth if isinstance(drafter, BlockModel) else None
         if speculate == "block" and not block:
             raise SettingError("speculate='block' needs a DFlash drafter: set draft to one, or give a length")
         if isinstance(speculate, AcceptanceHead):

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +79,7 @@ def conversation(place: str, entry: Any) -> Conversation:
     if not isinstance(entry, dict) or not entry.keys() & {"turns", "messages", "prompt"}:
         raise PromptError(f"{place}: expected an object with 'turns', 'messages' or 'prompt'")
     history, turns = [], entry.get("turns") or entry.get("prompt")
-    if "turns" not in entry and (messages := entry.get("messages")) is not None:
+    if not entry.get("turns") and (messages := entry.get("messages")) is not None:
         if not isinstance(messages, list) or not all(map(_is_message, messages)):
             raise PromptError(
                 f"{place}: 'messages' must be a list, each with a 'role' and a text as 'content'"
@@ -100,8 +101,8 @@ def conversation(place: str, entry: Any) -> Conversation:
 
 def read_conversations(path: Path) -> list[Conversation]:
     try:
-        found = [conversation(place, entry) for place, entry in _entries(path.expanduser())]
-    except (OSError, RecursionError) as error:
+        found = [conversation(place, entry) for place, entry in _entries(Path(os.path.expanduser(path)))]
+    except (OSError, RecursionError, ValueError) as error:
         raise PromptError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     if not found:
         raise PromptError(f"{path} holds no prompt")

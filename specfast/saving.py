@@ -15,7 +15,7 @@ def staged(path: Path) -> Iterator[Path]:
 
     Enter it before the work: a place that cannot be written is then known at once.
     """
-    path = path.expanduser().resolve()
+    path = Path(os.path.realpath(os.path.expanduser(path)))
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise SettingError(f"cannot write {path}: it is no ordinary file")
     try:

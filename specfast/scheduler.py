@@ -54,7 +54,7 @@ class Scheduler:
     def __init__(self, target: Target, draft: Drafting | None) -> None:
         self._models: tuple[Target, Drafting | None] | None = target, draft
         share = (draft or target).decoder.weights.bytes_per_pass / target.decoder.weights.bytes_per_pass
-        self._experience = Experience(target.decoder.backend.cheap_rows, share)
+        self._experience = Experience(target.decoder.backend.cheap_rows, share, draft.depth if draft else 1)
         self._lock = threading.Lock()
         self._open: dict[Request, _Sequence] = {}
         self._ended: deque[Request] = deque()

@@ -11,7 +11,7 @@ ENTRIES = [
     {"category": "x", "turns": ["é\u2028🙂", "b"]},
     {"prompt": "c"},
     {"prompt": ["d", "e"]},
-    {"messages": [SYSTEM, USER, ANSWER, USER, ANSWER]},
+    {"turns": None, "messages": [SYSTEM, USER, ANSWER, USER, ANSWER]},
     "f",
 ]
 JSONL = "\n\n".join(json.dumps(entry, ensure_ascii=False) for entry in ENTRIES) + "\n \n"

@@ -33,6 +33,7 @@ class BlockModel:
             target.pool.cache,
         )
         self.config, self.pool, self._step = config, target.pool, step
+        self.depth = config.size - 1  # that one pass guesses
         self._whole, self._causal = (Step(len(step.rows), 1, backend.device) for _ in range(2))
         self._whole.drafts.fill_(config.mask_token)
         sights = [self._causal if causal else self._whole for causal in config.causal]

@@ -19,6 +19,7 @@ class DraftModel:
     """What all requests share: the weights, the pool and the captured pass."""
 
     verifier = None  # the target's own runner will do
+    depth = 1  # that one pass guesses
 
     def __init__(self, decoder: Decoder, pool: PagePool, sampler: Sampler) -> None:
         self.decoder, self.pool, self.judge = decoder, pool, Judge(decoder)

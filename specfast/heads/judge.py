@@ -1,5 +1,7 @@
 """Runs an acceptance head on the draft model's last hidden state."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
@@ -17,15 +19,15 @@ class Judge:
             2, 1, decoder.config.hidden, dtype=backend.dtype, device=backend.device
         )
         self._logits = torch.empty(1, 2, dtype=torch.float32, device=backend.device)
-        self._packed: tuple[Head, Weight, Weight] | None = None  # the last one used
+        self._packed: WeakKeyDictionary[Head, tuple[Weight, Weight]] = WeakKeyDictionary()
 
     def __call__(self, setting: AcceptanceHead) -> Tensor:
         """The two logits for the one row of the last pass. That row's hidden state is used up."""
         decoder, head = self._decoder, setting._head
         ops, x, count = decoder.backend, decoder.hidden[:1], decoder.step.outputs
-        if self._packed is None or self._packed[0] is not head:
-            self._packed = head, *self._pack(head)
-        _, block, output = self._packed
+        if head not in self._packed:
+            self._packed[head] = self._pack(head)
+        block, output = self._packed[head]
         for _ in range(head.blocks):
             ops.linear(x, block, self._term, count)
             ops.add_norm(x, self._term, decoder.weights.norm, 1.0, self._unused, count)

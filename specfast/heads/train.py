@@ -1,5 +1,6 @@
 """`specfast train-head`: from prompts to a trained head."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -38,8 +39,6 @@ def _joined(parts: list[Examples]) -> Examples:
     joined = Examples(*map(torch.cat, zip(*parts, strict=True)))
     if not len(joined.chances):
         raise PromptError("the answers are too short to learn from: give more prompts")
-    if not (joined.hidden.isfinite().all() and joined.chances.isfinite().all()):
-        raise ModelError("the draft model gives NaN or infinite values: try --dtype float32")
     return joined
 
 
@@ -55,7 +54,7 @@ def train(
 ) -> tuple[Head, Score]:
     target, draft = engine._scheduler.models
     if not isinstance(draft, DraftModel):
-        raise SettingError("a head is trained for a draft model: name one with --draft")
+        raise SettingError("a head is trained for a draft model of the target's kind: name one with --draft")
     prompts, context = [], draft.decoder.context
     for each in conversations:
         try:
@@ -87,10 +86,14 @@ def train(
         made.append(
             examples(target, draft, prompt + answer.token_ids, len(prompt), temperature, draws, random)
         )
+        if not all(part.isfinite().all() for part in made[-1]):
+            raise ModelError("the draft model gives NaN or infinite values: try --dtype float32")
     split = max(len(made) // _HELD_OUT, 1)
     held_out, training = _joined(made[:split]), _joined(made[split:])
     head = fit.fit(
         training, layers, epochs, draft.decoder.backend.device, random, partial(_track, "training")
     )
-    losses = (fit.loss(each, held_out) for each in (head, fit.constant(training)))
+    losses = [fit.loss(each, held_out) for each in (head, fit.constant(training))]
+    if not math.isfinite(losses[0]):
+        raise SettingError("the training diverged: lower --layers")
     return head, Score(len(training.chances), len(held_out.chances), *losses)

@@ -39,6 +39,7 @@ _PLAIN = {  # keys that change the maths, and the values at which they do not
     "logit_scale": 1,
     "output_multiplier": 1,
     "quantization_config": {},
+    "sample_from_anchor": False,
 }
 
 

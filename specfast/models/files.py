@@ -92,11 +92,20 @@ class ModelFiles:
     def _missing_weights(self) -> list[str]:
         return [name for name in self._weight_names() if not os.path.isfile(self.folder / name)]
 
+    def _is_whole(self) -> bool:
+        config = self.json("config.json")
+        if "model_type" not in config:  # an acceptance head
+            return any((self.folder / name).is_file() for name in (_SINGLE, "pytorch_model.bin"))
+        return not self._missing_weights() and (
+            self.has_tokenizer or "DFlash" in str(config.get("architectures"))
+        )
+
     def _find_on_hub(self, revision: str | None) -> None:
         cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
         if isinstance(cached, str):
             self.folder = Path(cached).parent
-            if self.has_tokenizer and not self._missing_weights():
+            if self._is_whole():
+                self._on_hub = False
                 return
         config = self._download("config.json", revision)
         if config is None:

@@ -30,13 +30,20 @@ class Experience:
     """What an engine has learnt, over all its requests."""
 
     def __init__(
-        self, cheap_rows: int, draft_share: float, clock: Callable[[], float] = time.perf_counter
+        self,
+        cheap_rows: int,
+        draft_share: float,
+        depth: int = 1,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
+        """`depth` is how many tokens ahead one pass of the drafter guesses."""
         self.clock, self.costs, self.calibration = clock, Costs(cheap_rows, draft_share), Calibration()
         self.rate = 1.0  # tokens per plain round
         self.probes = 0.0  # time put aside for them
         # For some recent passes over a node, the chances of the nodes that they added below it.
-        self.yields: deque[list[float]] = deque([[0.9, 0.05], [0.6, 0.2]], maxlen=16)
+        self.yields: deque[list[float]] = deque(maxlen=16)
+        for best, second in ((0.9, 0.05), (0.6, 0.2)):  # a first guess
+            self.yields.append([best**level * chance for level in range(depth) for chance in (best, second)])
 
     def record_yield(self, rankings: list[Ranking]) -> None:
         added, reach = [], 1.0

@@ -88,6 +88,7 @@ def test_train_a_head_and_use_it(run, tmp_path):
         ("--draft=lookup", "name one with --draft"),
         ("--max-context=20", "prompts.txt, line 1: the prompt has"),
         ("--prompts=absent.txt", "cannot read absent.txt"),
+        ("--prompts=~absent.txt", "cannot read ~absent.txt"),
         ("--out=prompts.txt/head", "cannot write"),
         ("--epochs=0", "--epochs"),
     ],
@@ -95,6 +96,11 @@ def test_train_a_head_and_use_it(run, tmp_path):
 def test_a_failure_names_its_cause_and_leaves_nothing(run, tmp_path, flag, cause):
     assert cause in run("train-head", flag, status=1).err
     assert [path.name for path in tmp_path.iterdir()] == ["prompts.txt"]
+
+
+def test_a_head_that_diverged_is_not_saved(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "_RATE", 1e30)
+    assert "diverged" in run("train-head", status=1).err and not (tmp_path / "head").exists()
 
 
 def test_a_save_that_fails_midway_leaves_nothing(run, tmp_path, monkeypatch):

@@ -9,9 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from specfast import Engine, ModelError
+from specfast import AcceptanceHead, Engine, ModelError
 from specfast.drafters.siblings import sibling
 from tests import tiny
+from tests.drafters import eager_dflash
+from tests.heads.test_heads import save_head
 
 COMMIT = "c0ffee00" * 5
 BIG, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -97,6 +99,20 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, 
     before = hub.requests
     assert hub.run(BIG)[0] == expected
     assert hub.requests == before
+
+
+def test_a_cached_block_drafter_or_head_needs_no_network(tmp_path, target, monkeypatch):
+    """As `hf download` leaves them: without a tokenizer, and with no record of the files that they lack."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("it asked the hub"))
+    for name in ("block", "head"):
+        for part in ("refs", "snapshots"):
+            (tmp_path / f"models--owner--{name}" / part).mkdir(parents=True)
+        (tmp_path / f"models--owner--{name}/refs/main").write_text("abc")
+    eager_dflash.save(tmp_path / "models--owner--block/snapshots/abc", target)
+    save_head(tmp_path / "models--owner--head/snapshots/abc", pickled=True)
+    assert Engine(target, draft="owner/block").generate("a", speculate="block").stats.drafted
+    assert AcceptanceHead("owner/head")._head.blocks == 3
 
 
 def test_what_the_hub_cannot_give(hub, tmp_path, target):
