@@ -46,7 +46,7 @@ class CpuBackend:
     dtype = torch.float32
     buckets: Sequence[int] = (96,)  # the kernels read the live count, and never pad
     max_head_dim = sys.maxsize
-    cheap_rows = 6
+    cheap_rows = 4
 
     def __init__(self, float32_cache: bool, threads: int, isa: str | None = None) -> None:
         self.threads = threads

@@ -41,7 +41,7 @@ class ReferenceBackend:
     name = "reference"
     buckets: Sequence[int] = (256,)
     max_head_dim = sys.maxsize
-    cheap_rows = 6
+    cheap_rows = 4
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype

@@ -29,7 +29,8 @@ class Calibration:
 
     def __init__(self) -> None:
         self._sharpness, self._miss = 1.0, -3.0
-        self._repeats = [0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]  # how often one goes on, by class
+        self._repeats = [0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]  # how often one goes on, by class
+        self._counts = [8] * len(self._repeats)  # the cases behind each, a first guess counting as eight
         self._copies = [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]  # whatever the drafter says
 
     def chances(self, ranking: Ranking | None, repeat: Repeat | None = None) -> dict[int, float]:
@@ -49,7 +50,8 @@ class Calibration:
     def learn(self, token: int, ranking: Ranking | None, repeat: Repeat | None) -> None:
         if repeat:
             kind, right = _kind(repeat), token == repeat.token
-            self._repeats[kind] += _SLOWLY * (right - self._repeats[kind])
+            self._counts[kind] += 1
+            self._repeats[kind] += max(1 / self._counts[kind], _SLOWLY) * (right - self._repeats[kind])
         if ranking is None:
             return
         copied = 0.0  # the chance that the token was a copy, and says nothing about the drafter

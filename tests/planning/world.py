@@ -32,7 +32,7 @@ class World:
 
     def __init__(self, machine=cpu, share=0.08, skill=lambda position: 0.97, claimed_share=None, seed=0):
         self.machine, self.share, self.skill, self.rng = machine, share, skill, random.Random(seed)
-        self.now, self.experience = 0.0, Experience(6, claimed_share or share, 1, lambda: self.now)
+        self.now, self.experience = 0.0, Experience(4, claimed_share or share, 1, lambda: self.now)
         self.sizes, self.passes = [], []  # of the drafts; and the position of each pass of the drafter
 
     def spend(self, rounds):
