@@ -22,12 +22,14 @@ from triton.backends.compiler import GPUTarget
 from specfast.backends.state import Sampler, Step
 from specfast.backends.triton import TritonBackend
 from specfast.cache import PagePool
+from specfast.drafters.block import BlockModel
 from specfast.drafters.model import DraftModel
 from specfast.kernels import weights as layout
 from specfast.models import llama
 from specfast.models.checkpoint import Stored
 from specfast.models.config import Config
 from specfast.models.decoder import Decoder
+from specfast.models.dflash import BlockConfig, ContextWeights
 from specfast.models.packing import Matrix
 from specfast.models.rope import Rope
 from specfast.target import Target
@@ -43,8 +45,10 @@ LLAMA_3_1_8B = Config(
 )
 SHAPES = {
     "llama-3.1-8b": LLAMA_3_1_8B,
-    "qwen3-8b": replace(LLAMA_3_1_8B, vocabulary=151936, intermediate=12288, context=40960, eps=1e-6),
-    "head-64": replace(LLAMA_3_1_8B, head_dim=64, rope=Rope(torch.ones(32))),
+    "qwen3-8b": replace(
+        LLAMA_3_1_8B, vocabulary=151936, intermediate=12288, context=40960, eps=1e-6, head_norm=True
+    ),
+    "head-64": replace(LLAMA_3_1_8B, head_dim=64, rope=Rope(torch.ones(32)), windows={0: 2048, 1: 2048}),
     "head-256": replace(LLAMA_3_1_8B, head_dim=256, rope=Rope(torch.ones(128))),
 }
 
@@ -64,7 +68,7 @@ class Absent(Stored):
 
 
 def models(config, dtype, format):
-    """A target and a draft model, as the loader builds them."""
+    """A target and its drafter, as the loader builds them. One of Qwen3's layout gets a DFlash drafter."""
     backend = TritonBackend(META, dtype, None)
 
     def packed(owner):
@@ -83,7 +87,15 @@ def models(config, dtype, format):
         PagePool(config, backend, config.context, config.context),
         Sampler(config.vocabulary, 1, META),
     )
-    return Target(decoder, pool, sampler), DraftModel(decoder, pool, sampler)
+    target = Target(decoder, pool, sampler)
+    if not config.head_norm:
+        return target, DraftModel(decoder, pool, sampler)
+    widths = config.hidden, 2 * config.kv_heads * config.head_dim
+    feature, entry = (
+        backend.pack([torch.empty(width, config.hidden, device=META)], format) for width in widths
+    )
+    context = ContextWeights([feature] * 2, weights.norm, [entry] * 2)
+    return target, BlockModel(BlockConfig(config, 16, 0, [1, 2], [False, True]), weights, context, target)
 
 
 def describe(kernel):

@@ -49,7 +49,7 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
 
 @pytest.mark.oldest
 def test_quantised_weights_compile_for_hopper():
-    assert {kernel["name"] for kernel in compiled(["90:llama-3.1-8b:bfloat16:int4"])} == KERNELS
+    assert {kernel["name"] for kernel in compiled(["90:qwen3-8b:bfloat16:int4"])} == KERNELS
 
 
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
