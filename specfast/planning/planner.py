@@ -22,7 +22,7 @@ _PROBE_ROWS, _PROBE_PASSES = 16, 4  # the least context, and the fewest passes, 
 # Ahead of earning it, a drafter may spend on catching up what it saves in so many tokens, up to a bound.
 _TRUST, _MOST_TRUST = 12, 3.5
 _REINVESTED = 0.25  # of the time that drafting has saved, for a longer look at the context
-_CAUTION = 1.15  # on the price of a drafter's pass: acting on every hopeful estimate loses on average
+_CAUTION = 1.2  # on the price of a drafter's pass: acting on every hopeful estimate loses on average
 _STEADINESS = 0.85  # of the going rate
 
 
