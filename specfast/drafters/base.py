@@ -89,7 +89,10 @@ class Ranker(Drafter, Protocol):
     """A drafter that runs a model, so it offers alternatives and its passes take time."""
 
     usual_rows: int  # of a round's first pass
-    last_rows: int  # of the last pass, or 0 if its time says nothing about the next one's
+
+    @property
+    def last_rows(self) -> int:
+        """Of the last pass, or 0 if its time says nothing about the next one's."""
 
     def behind(self) -> int:
         """The rows that a round's first pass would take now."""
