@@ -77,7 +77,7 @@ def test_chunks_add_up_to_the_result(engine):
             "stop": "never",
             "max_new_tokens": 200,
         }
-        chunks = list(engine.stream("a", **settings))
+        chunks = list(engine.stream("a", speculate=3, **settings))
         result, stats = chunks[-1].result, chunks[-1].result.stats
         assert outcome(result) == outcome(engine.generate("a", speculate=0, **settings))
         assert "".join(chunk.text for chunk in chunks) == result.text
