@@ -16,7 +16,7 @@ from specfast.flags import option
 from specfast.prompt_files import decode, read_conversations
 from specfast.results import Result
 from specfast.saving import staged
-from specfast.settings import Settings, integer
+from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer
 from specfast.terminal import Printer
 
 app = typer.Typer(
@@ -136,7 +136,8 @@ def train_head(
     """Train an acceptance head for --speculate head:PATH, on the target's answers to your prompts."""
     recipe = {name: context.params[name] for name in ("max_new_tokens", "temperature", "seed")}
     Settings.of(recipe)
-    recipe |= {"layers": integer("--layers", layers, 0, 64), "epochs": integer("--epochs", epochs, 1)}
+    recipe["layers"] = integer("--layers", layers, 0, MAX_HEAD_BLOCKS)
+    recipe["epochs"] = integer("--epochs", epochs, 1)
     if draft.lower() in ("lookup", "none"):
         raise SettingError("a head is trained for a draft model: name one with --draft")
     conversations = read_conversations(prompts)

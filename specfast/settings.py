@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAX_DRAFT = 63
 MAX_LOGPROBS = 20
+MAX_HEAD_BLOCKS = 64
 _LARGE = 1e6  # keeps every adjusted logit finite in float32
 
 

@@ -16,11 +16,10 @@ from torch import Tensor
 from specfast.errors import ModelError, one_line
 from specfast.models.fields import Fields
 from specfast.models.files import ModelFiles
-from specfast.settings import is_integer
+from specfast.settings import MAX_HEAD_BLOCKS, is_integer
 
 _VERSION = 1  # the published layout, which names none
 _VERSION_KEY = "specfast_format_version"
-_MOST_BLOCKS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +56,8 @@ def load(place: str | os.PathLike[str]) -> Head:
     if config.size(_VERSION_KEY, _VERSION) > _VERSION:
         raise config.refuse(f"its format version is {config.get(_VERSION_KEY)}: it needs a newer specfast")
     hidden, blocks = config.size("hidden_size"), config.get("num_layers", 0)
-    if not is_integer(blocks) or not 0 <= blocks <= _MOST_BLOCKS:
-        raise config.refuse(f"num_layers must be a whole number from 0 to {_MOST_BLOCKS}, not {blocks!r}")
+    if not is_integer(blocks) or not 0 <= blocks <= MAX_HEAD_BLOCKS:
+        raise config.refuse(f"num_layers must be a whole number from 0 to {MAX_HEAD_BLOCKS}, not {blocks!r}")
     tensors = _read_tensors(files)
 
     def take(prefix: str, channels: int) -> tuple[Tensor, Tensor]:

@@ -68,9 +68,8 @@ def train(
     one_draw = (
         len(prompts) * min(max_new_tokens, context) * draft.decoder.config.hidden * torch.bfloat16.itemsize
     )
-    draws = min(
-        machine.free_memory(torch.device("cpu")) // (4 * one_draw), _DRAWS
-    )  # joining them takes a copy
+    free = machine.free_memory(torch.device("cpu"))
+    draws = min(free // (4 * one_draw), _DRAWS)  # joining them takes a copy
     if draws < 1:
         raise CapacityError(
             f"the examples need {4 * one_draw / 1e9:.1f} GB: lower --max-samples or --max-new-tokens"

@@ -12,6 +12,7 @@ from specfast.drafters.base import Ranking
 
 _MATCHES = (1, 2, 3, 4, 6, 8, 12, 20)  # the longest repeat in each class but the last
 _SLOWLY, _QUICKLY = 0.03, 0.5  # rates of learning
+_BAD_LUCK = 2  # misses in a row that a good drafter may have
 
 
 class Repeat(NamedTuple):
@@ -29,9 +30,15 @@ class Calibration:
 
     def __init__(self) -> None:
         self._sharpness, self._miss = 1.0, -3.0
+        self._misses = 0  # tokens in a row that were none of the drafter's candidates
         self._repeats = [0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]  # how often one goes on, by class
         self._counts = [8] * len(self._repeats)  # the cases behind each, a first guess counting as eight
         self._copies = [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]  # whatever the drafter says
+
+    @property
+    def drought(self) -> int:
+        """The drafter's misses in a row, beyond bad luck."""
+        return max(self._misses - _BAD_LUCK, 0)
 
     def chances(self, ranking: Ranking | None, repeat: Repeat | None = None) -> dict[int, float]:
         if ranking is None:
@@ -58,9 +65,11 @@ class Calibration:
         if repeat:
             copied = self._copies[kind] / self.chances(ranking, repeat)[token] if right else 0
             self._copies[kind] = max(self._copies[kind] + 2 * _SLOWLY * (copied - self._copies[kind]), 0.01)
+        self._misses = 0 if token in ranking else self._misses + 1
         chances = self.chances(ranking)
         covered = sum(chances.values())
-        self._miss = min(max(self._miss + _QUICKLY * (1 - copied) * (covered - (token in ranking)), -6), 3)
+        pace = _QUICKLY * (1 - copied) * (1 + self.drought)
+        self._miss = min(max(self._miss + pace * (covered - (token in ranking)), -6), 3)
         if token in ranking:
             expected = sum(chance * ranking[each] for each, chance in chances.items()) / covered
             slope = min(max(ranking[token] - expected, -3), 3)

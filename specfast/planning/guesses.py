@@ -43,6 +43,10 @@ class Guesses:
             self._children[path] = self._calibration.chances(self.ranking(path), repeat)
         return self._children[path]
 
+    def unexplained(self, path: Path) -> float:
+        """The chance that none of a node's children is right. Only then can a drafter's pass help."""
+        return 1 - sum(self.children(path).values())
+
     def best(self, count: int, floor: float = 0) -> list[Node]:
         """The root, and then the likeliest nodes in order, which puts parents first."""
         nodes: list[Node] = []

@@ -55,6 +55,7 @@ class Experience:
 
     def worth(self, chance: float, row_price: float) -> float:
         """The tokens that a pass over a node of this chance is likely to gain, net of their rows."""
+        chance *= 0.5 ** self.calibration.drought  # the yields would take too long to show it
         gains = (chance * each - row_price for added in self.yields for each in added)
         return sum(gain for gain in gains if gain > 0) / len(self.yields)
 
@@ -104,10 +105,7 @@ class Planner:
         return draft_of(nodes[: count + 1])
 
     def _worth(self, node: Node, row_price: float) -> float:
-        """Where the lookup has a guess, the drafter only helps if that is wrong."""
-        return self._known.worth(node.chance, row_price) * (
-            1 - sum(self._guesses.children(node.path).values())
-        )
+        return self._known.worth(node.chance, row_price) * self._guesses.unexplained(node.path)
 
     def _wake(self, drafter: Ranker, prices: Prices, rate: float, row_price: float, room: int) -> int:
         """The rows that the drafter's first pass may take, or 0 if it sits this round out."""
@@ -122,8 +120,7 @@ class Planner:
             rows = max(prices.draft_rows(usual + budget), drafter.usual_rows)
             return rows if rows >= fewest else 0
         # Probe only if the drafter's record is what keeps it out, and not its cost or a good repeat.
-        unexplained = 1 - sum(self._guesses.children(()).values())
-        if unexplained * max(drafter.usual_rows - 1, 1) * (1 - row_price) < rate * usual:
+        if self._guesses.unexplained(()) * max(drafter.usual_rows - 1, 1) * (1 - row_price) < rate * usual:
             return 0
         price = prices.draft(fewest)
         burst = price + _PROBE_PASSES * usual
@@ -157,7 +154,7 @@ class Planner:
     def advance(self, draft: Draft, accepted: int, rows: int) -> None:
         """After the verification, which took so many rows. The text has grown by its tokens."""
         known, repeats = self._known, self._repeats
-        if rows == len(draft.parents) + 1:  # and so no prompt
+        if rows == len(draft.parents) + 1:  # else it took a prompt too, or met a cold bucket
             known.costs.observe(rows, known.clock() - self._started)
         gained = tuple(self._tokens[len(repeats.tokens) :])
         for depth, token in enumerate(gained):

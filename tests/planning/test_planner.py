@@ -37,6 +37,13 @@ def test_it_backs_off_from_a_drafter_that_does_not_pay(machine, drafter):
     assert speed_up(world) > 0.97
 
 
+@pytest.mark.parametrize("machine", [cpu, slow_cpu])
+def test_a_new_engine_gives_up_on_a_useless_drafter_within_a_few_tokens(machine):
+    world = World(machine, skill=lambda _: 0)
+    speed_up(world, requests=1, answer=30)
+    assert len(set(world.passes)) <= 8
+
+
 def test_it_resumes_when_the_text_turns_predictable():
     world, rng = World(skill=lambda position: 0.97 * (position > 600)), random.Random(0)
     world.generate(fresh(rng, 40), fresh(rng, 1200))
