@@ -47,21 +47,22 @@ def our_ops(target: Target, count: int) -> dict[str, Work]:
         return torch.randn(bucket, width, dtype=ops.dtype, device=ops.device)
 
     x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [config.intermediate] * 2)
+    token = noise(config.projected or config.hidden)
     qkv = noise((config.heads + 2 * config.kv_heads) * config.head_dim)
     attended, logits = noise(config.heads * config.head_dim), decoder.logits[:bucket]
     rope, layer, rows = decoder.rope, weights.layers, step.count
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
     scores, values = (torch.zeros(len(logits), MAX_LOGPROBS + n, device=ops.device) for n in (0, 1))
     work: dict[str, Callable[[], None]] = {
-        "embed": lambda: ops.embed(weights.embedding, step, y),
-        "add_norm": layers(lambda i: ops.add_norm(residual, x, weights.norm, config.eps, y, rows), times=2),
+        "embed": lambda: ops.embed(weights.embedding, step, token),
+        "add_norm": layers(lambda i: ops.add_norm(residual, x, layer[i].mlp_norm, y, rows), times=2),
         "linear: qkv": layers(lambda i: ops.linear(x, layer[i].qkv, qkv, rows)),
         "rope_store": layers(lambda i: ops.rope_store(qkv, rope, cache, i, step)),
         "attend": layers(lambda i: ops.attend(qkv, cache, i, step, attended)),
         "linear: attention out": layers(lambda i: ops.linear(attended, layer[i].attention_out, y, rows)),
-        "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].gate_up, gated, rows)),
+        "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].up, gated, rows, config.activation)),
         "linear: down": layers(lambda i: ops.linear(wide, layer[i].down, y, rows)),
-        "linear: head": lambda: ops.linear(x, weights.head, logits, step.outputs),
+        "linear: head": lambda: ops.linear(token, weights.head, logits, step.outputs),
         "propose": lambda: ops.propose(logits, step, sampler, ids, scores),
         "accept": lambda: ops.accept(logits, step, sampler),
         "commit": lambda: ops.commit(cache, step),
@@ -86,9 +87,9 @@ class PyTorchOps:
         self._matrices = {
             "linear: qkv": copies(queries + 2 * keys, config.hidden),
             "linear: attention out": copies(config.hidden, queries),
-            "linear: gate and up": copies(2 * config.intermediate, config.hidden),
+            "linear: gate and up": copies(len(config.layout.up) * config.intermediate, config.hidden),
             "linear: down": copies(config.hidden, config.intermediate),
-            "linear: head": copies(config.vocabulary, config.hidden, most=1),
+            "linear: head": copies(config.vocabulary, config.projected or config.hidden, most=1),
         }
         self._caches = copies(2, 1, config.kv_heads, context, config.head_dim)
 

@@ -12,9 +12,9 @@ import typer
 from torch import Tensor
 
 from specfast import Engine, flags
-from specfast.models import llama
 from specfast.models.checkpoint import Stored
 from specfast.models.config import Config
+from specfast.models.weights import placeholders, tensor_shapes
 from specfast.settings import choice
 
 _KEYS = (
@@ -23,6 +23,8 @@ _KEYS = (
 )
 _SHAPES = {
     "llama-3.1-8b": (128256, 4096, 14336, 32, 32, 8, 131072, False),
+    "llama-3.1-70b": (128256, 8192, 28672, 80, 64, 8, 131072, False),
+    "llama-3.1-405b": (128256, 16384, 53248, 126, 128, 8, 131072, False),
     "llama-3.2-1b": (128256, 2048, 8192, 16, 32, 8, 131072, True),
     "tiny": (512, 128, 256, 2, 4, 2, 8192, False),
 }
@@ -44,21 +46,17 @@ def open_engine(options: dict[str, Any]) -> Engine:
     config = config_of(options["random_weights"])
     noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # a prime, so that rows do not repeat
 
-    class Random(Stored):
-        def __getitem__(self, rows: slice) -> Tensor:
-            shape = len(range(*rows.indices(self.shape[0]))), *self.shape[1:]
-            if len(shape) == 1:
-                return torch.ones(shape, dtype=noise.dtype)
-            size, start = math.prod(shape), int(torch.randint(len(noise), ()))
-            return noise.repeat(size // len(noise) + 2)[start : start + size].view(shape)
+    def fill(shape: list[int]) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=noise.dtype)
+        size, start = math.prod(shape), int(torch.randint(len(noise), ()))
+        return noise.repeat(size // len(noise) + 2)[start : start + size].view(shape)
 
     def tensors(_: object, config: Config) -> dict[str, Stored]:
-        shapes = llama.tensor_shapes(config)
-        found: dict[str, Stored] = {name: Random(Path(), name, shapes[name], "BF16") for name in shapes}
-        return found | ({llama._HEAD: found[llama._EMBEDDING]} if config.tied else {})
+        return placeholders(tensor_shapes(config), config, fill)
 
     context = options.get("max_context") or min(config["max_position_embeddings"], _LONGEST)
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
-    with tempfile.TemporaryDirectory() as folder, patch.object(llama, "find_tensors", tensors):
+    with tempfile.TemporaryDirectory() as folder, patch("specfast.models.opened.find_tensors", tensors):
         Path(folder, "config.json").write_text(json.dumps(config))
         return flags.open_engine({**options, **sizes, "model": folder, "draft": "none"})

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from specfast import Engine, SettingError, machine
-from specfast.models import llama
+from specfast.models.weights import tensor_shapes
 from specfast.scheduler import Scheduler
 from specfast.target import Target
 
@@ -40,7 +40,7 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
 
     device, config = target.decoder.backend.device, target.decoder.config
     dtype = torch.bfloat16 if device.type == "cpu" else target.decoder.backend.dtype
-    numbers = sum(torch.Size(each).numel() for each in llama.tensor_shapes(config).values())
+    numbers = sum(torch.Size(each).numel() for each in tensor_shapes(config).values())
     if machine.free_memory(device) < 1.2 * numbers * dtype.itemsize:
         return None
     with device:

@@ -45,7 +45,8 @@ class Arguments {
                 nullptr,
                 packed.attr("channels").cast<int64_t>(),
                 packed.attr("columns").cast<int64_t>(),
-                packed.attr("gated").cast<bool>() ? 2 : 1};
+                packed.attr("gated").cast<bool>() ? 2 : 1,
+                nullptr};
     require(w.channels > 0 && w.columns > 0, "a weight is empty");
     int64_t tiles = ceil_div(w.channels, kTile) * w.parts;
     w.blocks =
@@ -53,7 +54,15 @@ class Arguments {
             .data;
     require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
     if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
+    if (w.format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;
     return w;
+  }
+
+  Norm norm(py::handle norm, int64_t rows, int64_t cols) {
+    if (norm.is_none()) return {};
+    py::object bias = norm.attr("bias");
+    return {matrix<float>(norm.attr("gain"), rows, cols).data,
+            bias.is_none() ? nullptr : matrix<float>(bias, rows, cols).data, norm.attr("eps").cast<float>()};
   }
 
   Step step(py::handle step) {

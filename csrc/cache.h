@@ -37,7 +37,7 @@ void rope_store_as(Pool& pool, const RopeStore& op) {
       float *key = op.qkv[r] + (query_heads + head) * d, *value = key + cache.heads * d;
       for (int64_t g = 0; g <= group; g++) {  // the key last
         float* x = g < group ? op.qkv[r] + (head * group + g) * d : key;
-        if (op.gains) normalize(x, op.gains + (g == group) * d, op.eps, x, d);
+        if (op.norm.gain) normalize(x, {op.norm.gain + (g == group) * d, nullptr, op.norm.eps}, x, d);
         rotate(x, op.rope[row.position], d);
       }
       int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.lane, index);

@@ -1,4 +1,4 @@
-// Reads each row's token out of a packed weight, so that a tied head is stored once.
+// Reads each row's token, or its position, out of a packed weight, so that a tied head is stored once.
 #pragma once
 
 #include "tile.h"
@@ -6,18 +6,22 @@
 INLINE float lane_of(Tile tile, int channel) { return tile.vector[channel / kLanes][channel % kLanes]; }
 
 template <class Block>
-float decode(const Block& block, int channel, int k) {
+float decode(const Block& block, const float*, int channel, int k) {
   return lane_of(load_tile(block.values[k]), channel);
 }
 
-inline float decode(const Int8Block& block, int channel, int k) {
+inline float decode(const Int8Block& block, const float*, int channel, int k) {
   return lane_of(load_tile(block.scales), channel) * block.codes[k / 2][channel][k % 2];
 }
 
-inline float decode(const Int4Block& block, int channel, int k) {
+inline float decode(const Int4Block& block, const float*, int channel, int k) {
   const Int4Block::Group& group = block.groups[k / kGroup];
   int code = group.codes[k % kGroup / 8][channel][k % 4] >> (k & 4) & 15;
   return lane_of(load_tile(group.scales), channel) * (code - block.zeros[k / kGroup][channel] / 16.f);
+}
+
+inline float decode(const Table4Block& block, const float* table, int channel, int k) {
+  return block.scales[channel] * table[block.codes[k / 8][channel] >> block.shift(k) & 15];
 }
 
 inline void embed(Pool& pool, const Embed& op) {
@@ -25,12 +29,14 @@ inline void embed(Pool& pool, const Embed& op) {
   auto body = [&](auto* type) {
     pool.run(*op.step.count, 1, [&](int64_t r, int) {
       const Row& row = op.step.rows[r];
-      int64_t token = row.node ? op.step.drafts[row.lane][row.node] : row.token;
+      int64_t token = op.by_position ? row.position
+                      : row.node     ? op.step.drafts[row.lane][row.node]
+                                     : row.token;
       if (token < 0 || token >= weight.channels) return void(std::fill_n(op.out[r], weight.columns, 0.f));
       auto* blocks =
           static_cast<decltype(type)>(weight.blocks) + token / kTile * ceil_div(weight.columns, kBlock);
       for (int64_t k = 0; k < weight.columns; k++)
-        op.out[r][k] = decode(blocks[k / kBlock], token % kTile, k % kBlock);
+        op.out[r][k] = decode(blocks[k / kBlock], weight.table, token % kTile, k % kBlock);
     });
   };
   SPECFAST_WITH_BLOCK(weight.format, body)

@@ -1,4 +1,4 @@
-// out = x * weight^T + bias, gated where the weight is. Threads share out the output channels.
+// out = x * weight^T + bias, activated, and gated where the weight is. Threads share out the output channels.
 #pragma once
 
 #include "tile.h"
@@ -107,13 +107,47 @@ INLINE void multiply(const Int4Block& block, const Input<Int4Block>* x, Tile* su
   }
 }
 
+template <int Rows>
+INLINE void multiply(const Table4Block& block, const float* table, const Input<Table4Block>* x, Tile* sums,
+                     int64_t ahead) {
+  F32 dots[Rows][kVectors] = {};
+  for (int word = 0; word < kBlock / 8; word++) {
+    prefetch(block.codes[word], ahead);
+    EACH_VECTOR(v) {
+      U32 codes = load<U32>(block.codes[word] + v * kLanes);
+      UNROLL for (int k = 0; k < 8; k++) {
+        F32 weights = look_up(table, codes >> block.shift(k));
+        UNROLL for (int r = 0; r < Rows; r++) dots[r][v] =
+            mul_add(splat(x[r].values[8 * word + k]), weights, dots[r][v]);
+      }
+    }
+  }
+  prefetch(block.scales, ahead);
+  Tile scales = load_tile(block.scales);
+  UNROLL for (int r = 0; r < Rows; r++) EACH_VECTOR(v) sums[r].vector[v] =
+      mul_add(dots[r][v], scales.vector[v], sums[r].vector[v]);
+}
+
 // All rows meet a block while it is in the nearest cache, so the weights are read once.
 template <class Block>
-void multiply_tile(const Block* blocks, int64_t count, const Input<Block>* x, int64_t rows, Tile* sums) {
+void multiply_tile(const Block* blocks, const float* table, int64_t count, const Input<Block>* x,
+                   int64_t rows, Tile* sums) {
   for (int64_t b = 0; b < count; b++, x += rows)
     for_row_runs(rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-      multiply<length>(blocks[b], x + first, sums + first, kAhead);
+      if constexpr (std::is_same_v<Block, Table4Block>)
+        multiply<length>(blocks[b], table, x + first, sums + first, kAhead);
+      else
+        multiply<length>(blocks[b], x + first, sums + first, kAhead);
     });
+}
+
+INLINE F32 activate(Activation activation, F32 y) {
+  switch (activation) {
+    case Activation::silu: return y / (1 + exp(-y));
+    case Activation::gelu: return y / (1 + exp(-y * (1.59576912f + 0.0713548163f * y * y)));  // the tanh form
+    case Activation::relu: return max(y, F32{});
+    default: return y;
+  }
 }
 
 template <class Block>
@@ -139,13 +173,13 @@ void linear_with(Pool& pool, const Linear& op) {
       int64_t index = tile * weight.parts + part;
       Tile start = weight.bias ? load_tile(weight.bias + index * kTile) : Tile{};
       for (int64_t r = 0; r < rows; r++) sums[part * rows + r] = start;
-      multiply_tile(static_cast<const Block*>(weight.blocks) + index * blocks, blocks, inputs, rows,
-                    sums + part * rows);
+      multiply_tile(static_cast<const Block*>(weight.blocks) + index * blocks, weight.table, blocks, inputs,
+                    rows, sums + part * rows);
     }
     for (int64_t r = 0; r < rows; r++)
       for (int v = 0; v < kVectors; v++) {
-        F32 y = sums[r].vector[v];
-        if (weight.parts == 2) y = y / (1 + exp(-y)) * sums[rows + r].vector[v];
+        F32 y = activate(op.activation, sums[r].vector[v]);
+        if (weight.parts == 2) y *= sums[rows + r].vector[v];
         int64_t channel = tile * kTile + v * kLanes;
         store_some(op.out[r] + channel, weight.channels - channel, y);
       }

@@ -91,6 +91,7 @@ Op pack(Object source, Format format, Object importance, Object weight, int part
   Arguments in;
   Weight w = in.weight(weight);
   require(format < Format::int8, "a source must hold floats");
+  require(w.format != Format::table4, "floats cannot be packed into table4");
   auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (format == Format::float32 ? 4 : 2));
   require(first_channel >= 0 && first_channel % kTile == 0 && first_channel + bytes.rows <= w.channels &&
               part >= 0 && part < w.parts,
@@ -101,38 +102,35 @@ Op pack(Object source, Format format, Object importance, Object weight, int part
   return {in, [op](const Kernels& kernels, Pool& pool) { kernels.pack(pool, op); }};
 }
 
-Op embed(Object weight, Object step, Object out) {
+Op embed(Object weight, Object step, Object out, bool by_position) {
   Arguments in;
   Weight w = in.weight(weight);
   require(w.parts == 1, "an embedding cannot be gated");
   Step s = in.step(step);
-  Embed op = {w, s, in.matrix<float>(out, s.max_rows, w.columns)};
+  Embed op = {w, s, in.matrix<float>(out, s.max_rows, w.columns), by_position};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.step);
             kernels.embed(pool, op);
           }};
 }
 
-Op add_norm(Object residual, Object delta, Object gain, float eps, Object out, Object count) {
+Op add_norm(Object residual, Object delta, Object norm, Object out, Object count) {
   Arguments in;
   auto r = in.matrix<float>(residual);
-  AddNorm op = {r,
-                delta.is_none() ? nullptr : in.matrix<float>(delta, r.rows, r.cols).data,
-                in.matrix<float>(gain, 1, r.cols).data,
-                eps,
-                in.matrix<float>(out, r.rows, r.cols),
-                in.scalar(count)};
+  AddNorm op = {r, delta.is_none() ? Matrix<const float>{} : in.matrix<const float>(delta, -1, r.cols),
+                in.norm(norm, 1, r.cols), in.matrix<float>(out, r.rows, r.cols), in.scalar(count)};
+  require(op.deltas.rows % r.rows == 0, "a delta has the wrong shape");
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, op.out.rows);
             kernels.add_norm(pool, op);
           }};
 }
 
-Op linear(Object x, Object weight, Object out, Object count) {
+Op linear(Object x, Object weight, Object out, Object count, Activation activation) {
   Arguments in;
   Weight w = in.weight(weight);
   Linear op = {in.matrix<const float>(x, -1, w.columns), w, in.matrix<float>(out, -1, w.channels),
-               in.scalar(count)};
+               in.scalar(count), activation};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, std::min(op.x.rows, op.out.rows));
             kernels.linear(pool, op);
@@ -147,14 +145,13 @@ int64_t query_width(int64_t qkv_width, const Cache& cache, int64_t layer) {
   return qkv_width - 2 * keys;
 }
 
-Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step, Object gains, float eps) {
+Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step, Object norm) {
   Arguments in;
   Step s = in.step(step);
   Cache c = in.cache(cache);
   RopeStore op = {in.matrix<float>(qkv, s.max_rows),
                   in.matrix<const float>(rope, -1, c.head_dim),
-                  gains.is_none() ? nullptr : in.matrix<const float>(gains, 2, c.head_dim).data,
-                  eps,
+                  in.norm(norm, 2, c.head_dim),
                   c,
                   layer,
                   s};
@@ -235,7 +232,13 @@ PYBIND11_MODULE(_native, m) {
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("table4", Format::table4);
+  py::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("relu", Activation::relu);
   m.def("block_bytes", block_bytes);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;

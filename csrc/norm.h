@@ -1,28 +1,40 @@
-// Adds a sublayer's output to the residual stream, and takes the RMS norm of the sum.
+// Adds a sublayer's output to the residual stream, and takes the norm of the sum.
 #pragma once
 
 #include "maths.h"
 
-// out = x over its root mean square, times the gain.
-INLINE void normalize(const float* x, const float* gain, float eps, float* out, int64_t n) {
+INLINE float mean_of(const float* x, int64_t n) {
+  F32 sum = {};
+  for (int64_t i = 0; i < n; i += kLanes) sum += load_some(x + i, n - i);
+  return sum_lanes(sum) / n;
+}
+
+// `out` may be x.
+INLINE void normalize(const float* x, Norm norm, float* out, int64_t n) {
+  float centre = norm.bias ? mean_of(x, n) : 0;
   F32 squares = {};
   for (int64_t i = 0; i < n; i += kLanes) {
-    F32 some = load_some(x + i, n - i);
+    F32 some = load_some(x + i, n - i, centre) - centre;
     squares = mul_add(some, some, squares);
   }
-  float scale = 1 / std::sqrt(sum_lanes(squares) / n + eps);
-  for (int64_t i = 0; i < n; i += kLanes)
-    store_some(out + i, n - i, load_some(x + i, n - i) * scale * load_some(gain + i, n - i));
+  float scale = 1 / std::sqrt(sum_lanes(squares) / n + norm.eps);
+  for (int64_t i = 0; i < n; i += kLanes) {
+    F32 y = (load_some(x + i, n - i) - centre) * scale * load_some(norm.gain + i, n - i);
+    store_some(out + i, n - i, norm.bias ? y + load_some(norm.bias + i, n - i) : y);
+  }
 }
 
 inline void add_norm(Pool& pool, const AddNorm& op) {
   int64_t n = op.residual.cols;
   pool.run(*op.count, 2, [&](int64_t r, int) {
     float* residual = op.residual[r];
-    if (op.delta)
+    for (int64_t term = r; term < op.deltas.rows; term += op.residual.rows)
       for (int64_t i = 0; i < n; i += kLanes)
         store_some(residual + i, n - i,
-                   load_some(residual + i, n - i) + load_some(op.delta + r * n + i, n - i));
-    normalize(residual, op.gain, op.eps, op.out[r], n);
+                   load_some(residual + i, n - i) + load_some(op.deltas[term] + i, n - i));
+    if (op.norm.gain)
+      normalize(residual, op.norm, op.out[r], n);
+    else
+      std::memmove(op.out[r], residual, n * sizeof(float));
   });
 }

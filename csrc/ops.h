@@ -25,7 +25,8 @@ constexpr int64_t kInvalid = -2;  // in Step::chosen: the row's logits are not n
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class Format { float32, float16, bfloat16, int8, int4 };
+enum class Format { float32, float16, bfloat16, int8, int4, table4 };
+enum class Activation { none, silu, gelu, relu };
 
 // A block holds kTile channels by kBlock columns. Each vector lane owns one channel, so a sum runs
 // over the columns in order whatever else is computed beside it.
@@ -56,6 +57,14 @@ struct Int4Block {  // weight = scale * (code - zero / 16)
   uint8_t zeros[kBlock / kGroup][kTile];
 };
 
+struct Table4Block {  // weight = scale * table[code]; specfast/backends/cpu.py fills it
+  uint32_t codes[kBlock / 8][kTile];
+  float scales[kTile];
+
+  // Where a column's code lies in its word: the even columns have the high nibbles.
+  static constexpr int shift(int column) { return 4 * (column % 8 ^ 1); }
+};
+
 // Calls body with a null pointer to the format's block type.
 #define SPECFAST_WITH_BLOCK(format, body)                        \
   switch (format) {                                              \
@@ -64,6 +73,7 @@ struct Int4Block {  // weight = scale * (code - zero / 16)
     case Format::bfloat16: body((Bfloat16Block*)nullptr); break; \
     case Format::int8: body((Int8Block*)nullptr); break;         \
     case Format::int4: body((Int4Block*)nullptr); break;         \
+    case Format::table4: body((Table4Block*)nullptr); break;     \
   }
 
 template <class T>
@@ -78,7 +88,14 @@ struct Weight {
   void* blocks;       // [tiles][parts][blocks of columns]
   const float* bias;  // [tiles][parts][kTile], or null
   int64_t channels, columns;
-  int parts;  // 2 for a gated weight: the gate, then what it multiplies
+  int parts;           // 2 for a gated weight: the gate, then what it multiplies
+  const float* table;  // [16] for table4, else null
+};
+
+struct Norm {
+  const float* gain;  // null for no norm
+  const float* bias;  // null for an RMS norm
+  float eps;
 };
 
 struct Row {
@@ -133,12 +150,12 @@ struct Embed {
   Weight weight;
   Step step;
   Matrix<float> out;
+  bool by_position;
 };
 struct AddNorm {
   Matrix<float> residual;
-  const float* delta;  // or null
-  const float* gain;
-  float eps;
+  Matrix<const float> deltas;  // any number, each with as many rows as the residual
+  Norm norm;
   Matrix<float> out;
   const int64_t* count;
 };
@@ -147,12 +164,12 @@ struct Linear {
   Weight weight;
   Matrix<float> out;
   const int64_t* count;
+  Activation activation;
 };
 struct RopeStore {
   Matrix<float> qkv;
   Matrix<const float> rope;
-  const float* gains;  // [2][head_dim] for the queries and the keys, or null
-  float eps;
+  Norm norm;  // its gain is [2][head_dim], for the queries and the keys
   Cache cache;
   int64_t layer;
   Step step;

@@ -139,7 +139,7 @@ inline void pack(Pool& pool, const Pack& op) {
         float importance[kBlock];
         for (int k = 0; k < kBlock; k += kLanes)
           store(importance + k, load_some(op.importance + b * kBlock + k, count - k, 1));
-        encode(columns, importance, out[b]);
+        if constexpr (!std::is_same_v<decltype(type), Table4Block*>) encode(columns, importance, out[b]);
       }
     });
   };

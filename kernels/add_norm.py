@@ -1,20 +1,23 @@
-"""residual += delta; out = its RMS norm times the gain. A program for each row."""
+"""residual += delta; out = its norm. A program for each row."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from specfast.backends.base import Norm
 from specfast.kernels.common import launch, narrow
 
 
 @triton.jit
 def _add_norm(
-    residual: tl.tensor,  # [rows, width], as are delta and out
-    delta: tl.tensor,
+    residual: tl.tensor,  # [rows, WIDTH], as is out
+    delta: tl.tensor,  # [TERMS, rows, WIDTH]
     gain: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     eps: tl.tensor,
+    TERMS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
@@ -23,24 +26,33 @@ def _add_norm(
         inside = columns < WIDTH
         at = tl.program_id(0) * WIDTH + columns
         x = tl.load(residual + at, inside, other=0)
+        y = x.to(tl.float32)
         if delta is not None:
-            x = narrow(x.to(tl.float32) + tl.load(delta + at, inside, other=0).to(tl.float32), x.dtype)
+            for term in tl.static_range(TERMS):
+                y += tl.load(delta + term * tl.num_programs(0) * WIDTH + at, inside, other=0).to(tl.float32)
+            x = narrow(y, x.dtype)
             tl.debug_barrier()
             tl.store(residual + at, x, inside)
-        wide = x.to(tl.float32)
-        normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-        tl.store(out + at, narrow(normed * tl.load(gain + columns, inside).to(tl.float32), x.dtype), inside)
+            y = x.to(tl.float32)
+        if bias is not None:
+            y = tl.where(inside, y - tl.sum(y) / WIDTH, 0)
+        if gain is not None:
+            y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * tl.load(gain + columns, inside)
+        if bias is not None:
+            y += tl.load(bias + columns, inside)
+        tl.debug_barrier()  # out may be the residual
+        tl.store(out + at, narrow(y, x.dtype), inside)
 
 
-def add_norm(
-    residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor, count: Tensor
-) -> None:
-    span = triton.next_power_of_2(len(gain))
+def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor) -> None:
+    gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0)
+    span = triton.next_power_of_2(out.shape[1])
     launch(
         _add_norm,
         (len(out),),
-        *(residual, delta, gain, out, count, float(eps)),
-        WIDTH=len(gain),
+        *(residual, delta, gain, bias, out, count, float(eps)),
+        TERMS=0 if delta is None else delta.numel() // out.numel(),
+        WIDTH=out.shape[1],
         SPAN=span,
         num_warps=min(max(span // 512, 1), 16),
     )

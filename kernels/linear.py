@@ -1,4 +1,4 @@
-"""out = x Wᵀ + bias, or silu(gate) * up.
+"""out = activation(x Wᵀ + bias), or activation(gate) * up.
 
 A program owns TILE channels and adds their terms block by block, in the order of the columns. It
 computes the transpose, W xᵀ: the weights fill the tall side of the tensor cores' instruction, which
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specfast.backends.base import Activation
 from specfast.kernels.common import dot, launch, narrow, shared_memory
 from specfast.kernels.weights import BLOCK, TILE, Packed, unpack
 
@@ -24,6 +25,7 @@ def _linear(
     out: tl.tensor,  # [rows, channels]
     values: tl.tensor,
     words: tl.tensor,
+    table: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
     channels: tl.tensor,
@@ -33,6 +35,7 @@ def _linear(
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     live = tl.load(count).to(tl.int32)
     if tl.program_id(0) * ROWS < live:
@@ -46,17 +49,24 @@ def _linear(
             for group in tl.static_range(BLOCK // GROUP):
                 at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
                 inputs = tl.load(x + rows * columns + at, (rows < live) & (at < columns), other=0)
-                y = dot(unpack(values, words, block, within, group, GROUP, inputs.dtype), inputs, y)
+                y = dot(unpack(values, words, table, block, within, group, GROUP, inputs.dtype), inputs, y)
                 if PARTS == 2:
-                    up = dot(unpack(values, words, block + 1, within, group, GROUP, inputs.dtype), inputs, up)
+                    w = unpack(values, words, table, block + 1, within, group, GROUP, inputs.dtype)
+                    up = dot(w, inputs, up)
 
         channel = tl.program_id(1) * TILE + within[:, None]
         if bias is not None:
             y += tl.load(bias + channel, channel < channels)
             if PARTS == 2:
                 up += tl.load(bias + channels + channel, channel < channels)
+        if ACTIVATION == "silu":
+            y = y / (1 + tl.exp(-y))
+        elif ACTIVATION == "gelu":
+            y = y / (1 + tl.exp(-y * (1.59576912 + 0.0713548163 * y * y)))
+        elif ACTIVATION == "relu":
+            y = tl.where(y < 0, 0, y)  # keeps a NaN
         if PARTS == 2:
-            y = y / (1 + tl.exp(-y)) * up
+            y *= up
         y = narrow(y, out.dtype.element_ty)
         tl.store(out + rows.to(tl.int64) * channels + channel, y, (rows < live) & (channel < channels))
 
@@ -79,17 +89,19 @@ def _tiling(x: Tensor, weight: Packed, rows: int) -> tuple[int, int]:
     return tile, min(max(buffers + (not large), 1), _MOST_STAGES)  # before Hopper, one stage needs no buffer
 
 
-def linear(x: Tensor, weight: Packed, out: Tensor, count: Tensor) -> None:
+def linear(x: Tensor, weight: Packed, out: Tensor, count: Tensor, activation: Activation = "none") -> None:
     tile, stages = _tiling(x, weight, len(out))
     launch(
         _linear,
         (triton.cdiv(len(out), tile), len(weight.values)),  # programs that share weights run together
-        *(x, out, weight.values, weight.words, weight.bias, count, weight.channels, weight.columns),
+        *(x, out, weight.values, weight.words, weight.table, weight.bias, count),
+        *(weight.channels, weight.columns),
         ROWS=tile,
         TILE=TILE,
         BLOCK=BLOCK,
         GROUP=weight.group,
         PARTS=weight.values.shape[2],
+        ACTIVATION=activation,
         num_warps=4,
         num_stages=stages,
     )

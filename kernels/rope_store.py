@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends import state
-from specfast.backends.base import HeadNorm
+from specfast.backends.base import Norm
 from specfast.kernels.common import BASE, FIELDS, LANE, NODE, POSITION, launch, narrow, slots_of
 
 _HEADS = 16  # of a program, whether queries, keys or values
@@ -70,9 +70,9 @@ def _rope_store(
 
 
 def rope_store(
-    qkv: Tensor, rope: Tensor, cache: state.Cache, layer: int, step: state.Step, norm: HeadNorm | None = None
+    qkv: Tensor, rope: Tensor, cache: state.Cache, layer: int, step: state.Step, norm: Norm | None = None
 ) -> None:
-    gains, eps = norm or (None, 0.0)
+    gains, eps = (norm.gain, norm.eps) if norm else (None, 0)
     heads, (_, kv_heads, pages, _) = qkv.shape[1] // cache.head_dim, cache.keys.shape
     launch(
         _rope_store,

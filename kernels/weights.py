@@ -6,6 +6,7 @@ of channels follow each other, so that a program reads one unbroken range.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.base import FLOATS, Format, Source
+from specfast.backends.base import FLOATS, TABLE_GROUP, Coded, Format, Source
 from specfast.backends.quantize import GROUPS, quantize
 from specfast.kernels.common import narrow
 
 TILE, BLOCK = 64, 128
 _TILE, _BLOCK = tl.constexpr(TILE), tl.constexpr(BLOCK)
 _SLAB = 1 << 23  # numbers read from a checkpoint at a time
-_WORDS = {"int8": 1, "int4": 3}  # for each channel of a block: pairs of scales, then four zero points
+# For each channel of a block: pairs of bfloat16 scales, then four zero points; or two float32 scales.
+_WORDS = {"int8": 1, "int4": 3, "table4": 2}
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,15 @@ class Packed:
     format: Format
     channels: int
     columns: int
-    values: Tensor  # [tiles, blocks, parts, TILE, BLOCK]; int4 has half as many bytes
+    values: Tensor  # [tiles, blocks, parts, TILE, BLOCK]; half as many bytes in 4 bits
     words: Tensor | None  # int32 [tiles, blocks, parts, words, TILE]
     bias: Tensor | None  # float32 [parts, channels]
+    table: Tensor | None
 
     @property
     def group(self) -> int:
         """The columns that `unpack` gives at a time."""
-        return GROUPS.get(self.format, BLOCK)
+        return {**GROUPS, "table4": TABLE_GROUP}.get(self.format, BLOCK)
 
 
 def _held_as(format: Format, dtype: torch.dtype) -> torch.dtype:
@@ -45,8 +48,13 @@ def _held_as(format: Format, dtype: torch.dtype) -> torch.dtype:
     return torch.uint8
 
 
+def _row(format: Format) -> int:
+    """The elements that hold one channel of a block."""
+    return BLOCK // 2 if format in ("int4", "table4") else BLOCK
+
+
 def packed_bytes(channels: int, columns: int, format: Format, dtype: torch.dtype) -> int:
-    row = BLOCK // 2 if format == "int4" else BLOCK * _held_as(format, dtype).itemsize
+    row = _row(format) * _held_as(format, dtype).itemsize
     return -(-channels // TILE) * -(-columns // BLOCK) * TILE * (row + 4 * _WORDS.get(format, 0))
 
 
@@ -60,8 +68,8 @@ def pack(
 ) -> Packed:
     """`dtype` is that of the activations."""
     channels, columns = parts[0].shape
-    blocks, row = (-(-channels // TILE), -(-columns // BLOCK), len(parts)), BLOCK >> (format == "int4")
-    values = torch.empty(*blocks, TILE, row, dtype=_held_as(format, dtype), device=device)
+    blocks = -(-channels // TILE), -(-columns // BLOCK), len(parts)
+    values = torch.empty(*blocks, TILE, _row(format), dtype=_held_as(format, dtype), device=device)
     words = None
     if format in _WORDS:
         words = torch.empty(*blocks, _WORDS[format], TILE, dtype=torch.int32, device=device)
@@ -70,16 +78,23 @@ def pack(
     slab = _SLAB // (columns * TILE) + 1
     for index, part in enumerate(parts):
         for first in range(0, len(values), slab):
-            rows = part[first * TILE : (first + slab) * TILE].to(device)
-            rows = F.pad(rows, (0, -columns % BLOCK, 0, -len(rows) % TILE))
-            if words is None:
-                rows = rows.to(FLOATS[format])
+            taken = slice(first * TILE, (first + slab) * TILE)
+            if format == "table4":
+                rows, grids = _regroup(*(each.to(device) for each in cast(Coded, part).codes(taken)))
+            elif format in GROUPS:
+                rows, grids = _encode(_padded(part[taken].to(device), BLOCK), format, importance)
             else:
-                rows, grids = _encode(rows, format, importance)
+                rows = _padded(part[taken].to(device), BLOCK).to(FLOATS[format])
+            if words is not None:
                 words[first : first + slab, :, index] = _blocks(grids, blocks[1]).mT
             values[first : first + slab, :, index] = _blocks(rows, blocks[1])
     bias = None if bias is None else bias.to(device, torch.float32).contiguous()
-    return Packed(format, channels, columns, values, words, bias)
+    table = cast(Coded, parts[0]).table.to(device) if format == "table4" else None
+    return Packed(format, channels, columns, values, words, bias, table)
+
+
+def _padded(rows: Tensor, width: int) -> Tensor:
+    return F.pad(rows, (0, -rows.shape[1] % width, 0, -len(rows) % TILE))
 
 
 def _blocks(rows: Tensor, blocks: int) -> Tensor:
@@ -97,6 +112,13 @@ def _encode(rows: Tensor, format: Format, importance: Tensor | None) -> tuple[Te
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8), torch.cat([scales, zeros], dim=-1)
 
 
+def _regroup(pairs: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for table4."""
+    pairs = _padded(pairs, BLOCK // 2)
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs), -1, TABLE_GROUP)
+    return codes[:, 0::2] + 16 * codes[:, 1::2], _padded(scales, BLOCK // TABLE_GROUP).view(torch.int32)
+
+
 @triton.jit
 def _above_2_to_23(small: tl.tensor) -> tl.tensor:
     """2²³ + a small integer, in float32. A real conversion has an eighth of the throughput."""
@@ -107,6 +129,7 @@ def _above_2_to_23(small: tl.tensor) -> tl.tensor:
 def unpack(
     values: tl.tensor,
     words: tl.tensor,
+    table: tl.tensor,
     block: tl.tensor,
     channels: tl.tensor,
     group: tl.constexpr,
@@ -118,6 +141,10 @@ def unpack(
     if words is None:
         at = channels[:, None] * _BLOCK + group * GROUP + columns
         w = tl.load(values + block * (_TILE * _BLOCK) + at).to(dtype)
+    elif table is not None:
+        pairs = tl.load(values + block * (_TILE * _BLOCK // 2) + channels[:, None] * (_BLOCK // 2) + columns)
+        scale = tl.load(words + (block * 2 + group) * _TILE + channels).to(tl.float32, bitcast=True)
+        w = narrow(tl.load(table + ((pairs.to(tl.int32) >> (4 * group)) & 15)) * scale[:, None], dtype)
     else:
         if GROUP == 64:
             grids = words + block * _TILE + channels

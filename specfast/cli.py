@@ -13,6 +13,7 @@ import typer
 from specfast import flags
 from specfast.errors import PromptError, SettingError
 from specfast.flags import option
+from specfast.parallel import launch
 from specfast.prompt_files import decode, read_conversations
 from specfast.results import Result
 from specfast.saving import staged
@@ -85,6 +86,7 @@ def generate(
     max_context: flags.MaxContext = None,
     cache_tokens: flags.CacheTokens = None,
     cuda_graphs: flags.CudaGraphs = True,
+    tensor_parallel: flags.TensorParallel = 1,
     threads: flags.Threads = None,
     revision: flags.Revision = None,
 ) -> None:
@@ -92,7 +94,9 @@ def generate(
     settings = _settings(context.params)
     if logprobs is not None and not as_json:
         raise SettingError("--logprobs are only shown with --json")
-    text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin") if prompt == "-" else prompt
+    text, leads = prompt, tensor_parallel == 1 or launch.rank() == 0  # only rank 0's prompt counts
+    if prompt == "-" and leads:
+        text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin")
     if not text:
         raise PromptError("the prompt is empty: give at least one token")
     needs_no_drafter = settings["speculate"] == 0 and draft == "auto"
@@ -102,11 +106,13 @@ def generate(
         printer = Printer(sys.stdout)
         try:
             for chunk in engine.stream([{"role": "user", "content": text}] if chat else text, **settings):
-                if not as_json:
+                if leads and not as_json:
                     printer.show(chunk)
         finally:
             printer.end_line()
     assert chunk.result
+    if not leads:
+        return
     if as_json:
         print(json.dumps(dataclasses.asdict(chunk.result)), flush=True)
     print(_summary(chunk.result, sampled=temperature > 0), file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, overload
 
 import torch
@@ -10,9 +11,14 @@ from specfast.backends import select
 from specfast.drafters.block import BlockModel
 from specfast.errors import PromptError, SettingError
 from specfast.loading import Loader
-from specfast.models.config import read_config
+from specfast.models.families import read_config
 from specfast.models.files import ModelFiles
-from specfast.prompts import Encoder, Prompt, is_batch, load_tokenizer
+from specfast.models.shard import rank_counts
+from specfast.models.tokenizer import load_tokenizer
+from specfast.parallel import launch
+from specfast.parallel.calls import Alone, Follower, Together
+from specfast.parallel.group import Group
+from specfast.prompts import Encoder, Prompt, is_batch
 from specfast.request import Request
 from specfast.results import Chunk, Result
 from specfast.scheduler import Scheduler
@@ -39,6 +45,8 @@ class Engine:
         cache_tokens: The size of the pool that all requests share; by default one full context,
             or more on a GPU with room.
         cuda_graphs: False launches each GPU kernel from Python, which is slower.
+        tensor_parallel: How many processes, started by torchrun, share the model. All make the same
+            calls in the same order, from one thread, and get rank 0's results.
         threads: For the C++ kernels; by default one for each core that may be used.
         revision: A branch, tag or commit of the model on the hub.
     """
@@ -55,6 +63,7 @@ class Engine:
         max_context: int | None = None,
         cache_tokens: int | None = None,
         cuda_graphs: bool = True,
+        tensor_parallel: int = 1,
         threads: int | None = None,
         revision: str | None = None,
     ) -> None:
@@ -69,18 +78,34 @@ class Engine:
             raise SettingError(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
         max_context = None if max_context is None else integer("max_context", max_context, 2)
         cache_tokens = None if cache_tokens is None else integer("cache_tokens", cache_tokens, 2, 2**48)
-        precision, device = select.pick_dtype(dtype), select.pick_device(device, backend)
-        threads = select.pick_threads(threads)
+        ranks = integer("tensor_parallel", tensor_parallel, 1)
+        precision, device = select.pick_dtype(dtype), select.pick_device(device, backend, ranks > 1)
+        threads = select.pick_threads(threads, ranks > 1)
 
         files = ModelFiles(model, revision)
         self._config = config = read_config(files)
+        if ranks not in (counts := rank_counts(config)):
+            raise SettingError(
+                f"tensor_parallel={ranks} does not divide the {config.heads} attention heads of"
+                f" {files.name}: take one of {', '.join(map(str, counts))}"
+            )
+        if ranks > 1:
+            launch.check(files.name, ranks)
         ops = select.make_backend(backend, device, precision, config.dtype, threads, cuda_graphs)
         self.backend_name: str = ops.name
         self.tokenizer: Any = load_tokenizer(files)
-        loader = Loader(files, config, self.tokenizer, ops, precision, max_context, cache_tokens)
-        plan = loader.plan(quantize, draft)
-        with torch.inference_mode(False):  # tensors made in that mode could not be written outside it
-            self._scheduler = Scheduler(*loader.load(plan))
+        group = Group(device) if ranks > 1 else None
+        # Tensors made in inference mode could not be written outside it.
+        with group.in_step() if group else nullcontext(), torch.inference_mode(False):
+            loader = Loader(files, config, self.tokenizer, ops, precision, max_context, cache_tokens, group)
+            plan = loader.plan(quantize, draft)
+            loaded = loader.load(plan)
+        follower = None
+        if isinstance(loaded, Follower):
+            follower = loaded
+        else:
+            self._scheduler = Scheduler(*loaded)
+        self._calls = Together(group, follower) if group else Alone()
         self.max_context: int = plan.context
         self._encoder = Encoder(self.tokenizer, config.vocabulary, plan.context)
         self._drafter_name = plan.draft.name if plan.draft else draft and "lookup"
@@ -98,31 +123,45 @@ class Engine:
             stop=(), stop_token_ids=(), ignore_eos=False, logprobs=None, skip_special_tokens=True,
             chat_template_kwargs=None, speculate="auto", acceptance="match"
         """
-        checked = self._settings(settings)
-        if not is_batch(prompt):
-            return self._scheduler.generate(self._request(prompt, checked))
-        requests = [self._request(each, checked) for each in prompt]
-        return [self._scheduler.generate(request) for request in requests]
+
+        def work() -> Result | list[Result]:
+            checked = self._settings(settings)
+            if not is_batch(prompt):
+                return self._scheduler.generate(self._request(prompt, checked))
+            requests = [self._request(each, checked) for each in prompt]
+            return [self._scheduler.generate(request) for request in requests]
+
+        return self._calls.call(work)
 
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[Chunk, None, None]:
         """Like `generate` for one prompt, with a chunk for each round. The last one has the result."""
-        if is_batch(prompt):
-            raise PromptError("stream takes one prompt: call it once for each, or use generate")
-        return self._scheduler.stream(self._request(prompt, self._settings(settings)))
+
+        def start() -> Generator[Chunk, None, None]:
+            if is_batch(prompt):
+                raise PromptError("stream takes one prompt: call it once for each, or use generate")
+            return self._scheduler.stream(self._request(prompt, self._settings(settings)))
+
+        return self._calls.stream(start)
 
     def score(self, prompt: str | Sequence[int]) -> list[float]:
         """The log-probability of each token after the first."""
-        return self._scheduler.score(self._encoder.encode(prompt, {}, room=0))
+        return self._calls.call(lambda: self._scheduler.score(self._encoder.encode(prompt, {}, room=0)))
 
     def warmup(self, **settings: Any) -> None:
         """Compiles and captures every pass, and runs a few rounds with these settings."""
-        checked = self._settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
-        self._scheduler.warm_up()
-        self._scheduler.generate(self._request([0], checked))
+
+        def work() -> None:
+            checked = self._settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
+            self._scheduler.warm_up()
+            self._scheduler.generate(self._request([0], checked))
+
+        self._calls.call(work)
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""
-        self._scheduler.close()
+        self._calls.close()
+        if hasattr(self, "_scheduler"):  # only rank 0 has one
+            self._scheduler.close()
 
     def __enter__(self) -> "Engine":
         return self

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from specfast.errors import SettingError, SpecfastError
+from specfast.parallel import launch
 from specfast.settings import NAMED_RULES, AcceptanceHead, Speculate, Tree
 from specfast.terminal import harmless
 
@@ -42,6 +44,7 @@ CacheTokens = Annotated[
     int | None, option("Engine", "Tokens in the KV cache. By default, a context or more.")
 ]
 CudaGraphs = Annotated[bool, option("Engine", "On a GPU, replay each pass as a CUDA graph.")]
+TensorParallel = Annotated[int, option("Engine", "Share the model among N processes of torchrun.")]
 Threads = Annotated[int | None, option("Engine", "By default, one for each core.")]
 Revision = Annotated[str | None, option("Engine", "The model's branch, tag or commit on the hub.")]
 Temperature = Annotated[float, option("Sampling", "0 always takes the likeliest token.")]
@@ -55,6 +58,7 @@ _ENGINE_FLAGS = (
     "max_context",
     "cache_tokens",
     "cuda_graphs",
+    "tensor_parallel",
     "threads",
     "revision",
 )
@@ -97,5 +101,7 @@ def run(app: typer.Typer, name: str | None = None) -> None:
     try:
         app(prog_name=name)
     except (SpecfastError, OSError) as error:
+        if launch.rank():  # rank 0 most likely reports the same, and torchrun then ends this process
+            time.sleep(5)
         say(f"error: {error}")
         sys.exit(1)

@@ -5,22 +5,29 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import torch
+
 from specfast import machine
 from specfast.backends.base import Backend, Format
 from specfast.backends.state import NODES, PAGE, Sampler, Step
-from specfast.cache import PagePool, bytes_per_token, pages_for
+from specfast.cache import PagePool, pages_for
 from specfast.drafters.block import BlockModel
 from specfast.drafters.model import DraftModel
 from specfast.drafters.siblings import sibling
 from specfast.errors import CapacityError, ModelError, SettingError
-from specfast.models import dflash, llama
-from specfast.models.checkpoint import Stored, stored_format
-from specfast.models.config import Config, read_config
+from specfast.models import dflash
+from specfast.models.config import Config
 from specfast.models.decoder import Decoder
+from specfast.models.families import read_config
 from specfast.models.files import ModelFiles
+from specfast.models.opened import Opened
 from specfast.models.packing import pack_weights
+from specfast.models.shard import Shard, rank_counts
+from specfast.models.tokenizer import load_tokenizer, same_tokens
 from specfast.notices import log
-from specfast.prompts import load_tokenizer, same_tokens
+from specfast.parallel import launch
+from specfast.parallel.calls import Follower
+from specfast.parallel.group import Group
 from specfast.target import Target
 
 if TYPE_CHECKING:
@@ -35,21 +42,9 @@ _SHORTEST_CONTEXT = 256  # below this, memory is not short but lacking
 
 
 @dataclass(frozen=True)
-class _Opened:
-    """A checked model of which no weight has been read."""
-
-    name: str
-    config: Config
-    tensors: dict[str, Stored]
-    format: Format
-    weight_bytes: int
-    block: dflash.BlockConfig | None = None
-
-
-@dataclass(frozen=True)
 class _Plan:
-    target: _Opened
-    draft: _Opened | None
+    target: Opened
+    draft: Opened | None
     context: int
     cache_tokens: int
 
@@ -67,6 +62,7 @@ class Loader:
     dtype: Format | None
     max_context: int | None
     cache_tokens: int | None
+    group: Group | None = None
 
     def __post_init__(self) -> None:
         wanted, longest = self.max_context, self.config.context
@@ -75,10 +71,36 @@ class Loader:
         if wanted and self.cache_tokens and self.cache_tokens < wanted:
             raise SettingError(f"cache_tokens ({self.cache_tokens}) must be at least max_context ({wanted})")
         self._on_gpu = self.backend.device.type == "cuda"
-        self._free = machine.free_memory(self.backend.device) - (_GPU_HEADROOM if self._on_gpu else _HEADROOM)
+        self._free = machine.free_memory(self.backend.device)
+        if self.group and not self._on_gpu:
+            self._free //= launch.local_count()
+        self._free -= _GPU_HEADROOM if self._on_gpu else _HEADROOM
+        self._leads = not (self.group and self.group.rank)
 
     def plan(self, quantize: Format | None, draft: str | os.PathLike[str] | None) -> _Plan:
-        target = self._open(self.files, self.config, quantize, self._free)
+        """Several ranks get the sizes that all have room for. Only rank 0 drafts."""
+        if self.group is None:
+            return self._plan(Shard(self.config), quantize, draft)
+        shard, own = Shard(self.config, self.group.rank, self.group.count), []
+
+        def summary() -> tuple[int, int, object]:
+            own.append(plan := self._plan(shard, quantize, draft if self._leads else None))
+            shapes = {name: tensor.shape for name, tensor in plan.target.tensors.items()}
+            return (
+                plan.context,
+                plan.cache_tokens,
+                (shapes, plan.target.format, self.backend.name, self.backend.dtype),
+            )
+
+        contexts, pools, models = zip(*self.group.agree(summary), strict=True)
+        if any(model != models[0] for model in models):
+            raise SettingError(
+                "the ranks differ in their model, quantize, dtype or backend: give all the same"
+            )
+        return replace(own[0], context=min(contexts), cache_tokens=min(pools))
+
+    def _plan(self, shard: Shard, quantize: Format | None, draft: str | os.PathLike[str] | None) -> _Plan:
+        target = self._open(self.files, shard, quantize, self._free)
         if draft is None or draft == "lookup":
             return self._fit(target, None)
         if draft != "auto":
@@ -99,47 +121,50 @@ class Loader:
     def _open(
         self,
         files: ModelFiles,
-        config: Config,
+        shard: Shard,
         quantize: Format | None,
         free: int,
         block: dflash.BlockConfig | None = None,
-    ) -> _Opened:
-        def measure(format: Format, tied: bool) -> int:
-            ops = self.backend
-            needed = (
-                dflash.weight_bytes(block, ops, format)
-                if block
-                else llama.weight_bytes(config, ops, format, tied)
-            )
-            if needed > free:
-                remedy = "" if quantize == "int4" else "quantize='int8' or 'int4', or "
+    ) -> Opened:
+        def fitting(model: Opened) -> Opened:
+            if (needed := model.weight_bytes(self.backend)) > free:
+                ways = [] if quantize == "int4" or shard.whole.four_bit else ["quantize='int8' or 'int4'"]
+                ways += ["a smaller model", *(self._more_ranks(model) if files is self.files else [])]
                 raise CapacityError(
                     f"the weights of {files.name} need {_size(needed)} of memory,"
-                    f" but {_size(free)} is free: try {remedy}a smaller model"
+                    f" but {_size(free)} is free: try {', or '.join(ways)}"
                 )
-            return needed
+            return model
 
-        if config.head_dim > self.backend.max_head_dim:
+        if shard.whole.head_dim > self.backend.max_head_dim:
             raise ModelError(
-                f"{files.name} has a head_dim of {config.head_dim}, and the {self.backend.name} back end"
+                f"{files.name} has a head_dim of {shard.whole.head_dim}, and the {self.backend.name} back end"
                 f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
             )
-        measure(quantize or "bfloat16", config.tied)  # the least it can be, ahead of a long download
-        tensors = dflash.find_tensors(files, block) if block else llama.find_tensors(files, config)
+        model = fitting(Opened.estimate(files.name, shard, quantize, block))  # ahead of a long download
         # Widening a stored weight changes no value, so "float32" leaves it as it is.
-        format = quantize or (self.dtype != "float32" and self.dtype) or stored_format(tensors)
-        return _Opened(
-            files.name, config, tensors, format, measure(format, not block and llama.is_tied(tensors)), block
-        )
+        return fitting(model.found_in(files, quantize or (None if self.dtype == "float32" else self.dtype)))
 
-    def _open_draft(self, name: str | os.PathLike[str], target: _Opened) -> _Opened:
+    def _more_ranks(self, model: Opened) -> list[str]:
+        """Ranks on one machine's CPU would share its memory, so each needs another."""
+        counts = [count for count in rank_counts(self.config) if count > model.shard.count]
+        if not counts:
+            return []
+        enough = (n for n in counts if model.with_ranks(n).weight_bytes(self.backend) <= 0.9 * self._free)
+        count = next(enough, counts[-1])
+        here = max(torch.cuda.device_count(), 1) if self._on_gpu else 1
+        return [
+            f"{count} {'GPUs' if self._on_gpu else 'machines'}: `{launch.command(model.name, count, here)}`"
+        ]
+
+    def _open_draft(self, name: str | os.PathLike[str], target: Opened) -> Opened:
         files = ModelFiles(name)
         # A drafter's rounding cannot change the output, only how often it is right.
         quantize: Format | None = "int8" if self.backend.name == "cpu" and self.dtype != "float32" else None
-        free = self._free - target.weight_bytes
+        free = self._free - target.weight_bytes(self.backend)
         if dflash.looks_like_one(files):
-            block = dflash.read_config(files, target.config, self.tokenizer)
-            return self._open(files, block.decoder, quantize, free, block)
+            block = dflash.read_config(files, self.config, self.tokenizer)
+            return self._open(files, Shard(block.decoder), quantize, free, block)
         config = read_config(files)
         own = None if self.tokenizer is None else load_tokenizer(files)
         if self.tokenizer is not None and own is not None and not same_tokens(self.tokenizer, own):
@@ -147,15 +172,15 @@ class Loader:
                 f"the draft model {files.name} has another tokenizer than {target.name}:"
                 " take one of the same family, or draft='lookup'"
             )
-        return self._open(files, config, quantize, free)
+        return self._open(files, Shard(config), quantize, free)
 
-    def _fit(self, target: _Opened, draft: _Opened | None) -> _Plan:
+    def _fit(self, target: Opened, draft: Opened | None) -> _Plan:
         """Sizes the context and the cache."""
         models, longest = [target, draft] if draft else [target], self.config.context
         context = self.max_context or min(longest, self.cache_tokens or longest)
         tokens = self.cache_tokens or context
-        free = self._free - sum(model.weight_bytes for model in models)
-        page = PAGE * sum(bytes_per_token(model.config, self.backend) for model in models)
+        free = self._free - sum(model.weight_bytes(self.backend) for model in models)
+        page = PAGE * sum(model.bytes_per_token(self.backend) for model in models)
 
         def held_by(size: int) -> int:
             return max(size // page * PAGE - NODES, 0)
@@ -179,23 +204,24 @@ class Loader:
         log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return _Plan(target, draft, fitting, fitting)
 
-    def load(self, plan: _Plan) -> tuple[Target, Drafting | None]:
+    def load(self, plan: _Plan) -> tuple[Target, Drafting | None] | Follower:
         backend, vocabulary = self.backend, self.config.vocabulary
-        step, sampler = Step(backend.buckets[-1], 1, backend.device), Sampler(vocabulary, 1, backend.device)
+        step = Step(backend.buckets[-1], 1, backend.device)
 
-        def build(model: _Opened) -> tuple[Decoder, PagePool]:
-            # A draft model must not propose ids that only its own padding has.
-            config = replace(model.config, vocabulary=min(model.config.vocabulary, vocabulary))
-            stored = llama.stored_weights(model.tensors, config, backend, model.format)
-            weights = pack_weights(model.name, stored, config, backend)
+        def build(model: Opened, group: Group | None) -> tuple[Decoder, PagePool]:
+            config = model.config(vocabulary)
+            weights = pack_weights(model.name, model.weights(vocabulary), config, backend, group)
             context = min(config.context, plan.context)
             pool = PagePool(config, backend, plan.cache_tokens, context)
-            return Decoder(config, weights, backend, step, context), pool
+            return Decoder(config, weights, backend, step, context, group=group), pool
 
-        target, draft = Target(*build(plan.target), sampler), plan.draft
+        if not self._leads:
+            return Follower(*build(plan.target, self.group))
+        sampler = Sampler(vocabulary, 1, backend.device)
+        target, draft = Target(*build(plan.target, self.group), sampler), plan.draft
         if draft and draft.block:
-            weights = dflash.load(
-                draft.name, draft.tensors, draft.block, target.decoder.weights, backend, draft.format
+            stored = dflash.StoredBlock(draft.tensors, draft.block, draft.format)
+            return target, BlockModel(
+                draft.block, *stored.load(draft.name, target.decoder.weights, backend), target
             )
-            return target, BlockModel(draft.block, *weights, target)
-        return target, DraftModel(*build(draft), sampler) if draft else None
+        return target, DraftModel(*build(draft, None), sampler) if draft else None

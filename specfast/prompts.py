@@ -1,11 +1,10 @@
-"""Tokenizers, and the way from text, chat messages or ids to a checked list of token ids."""
+"""The way from text, chat messages or ids to a checked list of token ids."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from specfast.errors import ModelError, PromptError, one_line
-from specfast.models.files import ModelFiles
+from specfast.errors import PromptError, one_line
 from specfast.settings import is_integer
 
 if TYPE_CHECKING:
@@ -14,27 +13,6 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _STRETCH = 1 << 18  # characters that are tokenized in a fraction of a second
-
-
-def load_tokenizer(files: ModelFiles) -> "Tokenizer | None":
-    if not files.has_tokenizer:
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-            files.folder, local_files_only=True, trust_remote_code=False
-        )
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise ModelError(f"cannot load the tokenizer of {files.name}: {one_line(error)}") from error
-    return tokenizer
-
-
-def same_tokens(one: "Tokenizer", other: "Tokenizer") -> bool:
-    """Added tokens do not count: Llama 3 releases give their reserved ids different names."""
-    added = one.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
-    first, second = ({t: i for t, i in each.get_vocab().items() if i not in added} for each in (one, other))
-    return first == second
 
 
 def _as_list(prompt: Any) -> Any:

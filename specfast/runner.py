@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
+from torch import Tensor
+
 from specfast.backends.base import Backend
 from specfast.backends.state import Row
 from specfast.cache import LANE, Holding, PagePool
@@ -15,18 +17,31 @@ def committed(tokens: Sequence[int], start: int, stop: int) -> list[Row]:
     return [Row(tokens[position], LANE, position, position) for position in range(start, stop)]
 
 
+def pass_inputs(decoder: Decoder, pool: PagePool) -> list[Tensor]:
+    """All that another rank has to know."""
+    return [decoder.step.table, decoder.step.drafts, pool.cache.table]
+
+
 class Passes:
     """A pass, captured for each bucket of rows."""
 
-    def __init__(self, backend: Backend, ops: Callable[[int], None], most: float = math.inf) -> None:
-        """`ops` takes the bucket. No pass has more than `most` rows."""
+    def __init__(
+        self,
+        backend: Backend,
+        ops: Callable[[int], None],
+        most: float = math.inf,
+        announce: Callable[[int], object] | None = None,
+    ) -> None:
+        """`ops` takes the bucket, as does `announce` before each run. No pass has more than `most` rows."""
         buckets = backend.buckets[: bisect_left(backend.buckets, most) + 1]
         self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
-        self._cold = set(buckets)
+        self._cold, self._announce = set(buckets), announce
 
     def run(self, rows: int) -> bool:
         """False on a bucket's first run, which may have had to compile and capture."""
         bucket = next(bucket for bucket in self._replays if bucket >= rows)
+        if self._announce:
+            self._announce(bucket)
         self._replays[bucket]()
         warm = bucket not in self._cold
         self._cold.discard(bucket)
@@ -40,7 +55,12 @@ class Passes:
 class Runner:
     def __init__(self, decoder: Decoder, pool: PagePool, ops: Callable[[int], None]) -> None:
         """`ops` is the decoder's forward pass for a bucket of rows, and what uses the logits."""
-        self._step, self._pool, self._passes = decoder.step, pool, Passes(decoder.backend, ops)
+        announce = partial(decoder.group.announce, pass_inputs(decoder, pool)) if decoder.group else None
+        self._step, self._pool, self._passes = (
+            decoder.step,
+            pool,
+            Passes(decoder.backend, ops, announce=announce),
+        )
         self.last_rows = 0  # that the last run fed, or 0 if it met a bucket for the first time
 
     def run(self, holding: Holding, tokens: Sequence[int], outputs: Sequence[Row]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,10 +26,17 @@ def _not_numbers(position: int) -> ModelError:
     )
 
 
-def _verification(decoder: Decoder, pool: PagePool, sampler: Sampler) -> Callable[..., None]:
+def verification(decoder: Decoder, pool: PagePool, sampler: Sampler | None) -> Callable[..., None]:
+    """Of several ranks only the first has a sampler."""
+    backend, step = decoder.backend, decoder.step
+
     def ops(rows: int, tap: Tap | None = None) -> None:
-        decoder.backend.accept(decoder.forward(pool.cache, rows, tap), decoder.step, sampler)
-        decoder.backend.commit(pool.cache, decoder.step)
+        logits = decoder.forward(pool.cache, rows, tap)
+        if sampler:
+            backend.accept(logits, step, sampler)
+        if decoder.group:
+            backend.host(partial(decoder.group.share, step.chosen))
+        backend.commit(pool.cache, step)
 
     return ops
 
@@ -37,7 +45,7 @@ class Target:
     def __init__(self, decoder: Decoder, pool: PagePool, sampler: Sampler) -> None:
         backend, step, logits = decoder.backend, decoder.step, decoder.logits
         self.decoder, self.pool, self.sampler, self._step = decoder, pool, sampler, step
-        self.ops = _verification(decoder, pool, sampler)
+        self.ops = verification(decoder, pool, sampler)
         self.runner = Runner(decoder, pool, self.ops)
         top = self._top = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
         values = self._values = torch.zeros(

@@ -43,6 +43,17 @@ def test_with_a_draft_model(target, draft, options):
     assert min(assert_exact(Engine(target, draft=draft, device="cpu", **options))) > 300
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_as_target_and_as_drafter(tmp_path, family):
+    target = tiny.save_model(tmp_path / "target", tokenizer=None, **tiny.FAMILIES[family])
+    draft = tiny.variant(target, tmp_path / "draft", tiny.blur)
+    for quantize in (None, "int4"):
+        engine = Engine(target, draft=draft, device="cpu", quantize=quantize)
+        assert min(assert_exact(engine, list(range(5, 19)), [4, Tree(20), "auto"], length=40)) > 30
+    prompt = [5] * (engine.max_context - 3)  # learned positions end there
+    assert outcome(engine.generate(prompt, speculate=9)) == outcome(engine.generate(prompt, speculate=0))
+
+
 def test_with_lookup(target):
     assert min(assert_exact(Engine(target, draft="lookup", device="cpu"))) > 50
 

@@ -1,4 +1,4 @@
-"""SmolLM2 from the hub, against transformers and against plain decoding."""
+"""SmolLM2 and GPT-2 from the hub, against transformers and against plain decoding."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from tests.tiny import outcome
 pytestmark = pytest.mark.slow
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
 PROMPTS = [
     [{"role": "user", "content": "Write a Python function that merges two sorted lists."}],
     [{"role": "user", "content": "Repeat this three times: 你好，世界 🙂🚲"}],  # noqa: RUF001
@@ -17,11 +18,11 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("name", [SMALL, MEDIUM])
-def test_float32_equals_transformers(name):
+@pytest.mark.parametrize(("name", "prompts"), [(SMALL, PROMPTS), (MEDIUM, PROMPTS), (GPT2, PROMPTS[2:])])
+def test_float32_equals_transformers(name, prompts):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with Engine(name, dtype="float32") as engine:
-        for result in engine.generate(PROMPTS, max_new_tokens=48):
+        for result in engine.generate(prompts, max_new_tokens=48):
             ids = model.generate(torch.tensor([result.prompt_token_ids]), max_new_tokens=48, do_sample=False)[
                 0
             ]
@@ -49,6 +50,13 @@ def test_speculation_is_exact_and_pays(quantize):
                 assert outcome(result) == outcome(plain)
                 if mode != "auto":  # its rounds follow the clock
                     assert result.stats.target_calls < 0.7 * plain.stats.target_calls
+
+
+def test_distilgpt2_drafts_for_gpt2():
+    settings = {"max_new_tokens": 60, "temperature": 0.8, "top_p": 0.9, "seed": 0}
+    with Engine(GPT2, device="cpu") as engine:
+        plain, fast = (engine.generate("Alan Turing theorized that", speculate=k, **settings) for k in (0, 4))
+    assert outcome(fast) == outcome(plain) and fast.stats.accepted > 20
 
 
 def test_calibration_brings_int4_closer(monkeypatch):

@@ -1,12 +1,13 @@
-"""Tiny random Llama checkpoints, saved by transformers. No size in them fits a tile."""
+"""Tiny random checkpoints, saved by transformers. No size in them fits a tile."""
 
 import json
+import re
 import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 try:
     from specfast._native import instruction_sets
@@ -30,6 +31,24 @@ SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 20,
     "max_position_embeddings": 320,
+}
+_LEARNED = {
+    "vocab_size": 267,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 320,
+}
+_SHAPES = {
+    "gpt2": {**_LEARNED, "hidden_size": 66, "bos_token_id": BOS, "eos_token_id": EOS},
+    "opt": {**_LEARNED, "hidden_size": 66, "ffn_dim": 139},
+}
+FAMILIES = {  # arguments of save_model
+    "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
+    "mistral": {"family": "mistral", "sliding_window": 21},
+    "gpt2": {"family": "gpt2"},
+    "opt": {"family": "opt"},
+    "opt-350m": {"family": "opt", "do_layer_norm_before": False, "word_embed_proj_dim": 38},
 }
 
 
@@ -64,12 +83,16 @@ def piece_tokenizer():
     return _wrap(tokenizer)
 
 
-def save_model(folder, seed=0, tokenizer=byte_tokenizer, dtype=torch.float32, shard="1GB", **config):
+def save_model(
+    folder, seed=0, tokenizer=byte_tokenizer, dtype=torch.float32, shard="1GB", family="llama", **config
+):
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**{**SHAPE, **config}))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **{**_SHAPES.get(family, SHAPE), **config})
+    )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm" in name else 0, 0.2)
+            parameter.normal_(1 if re.search(r"(norm|ln_.)\.weight", name) else 0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         tokenizer().save_pretrained(folder)
@@ -85,6 +108,20 @@ def variant(source, folder, tensors=None, **config):
         stored = load_file(source / "model.safetensors")
         tensors(stored)
         save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def pickled(source, folder, shards=1, **options):
+    """A copy whose weights are in pytorch_model.bin files."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(source / "model.safetensors")
+    places = {name: f"pytorch_model{f'-{i % shards}' * (shards > 1)}.bin" for i, name in enumerate(tensors)}
+    for file in set(places.values()):
+        torch.save(
+            {name: tensors[name] for name in tensors if places[name] == file}, folder / file, **options
+        )
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
     return folder
 
 

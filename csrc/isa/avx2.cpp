@@ -27,6 +27,10 @@ INLINE I16 from_int8(const int8_t* from) { return (I16)_mm256_cvtepi8_epi16(load
 INLINE I32 from_uint8(const uint8_t* from) {
   return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
+INLINE F32 look_up(const float* table, U32 codes) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<F32>(table), (__m256i)codes),
+                          _mm256_permutevar8x32_ps(load<F32>(table + 8), (__m256i)codes), (F32)(codes << 28));
+}
 
 // Without the asm, GCC regroups a chain of these additions and spills, or copies each sum.
 INLINE I32 add_word_pairs(I32 sum, I16 a, I16 b) {

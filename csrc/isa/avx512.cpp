@@ -29,6 +29,9 @@ INLINE F32 from_brain(const BrainPair* from, int) {
 }
 INLINE I16 from_int8(const int8_t* from) { return (I16)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
 INLINE I32 from_uint8(const uint8_t* from) { return (I32)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+INLINE F32 look_up(const float* table, U32 codes) {
+  return _mm512_permutexvar_ps((__m512i)codes, load<F32>(table));
+}
 
 INLINE I32 add_word_pairs(I32 sum, I16 a, I16 b) {
   asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));  // as in avx2.cpp

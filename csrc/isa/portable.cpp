@@ -50,6 +50,13 @@ INLINE I32 from_uint8(const uint8_t* from) {
   return __builtin_convertvector(load<Lanes<uint8_t>::Vector>(from), I32);
 }
 
+// One of 16 floats for each lane, by its lowest four bits.
+INLINE F32 look_up(const float* table, U32 codes) {
+  F32 values;
+  for (int i = 0; i < kLanes; i++) values[i] = table[codes[i] & 15];
+  return values;
+}
+
 // Adds to each lane the two products of its signed 16-bit halves.
 INLINE I32 add_word_pairs(I32 sum, I16 a, I16 b) {
   I32 low_a = (I32)((U32)a << 16) >> 16, low_b = (I32)((U32)b << 16) >> 16;

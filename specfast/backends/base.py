@@ -1,14 +1,16 @@
 """The seam between the engine and its kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from specfast.backends.state import Cache, Sampler, Step
 
-Format = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+Format = Literal["float32", "float16", "bfloat16", "int8", "int4", "table4"]
+Activation = Literal["none", "silu", "gelu", "relu"]  # GELU in its tanh form
 FLOATS: dict[Format, torch.dtype] = {
     "float32": torch.float32,
     "float16": torch.float16,
@@ -16,14 +18,18 @@ FLOATS: dict[Format, torch.dtype] = {
 }
 FORMATS = {dtype: name for name, dtype in FLOATS.items()}
 
+TABLE_GROUP = 64  # columns that share a scale in table4
+
 Weight = Any  # whatever the back end's `pack` returns
 
 
-class HeadNorm(NamedTuple):
-    """An RMS norm over each head of the queries and the keys."""
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with a bias a layer norm. The tensors are float32."""
 
-    gains: Tensor  # float32 [2, head_dim]: the queries', then the keys'
+    gain: Tensor
     eps: float
+    bias: Tensor | None = None
 
 
 class Source(Protocol):
@@ -33,6 +39,17 @@ class Source(Protocol):
     def shape(self) -> Sequence[int]: ...
 
     def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+class Coded(Source, Protocol):
+    """The source of a table4 weight, which came quantised: a weight is table[code] * scale."""
+
+    @property
+    def table(self) -> Tensor:
+        """float32 [16]."""
+
+    def codes(self, rows: slice, /) -> tuple[Tensor, Tensor]:
+        """Bytes of two codes, the earlier column's high, and a float32 scale for each TABLE_GROUP."""
 
 
 class Backend(Protocol):
@@ -65,6 +82,7 @@ class Backend(Protocol):
         """Lays a matrix out for `linear` and `embed`. Two parts, gate and up, make a gated weight.
 
         The bias is [parts, channels]. `importance` weighs each column's rounding error in int4.
+        For table4 the parts are `Coded`, with one table.
         """
 
     def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:
@@ -73,23 +91,32 @@ class Backend(Protocol):
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that runs the ops that `ops` calls."""
 
-    def embed(self, weight: Weight, step: Step, out: Tensor) -> None:
-        """Looks up each row's token. One that the weight lacks gives zeros."""
+    def host(self, work: Callable[[], None]) -> None:
+        """An op in Python, such as an exchange with other ranks. It splits a capture."""
+
+    def embed(self, weight: Weight, step: Step, out: Tensor, by_position: bool = False) -> None:
+        """Looks up each row's token, or its position. One that the weight lacks gives zeros."""
 
     def add_norm(
-        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor, count: Tensor
+        self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
     ) -> None:
-        """residual += delta; out = its RMS norm times the gain."""
+        """residual += delta; out = its norm, or without one a copy. `out` may be the residual.
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, count: Tensor) -> None:
-        """out = x Wᵀ + bias, or for a gated weight silu(gate) * up."""
+        Several deltas, stacked, are added in their order.
+        """
+
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
+    ) -> None:
+        """out = activation(x Wᵀ + bias), or for a gated weight activation(gate) * up."""
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: HeadNorm | None = None
+        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: Norm | None = None
     ) -> None:
         """Norms and rotates the queries in place, and stores keys so treated and the values.
 
         `rope` is float32 [positions, head_dim]: the cosines, then the sines. There may be no queries.
+        The norm is over each head, and its gain [2, head_dim]: the queries', then the keys'.
         """
 
     def attend(
@@ -115,3 +142,13 @@ class Backend(Protocol):
     def logprobs(self, logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
         """For each row with a chosen token: the N likeliest tokens, and N + 1 log-probabilities,
         the chosen token's first."""
+
+
+def in_turn(parts: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    """The replay of a capture that host ops have split."""
+
+    def replay() -> None:
+        for part in parts:
+            part()
+
+    return replay

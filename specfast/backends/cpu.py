@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from specfast import _native
-from specfast.backends.base import FLOATS, FORMATS, Format, HeadNorm, Source
+from specfast.backends.base import FLOATS, FORMATS, Activation, Coded, Format, Norm, Source, in_turn
 from specfast.backends.state import PAGE, Cache, Sampler, Step
 
 _SLAB = 1 << 23  # numbers read from a checkpoint at a time
@@ -26,6 +29,7 @@ class Packed:
     gated: bool
     blocks: Tensor
     bias: Tensor | None
+    table: Tensor | None
 
 
 def allocate(size: int, huge_pages: bool) -> Tensor:
@@ -38,6 +42,13 @@ def allocate(size: int, huge_pages: bool) -> Tensor:
 
 def _whole_tiles(n: int) -> int:
     return n + -n % _native.TILE
+
+
+def _table4_blocks(codes: Tensor, scales: Tensor) -> np.ndarray:
+    """[tiles, blocks, words, TILE]: as Table4Block in ops.h."""
+    words = [part.numpy().view(np.int32).reshape(*scales.shape, -1) for part in (codes, scales)]
+    padded = np.pad(np.concatenate(words, axis=-1), [(0, -len(codes) % _native.TILE), (0, 0), (0, 0)])
+    return padded.reshape(-1, _native.TILE, *padded.shape[1:]).transpose(0, 2, 3, 1)
 
 
 class CpuBackend:
@@ -53,7 +64,7 @@ class CpuBackend:
         self.isa = isa or _native.instruction_sets()[0]
         self.native = _native.Device(self.isa, threads)
         self._cache_dtype = torch.float32 if float32_cache else torch.float16
-        self._recording: list[_native.Op] | None = None
+        self._recording: list[_native.Op | Callable[[], None]] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
@@ -76,11 +87,17 @@ class CpuBackend:
             bias = torch.nn.functional.pad(bias.float(), (0, _whole_tiles(channels) - channels))
             bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
         blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
-        weight = Packed(formats[format], channels, columns, len(parts) == 2, blocks, bias)
+        table = cast(Coded, parts[0]).table if format == "table4" else None
+        weight = Packed(formats[format], channels, columns, len(parts) == 2, blocks, bias, table)
         importance = torch.ones(columns, dtype=torch.float32) if importance is None else importance
         slab = _whole_tiles(_SLAB // columns + 1)
         for index, part in enumerate(parts):
             for first in range(0, channels, slab):
+                if table is not None:
+                    tiles = _table4_blocks(*cast(Coded, part).codes(slice(first, first + slab)))
+                    whole = blocks.numpy().view(np.int32).reshape(-1, len(parts), *tiles.shape[1:])
+                    whole[first // _native.TILE :, index][: len(tiles)] = tiles
+                    continue
                 rows = part[first : first + slab]
                 if format != "float32":
                     rows = rows.to(FLOATS.get(format, rows.dtype))
@@ -107,9 +124,19 @@ class CpuBackend:
         self._recording = []
         try:
             ops()
-            return partial(self.native.run, _native.Program(self._recording))
+            parts: list[Callable[[], None]] = []
+            for in_python, run in groupby(self._recording, callable):
+                members: list[Any] = list(run)
+                parts += members if in_python else [partial(self.native.run, _native.Program(members))]
+            return in_turn(parts)
         finally:
             self._recording = None
+
+    def host(self, work: Callable[[], None]) -> None:
+        if self._recording is None:
+            work()
+        else:
+            self._recording.append(work)
 
     def _submit(self, op: _native.Op) -> None:
         if self._recording is None:
@@ -117,21 +144,23 @@ class CpuBackend:
         else:
             self._recording.append(op)
 
-    def embed(self, weight: Packed, step: Step, out: Tensor) -> None:
-        self._submit(_native.embed(weight, step, out))
+    def embed(self, weight: Packed, step: Step, out: Tensor, by_position: bool = False) -> None:
+        self._submit(_native.embed(weight, step, out, by_position))
 
     def add_norm(
-        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor, count: Tensor
+        self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
     ) -> None:
-        self._submit(_native.add_norm(residual, delta, gain, eps, out, count))
+        self._submit(_native.add_norm(residual, delta, norm, out, count))
 
-    def linear(self, x: Tensor, weight: Packed, out: Tensor, count: Tensor) -> None:
-        self._submit(_native.linear(x, weight, out, count))
+    def linear(
+        self, x: Tensor, weight: Packed, out: Tensor, count: Tensor, activation: Activation = "none"
+    ) -> None:
+        self._submit(_native.linear(x, weight, out, count, _native.Activation.__members__[activation]))
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: HeadNorm | None = None
+        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: Norm | None = None
     ) -> None:
-        self._submit(_native.rope_store(qkv, rope, cache, layer, step, *(norm or (None, 0.0))))
+        self._submit(_native.rope_store(qkv, rope, cache, layer, step, norm))
 
     def attend(
         self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None

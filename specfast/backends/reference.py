@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,9 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfast.backends import reference_sampling
-from specfast.backends.base import FLOATS, Format, HeadNorm, Source
-from specfast.backends.quantize import quantized
+from specfast.backends.base import FLOATS, Activation, Format, Norm, Source
+from specfast.backends.quantize import GROUPS, quantized
 from specfast.backends.state import NODES, OFF_PATH, PAGE, Cache, Row, Step
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda y: y,
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 class Dense(NamedTuple):
@@ -65,7 +73,9 @@ class ReferenceBackend:
             for first in range(0, channels, 1024):
                 rows = part[first : first + 1024].to(self.device)
                 out[first : first + 1024] = (
-                    rows.to(FLOATS[format]) if format in FLOATS else quantized(rows, format, importance)
+                    quantized(rows, format, importance)
+                    if format in GROUPS
+                    else rows.to(FLOATS.get(format, rows.dtype))
                 )
         return Dense(
             values.flatten(0, 1), None if bias is None else bias.flatten().to(values), len(parts) == 2
@@ -80,36 +90,46 @@ class ReferenceBackend:
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         return ops
 
-    def embed(self, weight: Dense, step: Step, out: Tensor) -> None:
+    def host(self, work: Callable[[], None]) -> None:
+        work()
+
+    def embed(self, weight: Dense, step: Step, out: Tensor, by_position: bool = False) -> None:
         for r, row in enumerate(step.read()):
             token = int(step.drafts[row.lane, row.node]) if row.node else row.token
-            out[r] = weight.values[token] if token < len(weight.values) else 0
+            index = row.position if by_position else token
+            out[r] = weight.values[index] if index < len(weight.values) else 0
 
     def add_norm(
-        self, residual: Tensor, delta: Tensor | None, gain: Tensor, eps: float, out: Tensor, count: Tensor
+        self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
     ) -> None:
         n = int(count)
-        if delta is not None:
-            residual[:n] += delta[:n]
         x = residual[:n].float()
-        out[:n] = (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(self.dtype) * gain
+        for term in () if delta is None else delta.view(-1, *residual.shape):
+            x = x + term[:n]
+        residual[:n] = x
+        x = residual[:n].float()
+        if norm and norm.bias is not None:
+            x = F.layer_norm(x, x.shape[1:], norm.gain, norm.bias, norm.eps)
+        elif norm:
+            x = F.rms_norm(x, x.shape[1:], norm.gain, norm.eps)
+        out[:n] = x
 
-    def linear(self, x: Tensor, weight: Dense, out: Tensor, count: Tensor) -> None:
-        y = F.linear(x[: int(count)], weight.values, weight.bias)
-        if weight.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = F.silu(gate) * up
-        out[: len(y)] = y
+    def linear(
+        self, x: Tensor, weight: Dense, out: Tensor, count: Tensor, activation: Activation = "none"
+    ) -> None:
+        first, *up = F.linear(x[: int(count)], weight.values, weight.bias).chunk(1 + weight.gated, dim=-1)
+        y = _ACTIVATIONS[activation](first)
+        out[: len(y)] = y * up[0] if up else y
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: HeadNorm | None = None
+        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: Norm | None = None
     ) -> None:
         rows, kv_heads = step.read(), cache.keys.shape[1]
         heads = qkv.unflatten(1, (-1, cache.head_dim))[: len(rows)]
         cos, sin = rope[[row.position for row in rows], None].chunk(2, dim=-1)
         turning = heads[:, :-kv_heads].float()
         if norm:
-            gains = norm.gains[[0] * (turning.shape[1] - kv_heads) + [1] * kv_heads]
+            gains = norm.gain[[0] * (turning.shape[1] - kv_heads) + [1] * kv_heads]
             turning = F.rms_norm(turning, [cache.head_dim], eps=norm.eps) * gains
         a, b = turning.chunk(2, dim=-1)
         heads[:, :-kv_heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)

@@ -8,6 +8,7 @@ from specfast.backends.graphs import Graphs
 from specfast.backends.reference import ReferenceBackend
 from specfast.errors import SettingError, SpecfastError, one_line
 from specfast.notices import log
+from specfast.parallel import launch
 from specfast.settings import choice, integer
 
 _MAX_THREADS = 1024
@@ -22,7 +23,7 @@ def pick_dtype(dtype: str | torch.dtype) -> Format | None:
     return next((format for format in FLOATS if format == name), None)
 
 
-def pick_device(device: str | torch.device, backend: str) -> torch.device:
+def pick_device(device: str | torch.device, backend: str, parallel: bool = False) -> torch.device:
     if device == "auto":
         device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
     try:
@@ -31,6 +32,10 @@ def pick_device(device: str | torch.device, backend: str) -> torch.device:
         raise SettingError(
             f"device must be 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps', not {device!r}"
         ) from error
+    if parallel and picked.type == "mps":
+        raise SettingError("tensor_parallel runs on CUDA devices or on CPUs, not on 'mps'")
+    if parallel and picked.type == "cuda" and picked.index is None:
+        picked = torch.device("cuda", launch.local_rank())
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (picked.index or 0) >= present.get(picked.type, 0):
         raise SettingError(f"PyTorch finds no device {str(picked)!r} that specfast can use: try device='cpu'")
@@ -41,8 +46,10 @@ def pick_device(device: str | torch.device, backend: str) -> torch.device:
     return picked
 
 
-def pick_threads(threads: int | None) -> int:
-    return machine.cores() if threads is None else integer("threads", threads, 1, _MAX_THREADS)
+def pick_threads(threads: int | None, parallel: bool) -> int:
+    if threads is None:
+        return max(machine.cores() // (launch.local_count() if parallel else 1), 1)
+    return integer("threads", threads, 1, _MAX_THREADS)
 
 
 def make_backend(

@@ -38,16 +38,16 @@ class Step:
     """
 
     def __init__(self, max_rows: int, lanes: int, device: torch.device) -> None:
-        self._table = torch.zeros(2 + max_rows * len(Row._fields), dtype=torch.int64, device=device)
-        self.count, self.outputs = self._table[0:1], self._table[1:2]
-        self.rows = self._table[2:].view(max_rows, -1)
+        self.table = torch.zeros(2 + max_rows * len(Row._fields), dtype=torch.int64, device=device)
+        self.count, self.outputs = self.table[0:1], self.table[1:2]
+        self.rows = self.table[2:].view(max_rows, -1)
         self.drafts = torch.zeros(lanes, NODES, dtype=torch.int64, device=device)
         self.chosen = torch.full((min(max_rows, lanes * NODES),), OFF_PATH, device=device)
 
     def write(self, outputs: Sequence[Row], others: Sequence[Row] = ()) -> None:
         values = [len(outputs) + len(others), len(outputs)]
         values += [field for row in (*outputs, *others) for field in row]
-        write(self._table, np.array(values, dtype=np.uint64).view(np.int64))
+        write(self.table, np.array(values, dtype=np.uint64).view(np.int64))
 
     def read(self) -> list[Row]:
         rows = self.rows[: int(self.count)].cpu().numpy().view(np.uint64)

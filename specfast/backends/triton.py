@@ -66,6 +66,12 @@ class TritonBackend:
 
         return run
 
+    def host(self, work: Callable[[], None]) -> None:
+        if self.graphs and self.graphs.recording:
+            self.graphs.split(work)
+        else:
+            work()
+
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)
     linear = staticmethod(linear.linear)

@@ -56,7 +56,7 @@ class BlockModel:
                     if config.taps[index] == number:
                         backend.linear(hidden, weight, total if index == first else term, step.count)
                         backend.add_norm(
-                            total, None if index == first else term, context.norm, own.eps, normed, step.count
+                            total, None if index == first else term, context.norm, normed, step.count
                         )
 
             target.ops(rows, tap)

@@ -3,10 +3,18 @@
 import re
 
 _LLAMA_3 = r"meta-llama/(Meta-)?Llama-3(\.[123])?-(3|8|70|405)B"
+_OWNERS = "meta-llama", "Qwen", "mistralai", "HuggingFaceTB"  # whose models others publish in 4 bits
 _SIBLINGS = {  # the first that matches
     r"meta-llama/(Meta-)?Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
     r"Qwen/Qwen3-4B": "z-lab/Qwen3-4B-DFlash-b16",
     r"Qwen/Qwen3-8B": "z-lab/Qwen3-8B-DFlash-b16",
+    r"Qwen/Qwen3-(14|32)B": "Qwen/Qwen3-0.6B",
+    r"Qwen/Qwen3-4B-(Instruct|Thinking)-2507": "Qwen/Qwen3-0.6B",
+    r"Qwen/Qwen3-(4|8|14)B-Base": "Qwen/Qwen3-0.6B-Base",
+    r"Qwen/(Qwen2|Qwen2\.5|Qwen2\.5-Coder)-(?:1\.5|3|7|14|32|72)B(-Instruct)?": r"Qwen/\1-0.5B\2",
+    r"mistralai/Mistral-Large-Instruct-2407": "mistralai/Mistral-7B-Instruct-v0.3",
+    r"(openai-community/)?gpt2(-medium|-large|-xl)?": "distilbert/distilgpt2",
+    r"facebook/opt-(350m|(1\.3|2\.7|6\.7|13|30|66)b)": "facebook/opt-125m",
     r"HuggingFaceTB/SmolLM2-(360M|1\.7B)": "HuggingFaceTB/SmolLM2-135M",
     r"HuggingFaceTB/SmolLM2-(360M|1\.7B)-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     r"meta-llama/Llama-2-(7|13)b(-chat)?-hf": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
@@ -18,7 +26,9 @@ _SIBLINGS = {  # the first that matches
 
 
 def sibling(target: str) -> str | None:
+    if found := re.fullmatch(r"unsloth/(.+?)(-unsloth)?-bnb-4bit", target, re.IGNORECASE):
+        return next(filter(None, (sibling(f"{owner}/{found[1]}") for owner in _OWNERS)), None)
     for pattern, draft in _SIBLINGS.items():
-        if re.fullmatch(pattern, target, re.IGNORECASE):
-            return draft
+        if found := re.fullmatch(pattern, target, re.IGNORECASE):
+            return found.expand(draft)
     return None

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
-from specfast.errors import ModelError, one_line
+from specfast.errors import ModelError
+from specfast.models.checkpoint import read_file
 from specfast.models.fields import Fields
 from specfast.models.files import ModelFiles
 from specfast.settings import MAX_HEAD_BLOCKS, is_integer
@@ -39,13 +40,8 @@ def _read_tensors(files: ModelFiles) -> dict[str, Tensor]:
     path = files.find("model.safetensors") or files.find("pytorch_model.bin")
     if path is None:
         raise ModelError(f"{files.name} has neither a model.safetensors nor a pytorch_model.bin")
-    try:
-        stored = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-        return {name: tensor.detach().to(torch.float32, copy=True) for name, tensor in stored.items()}
-    except Exception as error:  # unpickling can raise anything
-        raise ModelError(f"{path} is damaged, or holds more than tensors ({one_line(error)})") from error
+    stored = read_file(path).items()
+    return {name: tensor.read(()).to(torch.float32, copy=True) for name, tensor in stored}
 
 
 def load(place: str | os.PathLike[str]) -> Head:

@@ -15,9 +15,7 @@ class Judge:
     def __init__(self, decoder: Decoder) -> None:
         backend = decoder.backend
         self._decoder = decoder
-        self._term, self._unused = torch.empty(
-            2, 1, decoder.config.hidden, dtype=backend.dtype, device=backend.device
-        )
+        self._term = torch.empty(1, decoder.config.hidden, dtype=backend.dtype, device=backend.device)
         self._logits = torch.empty(1, 2, dtype=torch.float32, device=backend.device)
         self._packed: WeakKeyDictionary[Head, tuple[Weight, Weight]] = WeakKeyDictionary()
 
@@ -29,16 +27,13 @@ class Judge:
             self._packed[head] = self._pack(head)
         block, output = self._packed[head]
         for _ in range(head.blocks):
-            ops.linear(x, block, self._term, count)
-            ops.add_norm(x, self._term, decoder.weights.norm, 1.0, self._unused, count)
+            ops.linear(x, block, self._term, count, "silu")
+            ops.add_norm(x, self._term, None, x, count)
         ops.linear(x, output, self._logits, count)
         return self._logits[0]
 
     def _pack(self, head: Head) -> tuple[Weight, Weight]:
-        ops, block = self._decoder.backend, None
-        if head.block:  # a gated weight whose other half is always 1
-            weight, bias = head.block
-            block = ops.pack(
-                [weight, torch.zeros_like(weight)], "float32", torch.stack([bias, torch.ones_like(bias)])
-            )
-        return block, ops.pack([head.output[0]], "float32", head.output[1][None])
+        def pack(weight: Tensor, bias: Tensor) -> Weight:
+            return self._decoder.backend.pack([weight], "float32", bias[None])
+
+        return head.block and pack(*head.block), pack(*head.output)

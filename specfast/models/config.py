@@ -1,10 +1,32 @@
-"""The description of a decoder, read from config.json."""
+"""The description of a decoder. Each family fills it in from its own config.json."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Literal
 
-from specfast.models.fields import Fields
-from specfast.models.files import ModelFiles
-from specfast.models.rope import Rope, read_rope
+from specfast.backends.base import Activation
+from specfast.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a family calls its tensors. The defaults are Llama's."""
+
+    base: str = "model."  # before every name but the head's, in checkpoints that have it
+    embedding: str = "embed_tokens"
+    positions: str | None = None  # a learned table, in place of RoPE
+    first_position: int = 0  # that table's row for position 0
+    projections: tuple[str, str] = ("project_in", "project_out")  # around an embedding of another width
+    norm: str = "norm"
+    layers: str = "layers"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one for all
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one, for an MLP without a gate
+    down: str = "mlp.down_proj"
+    transposed: bool = False  # a layer's matrices are [columns, channels]
+    buffers: tuple[str, ...] = (".rotary_emb.inv_freq",)  # the endings of tensors that are no weights
 
 
 @dataclass(frozen=True)
@@ -19,67 +41,19 @@ class Config:
     context: int
     eps: float
     rope: Rope
-    tied: bool
-    attention_bias: bool
-    mlp_bias: bool
-    start_tokens: frozenset[int]
-    end_tokens: frozenset[int]
-    dtype: str  # what the config claims; the weights themselves may differ
+    tied: bool = False
+    layout: Layout = field(default_factory=Layout)
+    activation: Activation = "silu"
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    norm: Literal["rms", "layer", "layer without weights"] = "rms"
+    norm_first: bool = True  # else each norm follows its sublayer, and its output is the residual
+    final_norm: bool = True
     head_norm: bool = False  # an RMS norm over each head of the queries and the keys
     windows: dict[int, int] = field(default_factory=dict)  # for each sliding layer, the keys that a row sees
-
-
-def read_config(files: ModelFiles) -> Config:
-    config = Fields(files.json("config.json"), files.name)
-    _refuse_other_models(config)
-    generation = Fields(files.json("generation_config.json"), files.name)
-    decoder = read_decoder(config)
-    return replace(decoder, end_tokens=generation.token_ids("eos_token_id") or decoder.end_tokens)
-
-
-def read_decoder(config: Fields) -> Config:
-    """The keys that models of Llama's layout share."""
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.refuse(f"the activation {config.get('hidden_act')!r} is not supported, only 'silu'")
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    kv_heads, head_dim = (
-        config.size("num_key_value_heads", heads),
-        config.size("head_dim", hidden // heads, most=4096),
-    )
-    if heads % kv_heads:
-        raise config.refuse(f"its {heads} attention heads cannot share {kv_heads} key-value heads evenly")
-    if head_dim % 2:
-        raise config.refuse(f"RoPE needs an even head_dim, not {head_dim}")
-    context = config.size("max_position_embeddings", 2048)
-    return Config(
-        vocabulary=config.size("vocab_size"),
-        hidden=hidden,
-        intermediate=config.size("intermediate_size"),
-        layers=config.size("num_hidden_layers"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        context=context,
-        eps=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_dim, context),
-        tied=config.flag("tie_word_embeddings"),
-        attention_bias=config.flag("attention_bias"),
-        mlp_bias=config.flag("mlp_bias"),
-        start_tokens=config.token_ids("bos_token_id"),
-        end_tokens=config.token_ids("eos_token_id"),
-        dtype=str(config.get("dtype", config.get("torch_dtype"))),
-    )
-
-
-def _refuse_other_models(config: Fields) -> None:
-    kind, architectures = config.get("model_type"), config.get("architectures", ["LlamaForCausalLM"])
-    if kind != "llama" or architectures != ["LlamaForCausalLM"]:
-        raise config.refuse(
-            f"the architecture {config.get('architectures')} (model_type {kind!r}) is not supported;"
-            " specfast runs LlamaForCausalLM: Llama 2, 3, 3.1, 3.2 and models of their layout"
-        )
-    if quantization := config.section("quantization_config"):
-        raise config.refuse(
-            f"checkpoints quantised with {quantization.get('quant_method')!r} are not supported;"
-            " take the 16-bit model and set quantize to 'int8' or 'int4'"
-        )
+    projected: int | None = None  # the width of the embedding and the head, where it is not `hidden`
+    start_tokens: frozenset[int] = frozenset()
+    end_tokens: frozenset[int] = frozenset()
+    dtype: str = ""  # what the config claims; the weights themselves may differ
+    four_bit: bool = False  # it claims to be quantised by bitsandbytes

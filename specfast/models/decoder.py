@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend, HeadNorm, Weight
+from specfast.backends.base import Backend, Weight
 from specfast.backends.state import Cache, Step
 from specfast.models.config import Config
+from specfast.parallel.group import Group
 
 # Gets the hidden states of a pass, numbered as transformers does: n is the input of layer n, and the
 # last is the final norm's output. They last only until the next op.
@@ -17,12 +20,14 @@ Tap = Callable[[int, Tensor], None]
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
+    """Until they are packed, the fields here and in Weights are those of packing.py."""
+
+    attention_norm: Any
     qkv: Weight
-    head_norm: HeadNorm | None
+    head_norm: Any
     attention_out: Weight
-    mlp_norm: Tensor
-    gate_up: Weight
+    mlp_norm: Any
+    up: Weight
     down: Weight
 
 
@@ -30,9 +35,12 @@ class Layer:
 class Weights:
     embedding: Weight
     layers: list[Layer]
-    norm: Tensor
-    head: Weight
-    bytes_per_pass: int  # all but an embedding of its own, of which a pass reads next to nothing
+    norm: Any
+    head: Weight | None  # only rank 0 has one
+    positions: Weight | None = None
+    project_in: Weight | None = None
+    project_out: Weight | None = None
+    bytes_per_pass: int = 0  # all but the tables that are only looked up
 
 
 class Decoder:
@@ -46,41 +54,63 @@ class Decoder:
         step: Step,
         context: int,
         sights: Sequence[Step] = (),
+        group: Group | None = None,
     ) -> None:
-        """`sights` gives each layer the same rows with ancestors of its own."""
+        """`sights` gives each layer the same rows with ancestors of its own. With a group, the
+        config and the weights are this rank's share."""
         self.config, self.weights, self.backend = config, weights, backend
-        self.step, self.context = step, context
+        self.step, self.context, self.group = step, context, group
         self.rope = config.rope.table(context).to(backend.device)
         self._sights = sights or [step] * config.layers
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self._buffers = [
-            torch.empty(len(step.rows), width, dtype=backend.dtype, device=backend.device)
-            for width in (*[config.hidden] * 3, queries + 2 * keys, queries, config.intermediate)
-        ]
+        widths = [config.hidden] * 3 + [queries + 2 * keys, queries, config.intermediate]
+        new = partial(torch.empty, dtype=backend.dtype, device=backend.device)
+        self._buffers = [new(len(step.rows), width) for width in (*widths, config.projected or 0)]
+        if not config.norm_first:
+            self._buffers[1] = self._buffers[0]
+        self._terms = new(group.count if group else 0, len(step.rows), config.hidden).flatten(0, 1)
         self.hidden = self._buffers[1]  # after a pass, each row's last hidden state
-        self.logits = torch.empty(
-            len(step.chosen), config.vocabulary, dtype=torch.float32, device=backend.device
-        )
+        self.logits = new(len(step.chosen), config.vocabulary, dtype=torch.float32)
 
     def forward(self, cache: Cache, rows: int, tap: Tap | None = None) -> Tensor:
         """A pass with room for so many rows, of which the step says how many are live."""
-        ops, step, count, eps = self.backend, self.step, self.step.count, self.config.eps
-        residual, normed, delta, qkv, attended, gated = (buffer[:rows] for buffer in self._buffers)
+        ops, step, count, weights = self.backend, self.step, self.step.count, self.weights
+        residual, normed, own, qkv, attended, inner, projected = (buffer[:rows] for buffer in self._buffers)
+        delta: Tensor | None = None
 
-        ops.embed(self.weights.embedding, step, residual)
-        for index, layer in enumerate(self.weights.layers):
-            ops.add_norm(residual, delta if index else None, layer.attention_norm, eps, normed, count)
+        ops.embed(weights.embedding, step, projected if weights.project_in else residual)
+        if weights.project_in:
+            ops.linear(projected, weights.project_in, residual, count)
+        if weights.positions:
+            ops.embed(weights.positions, step, delta := own, by_position=True)
+        for index, layer in enumerate(weights.layers):
+            ops.add_norm(residual, delta, layer.attention_norm, normed, count)
             if tap:
                 tap(index, residual)
             ops.linear(normed, layer.qkv, qkv, count)
             ops.rope_store(qkv, self.rope, cache, index, step, layer.head_norm)
             ops.attend(qkv, cache, index, self._sights[index], attended, self.config.windows.get(index))
-            ops.linear(attended, layer.attention_out, delta, count)
-            ops.add_norm(residual, delta, layer.mlp_norm, eps, normed, count)
-            ops.linear(normed, layer.gate_up, gated, count)
-            ops.linear(gated, layer.down, delta, count)
-        ops.add_norm(residual, delta, self.weights.norm, eps, normed, count)
+            ops.linear(attended, layer.attention_out, own, count)
+            ops.add_norm(residual, self._gathered(own), layer.mlp_norm, normed, count)
+            ops.linear(normed, layer.up, inner, count, self.config.activation)
+            ops.linear(inner, layer.down, own, count)
+            delta = self._gathered(own)
+        ops.add_norm(residual, delta, weights.norm, normed, count)
         if tap:
-            tap(len(self.weights.layers), normed)
-        ops.linear(normed, self.weights.head, self.logits[:rows], step.outputs)
+            tap(len(weights.layers), normed)
+        if weights.project_out:
+            ops.linear(normed, weights.project_out, projected, step.outputs)
+        if weights.head:
+            ops.linear(
+                projected if weights.project_out else normed, weights.head, self.logits[:rows], step.outputs
+            )
         return self.logits[:rows]
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        """All ranks' terms of a sum, for add_norm to add in their order. An all-reduce would choose
+        its order by the number of rows."""
+        if self.group is None:
+            return own
+        terms = self._terms[: self.group.count * len(own)]
+        self.backend.host(partial(self.group.gather, own, terms, self.step.count))
+        return terms

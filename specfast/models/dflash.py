@@ -4,23 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from specfast.backends.base import Backend, Format, Weight
+from specfast.backends.base import Backend, Format, Norm, Weight
 from specfast.backends.state import NODES
-from specfast.models import llama
-from specfast.models.checkpoint import Columns, Stored, check_tensors, read_headers
-from specfast.models.config import Config, read_decoder
+from specfast.models.checkpoint import Stacked, Stored, check_tensors, read_headers
+from specfast.models.config import Config
 from specfast.models.decoder import Weights
+from specfast.models.families import rotary, sliding_layers
 from specfast.models.fields import Fields
 from specfast.models.files import ModelFiles
-from specfast.models.packing import pack_weights
+from specfast.models.packing import Matrix, pack_weights, weight_bytes
+from specfast.models.shard import Shard
+from specfast.models.weights import Reader, layer_shapes
 from specfast.settings import is_integer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_LAYERS = "layers."
 _KEYS = {"block_size", "mask_token_id", "target_layer_ids", "causal", "use_swa", "swa_window_size"}
 # Most of these would run without an error, and only be wrong more often. A sign is part of the
 # architecture's or model type's name, a config key, or part of a tensor's name.
@@ -57,7 +56,7 @@ class ContextWeights:
     """From the target's hidden states to the drafter's keys and values."""
 
     features: list[Weight]  # one for each tap; their products add up
-    norm: Tensor
+    norm: Norm
     keys_and_values: list[Weight]  # for each layer
 
 
@@ -94,7 +93,7 @@ def read_config(files: ModelFiles, target: Config, tokenizer: "Tokenizer | None"
     if files.find("mask_embedding.pt"):
         raise config.refuse("a mask_embedding.pt is not part of plain DFlash, and is not supported")
 
-    decoder = read_decoder(Fields({**config.values, "head_dim": config.get("head_dim", 128)}, files.name))
+    decoder = rotary(config, head_dim=128)
     for key, own in (
         ("hidden_size", target.hidden),
         ("num_target_layers", target.layers),
@@ -102,6 +101,8 @@ def read_config(files: ModelFiles, target: Config, tokenizer: "Tokenizer | None"
     ):
         if config.size(key) != own:
             raise config.refuse(f"it was made for another target: its {key} is {config.size(key)}, not {own}")
+    if target.projected:
+        raise config.refuse("it cannot share the embedding of a target that projects its own")
     size = both.size("block_size", most=NODES)
     if size == 1:
         raise config.refuse("a block_size of 1 leaves nothing to draft")
@@ -117,11 +118,7 @@ def read_config(files: ModelFiles, target: Config, tokenizer: "Tokenizer | None"
 
 def _attention(config: Fields, layers: int, size: int) -> tuple[dict[int, int], list[bool]]:
     """A sliding layer is causal and any other is not, unless the config says so for all."""
-    types = config.get("layer_types", ["full_attention"] * layers)
-    known = ("full_attention", "sliding_attention")
-    if not isinstance(types, list) or len(types) != layers or any(kind not in known for kind in types):
-        raise config.refuse(f"layer_types must name one of {known} for each of its {layers} layers")
-    sliding = [kind == "sliding_attention" for kind in types]
+    sliding = sliding_layers(config, [False] * layers)
     causal = [config.flag("is_causal", config.flag("causal", typed)) for typed in sliding]
     windows = {}
     for layer in range(layers):
@@ -160,7 +157,7 @@ def tensor_shapes(config: BlockConfig) -> dict[str, tuple[int, ...]]:
         "hidden_norm.weight": (hidden,),
         "norm.weight": (hidden,),
     }
-    return {**own, **llama.layer_shapes(config.decoder, _LAYERS)}
+    return {**own, **layer_shapes(config.decoder)}
 
 
 def find_tensors(files: ModelFiles, config: BlockConfig) -> dict[str, Stored]:
@@ -170,35 +167,30 @@ def find_tensors(files: ModelFiles, config: BlockConfig) -> dict[str, Stored]:
     return tensors
 
 
-def weight_bytes(config: BlockConfig, backend: Backend, format: Format) -> int:
-    own = config.decoder
-    features = len(config.taps) * backend.weight_bytes(own.hidden, own.hidden, format)
-    context = own.layers * backend.weight_bytes(2 * own.kv_heads * own.head_dim, own.hidden, format)
-    return features + context + llama.layer_bytes(own, backend, format)
+class StoredBlock:
+    """A drafter's weights on disk. The embedding and the head are the target's."""
 
+    def __init__(self, tensors: Mapping[str, Stored], config: BlockConfig, format: Format) -> None:
+        own = self._config = config.decoder
+        self._format = format
+        reader, joined = Reader(tensors, Shard(own), format), tensors["fc.weight"]
+        self._weights = Weights(None, reader.layers(), reader.norm("norm"), None)
+        self._features = [
+            Matrix([Stacked(joined.cut(1, slice(start, start + own.hidden)))], format)
+            for start in range(0, joined.shape[1], own.hidden)
+        ]
+        self._norm = reader.norm("hidden_norm")
+        self._entries = [reader.qkv(index, queries=False) for index in range(own.layers)]
 
-def load(
-    name: str,
-    tensors: Mapping[str, Stored],
-    config: BlockConfig,
-    target: Weights,
-    backend: Backend,
-    format: Format,
-) -> tuple[Weights, ContextWeights]:
-    """The embedding and the head are the target's."""
-    own = config.decoder
-    reader = llama.Reader(tensors, own, backend, format)
-    per_pass = llama.weight_bytes(own, backend, format, tied=True)
-    stored = Weights(
-        target.embedding, reader.layers(_LAYERS), reader.gain("norm.weight"), target.head, per_pass
-    )
-    projections = [reader.matrix(f"{_LAYERS}{index}.self_attn.", ["k", "v"]) for index in range(own.layers)]
-    context = ContextWeights(
-        [
-            backend.pack([Columns(tensors["fc.weight"], i, own.hidden)], format)
-            for i in range(len(config.taps))
-        ],
-        reader.gain("hidden_norm.weight"),
-        [backend.pack(matrix.parts, format, matrix.bias) for matrix in projections],
-    )
-    return pack_weights(name, stored, own, backend), context
+    def size(self, backend: Backend) -> int:
+        context = sum(matrix.size(backend) for matrix in (*self._features, *self._entries))
+        return context + weight_bytes(self._weights, backend)
+
+    def load(self, name: str, target: Weights, backend: Backend) -> tuple[Weights, ContextWeights]:
+        features, entries = ([m.pack(backend) for m in each] for each in (self._features, self._entries))
+        own = pack_weights(name, self._weights, self._config, backend)
+        per_pass = own.bytes_per_pass + backend.weight_bytes(
+            self._config.vocabulary, self._config.hidden, self._format
+        )
+        whole = replace(own, embedding=target.embedding, head=target.head, bytes_per_pass=per_pass)
+        return whole, ContextWeights(features, self._norm.load(backend), entries)

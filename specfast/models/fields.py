@@ -6,6 +6,13 @@ from specfast.errors import ModelError
 from specfast.settings import is_integer
 
 
+def unsupported(model: str, what: str) -> ModelError:
+    return ModelError(
+        f"{model}: {what} is not supported; specfast runs Llama, Qwen2 and 2.5, Qwen3, Mistral, GPT-2 and"
+        " OPT models, from safetensors or pytorch_model.bin files, in 16 or 32 bits or bitsandbytes' 4"
+    )
+
+
 class Fields:
     """A key that is absent or null takes the default; without a default it is an error."""
 
@@ -23,14 +30,14 @@ class Fields:
             raise self.refuse(f"{key} in its config must be {wanted}, not {value!r}")
         return value
 
-    def size(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
+    def size(self, key: str, default: int | None = None, most: int = 2**31 - 1, least: int = 1) -> int:
         value = self.get(key, default)
-        fine = is_integer(value) and 0 < value <= most
-        return int(self._checked(key, value, fine, f"a whole number from 1 to {most}"))
+        fine = is_integer(value) and least <= value <= most
+        return int(self._checked(key, value, fine, f"a whole number from {least} to {most}"))
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, least: float = 1e-300) -> float:
         value = self.get(key, default)
-        fine = (is_integer(value) or isinstance(value, float)) and 0 < value < 1e38
+        fine = (is_integer(value) or isinstance(value, float)) and least <= value < 1e38
         return float(self._checked(key, value, fine, "a positive number"))
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 import os
 from pathlib import Path, PureWindowsPath
@@ -10,8 +11,14 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from specfast.errors import ModelError, one_line
+from specfast.models.fields import unsupported
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_INDEX = ".index.json"
+_WEIGHTS = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
+]  # best first
+_ADAPTER = "adapter_config.json"
+_POINTER = b"version https://git-lfs"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = [
     "generation_config.json",
@@ -20,7 +27,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    _INDEX,
+    "chat_template.json",
 ]
 
 
@@ -36,20 +43,50 @@ class ModelFiles:
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and os.path.isdir(self.folder))
         if self._on_hub:
+            if self.name.lower().endswith(".gguf"):
+                raise unsupported(self.name, "GGUF")
             if os.path.exists(self.folder) or not isinstance(model, str) or not _is_hub_id(self.name):
                 raise ModelError(f"{self.name!r} is neither a folder nor a hub id of the form 'owner/name'")
             self._find_on_hub(revision)
-        if not (self.folder / "config.json").is_file():
-            raise ModelError(f"{self.name} has no config.json: name a model in the Hugging Face layout")
+        if self._has(_ADAPTER):
+            raise self._adapter()
+        if not self._has("config.json"):
+            raise self._lacks("config.json: name a model in the Hugging Face layout")
+
+    def _has(self, name: str) -> bool:
+        return os.path.isfile(self.folder / name)
+
+    def _adapter(self) -> ModelError:
+        return unsupported(self.name, "a PEFT adapter that has not been merged into its model")
+
+    def _is_gguf(self) -> bool:
+        return "gguf" in self.name.lower() if self._on_hub else any(self.folder.glob("*.gguf"))
+
+    def _lacks(self, what: str) -> ModelError:
+        if self._is_gguf():
+            return unsupported(self.name, "GGUF")
+        if os.path.islink(link := self.folder / what.partition(":")[0]):
+            return ModelError(f"{link} is a link to a file that is gone: get the model again")
+        return ModelError(f"{self.name} has no {what}")
+
+    def path(self, name: str) -> Path:
+        """Of a file that is there, once it is known to be more than a stand-in."""
+        path = self.folder / name
+        with contextlib.suppress(OSError), path.open("rb") as file:  # its reader reports any other fault
+            if file.read(len(_POINTER)) == _POINTER:
+                raise ModelError(
+                    f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
+                )
+        return path
 
     @property
     def has_tokenizer(self) -> bool:
-        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+        return any(map(self._has, _VOCABULARIES))
 
     def json(self, name: str) -> dict[str, Any]:
         """A file's contents, or nothing if it does not exist."""
         try:
-            contents = json.loads((self.folder / name).read_bytes())
+            contents = json.loads(self.path(name).read_bytes())
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
@@ -62,23 +99,23 @@ class ModelFiles:
         """A file that the model may or may not have."""
         if self._on_hub:
             self._complete([name])
-        return self.folder / name if os.path.isfile(self.folder / name) else None
+        return self.path(name) if self._has(name) else None
 
     def weights(self) -> list[Path]:
-        if self._on_hub and self._missing_weights():
+        if self._on_hub and any(map(self.find, _WEIGHTS)):  # fetches the best that there is
             self._complete(self._missing_weights())
         if missing := self._missing_weights():
-            raise ModelError(
-                f"{self.name} has no {missing[0]}: specfast reads weights from safetensors files"
-            )
-        return [self.folder / name for name in self._weight_names()]
+            remedy = "it needs that or a pytorch_model.bin" if missing == _WEIGHTS[:1] else "it is incomplete"
+            raise self._lacks(f"{missing[0]}: {remedy}")
+        return [self.path(name) for name in self._weight_names()]
 
     def _weight_names(self) -> list[str]:
-        if (self.folder / _SINGLE).is_file() or not (self.folder / _INDEX).is_file():
-            return [_SINGLE]
-        shards = self.json(_INDEX).get("weight_map")
+        index = next(filter(self._has, _WEIGHTS), _WEIGHTS[0])
+        if not index.endswith(_INDEX):
+            return [index]
+        shards = self.json(index).get("weight_map")
         if not isinstance(shards, dict) or not shards:
-            raise ModelError(f"{_INDEX} of {self.name} has no weight_map")
+            raise ModelError(f"{index} of {self.name} has no weight_map")
         for name in shards.values():
             # A Windows path splits at either kind of slash, and knows drives.
             if (
@@ -86,19 +123,18 @@ class ModelFiles:
                 or PureWindowsPath(name).anchor
                 or ".." in PureWindowsPath(name).parts
             ):
-                raise ModelError(f"{_INDEX} of {self.name} names {name!r}, which is outside the checkpoint")
+                raise ModelError(f"{index} of {self.name} names {name!r}, which is outside the checkpoint")
         return sorted(set(shards.values()))
 
     def _missing_weights(self) -> list[str]:
-        return [name for name in self._weight_names() if not os.path.isfile(self.folder / name)]
+        return [name for name in self._weight_names() if not self._has(name)]
 
     def _is_whole(self) -> bool:
         config = self.json("config.json")
-        if "model_type" not in config:  # an acceptance head
-            return any((self.folder / name).is_file() for name in (_SINGLE, "pytorch_model.bin"))
-        return not self._missing_weights() and (
-            self.has_tokenizer or "DFlash" in str(config.get("architectures"))
-        )
+        helper = "model_type" not in config or "DFlash" in str(
+            config.get("architectures")
+        )  # a head or a drafter
+        return not self._missing_weights() and (self.has_tokenizer or helper)
 
     def _find_on_hub(self, revision: str | None) -> None:
         cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
@@ -109,6 +145,10 @@ class ModelFiles:
                 return
         config = self._download("config.json", revision)
         if config is None:
+            if self._is_gguf():
+                raise unsupported(self.name, "GGUF")
+            if self._download(_ADAPTER, revision):
+                raise self._adapter()
             raise ModelError(
                 f"cannot get {self.name}: the hub has no such model, or it has no config.json; check the"
                 " name, and for a private model run `hf auth login`"

@@ -7,10 +7,10 @@ from unittest.mock import patch
 
 import torch
 
-from specfast.backends.state import Cache
+from specfast.backends.state import Cache, Step
 
 _GUARD, _PATTERN = 1024, 0xFF  # bytes on each side; they read as NaN, or as -1
-_ACTIVATIONS = {"x", "residual", "delta", "gain", "qkv", "out"}
+_ACTIVATIONS = {"x", "residual", "delta", "qkv", "out"}
 
 
 class Guarded:
@@ -40,9 +40,15 @@ class Guarded:
                     dtype = self.dtype if name in _ACTIVATIONS else value.dtype
                     copies.append((value, empty(*value.shape, dtype=dtype).copy_(value)))
                     return copies[-1][1]
-                if hasattr(value, "__dict__"):  # a step, a sampler, a cache or a weight
+                if hasattr(value, "__dict__"):  # a step, a sampler, a cache, a norm or a weight
                     value = copy.copy(value)
-                    vars(value).update({k: move(k, v) for k, v in vars(value).items() if k != "_table"})
+                    vars(value).update(
+                        {
+                            k: move(k, v)
+                            for k, v in vars(value).items()
+                            if k != "table" or not isinstance(value, Step)
+                        }
+                    )
                 return value
 
             given = inspect.signature(op).bind(*arguments, **more).arguments

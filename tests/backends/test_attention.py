@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specfast.backends.base import HeadNorm
+from specfast.backends.base import Norm
 from specfast.backends.state import OFF_PATH, Row
 from tests.backends.helpers import (
     activations,
@@ -60,7 +60,7 @@ class Rig:
         if self.norm:
             q, k = (
                 F.rms_norm(x, [self.size], g, self.norm.eps)
-                for x, g in zip((q, k), self.norm.gains, strict=True)
+                for x, g in zip((q, k), self.norm.gain, strict=True)
             )
         turn = torch.polar(torch.ones(()), self.angles[: len(qkv)])
         q, k = (torch.complex(*x.chunk(2, -1)) * turn for x in (q, k))
@@ -160,7 +160,7 @@ def test_nan_behind_the_window_or_in_another_sequence_stays_there(backend):
 @pytest.mark.parametrize("shape", [(6, 2, 20), (17, 1, 64)])
 def test_head_norms_and_a_context_stored_without_queries(backend, shape):
     rig = Rig(backend, *shape)
-    rig.norm, qkv = HeadNorm(torch.rand(2, shape[2]) + 0.5, 0.3), rig.random(21)
+    rig.norm, qkv = Norm(torch.rand(2, shape[2]) + 0.5, 0.3), rig.random(21)
     rig.store(qkv[:18, shape[0] * shape[2] :], others=prompt(0, 18))
     rig.check(rig.run(qkv[18:], prompt(18, 21)), rig.dense(qkv)[18:])
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specfast.backends.base import FLOATS
+from specfast.backends.base import FLOATS, Norm
 from specfast.backends.quantize import quantized
 from specfast.backends.state import Row
 from tests.backends.helpers import activations, count, make_step, one_rounding, poisoned, rounded, tree_rows
@@ -97,7 +97,7 @@ def test_linear(backend, format, channels, columns, parts):
     expected = (F.silu(y[0]) * y[1] if parts == 2 else y[0]).float()
     for rows in (*range(14), 29) if backend.name == "cpu" else (0, 1, 29):
         out = poisoned(30, channels)
-        backend.linear(x, weight, out, count(rows))
+        backend.linear(x, weight, out, count(rows), "silu" if parts == 2 else "none")
         assert_close(out[:rows], expected[:rows], **one_rounding(backend))
         assert out[rows:].isnan().all()
 
@@ -110,11 +110,51 @@ def test_integer_sums_do_not_overflow(cpu, format, sign):
     assert_close(out, torch.full((1, 16), 256.0 * sign), rtol=0.01, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("silu", F.silu), ("relu", F.relu), ("gelu", lambda y: F.gelu(y, approximate="tanh"))],
+)
+def test_activations(backend, name, function):
+    values = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-3e4, 3e4, math.nan])])
+    x, out = rounded(backend, values)[:, None], poisoned(100, 1)
+    backend.linear(x, backend.pack([torch.ones(1, 1)], "float32"), out, count(100), name)
+    assert_close(out, function(x), equal_nan=True, **one_rounding(backend))
+
+
+class Coded:
+    def __init__(self, table, channels, columns):
+        self.table, self.shape = table, (channels, columns)
+        self._codes, self._scales = torch.randint(16, self.shape), torch.rand(channels, columns // 64) / 8
+
+    def __getitem__(self, rows):
+        return (self.table[self._codes] * self._scales.repeat_interleave(64, 1))[rows]
+
+    def codes(self, rows):
+        return (16 * self._codes[rows, ::2] + self._codes[rows, 1::2]).to(torch.uint8), self._scales[rows]
+
+
+def test_table4_keeps_its_values_in_four_and_a_half_bits(backend, monkeypatch):
+    if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
+        monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
+        assert backend.weight_bytes(1024, 1024, "table4") * 8 / 1024**2 == 4.5
+    table, x = torch.randn(16), activations(backend, 30, 192)
+    parts = [Coded(table, 75, 192) for _ in range(2)]
+    gate, up = (rounded(backend, part[:]) for part in parts)
+    assert torch.equal(unpack(backend, backend.pack(parts[:1], "table4"), 75, 192), gate)
+    weight, whole = backend.pack(parts, "table4"), poisoned(30, 75)
+    backend.linear(x, weight, whole, count(30), "relu")
+    expected = F.linear(x.double(), gate.double()).relu() * F.linear(x.double(), up.double())
+    assert_close(whole, expected.float(), **one_rounding(backend))
+    for rows in {"cpu": range(1, 14), "triton": (1, 17)}.get(backend.name, ()):
+        backend.linear(x[-rows:], weight, out := poisoned(rows, 75), count(rows), "relu")
+        assert torch.equal(out, whole[-rows:])
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_row_gets_the_same_bits_in_any_company(tuned, format):
     def linear(x):
         out = poisoned(len(x), 75)
-        tuned.linear(x, weight, out, count(len(x)))
+        tuned.linear(x, weight, out, count(len(x)), "silu")
         return out
 
     weight, x = tuned.pack(list(torch.randn(2, 75, 203)), format), activations(tuned, 130, 203)
@@ -142,21 +182,24 @@ def test_embed_reads_nodes_from_the_drafts_and_gives_zeros_for_unknown_ids(backe
     assert out[4].isnan().all()
 
 
+def test_embed_by_position(backend):
+    table, out = activations(backend, 5, 9), poisoned(4, 9)
+    backend.embed(backend.pack([table], "float32"), make_step(tree_rows([0, 0, 1], base=3)), out, True)
+    assert torch.equal(out, torch.stack([table[3], table[4], table[4], torch.zeros(9)]))
+
+
 @pytest.mark.parametrize("width", [1, 70, 576])
-@pytest.mark.parametrize("adds", [False, True])
-def test_add_norm(backend, width, adds):
-    (start, delta), gain, out = (
-        activations(backend, 2, 9, width),
-        activations(backend, width),
-        poisoned(9, width),
-    )
-    residual, total = start.clone(), rounded(backend, start + delta * adds)
-    backend.add_norm(residual, delta if adds else None, gain, 0.01, out, count(7))
+@pytest.mark.parametrize(("terms", "kind"), [(0, "rms"), (1, "rms"), (1, "layer"), (3, "layer"), (2, None)])
+def test_add_norm(backend, width, terms, kind):
+    start, deltas = rounded(backend, torch.randn(9, width) + 2), activations(backend, terms, 9, width)
+    (gain, bias), residual, out = torch.randn(2, width), start.clone(), poisoned(9, width)
+    total = rounded(backend, sum(deltas, start))  # in this order
+    norm, expected = {
+        "rms": (Norm(gain, 0.01), F.rms_norm(total, [width], gain, 0.01)),
+        "layer": (Norm(gain, 0.01, bias), F.layer_norm(total, [width], gain, bias, 0.01)),
+        None: (None, total),
+    }[kind]
+    backend.add_norm(residual, deltas if terms else None, norm, out, count(7))
     assert torch.equal(residual, torch.cat([total[:7], start[7:]]))
-    assert_close(
-        out[:7],
-        F.rms_norm(total, [width], gain, 0.01)[:7],
-        rtol=1.3e-6 + torch.finfo(backend.dtype).eps / 2,
-        atol=1e-5,
-    )
+    assert_close(out[:7], expected[:7], rtol=1.3e-6 + torch.finfo(backend.dtype).eps / 2, atol=1e-5)
     assert out[7:].isnan().all()

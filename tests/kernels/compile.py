@@ -25,13 +25,13 @@ from specfast.cache import PagePool
 from specfast.drafters.block import BlockModel
 from specfast.drafters.model import DraftModel
 from specfast.kernels import weights as layout
-from specfast.models import llama
-from specfast.models.checkpoint import Stored
-from specfast.models.config import Config
+from specfast.models.config import Config, Layout
 from specfast.models.decoder import Decoder
 from specfast.models.dflash import BlockConfig, ContextWeights
-from specfast.models.packing import Matrix
+from specfast.models.packing import Matrix, StoredNorm
 from specfast.models.rope import Rope
+from specfast.models.shard import Shard
+from specfast.models.weights import Reader, placeholders, tensor_shapes
 from specfast.target import Target
 
 META = torch.device("meta")
@@ -40,8 +40,7 @@ SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 
 LLAMA_3_1_8B = Config(
     **{"vocabulary": 128256, "hidden": 4096, "intermediate": 14336, "context": 131072, "eps": 1e-5},
     **{"heads": 32, "kv_heads": 8, "head_dim": 128, "rope": Rope(torch.ones(64)), "dtype": "bfloat16"},
-    **{"tied": False, "attention_bias": False, "mlp_bias": False},
-    **{"start_tokens": frozenset(), "end_tokens": frozenset(), "layers": 2},  # more launch nothing new
+    layers=2,  # more launch nothing new
 )
 SHAPES = {
     "llama-3.1-8b": LLAMA_3_1_8B,
@@ -49,6 +48,15 @@ SHAPES = {
         LLAMA_3_1_8B, vocabulary=151936, intermediate=12288, context=40960, eps=1e-6, head_norm=True
     ),
     "head-64": replace(LLAMA_3_1_8B, head_dim=64, rope=Rope(torch.ones(32)), windows={0: 2048, 1: 2048}),
+    "opt": replace(
+        LLAMA_3_1_8B,
+        layout=Layout(positions="p", up=("up",)),
+        context=2048,
+        activation="gelu",
+        norm="layer",
+        mlp_bias=True,
+        projected=512,
+    ),
     "head-256": replace(LLAMA_3_1_8B, head_dim=256, rope=Rope(torch.ones(128))),
 }
 
@@ -62,25 +70,38 @@ def driver_for(chip):
     )
 
 
-class Absent(Stored):
+class Absent:
+    """A source of any format."""
+
+    table = torch.empty(16, device=META)
+
+    def __init__(self, *shape):
+        self.shape = shape
+
     def __getitem__(self, rows):
         return torch.empty(self.shape, device=META)[rows]
+
+    def codes(self, rows):
+        return self[rows][:, ::2].to(torch.uint8), self[rows][:, ::64].contiguous()
 
 
 def models(config, dtype, format):
     """A target and its drafter, as the loader builds them. One of Qwen3's layout gets a DFlash drafter."""
     backend = TritonBackend(META, dtype, None)
 
-    def packed(owner):
-        weights = {
-            name: backend.pack([torch.empty(part.shape, device=META) for part in m.parts], m.format)
-            for name, m in vars(owner).items()
-            if isinstance(m, Matrix)
-        }
-        return replace(owner, **weights)
+    def load(stored):
+        if isinstance(stored, StoredNorm):
+            return stored.load(backend)
+        bias = torch.stack([part[:] for part in stored.bias]) if stored.bias else None
+        return backend.pack([Absent(*part.shape) for part in stored.parts], stored.format, bias)
 
-    tensors = {name: Absent(None, name, shape, "") for name, shape in llama.tensor_shapes(config).items()}
-    weights = packed(llama.stored_weights(tensors, config, backend, format))
+    def packed(owner):
+        return replace(
+            owner, **{k: load(v) for k, v in vars(owner).items() if isinstance(v, Matrix | StoredNorm)}
+        )
+
+    reader = Reader(placeholders(tensor_shapes(config), config), Shard(config), format)
+    weights = packed(reader.weights(config.vocabulary))
     weights = replace(weights, layers=[packed(layer) for layer in weights.layers])
     decoder = Decoder(config, weights, backend, Step(backend.buckets[-1], 1, META), config.context)
     pool, sampler = (
@@ -91,9 +112,7 @@ def models(config, dtype, format):
     if not config.head_norm:
         return target, DraftModel(decoder, pool, sampler)
     widths = config.hidden, 2 * config.kv_heads * config.head_dim
-    feature, entry = (
-        backend.pack([torch.empty(width, config.hidden, device=META)], format) for width in widths
-    )
+    feature, entry = (backend.pack([Absent(width, config.hidden)], format) for width in widths)
     context = ContextWeights([feature] * 2, weights.norm, [entry] * 2)
     return target, BlockModel(BlockConfig(config, 16, 0, [1, 2], [False, True]), weights, context, target)
 

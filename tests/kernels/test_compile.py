@@ -16,7 +16,7 @@ MODELS = [
     f"{shape}:bfloat16:{format}"
     for shape in ("llama-3.1-8b", "qwen3-8b")
     for format in ("bfloat16", "int8", "int4")
-]
+] + ["opt:bfloat16:table4"]
 KERNELS = {
     *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
     *("_propose", "_extend", "_draw", "_walk", "_commit", "_logprobs"),

@@ -14,7 +14,7 @@ from specfast.backends.graphs import Graphs
 from specfast.backends.reference import ReferenceBackend
 from specfast.cache import bytes_per_token
 from specfast.loading import Loader
-from specfast.models.config import read_config
+from specfast.models.families import read_config
 from specfast.models.files import ModelFiles
 from tests import tiny
 

@@ -14,6 +14,7 @@ from tests.drafters import eager_dflash
 from tests.drafters.test_block import FEW, SLIDING
 from tests.heads.test_heads import lengths_follow_the_rule
 from tests.kernels.capture import CaptureError, HostReads
+from tests.models.test_decoder import transformers_scores
 from tests.tiny import outcome
 
 IDS = random.Random(0).choices(range(267), k=150)
@@ -57,6 +58,16 @@ def test_scores_stay_close_to_the_references(open_engine, tmp_path, options, err
     )
     found = open_engine(model, **options).score(IDS[:30])
     assert (torch.tensor(found) - torch.tensor(exact)).abs().mean() < error
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family(open_engine, tmp_path, family):
+    model = tiny.save_model(tmp_path, tokenizer=None, **tiny.FAMILIES[family])
+    engine = open_engine(model, draft=model, dtype="float32", max_context=48)
+    result = engine.generate(IDS[:29], speculate=2, max_new_tokens=4, logprobs=0)
+    expected = transformers_scores(model, IDS[:29] + result.token_ids)[28:]
+    assert_close(torch.tensor([each.logprob for each in result.logprobs]), expected, rtol=0, atol=2e-4)
+    assert result.stats.accepted == 2
 
 
 def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft):

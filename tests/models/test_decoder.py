@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
 from specfast import Engine
 from specfast.backends.state import write
@@ -39,13 +39,31 @@ MODELS = {
     "sharded bfloat16": {"shard": "60KB", "dtype": torch.bfloat16},
     "float16": {"dtype": torch.float16, "rms_norm_eps": 0.01},
     **{name: {"rope_parameters": {"rope_theta": 500.0, **rope}} for name, rope in ROPES.items()},
+    **tiny.FAMILIES,
+    "qwen2, a window that is off": {"family": "qwen2", "sliding_window": 21, "max_window_layers": 0},
+    "qwen3, biases and layer types": {
+        **{"family": "qwen3", "attention_bias": True, "use_sliding_window": True, "sliding_window": 16},
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mistral without a window": {"family": "mistral", "sliding_window": None},
+    "gpt2, untied": {
+        "family": "gpt2",
+        "tie_word_embeddings": False,
+        "n_inner": 50,
+        "layer_norm_epsilon": 0.01,
+    },
+    "opt, bare": {
+        **{"family": "opt", "enable_bias": False, "layer_norm_elementwise_affine": False},
+        "activation_function": "gelu_new",
+    },
+    "opt without a final norm": {"family": "opt", "_remove_final_layer_norm": True},
 }
 
 
-def transformers_scores(folder):
+def transformers_scores(folder, ids=IDS):
     with torch.no_grad():
-        logits = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([IDS])).logits
-    return logits[0].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
+        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits
+    return logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
 
 
 def scores(folder, **options):

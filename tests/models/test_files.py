@@ -101,6 +101,14 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, 
     assert hub.requests == before
 
 
+def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    hub.models = {"owner/old": tiny.pickled(target, tmp_path / "old", shards=2), "owner/lora": tmp_path}
+    (old, adapter, gguf), _ = hub.run("owner/old", "owner/lora", "owner/model-GGUF")
+    assert old == f"owner/old {engine.generate('a', max_new_tokens=5).token_ids}"
+    assert "PEFT adapter" in adapter and "GGUF is not supported" in gguf
+
+
 def test_a_cached_block_drafter_or_head_needs_no_network(tmp_path, target, monkeypatch):
     """As `hf download` leaves them: without a tokenizer, and with no record of the files that they lack."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
@@ -145,6 +153,14 @@ def test_names_that_are_neither_folders_nor_ids(name):
         ("meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
         ("meta-llama/Llama-3.2-1B-Instruct", None),
         (SMALL, None),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("Qwen/Qwen2-72B", "Qwen/Qwen2-0.5B"),
+        ("Qwen/Qwen2.5-0.5B", None),
+        ("Qwen/Qwen3-32B", "Qwen/Qwen3-0.6B"),
+        ("gpt2-xl", "distilbert/distilgpt2"),
+        ("facebook/opt-6.7b", "facebook/opt-125m"),
+        ("unsloth/Qwen2.5-Coder-14B-Instruct-bnb-4bit", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
+        ("unsloth/Llama-3.3-70B-Instruct-unsloth-bnb-4bit", "meta-llama/Llama-3.2-1B-Instruct"),
     ],
 )
 def test_siblings(name, expected):
