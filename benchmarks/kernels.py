@@ -16,7 +16,6 @@ from rich.table import Table
 
 from specfast import flags
 from specfast.backends.state import NODES, LaneSettings, write
-from specfast.cache import LANE
 from specfast.settings import MAX_LOGPROBS, integer
 from specfast.target import Target
 
@@ -148,7 +147,7 @@ def main(
     open_engine = random_model.open_engine if random_weights else flags.open_engine
     with open_engine({**arguments.params, "draft": "none", "max_context": longest}) as engine:
         target = target_of(engine)
-        write(target.sampler.settings[LANE], LaneSettings(temperature=temperature))
+        write(target.sampler.settings[0], LaneSettings(temperature=temperature))
         times = time_ops(target, counts, context, repeats)
 
     table = Table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts), box=box.SIMPLE)

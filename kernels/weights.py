@@ -144,7 +144,9 @@ def unpack(
     elif table is not None:
         pairs = tl.load(values + block * (_TILE * _BLOCK // 2) + channels[:, None] * (_BLOCK // 2) + columns)
         scale = tl.load(words + (block * 2 + group) * _TILE + channels).to(tl.float32, bitcast=True)
-        w = narrow(tl.load(table + ((pairs.to(tl.int32) >> (4 * group)) & 15)) * scale[:, None], dtype)
+        # Not a load for each weight, which the compiler would prefetch into shared memory.
+        entries = tl.broadcast_to(tl.load(table + tl.arange(0, 16))[None, :], pairs.shape[0], 16)
+        w = narrow(tl.gather(entries, (pairs.to(tl.int32) >> (4 * group)) & 15, 1) * scale[:, None], dtype)
     else:
         if GROUP == 64:
             grids = words + block * _TILE + channels

@@ -4,21 +4,23 @@ import dataclasses
 import io
 import json
 import os
+import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from specfast import chat as chatting
 from specfast import flags
-from specfast.errors import PromptError, SettingError
+from specfast.errors import PromptError, SettingError, SpecfastError
 from specfast.flags import option
 from specfast.parallel import launch
 from specfast.prompt_files import decode, read_conversations
-from specfast.results import Result
 from specfast.saving import staged
 from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer
-from specfast.terminal import Printer
+from specfast.terminal import Printer, summary
 
 app = typer.Typer(
     add_completion=False,
@@ -36,12 +38,10 @@ def _specfast() -> None:
 @app.command()
 def generate(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: flags.Model,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
     raw: Annotated[bool, option("Prompt", "Do not apply the model's chat template.", "--raw")] = False,
-    chat_template_kwargs: Annotated[
-        str, option("Prompt", "Variables for the template.", metavar="JSON")
-    ] = "{}",
+    chat_template_kwargs: flags.TemplateKwargs = "{}",
     max_new_tokens: flags.MaxNewTokens = 256,
     stop: Annotated[list[str] | None, option("Output", "End before this text. Can be repeated.")] = None,
     stop_token_ids: Annotated[
@@ -58,24 +58,16 @@ def generate(
         int | None, option("Output", "With --json: log-probabilities, and N alternatives.")
     ] = None,
     temperature: flags.Temperature = 0.0,
-    top_k: Annotated[int, option("Sampling", "Keep the K likeliest tokens. 0 is off.")] = 0,
-    top_p: Annotated[
-        float, option("Sampling", "Keep the likeliest tokens up to this much probability.")
-    ] = 1.0,
-    min_p: Annotated[float, option("Sampling", "Drop tokens below this share of the likeliest one.")] = 0.0,
-    seed: Annotated[int | None, option("Sampling", "Repeats a sampled run.")] = None,
-    repetition_penalty: Annotated[
-        float, option("Sampling", "Above 1, discourages any token seen so far.")
-    ] = 1.0,
-    presence_penalty: Annotated[
-        float, option("Sampling", "Taken off each token that is in the output.")
-    ] = 0.0,
-    frequency_penalty: Annotated[
-        float, option("Sampling", "Taken off for each time that it is there.")
-    ] = 0.0,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 1.0,
+    min_p: flags.MinP = 0.0,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    presence_penalty: flags.PresencePenalty = 0.0,
+    frequency_penalty: flags.FrequencyPenalty = 0.0,
     logit_bias: Annotated[list[str] | None, option("Sampling", "Can be repeated.", metavar="ID=BIAS")] = None,
     draft: flags.Draft = "auto",
-    speculate: Annotated[str, option("Speculation", flags.SPECULATE)] = "auto",
+    speculate: flags.Speculation = "auto",
     stop_threshold: flags.StopThreshold = None,
     bound: flags.Bound = None,
     acceptance: flags.Acceptance = "match",
@@ -85,6 +77,8 @@ def generate(
     backend: flags.Backend = "auto",
     max_context: flags.MaxContext = None,
     cache_tokens: flags.CacheTokens = None,
+    max_batch: flags.MaxBatch = 8,
+    prefix_cache: flags.PrefixCache = True,
     cuda_graphs: flags.CudaGraphs = True,
     tensor_parallel: flags.TensorParallel = 1,
     threads: flags.Threads = None,
@@ -99,13 +93,14 @@ def generate(
         text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin")
     if not text:
         raise PromptError("the prompt is empty: give at least one token")
-    needs_no_drafter = settings["speculate"] == 0 and draft == "auto"
 
-    with flags.open_engine({**context.params, "draft": "none" if needs_no_drafter else draft}) as engine:
-        chat = not raw and engine.tokenizer is not None and engine.tokenizer.chat_template
+    with flags.open_engine(context.params) as engine:
+        templated = not raw and engine.tokenizer is not None and engine.tokenizer.chat_template
         printer = Printer(sys.stdout)
         try:
-            for chunk in engine.stream([{"role": "user", "content": text}] if chat else text, **settings):
+            for chunk in engine.stream(
+                [{"role": "user", "content": text}] if templated else text, **settings
+            ):
                 if leads and not as_json:
                     printer.show(chunk)
         finally:
@@ -115,7 +110,95 @@ def generate(
         return
     if as_json:
         print(json.dumps(dataclasses.asdict(chunk.result)), flush=True)
-    print(_summary(chunk.result, sampled=temperature > 0), file=sys.stderr)
+    print(summary(chunk.result, sampled=temperature > 0), file=sys.stderr)
+
+
+@app.command()
+def chat(
+    context: typer.Context,
+    model: flags.Model,
+    system: Annotated[str | None, option("Prompt", "A system prompt.")] = None,
+    chat_template_kwargs: flags.TemplateKwargs = "{}",
+    max_new_tokens: flags.MaxNewTokens = 2048,
+    temperature: flags.Temperature = 0.0,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 1.0,
+    min_p: flags.MinP = 0.0,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    presence_penalty: flags.PresencePenalty = 0.0,
+    frequency_penalty: flags.FrequencyPenalty = 0.0,
+    draft: flags.Draft = "auto",
+    speculate: flags.Speculation = "auto",
+    stop_threshold: flags.StopThreshold = None,
+    bound: flags.Bound = None,
+    acceptance: flags.Acceptance = "match",
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = "auto",
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    max_context: flags.MaxContext = None,
+    cache_tokens: flags.CacheTokens = None,
+    prefix_cache: flags.PrefixCache = True,
+    cuda_graphs: flags.CudaGraphs = True,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
+) -> None:
+    """Talk to a model. /reset starts afresh, and Ctrl-C stops an answer."""
+    settings = _settings(context.params)
+    with flags.open_engine({**context.params, "max_batch": 1}) as engine:
+        chatting.chat(engine, system, settings)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: flags.Model,
+    host: Annotated[str, option("Server", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("Server", "0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, option("Server", "Guards all but /health.", envvar="SPECFAST_API_KEY")
+    ] = None,
+    max_queue: Annotated[int, option("Server", "The most requests that wait beside the batch.")] = 128,
+    grace: Annotated[int, option("Server", "Seconds that requests get to finish after SIGTERM.")] = 25,
+    draft: flags.Draft = "auto",
+    speculate: flags.Speculation = "auto",
+    stop_threshold: flags.StopThreshold = None,
+    bound: flags.Bound = None,
+    acceptance: flags.Acceptance = "match",
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = "auto",
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    max_context: flags.MaxContext = None,
+    cache_tokens: flags.CacheTokens = None,
+    max_batch: flags.MaxBatch = 8,
+    prefix_cache: flags.PrefixCache = True,
+    cuda_graphs: flags.CudaGraphs = True,
+    tensor_parallel: flags.TensorParallel = 1,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
+) -> None:
+    """Run an OpenAI-compatible server."""
+    speculation = _settings(context.params)
+    for name, value, most in (
+        ("--port", port, 65535),
+        ("--max-queue", max_queue, 10**6),
+        ("--grace", grace, 10**6),
+    ):
+        integer(name, value, 0, most)
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise SettingError("--api-key must be ASCII without spaces, and not empty")
+    try:
+        from specfast.server import run
+    except ModuleNotFoundError as error:
+        raise SpecfastError(f"the server needs {error.name}: pip install 'specfast[serve]'") from error
+    leads = tensor_parallel == 1 or launch.rank() == 0
+    with (
+        run.bind(host, port) if leads else nullcontext() as socket,
+        flags.open_engine(context.params) as engine,
+    ):
+        run.serve(engine, model, socket, speculation, api_key=api_key, max_queue=max_queue, grace=grace)
 
 
 @app.command()
@@ -171,30 +254,23 @@ def train_head(
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    settings = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
+    """Those of a request's settings that the command has flags for."""
+    settings = {
+        field.name: given[field.name] for field in dataclasses.fields(Settings) if field.name in given
+    }
     (settings["speculate"],) = flags.parse_speculate([given["speculate"]], given)
     try:
-        pairs = (pair.split("=") for pair in given["logit_bias"] or ())
-        settings["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
+        if pairs := [pair.split("=") for pair in settings.pop("logit_bias", None) or ()]:
+            settings["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
     except ValueError as error:
         raise SettingError("--logit-bias takes ID=BIAS, such as 504=-2.5") from error
     try:
-        settings["chat_template_kwargs"] = json.loads(given["chat_template_kwargs"])
+        if "chat_template_kwargs" in given:
+            settings["chat_template_kwargs"] = json.loads(given["chat_template_kwargs"])
     except ValueError as error:
         raise SettingError(f"--chat-template-kwargs is not JSON: {error}") from error
     Settings.of(settings)  # a mistake should not have to wait for the model
     return settings
-
-
-def _summary(result: Result, sampled: bool) -> str:
-    stats = result.stats
-    facts = [
-        f"{len(result.token_ids)} tokens" + (" (limit reached)" if result.finish_reason == "length" else ""),
-        f"{stats.tokens_per_second:.1f} tokens/s",
-        f"first token in {stats.time_to_first_token:.2f} s",
-        f"{stats.accepted}/{stats.drafted} drafted tokens accepted",
-    ]
-    return ", ".join([*facts, f"seed {result.seed}"] if sampled else facts)
 
 
 def main() -> None:

@@ -26,10 +26,11 @@ from specfast.settings import AcceptanceHead, Settings, Speculate, choice, integ
 from specfast.text import Detokenizer
 
 _REJECTION_CHAIN = 4
+_MAX_BATCH = 256
 
 
 class Engine:
-    """A model, its drafter and their cache. Any number of threads may use one engine.
+    """A model, its drafter and their cache. Requests from any number of threads run as one batch.
 
     Args:
         model: A hub id or a folder.
@@ -44,6 +45,8 @@ class Engine:
             or less where memory is short.
         cache_tokens: The size of the pool that all requests share; by default one full context,
             or more on a GPU with room.
+        max_batch: The most requests that run at once. Others wait.
+        prefix_cache: False computes every prompt afresh, rather than reuse a start that is still cached.
         cuda_graphs: False launches each GPU kernel from Python, which is slower.
         tensor_parallel: How many processes, started by torchrun, share the model. All make the same
             calls in the same order, from one thread, and get rank 0's results.
@@ -62,6 +65,8 @@ class Engine:
         backend: str = "auto",
         max_context: int | None = None,
         cache_tokens: int | None = None,
+        max_batch: int = 8,
+        prefix_cache: bool = True,
         cuda_graphs: bool = True,
         tensor_parallel: int = 1,
         threads: int | None = None,
@@ -74,8 +79,10 @@ class Engine:
             raise SettingError(f"revision must be a branch, tag or commit, not {revision!r}")
         choice("quantize", quantize, (None, "int8", "int4"))
         choice("backend", backend, ("auto", "cpu", "triton", "reference"))
-        if not isinstance(cuda_graphs, bool):
-            raise SettingError(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
+        for name, switch in (("cuda_graphs", cuda_graphs), ("prefix_cache", prefix_cache)):
+            if not isinstance(switch, bool):
+                raise SettingError(f"{name} must be True or False, not {switch!r}")
+        lanes = integer("max_batch", max_batch, 1, _MAX_BATCH)
         max_context = None if max_context is None else integer("max_context", max_context, 2)
         cache_tokens = None if cache_tokens is None else integer("cache_tokens", cache_tokens, 2, 2**48)
         ranks = integer("tensor_parallel", tensor_parallel, 1)
@@ -97,7 +104,18 @@ class Engine:
         group = Group(device) if ranks > 1 else None
         # Tensors made in inference mode could not be written outside it.
         with group.in_step() if group else nullcontext(), torch.inference_mode(False):
-            loader = Loader(files, config, self.tokenizer, ops, precision, max_context, cache_tokens, group)
+            loader = Loader(
+                files,
+                config,
+                self.tokenizer,
+                ops,
+                precision,
+                max_context,
+                cache_tokens,
+                group,
+                lanes,
+                prefix_cache,
+            )
             plan = loader.plan(quantize, draft)
             loaded = loader.load(plan)
         follower = None
@@ -127,9 +145,8 @@ class Engine:
         def work() -> Result | list[Result]:
             checked = self._settings(settings)
             if not is_batch(prompt):
-                return self._scheduler.generate(self._request(prompt, checked))
-            requests = [self._request(each, checked) for each in prompt]
-            return [self._scheduler.generate(request) for request in requests]
+                return self._scheduler.generate([self._request(prompt, checked)])[0]
+            return self._scheduler.generate([self._request(each, checked) for each in prompt])
 
         return self._calls.call(work)
 
@@ -149,13 +166,12 @@ class Engine:
 
     def warmup(self, **settings: Any) -> None:
         """Compiles and captures every pass, and runs a few rounds with these settings."""
+        self._calls.call(lambda: self._warm_up(settings))
 
-        def work() -> None:
-            checked = self._settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
-            self._scheduler.warm_up()
-            self._scheduler.generate(self._request([0], checked))
-
-        self._calls.call(work)
+    def _warm_up(self, settings: Mapping[str, Any]) -> None:
+        checked = self._settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
+        self._scheduler.warm_up()
+        self._scheduler.generate([self._request([0], checked)])
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""

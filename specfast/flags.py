@@ -26,6 +26,7 @@ def option(panel: str, help: str, *names: str, **more: Any) -> Any:
 _HEAD = "head:"
 SPECULATE = "auto, a draft length (0 is plain), heuristic, block, tree:NODES or head:PATH."
 
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 Draft = Annotated[str, option("Speculation", "auto, lookup, none, or a drafter's hub id or folder.")]
 StopThreshold = Annotated[
     float | None, option("Speculation", "For a head: the risk at which a draft ends. By default 0.7.")
@@ -43,11 +44,22 @@ MaxContext = Annotated[int | None, option("Engine", "The most tokens of prompt a
 CacheTokens = Annotated[
     int | None, option("Engine", "Tokens in the KV cache. By default, a context or more.")
 ]
+MaxBatch = Annotated[int, option("Engine", "The most requests that run at once.")]
+PrefixCache = Annotated[bool, option("Engine", "Reuse the start of a prompt that is still cached.")]
 CudaGraphs = Annotated[bool, option("Engine", "On a GPU, replay each pass as a CUDA graph.")]
 TensorParallel = Annotated[int, option("Engine", "Share the model among N processes of torchrun.")]
 Threads = Annotated[int | None, option("Engine", "By default, one for each core.")]
 Revision = Annotated[str | None, option("Engine", "The model's branch, tag or commit on the hub.")]
 Temperature = Annotated[float, option("Sampling", "0 always takes the likeliest token.")]
+TemplateKwargs = Annotated[str, option("Prompt", "Variables for the template.", metavar="JSON")]
+TopK = Annotated[int, option("Sampling", "Keep the K likeliest tokens. 0 is off.")]
+TopP = Annotated[float, option("Sampling", "Keep the likeliest tokens up to this much probability.")]
+MinP = Annotated[float, option("Sampling", "Drop tokens below this share of the likeliest one.")]
+Seed = Annotated[int | None, option("Sampling", "Repeats a sampled run.")]
+RepetitionPenalty = Annotated[float, option("Sampling", "Above 1, discourages any token seen so far.")]
+PresencePenalty = Annotated[float, option("Sampling", "Taken off each token that is in the output.")]
+FrequencyPenalty = Annotated[float, option("Sampling", "Taken off for each time that it is there.")]
+Speculation = Annotated[str, option("Speculation", SPECULATE)]
 MaxNewTokens = Annotated[int, option("Output", "The most tokens to generate.")]
 
 _ENGINE_FLAGS = (
@@ -57,6 +69,8 @@ _ENGINE_FLAGS = (
     "backend",
     "max_context",
     "cache_tokens",
+    "max_batch",
+    "prefix_cache",
     "cuda_graphs",
     "tensor_parallel",
     "threads",
@@ -67,7 +81,8 @@ _ENGINE_FLAGS = (
 def open_engine(flags: dict[str, Any]) -> "Engine":
     from specfast.engine import Engine
 
-    draft = None if flags["draft"].lower() == "none" else flags["draft"]
+    needless = flags["draft"] == "auto" and flags.get("speculate") == "0"
+    draft = None if needless or flags["draft"].lower() == "none" else flags["draft"]
     return Engine(
         flags["model"], draft=draft, **{name: flags[name] for name in _ENGINE_FLAGS if name in flags}
     )

@@ -63,6 +63,8 @@ class Loader:
     max_context: int | None
     cache_tokens: int | None
     group: Group | None = None
+    lanes: int = 1
+    prefix_cache: bool = False
 
     def __post_init__(self) -> None:
         wanted, longest = self.max_context, self.config.context
@@ -75,6 +77,9 @@ class Loader:
         if self.group and not self._on_gpu:
             self._free //= launch.local_count()
         self._free -= _GPU_HEADROOM if self._on_gpu else _HEADROOM
+        # Two models' logits, sampling's scratch, and each lane's sampler.
+        outputs = min(self.backend.buckets[-1], self.lanes * NODES)
+        self._free -= 4 * self.config.vocabulary * (3 * outputs + self.lanes * (NODES + 2)) * self._on_gpu
         self._leads = not (self.group and self.group.rank)
 
     def plan(self, quantize: Format | None, draft: str | os.PathLike[str] | None) -> _Plan:
@@ -89,13 +94,13 @@ class Loader:
             return (
                 plan.context,
                 plan.cache_tokens,
-                (shapes, plan.target.format, self.backend.name, self.backend.dtype),
+                (shapes, plan.target.format, self.backend.name, self.backend.dtype, self.lanes),
             )
 
         contexts, pools, models = zip(*self.group.agree(summary), strict=True)
         if any(model != models[0] for model in models):
             raise SettingError(
-                "the ranks differ in their model, quantize, dtype or backend: give all the same"
+                "the ranks differ in their model, quantize, dtype, backend or max_batch: give all the same"
             )
         return replace(own[0], context=min(contexts), cache_tokens=min(pools))
 
@@ -206,18 +211,18 @@ class Loader:
 
     def load(self, plan: _Plan) -> tuple[Target, Drafting | None] | Follower:
         backend, vocabulary = self.backend, self.config.vocabulary
-        step = Step(backend.buckets[-1], 1, backend.device)
+        step = Step(backend.buckets[-1], self.lanes, backend.device)
 
         def build(model: Opened, group: Group | None) -> tuple[Decoder, PagePool]:
             config = model.config(vocabulary)
             weights = pack_weights(model.name, model.weights(vocabulary), config, backend, group)
             context = min(config.context, plan.context)
-            pool = PagePool(config, backend, plan.cache_tokens, context)
+            pool = PagePool(config, backend, plan.cache_tokens, context, self.lanes, self.prefix_cache)
             return Decoder(config, weights, backend, step, context, group=group), pool
 
         if not self._leads:
             return Follower(*build(plan.target, self.group))
-        sampler = Sampler(vocabulary, 1, backend.device)
+        sampler = Sampler(vocabulary, self.lanes, backend.device)
         target, draft = Target(*build(plan.target, self.group), sampler), plan.draft
         if draft and draft.block:
             stored = dflash.StoredBlock(draft.tensors, draft.block, draft.format)

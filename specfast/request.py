@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from specfast.results import Chunk, FinishReason, Logprob, Result, Stats
@@ -14,6 +15,25 @@ class Gain(NamedTuple):
     token: int
     from_draft: bool
     logprob: Logprob | None
+
+
+class Stopwatch:
+    """Runs only during rounds, so the time that a stream's reader takes does not count."""
+
+    def __init__(self) -> None:
+        self._state: tuple[float, float | None] = 0.0, None  # the time before, and this round's start
+
+    def now(self) -> float:
+        before, started = self._state
+        return before if started is None else before + time.perf_counter() - started
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._state = self.now(), time.perf_counter()
+        try:
+            yield
+        finally:
+            self._state = self.now(), None
 
 
 class Request:
@@ -32,19 +52,28 @@ class Request:
         self.end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
         self._text, self._stops = text, StopStrings(settings.stop)
         self._pieces: list[str] = []
-        self._logprobs: list[Logprob] = []
+        self.logprobs: list[Logprob] = []
         self._stats = Stats(prompt_tokens=len(prompt))
-        self._clock = self._decoding_time = 0.0
+        self.lane = 0  # while it runs
         self.finish_reason: FinishReason | None = None
 
-    def start_clock(self) -> None:
-        """Again for each round of a stream, so that its reader's time does not count."""
-        self._clock = time.perf_counter()
+    def start(self, clock: Stopwatch) -> None:
+        self._clock, self._arrival = clock, clock.now()
+
+    @property
+    def started(self) -> bool:
+        return bool(self._pieces)
+
+    def count_cached(self, tokens: int) -> None:
+        if not self.started:  # one that was set back may find the same tokens twice
+            self._stats.cached_prompt_tokens = min(
+                self._stats.cached_prompt_tokens + tokens, len(self.prompt) - 1
+            )
 
     @property
     def room(self) -> int:
         """How many draft tokens the next round could use. The prompt's own pass drafts none."""
-        return self._limit - len(self.tokens) - 1 if self._pieces else 0
+        return self._limit - len(self.tokens) - 1 if self.started else 0
 
     def extend(self, gains: Iterable[Gain], drafted: int) -> Chunk:
         """Takes a round's tokens until one of them ends the request, and never asks for the next."""
@@ -61,7 +90,7 @@ class Request:
     def _append(self, gain: Gain) -> None:
         self.tokens.append(gain.token)
         if gain.logprob:
-            self._logprobs.append(gain.logprob)
+            self.logprobs.append(gain.logprob)
         ends = gain.token in self.end_tokens
         last = ends or len(self.tokens) == self._limit
         text = ("" if ends else self._text.add(gain.token)) + (self._text.held() if last else "")
@@ -70,14 +99,12 @@ class Request:
             self.finish_reason = "stop" if ends or self._stops.found else "length"
 
     def _count(self, from_draft: list[bool], drafted: int) -> None:
-        stats, now = self._stats, time.perf_counter()
+        stats, now = self._stats, self._clock.now() - self._arrival
         if stats.target_calls == 0:
-            stats.time_to_first_token = now - self._clock
+            stats.time_to_first_token = now
         else:
             stats.round_lengths.append(len(from_draft))
-            self._decoding_time += now - self._clock
-            stats.tokens_per_second = (len(self._pieces) - 1) / self._decoding_time
-        self._clock = now
+            stats.tokens_per_second = (len(self._pieces) - 1) / (now - stats.time_to_first_token)
         stats.target_calls += 1
         stats.drafted += drafted
         stats.accepted += sum(from_draft)
@@ -90,7 +117,7 @@ class Request:
             token_ids=self.tokens[len(self.prompt) :],
             prompt_token_ids=self.prompt,
             finish_reason=self.finish_reason,
-            logprobs=None if self.settings.logprobs is None else self._logprobs,
+            logprobs=None if self.settings.logprobs is None else self.logprobs,
             seed=self.seed,
             stats=self._stats,
         )

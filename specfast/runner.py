@@ -1,20 +1,37 @@
-"""Feeds a sequence to a decoder: whatever its cache lacks, then the rows that want logits."""
+"""Feeds sequences to a decoder: whatever their caches lack, then the rows that want logits."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
 from specfast.backends.base import Backend
 from specfast.backends.state import Row
-from specfast.cache import LANE, Holding, PagePool
+from specfast.cache import Holding, PagePool
 from specfast.models.decoder import Decoder
 
 
-def committed(tokens: Sequence[int], start: int, stop: int) -> list[Row]:
-    return [Row(tokens[position], LANE, position, position) for position in range(start, stop)]
+def committed(tokens: Sequence[int], start: int, stop: int, lane: int = 0) -> list[Row]:
+    return [Row(tokens[position], lane, position, position) for position in range(start, stop)]
+
+
+@dataclass
+class Feed:
+    """One sequence's part in a pass."""
+
+    holding: Holding
+    tokens: Sequence[int]
+    outputs: Sequence[Row]  # of one tree, whose root is at `stop`; or none
+    lane: int
+    stop: int  # the cache is to hold the tokens up to here
+    first: int = 0  # afterwards, where its outputs start among those of the pass
+
+    @classmethod
+    def of(cls, holding: Holding, tokens: Sequence[int], outputs: Sequence[Row]) -> "Feed":
+        return cls(holding, tokens, outputs, outputs[0].lane, outputs[0].base)
 
 
 def pass_inputs(decoder: Decoder, pool: PagePool) -> list[Tensor]:
@@ -63,17 +80,29 @@ class Runner:
         )
         self.last_rows = 0  # that the last run fed, or 0 if it met a bucket for the first time
 
+    def feed(self, feeds: Sequence[Feed]) -> None:
+        """In as many passes as it takes. The last one has the outputs."""
+        outputs: list[Row] = []
+        others: list[Row] = []
+        for feed in feeds:
+            holding, last = feed.holding, feed.outputs[-1] if feed.outputs else None
+            self._pool.adopt(holding, feed.tokens, feed.stop)
+            self._pool.reserve(holding, last.base + last.node + 1 if last else feed.stop, feed.lane)
+            others += committed(feed.tokens, holding.length, feed.stop, feed.lane)
+            feed.first = len(outputs)
+            outputs += feed.outputs
+        assert len(outputs) <= len(self._step.chosen), "more outputs than logits"
+        self.last_rows, room, start = len(others) + len(outputs), len(self._step.rows), 0
+        while len(others) - start + len(outputs) > room:
+            self._pass([], others[start : start + room])
+            start = min(start + room, len(others))
+        self._pass(outputs, others[start:])
+        for feed in feeds:
+            feed.holding.length = feed.stop + bool(feed.outputs)
+            self._pool.publish(feed.holding, feed.tokens)
+
     def run(self, holding: Holding, tokens: Sequence[int], outputs: Sequence[Row]) -> None:
-        """Afterwards the cache holds `tokens` up to and including the first output row's root."""
-        base, room = outputs[0].base, len(self._step.rows)
-        self._pool.reserve(holding, outputs[-1].base + outputs[-1].node + 1)
-        self.last_rows = max(base - holding.length, 0) + len(outputs)
-        while base - holding.length + len(outputs) > room:
-            stop = min(base, holding.length + room)
-            self._pass([], committed(tokens, holding.length, stop))
-            holding.length = stop
-        self._pass(outputs, committed(tokens, holding.length, base))
-        holding.length = base + 1
+        self.feed([Feed.of(holding, tokens, outputs)])
 
     def sweep(self, tokens: Sequence[int], start: int = 0) -> Generator[tuple[int, int], None, None]:
         """Feeds a whole text. After each pass, gives the range of the tokens from `start` on whose

@@ -1,134 +1,163 @@
-"""Runs requests round by round. They take turns on the models, from any number of threads."""
+"""Lets any number of threads feed one batch.
+
+It has no thread of its own. A caller that waits for tokens runs rounds for everybody, unless another
+is doing so. So a stream that nobody reads holds nobody up: its chunks pile up until it has ended.
+"""
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from specfast.cache import Holding
+from specfast.batch import Batch
 from specfast.errors import SpecfastError
 from specfast.loading import Drafting
-from specfast.planning.fixed import FixedRule
-from specfast.planning.planner import Experience, Planner
-from specfast.request import Request
+from specfast.request import Request, Stopwatch
 from specfast.results import Chunk, Result
+from specfast.sequence import Deliver
 from specfast.target import Target
 
-
-class _Sequence:
-    """A request on its way through the models."""
-
-    def __init__(
-        self, request: Request, target: Target, model: Drafting | None, experience: Experience
-    ) -> None:
-        self._request, self._target, self._holding = request, target, Holding()
-        speculate = request.settings.speculate
-        model = None if speculate == 0 else model
-        self._drafter = model.drafter(request, self._holding) if model else None
-        self._runner = (model and model.verifier) or target.runner
-        self._rule: Planner | FixedRule = (
-            Planner(experience, request.tokens, self._drafter)
-            if speculate == "auto"
-            else FixedRule(speculate, request.tokens, self._drafter)
-        )
-        # A lookup is certain of its guess, and against that the two rules are the same rule.
-        self._rejection = request.settings.acceptance == "rejection" and model is not None
-
-    def round(self) -> Chunk:
-        """Draft, verify, keep what was accepted. Plain decoding is a round with an empty draft."""
-        request = self._request
-        self._target.prepare_sampler(request, self._rejection)
-        draft = self._rule.draft(request.room)
-        gains = self._target.verify(request, self._runner, self._holding, draft)
-        chunk = request.extend(gains, drafted=len(draft.parents))
-        self._rule.advance(draft, sum(chunk.from_draft), self._runner.last_rows)
-        return chunk
-
-    def release(self) -> None:
-        self._target.pool.release(self._holding)
-        if self._drafter:
-            self._drafter.close()
+_CLOSED = "this engine is closed: make a new one"
 
 
 class Scheduler:
     def __init__(self, target: Target, draft: Drafting | None) -> None:
-        self._models: tuple[Target, Drafting | None] | None = target, draft
-        share = (draft or target).decoder.weights.bytes_per_pass / target.decoder.weights.bytes_per_pass
-        self._experience = Experience(target.decoder.backend.cheap_rows, share, draft.depth if draft else 1)
-        self._lock = threading.Lock()
-        self._open: dict[Request, _Sequence] = {}
-        self._ended: deque[Request] = deque()
+        self._batch: Batch | None = Batch(target, draft)
+        self._clock = Stopwatch()
+        self._changed = threading.Condition()
+        self._owner: object = None  # of the turn: the right to touch the batch
+        self._urgent = 0  # callers that wait for the turn for something other than a round
+        self._mail: deque[tuple[Request, Deliver | None]] = deque()  # arrivals, and with None departures
+
+    @property
+    def batch(self) -> Batch:
+        if (batch := self._batch) is None:
+            raise SpecfastError(_CLOSED)
+        return batch
 
     @property
     def models(self) -> tuple[Target, Drafting | None]:
-        models = self._models
-        if models is None:
-            raise SpecfastError("this engine is closed: make a new one")
-        return models
+        return self.batch.target, self.batch.model
 
-    def generate(self, request: Request) -> Result:
-        """Keeps its turn to the end, so that threads do not take pages from each other."""
-        request.start_clock()
-        with self._turn():
-            try:
-                while not (result := self._round(request).result):
-                    pass
-                return result
-            finally:
-                self._ended.append(request)
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        """`deliver` is called by whichever thread drives, and must not block."""
+        request.start(self._clock)
+        self._mail.append((request, deliver))
+        self._tidy()
+
+    def cancel(self, request: Request) -> None:
+        self._mail.append((request, None))
+        self._tidy()
+
+    def drive(self, done: Callable[[], object]) -> None:
+        """Runs rounds, or waits for another thread's, until `done` says so. See also `notify`."""
+
+        def ready() -> bool:
+            batch = self._batch
+            return not self._urgent and bool(batch is None or batch.running or batch.waiting)
+
+        while not done():
+            with self._turn(ready, done) as taken:
+                if taken:
+                    with self._clock.running():
+                        self.batch.round()
+
+    def notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def generate(self, requests: list[Request]) -> list[Result]:
+        results: dict[Request, Result] = {}
+        errors: list[Exception] = []
+
+        def keep(request: Request, news: Chunk | Exception) -> None:
+            if isinstance(news, Exception):
+                errors.append(news)
+            elif news.result:
+                results[request] = news.result
+
+        try:
+            for request in requests:
+                self.submit(request, partial(keep, request))
+            self.drive(lambda: errors or len(results) == len(requests))
+        finally:
+            for request in set(requests) - results.keys():
+                self.cancel(request)
+        if errors:
+            raise errors[0]
+        return [results[request] for request in requests]
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
-        """Takes a turn for each round, so that a stream that nobody reads holds nobody up."""
+        inbox: deque[Chunk | Exception] = deque()
         try:
+            self.submit(request, inbox.append)
             while True:
-                request.start_clock()
-                with self._turn():
-                    chunk = self._round(request)
-                if chunk.result:
-                    break
-                yield chunk
+                self.drive(lambda: inbox)
+                if isinstance(news := inbox.popleft(), Exception):
+                    raise news
+                yield news
+                if news.result:
+                    return
         finally:
-            self._ended.append(request)
-            self._release_ended()
-        yield chunk
+            self.cancel(request)
 
     def score(self, tokens: list[int]) -> list[float]:
-        with self._turn():
-            return self.models[0].score(tokens)
+        with self._next_turn():
+            return self.batch.score(tokens)
 
     def warm_up(self) -> None:
-        with self._turn():
-            target, draft = self.models
-            target.warm_up()
-            if draft:
-                draft.warm_up()
+        with self._next_turn():
+            for model in filter(None, self.models):
+                model.warm_up()
 
     def close(self) -> None:
-        with self._turn():
-            self._ended.extend(self._open)
-            self._models = None
-
-    def _round(self, request: Request) -> Chunk:
-        models = self.models
-        if request not in self._open:
-            self._open[request] = _Sequence(request, *models, self._experience)
-        return self._open[request].round()
+        with self._next_turn():
+            if self._batch:
+                self._batch.fail_all(SpecfastError(_CLOSED))
+            self._batch = None
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _next_turn(self) -> Iterator[None]:
+        with self._changed:
+            self._urgent += 1
         try:
-            with self._lock:
+            with self._turn(lambda: True, lambda: False):
                 yield
         finally:
-            self._release_ended()
+            with self._changed:
+                self._urgent -= 1
+                self._changed.notify_all()
 
-    def _release_ended(self) -> None:
-        """Never waits: the garbage collector can end a stream in the middle of another's turn,
-        even on the same thread. Whoever has the turn then does this on leaving it."""
-        while self._ended and self._lock.acquire(blocking=False):
+    @contextmanager
+    def _turn(self, ready: Callable[[], bool], needless: Callable[[], object]) -> Iterator[bool]:
+        """Waits until the turn is free and `ready`, or until it is `needless`. Gives whether it was taken."""
+        token = object()
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: needless() or (self._owner is None and ready()))
+                if not needless():
+                    self._owner = token
+            yield self._owner is token
+        finally:
+            if self._owner is token:
+                self._owner = None
+                self._tidy()
+
+    def _tidy(self) -> None:
+        """Takes the mail in, if the turn is free. It never waits for the turn: the garbage collector can
+        end a stream in the middle of a round, even on the same thread. The owner does this on leaving."""
+        with self._changed:
+            if self._owner is not None:
+                return
             try:
-                while self._ended:
-                    if sequence := self._open.pop(self._ended.popleft(), None):
-                        sequence.release()
+                self._owner = self
+                while self._mail:
+                    request, deliver = self._mail.popleft()
+                    if self._batch:
+                        self._batch.add(request, deliver) if deliver else self._batch.drop(request)
+                    elif deliver:
+                        deliver(SpecfastError(_CLOSED))
             finally:
-                self._lock.release()
+                self._owner = None
+                self._changed.notify_all()

@@ -1,22 +1,25 @@
 """The model whose text the user gets: it verifies drafts and scores text."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler, read, write
-from specfast.cache import LANE, Holding, PagePool
+from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Row, Sampler, read, write
+from specfast.cache import Holding, PagePool
 from specfast.drafters.base import Draft, root_row
 from specfast.errors import ModelError
 from specfast.models.decoder import Decoder, Tap
 from specfast.request import Gain, Request
 from specfast.results import Logprob
-from specfast.runner import Runner
+from specfast.runner import Feed, Runner
 from specfast.settings import MAX_LOGPROBS
+
+Gains = Iterator[Gain]
 
 
 def _not_numbers(position: int) -> ModelError:
@@ -52,17 +55,17 @@ class Target:
             len(logits), 1 + MAX_LOGPROBS, dtype=torch.float32, device=backend.device
         )
         self._logprobs = backend.capture(lambda: backend.logprobs(logits, step, top, values))
-        self._sampling: tuple[Request, int] | None = None  # whom the sampler is set for, up to which token
+        self._sampling: dict[int, tuple[Request, int]] = {}  # whom each lane is set for, up to which token
 
     def prepare_sampler(self, request: Request, rejection: bool) -> None:
         """Brings the lane's sampling state up to date with the request, for drafter and target alike."""
         settings, sampler = request.settings, self.sampler
-        current, self._sampling = self._sampling, None
+        current = self._sampling.pop(request.lane, None)
         counted = current[1] if current and current[0] is request else self._reset_sampler(request, rejection)
         if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
             for token in request.tokens[counted:]:
-                sampler.seen[LANE, token] += 2
-        self._sampling = request, len(request.tokens)
+                sampler.seen[request.lane, token] += 2
+        self._sampling[request.lane] = request, len(request.tokens)
 
     def _reset_sampler(self, request: Request, rejection: bool) -> int:
         settings, sampler, vocabulary = request.settings, self.sampler, self.decoder.config.vocabulary
@@ -79,42 +82,57 @@ class Target:
         bias, seen = np.zeros(vocabulary, dtype=np.float32), np.zeros(vocabulary, dtype=np.int32)
         bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
         seen[request.prompt] = 1
-        write(sampler.settings[LANE], np.array(row, dtype=np.float32))
-        write(sampler.seeds, np.array([request.seed], dtype=np.uint64).view(np.int64), start=LANE)
-        write(sampler.bias[LANE], bias)
-        write(sampler.seen[LANE], seen)
+        write(sampler.settings[request.lane], np.array(row, dtype=np.float32))
+        write(sampler.seeds, np.array([request.seed], dtype=np.uint64).view(np.int64), start=request.lane)
+        write(sampler.bias[request.lane], bias)
+        write(sampler.seen[request.lane], seen)
         return len(request.prompt)
 
-    def verify(self, request: Request, runner: Runner, holding: Holding, draft: Draft) -> Iterator[Gain]:
-        """One pass over the draft. Gives the token that follows each accepted node."""
-        tokens = request.tokens
-        rows = draft.rows(root_row(tokens[-1], len(tokens) - 1, draws_at=len(tokens)))
-        if draft.tokens:
-            write(self._step.drafts[LANE], draft.tokens, start=1)
-        runner.run(holding, tokens, rows)
-        results, alternatives = [self._step.chosen], request.settings.logprobs
-        if alternatives is not None:
+    def verify(
+        self, runner: Runner, drafts: Sequence[tuple[Request, Holding, Draft]], prompts: Sequence[Feed]
+    ) -> list[Gains]:
+        """One pass over the drafts and some prompts' parts. Gives the token after each accepted node."""
+        feeds = []
+        for request, holding, draft in drafts:
+            tokens = request.tokens
+            root = root_row(tokens[-1], len(tokens) - 1, len(tokens), request.lane)
+            feeds.append(Feed.of(holding, tokens, draft.rows(root)))
+            if draft.tokens:
+                write(self._step.drafts[request.lane], draft.tokens, start=1)
+        runner.feed([*feeds, *prompts])
+        if not feeds:
+            return []
+        results = [self._step.chosen]
+        if any(request.settings.logprobs is not None for request, *_ in drafts):
             self._logprobs()
             results += [self._top, self._values]
-        chosen, *tables = read(*(result[: len(rows)] for result in results))
-        path = [node for node, token in enumerate(chosen) if token != OFF_PATH]
-        holding.length += len(path) - 1
+        tables = read(*(result[: feeds[-1].first + len(feeds[-1].outputs)] for result in results))
+        found = []
+        for (request, *_), feed in zip(drafts, feeds, strict=True):
+            chosen, *own = (table[feed.first : feed.first + len(feed.outputs)] for table in tables)
+            path = [node for node, token in enumerate(chosen) if token != OFF_PATH]
+            feed.holding.length += len(path) - 1
+            found.append(self._gains(feed.outputs, path, chosen, own, request.settings.logprobs))
+        return found
 
-        def logprob(node: int) -> Logprob | None:
-            if alternatives is None:
-                return None
-            top, (own, *others) = (table[node] for table in tables)
-            count = min(alternatives, self.decoder.config.vocabulary)
-            return Logprob(chosen[node], own, dict(zip(top[:count], others, strict=False)))
-
-        def gains() -> Iterator[Gain]:
-            """Lazy, since logits beyond the request's end are no error whatever they hold."""
-            for node in path:
-                if chosen[node] == INVALID:
-                    raise _not_numbers(rows[node].draws_at)
-                yield Gain(chosen[node], node != path[-1], logprob(node))
-
-        return gains()
+    def _gains(
+        self,
+        rows: Sequence[Row],
+        path: list[int],
+        chosen: list[int],
+        tables: list[Any],
+        alternatives: int | None,
+    ) -> Gains:
+        """Lazy, since logits beyond the request's end are no error whatever they hold."""
+        for node in path:
+            if chosen[node] == INVALID:
+                raise _not_numbers(rows[node].draws_at)
+            logprob = None
+            if alternatives is not None:
+                top, (own, *others) = (table[node] for table in tables)
+                count = min(alternatives, self.decoder.config.vocabulary)
+                logprob = Logprob(chosen[node], own, dict(zip(top[:count], others, strict=False)))
+            yield Gain(chosen[node], node != path[-1], logprob)
 
     def warm_up(self) -> None:
         self.runner.warm_up()

@@ -4,7 +4,7 @@ import os
 import re
 from typing import TextIO
 
-from specfast.results import Chunk
+from specfast.results import Chunk, Result
 
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
@@ -13,6 +13,19 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newl
 def harmless(text: str) -> str:
     """Spells out the characters that a terminal would obey."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found.group()):02x}", text)
+
+
+def summary(result: Result, sampled: bool) -> str:
+    stats = result.stats
+    facts = [
+        f"{len(result.token_ids)} tokens" + (" (limit reached)" if result.finish_reason == "length" else ""),
+        f"{stats.tokens_per_second:.1f} tokens/s",
+        f"first token in {stats.time_to_first_token:.2f} s",
+        f"{stats.accepted}/{stats.drafted} drafted tokens accepted",
+    ]
+    if stats.cached_prompt_tokens:
+        facts.append(f"{stats.cached_prompt_tokens}/{stats.prompt_tokens} prompt tokens cached")
+    return ", ".join([*facts, f"seed {result.seed}"] if sampled else facts)
 
 
 class Printer:

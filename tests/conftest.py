@@ -27,7 +27,7 @@ def draft(tmp_path_factory, target):
 
 @pytest.fixture(scope="session")
 def _engine(target, draft):
-    with Engine(target, draft=draft, device="cpu") as engine:
+    with Engine(target, draft=draft, device="cpu", prefix_cache=False) as engine:
         yield engine
 
 

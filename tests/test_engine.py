@@ -275,4 +275,4 @@ def test_a_slow_reader_does_not_count_in_the_statistics(engine, monkeypatch):
     for chunk in engine.stream("a", speculate=0, max_new_tokens=5, ignore_eos=True):
         now[0] += 100
         result = chunk.result
-    assert (result.stats.time_to_first_token, result.stats.tokens_per_second) == (1, 1)
+    assert (result.stats.time_to_first_token, result.stats.tokens_per_second) == (1, 0.5)  # two ticks a round

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specfast import Engine, SpecfastError, Tree
-from specfast.planning.planner import Planner
+from specfast.planning.outlook import Outlook
 from specfast.request import Request
 from tests import tiny
 from tests.tiny import outcome
@@ -75,10 +75,10 @@ def test_a_stream_collected_in_the_middle_of_another_request(engine, monkeypatch
     expected, streams, advance = (
         engine.generate("a").token_ids,
         [engine.stream("b", ignore_eos=True)],
-        Planner.advance,
+        Outlook.advance,
     )
     next(streams[0])
-    monkeypatch.setattr(Planner, "advance", lambda *arguments: streams.clear() or advance(*arguments))
+    monkeypatch.setattr(Outlook, "advance", lambda *arguments: streams.clear() or advance(*arguments))
     assert engine.generate("a").token_ids == expected
     assert tiny.pages_in_use(engine) == 0
 

@@ -145,7 +145,17 @@ def pools(engine):
 
 
 def pages_in_use(engine):
-    return sum(pool.cache.keys.shape[2] - len(pool.free_pages()) for pool in pools(engine))
+    return sum(int(pool.held().sum()) for pool in pools(engine))
+
+
+def finish(work, run=None):
+    """Runs one sequence's drafting alone."""
+    while True:
+        try:
+            feeds = next(work)
+        except StopIteration as done:
+            return done.value
+        run(feeds)
 
 
 def outcome(result):

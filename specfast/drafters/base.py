@@ -1,26 +1,53 @@
 """A draft, and what a drafter has to offer."""
 
 import math
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
 from specfast.backends.base import Backend
 from specfast.backends.state import Row, Sampler, Step, read
-from specfast.cache import LANE
+from specfast.runner import Feed
 
 _CANDIDATES = 8  # children that a drafter can give a node
 
+Value = TypeVar("Value")
+# Drafting is written for one sequence, as a generator. It yields what it wants fed to the drafter's
+# model and goes on once that has run, so the passes of all sequences can be joined.
+Work = Generator[list[Feed], None, Value]
 
-def root_row(token: int, position: int, draws_at: int) -> Row:
-    return Row(token, LANE, position, position, draws_at=draws_at)
+
+def together(works: Sequence[Work[Value]]) -> Work[list[Value]]:
+    results, running = {}, dict(enumerate(works))
+    while running:
+        feeds: list[Feed] = []
+        for index, work in list(running.items()):
+            try:
+                feeds += next(work)
+            except StopIteration as done:
+                results[index] = done.value
+                del running[index]
+        if feeds:
+            yield feeds
+    return [results[index] for index in range(len(works))]
+
+
+def root_row(token: int, position: int, draws_at: int, lane: int = 0) -> Row:
+    return Row(token, lane, position, position, draws_at=draws_at)
 
 
 def child_row(parent: Row, node: int) -> Row:
     return Row(
-        0, LANE, parent.position + 1, parent.base, node, parent.ancestors | 1 << node, parent.draws_at + 1
+        0,
+        parent.lane,
+        parent.position + 1,
+        parent.base,
+        node,
+        parent.ancestors | 1 << node,
+        parent.draws_at + 1,
     )
 
 
@@ -60,7 +87,7 @@ class Candidates:
             backend.propose, step=step, sampler=sampler, tokens=self.tokens, scores=self.scores
         )
 
-    def rankings(self, rows: int, temperature: float) -> list[Ranking]:
+    def rankings(self, first: int, count: int, temperature: float) -> list[Ranking]:
         """The target adds the same noise as the drafter, so a lead counts after the noise."""
         return [
             {
@@ -68,31 +95,20 @@ class Candidates:
                 for token, score in zip(ids, scores, strict=True)
                 if score > -math.inf
             }
-            for ids, scores in zip(*read(self.tokens[:rows], self.scores[:rows]), strict=True)
+            for ids, scores in zip(
+                *read(self.tokens[first:][:count], self.scores[first:][:count]), strict=True
+            )
         ]
 
 
-class Drafter(Protocol):
-    """Guesses for one request, whose growing list of tokens it was given at the start."""
-
-    def chain(self, length: int) -> Draft:
-        """At most `length` tokens in a row."""
-
-    def advance(self, accepted: int) -> None:
-        """Ends a round, in which so many draft tokens were accepted."""
-
-    def close(self) -> None:
-        """Gives back whatever the request held."""
-
-
-class Ranker(Drafter, Protocol):
-    """A drafter that runs a model, so it offers alternatives and its passes take time."""
+class Ranker(Protocol):
+    """A model's guesses for one request, whose growing list of tokens it was given at the start."""
 
     usual_rows: int  # of a round's first pass
 
     @property
     def last_rows(self) -> int:
-        """Of the last pass, or 0 if its time says nothing about the next one's."""
+        """Of the last pass, over all sequences, or 0 if its time says nothing about the next one's."""
 
     def behind(self) -> int:
         """The rows that a round's first pass would take now."""
@@ -100,9 +116,18 @@ class Ranker(Drafter, Protocol):
     def begin(self, depth: int, rows: float = math.inf) -> int:
         """Starts a tree whose first pass takes at most so many rows. Returns the depth that it can reach."""
 
-    def rank(self, paths: list[Path]) -> list[list[Ranking]]:
+    def rank(self, paths: list[Path]) -> Work[list[list[Ranking]]]:
         """One pass. For each node, the candidates for the next token, and perhaps for later ones.
 
         The first pass gets the root. Others get children of nodes that have been ranked, and no
         more than MAX_DRAFT in all.
         """
+
+    def chain(self, length: int) -> Work[Draft]:
+        """At most `length` tokens in a row."""
+
+    def advance(self, accepted: int) -> None:
+        """Ends a round, in which so many draft tokens were accepted."""
+
+    def release(self) -> None:
+        """Gives back its pages, and computes them again if it is used further."""

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from specfast.backends.state import NODES, Row, Step, write
-from specfast.cache import LANE, Holding
-from specfast.drafters.base import Candidates, Draft, Path, Ranking, root_row
+from specfast.cache import Holding
+from specfast.drafters.base import Candidates, Draft, Path, Ranking, Work, root_row
 from specfast.models.decoder import Decoder, Weights
 from specfast.models.dflash import BlockConfig, ContextWeights
 from specfast.request import Request
-from specfast.runner import Passes, Runner
+from specfast.runner import Feed, Passes, Runner
 from specfast.target import Target
 
 
@@ -34,7 +34,7 @@ class BlockModel:
         )
         self.config, self.pool, self._step = config, target.pool, step
         self.depth = config.size - 1  # that one pass guesses
-        self._whole, self._causal = (Step(len(step.rows), 1, backend.device) for _ in range(2))
+        self._whole, self._causal = (Step(len(step.rows), len(step.drafts), backend.device) for _ in range(2))
         self._whole.drafts.fill_(config.mask_token)
         sights = [self._causal if causal else self._whole for causal in config.causal]
         self.decoder = decoder = Decoder(
@@ -66,26 +66,34 @@ class BlockModel:
             backend.commit(cache, step)
 
         self.verifier = Runner(target.decoder, target.pool, verify)
-        self._passes = Passes(backend, lambda rows: candidates.propose(decoder.forward(cache, rows)), NODES)
+        self._passes = Passes(
+            backend, lambda rows: candidates.propose(decoder.forward(cache, rows)), len(step.chosen)
+        )
+        self.last_rows = 0  # as a runner's
 
     def drafter(self, request: Request, holding: Holding) -> "BlockDrafter":
         return BlockDrafter(self, request, holding)
 
-    def run(self, root: Row, length: int) -> bool:
-        """Ranks the `length` tokens after the root, and leaves the best in the step's drafts.
+    def run(self, feeds: list[Feed]) -> None:
+        """Each feed is a chain. Ranks the tokens after its root, and leaves the best in the step's drafts.
 
-        Node j of the block predicts its own token. So the anchor goes last, without logits, and the
+        Node j of the block predicts its own token. So the anchors go last, without logits, and the
         others' logits serve as those of a chain's nodes 0, 1, ...
         """
-        anchor, *masks = rows = Draft.chain([0] * length).rows(root)
-        self._causal.write(masks, [anchor])
-        anchor, *masks = (row._replace(ancestors=rows[-1].ancestors) for row in rows)
-        self._whole.write(masks, [anchor])
-        self._step.write(rows[:-1])
-        write(
-            self._step.drafts[LANE], [self.config.mask_token] * length
-        )  # penalties must not count stale ones
-        return self._passes.run(len(rows))
+        ranked: list[Row] = []
+        for feed in feeds:
+            feed.first, rows = len(ranked), feed.outputs
+            ranked += rows[:-1]
+            self.pool.reserve(feed.holding, feed.stop + len(rows), feed.lane)
+            # Penalties must not count stale drafts.
+            write(self._step.drafts[feed.lane], [self.config.mask_token] * (len(rows) - 1))
+        causal = [feed.outputs for feed in feeds]
+        whole = [[row._replace(ancestors=rows[-1].ancestors) for row in rows] for rows in causal]
+        for step, blocks in ((self._causal, causal), (self._whole, whole)):
+            step.write([mask for rows in blocks for mask in rows[1:]], [rows[0] for rows in blocks])
+        self._step.write(ranked)
+        count = len(ranked) + len(feeds)
+        self.last_rows = count if self._passes.run(count) else 0
 
     def warm_up(self) -> None:
         self.verifier.warm_up()
@@ -98,18 +106,20 @@ class BlockDrafter:
     def __init__(self, model: BlockModel, request: Request, holding: Holding) -> None:
         """`holding` is the target's."""
         self._model, self._request, self._holding = model, request, holding
-        self.usual_rows, self.last_rows = model.config.size, 0
+        self.usual_rows = model.config.size
 
-    def chain(self, length: int) -> Draft:
-        model, tokens, holding = self._model, self._request.tokens, self._holding
-        root = root_row(tokens[-1], len(tokens) - 1, draws_at=len(tokens))
-        evicted = holding.length < root.base
-        if evicted:
-            model.verifier.run(holding, tokens, [root])
-            holding.length = root.base
-        model.pool.reserve(holding, len(tokens) + length)
-        self.last_rows = length + 1 if model.run(root, length) and not evicted else 0
+    @property
+    def last_rows(self) -> int:
+        return self._model.last_rows
+
+    def chain(self, length: int) -> Work[Draft]:
+        yield [self._block(length)]
         return Draft(list(range(length)), [])
+
+    def _block(self, length: int) -> Feed:
+        tokens = self._request.tokens
+        root = root_row(tokens[-1], len(tokens) - 1, len(tokens), self._request.lane)
+        return Feed.of(self._holding, tokens, Draft.chain([0] * length).rows(root))
 
     def behind(self) -> int:
         return self.usual_rows
@@ -117,13 +127,13 @@ class BlockDrafter:
     def begin(self, depth: int, rows: float = math.inf) -> int:
         return min(depth, self.usual_rows - 1)
 
-    def rank(self, paths: list[Path]) -> list[list[Ranking]]:
+    def rank(self, paths: list[Path]) -> Work[list[list[Ranking]]]:
         """Only the root ever needs it, as it gets candidates for the whole depth."""
-        self.chain(self.usual_rows - 1)
-        return [self._model.candidates.rankings(self.usual_rows - 1, self._request.settings.temperature)]
+        yield [feed := self._block(depth := self.usual_rows - 1)]
+        return [self._model.candidates.rankings(feed.first, depth, self._request.settings.temperature)]
 
     def advance(self, accepted: int) -> None:
         """The target's pass has stored the new context."""
 
-    def close(self) -> None:
+    def release(self) -> None:
         """The pages are the target's."""

@@ -1,7 +1,5 @@
 """Guesses that the text will go on as it did when its longest repeated ending occurred before."""
 
-from specfast.drafters.base import Draft
-
 
 class Repeats:
     """A suffix automaton, which finds that ending in amortised constant time for each token.
@@ -21,6 +19,11 @@ class Repeats:
     def sequel(self, length: int) -> list[int]:
         """One that runs into the present repeats."""
         return (self.tokens[self._source : self._source + length] * length)[:length] if self.match else []
+
+    def follow(self, text: list[int]) -> None:
+        """Adds what the text has grown by."""
+        for token in text[len(self.tokens) :]:
+            self.add(token)
 
     def add(self, token: int) -> None:
         moves, links, lengths = self._moves, self._links, self._lengths
@@ -45,19 +48,3 @@ class Repeats:
         self._lengths.append(length)
         self._ends.append(end)
         return len(self._moves) - 1
-
-
-class Lookup:
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens, self._repeats = tokens, Repeats()
-
-    def chain(self, length: int) -> Draft:
-        for token in self._tokens[len(self._repeats.tokens) :]:
-            self._repeats.add(token)
-        return Draft.chain(self._repeats.sequel(length))
-
-    def advance(self, accepted: int) -> None:
-        """The tokens say it all."""
-
-    def close(self) -> None:
-        """Nothing is held."""

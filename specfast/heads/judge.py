@@ -17,12 +17,13 @@ class Judge:
         self._decoder = decoder
         self._term = torch.empty(1, decoder.config.hidden, dtype=backend.dtype, device=backend.device)
         self._logits = torch.empty(1, 2, dtype=torch.float32, device=backend.device)
+        self._one = torch.ones(1, dtype=torch.int64, device=backend.device)
         self._packed: WeakKeyDictionary[Head, tuple[Weight, Weight]] = WeakKeyDictionary()
 
-    def __call__(self, setting: AcceptanceHead) -> Tensor:
-        """The two logits for the one row of the last pass. That row's hidden state is used up."""
+    def __call__(self, setting: AcceptanceHead, row: int) -> Tensor:
+        """The two logits for a row of the last pass. That row's hidden state is used up."""
         decoder, head = self._decoder, setting._head
-        ops, x, count = decoder.backend, decoder.hidden[:1], decoder.step.outputs
+        ops, x, count = decoder.backend, decoder.hidden[row : row + 1], self._one
         if head not in self._packed:
             self._packed[head] = self._pack(head)
         block, output = self._packed[head]

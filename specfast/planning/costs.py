@@ -11,10 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from specfast.backends.state import NODES
-
 _KNOTS = np.log2([*range(1, 18), 24, 32, 33, 48, 64, 128, 512, 2**24])  # of the rows
-_FEW = np.log2(np.arange(1, NODES + 1))
+_FEW = np.log2(np.arange(1, 513))  # as many rows as a back end's pass can have
 # Standard deviations, in natural logarithms:
 _NOISE = 0.08  # of one timing
 _DRIFT = 0.03  # of the level, from one timing to the next
@@ -39,11 +37,20 @@ class Prices:
     """In plain rounds."""
 
     verify: list[float]  # by the number of draft tokens
-    _few: list[float]  # the drafter's passes of 1 to NODES rows
+    _few: list[float]  # the drafter's passes, as far as _FEW goes
     _drafter: np.ndarray  # logarithms, at the knots
 
+    def of_batch(self, size: int, others: int, spare: int) -> "Prices":
+        """In plain rounds of so many sequences, for up to `spare` draft tokens beside `others` rows."""
+        unit, most = self.verify[size - 1], size + spare
+        verify = self.verify[min(size + others, len(self.verify)) - 1 :][: spare + 1]
+        few = [price / unit for price in self._few[:most]]
+        return Prices(
+            [1 + (price - verify[0]) / unit for price in verify], few, self._drafter - math.log(unit)
+        )
+
     def draft(self, rows: int) -> float:
-        if rows <= NODES:
+        if rows <= len(self._few):
             return self._few[rows - 1]
         return math.exp(np.interp(math.log2(rows), _KNOTS, self._drafter))
 

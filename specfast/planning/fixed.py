@@ -2,8 +2,8 @@
 
 from typing import cast
 
-from specfast.drafters.base import NO_DRAFT, Draft, Ranker
-from specfast.drafters.lookup import Lookup
+from specfast.drafters.base import NO_DRAFT, Draft, Ranker, Work
+from specfast.drafters.lookup import Repeats
 from specfast.drafters.model import ModelDrafter
 from specfast.planning.guesses import likeliest_tree
 from specfast.settings import MAX_DRAFT, AcceptanceHead, Speculate, Tree
@@ -13,23 +13,33 @@ _HEURISTIC_START = 10
 
 class FixedRule:
     def __init__(self, speculate: Speculate, tokens: list[int], model: Ranker | None) -> None:
-        self._speculate, self._model, self._drafter = speculate, model, model or Lookup(tokens)
+        self._speculate, self._tokens, self._model, self._repeats = speculate, tokens, model, Repeats()
         self._length = speculate if isinstance(speculate, int) else _HEURISTIC_START
         if isinstance(speculate, Tree):
             self._length = speculate.nodes
+        if isinstance(speculate, AcceptanceHead):
+            self._length = speculate.bound[1]
 
-    def draft(self, room: int) -> Draft:
+    def most_rows(self, room: int) -> int:
+        """In any pass of the next round."""
+        return 1 + (self._length if room else 0)
+
+    def draft(self, room: int) -> Work[Draft]:
         """`room` is the most draft tokens that the request could still use."""
-        if room == 0 or self._length == 0:
+        if not (depth := min(self._length, room)):
             return NO_DRAFT
-        if isinstance(self._speculate, Tree) and self._model:
-            return likeliest_tree(self._model, self._length, min(self._length, room))
+        if self._model is None:
+            self._repeats.follow(self._tokens)
+            return Draft.chain(self._repeats.sequel(depth))
+        if isinstance(self._speculate, Tree):
+            return (yield from likeliest_tree(self._model, self._length, depth))
         if isinstance(self._speculate, AcceptanceHead):
-            return cast(ModelDrafter, self._model).judged_chain(self._speculate, room)
-        return self._drafter.chain(min(self._length, room))
+            return (yield from cast(ModelDrafter, self._model).judged_chain(self._speculate, depth))
+        return (yield from self._model.chain(depth))
 
-    def advance(self, draft: Draft, accepted: int, rows: int) -> None:
-        self._drafter.advance(accepted)
+    def advance(self, draft: Draft, accepted: int) -> None:
+        if self._model:
+            self._model.advance(accepted)
         if self._speculate == "heuristic" and draft.parents:
             whole = accepted == len(draft.parents)
             self._length = min(self._length + 2, MAX_DRAFT) if whole else max(self._length - 1, 1)

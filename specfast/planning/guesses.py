@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from specfast.drafters.base import Draft, Path, Ranker, Ranking
+from specfast.drafters.base import Draft, Path, Ranker, Ranking, Work
 from specfast.planning.calibration import Calibration, Repeat
 from specfast.settings import MAX_DRAFT
 
@@ -70,9 +70,9 @@ class Guesses:
             and self.ranking(node.path) is None
         ][: MAX_DRAFT + 1 - len(self._ranked)]
 
-    def rank(self, drafter: Ranker, nodes: list[Node]) -> list[list[Ranking]]:
+    def rank(self, drafter: Ranker, nodes: list[Node]) -> Work[list[list[Ranking]]]:
         paths = [node.path for node in nodes]
-        rankings = drafter.rank(paths)
+        rankings = yield from drafter.rank(paths)
         self._ranked.update(zip(paths, rankings, strict=True))
         if not paths[0]:
             self._children.clear()
@@ -81,10 +81,10 @@ class Guesses:
         return rankings
 
 
-def likeliest_tree(drafter: Ranker, count: int, depth: int) -> Draft:
+def likeliest_tree(drafter: Ranker, count: int, depth: int) -> Work[Draft]:
     """Of a fixed size, from the drafter alone, and unaffected by what has gone before."""
     guesses = Guesses(Calibration(), drafter.begin(depth))
     # The last of a full tree could only have children that are less likely still.
     while batch := guesses.frontier(guesses.best(count - 1))[: -(-count // 4)]:
-        guesses.rank(drafter, batch)
+        yield from guesses.rank(drafter, batch)
     return draft_of(guesses.best(count))

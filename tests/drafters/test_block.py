@@ -85,11 +85,11 @@ def test_the_output_is_plain_decodings(block, target, quantize):
 
 
 def test_a_stream_that_loses_its_pages_drafts_as_before(block, target):
-    engine = Engine(target, draft=block, device="cpu")
+    engine = Engine(target, draft=block, device="cpu", prefix_cache=False)
     settings = {"speculate": "block", "max_new_tokens": 30, "ignore_eos": True, **FEW}
     expected = engine.generate(PROMPT, **settings).stats.round_lengths
     for chunk in engine.stream(PROMPT, **settings):  # noqa: B007
-        engine.generate([8] * 318, speculate=0)
+        engine.score([8] * 318)
     assert chunk.result.stats.round_lengths == expected and tiny.pages_in_use(engine) == 0
 
 

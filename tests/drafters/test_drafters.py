@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from specfast import Engine, Tree
-from specfast.drafters.lookup import Lookup, Repeats
+from specfast.drafters.lookup import Repeats
 from specfast.drafters.model import ModelDrafter
+from specfast.planning.fixed import FixedRule
 from specfast.planning.guesses import likeliest_tree
 from specfast.settings import Settings
 from tests import tiny
@@ -26,7 +27,7 @@ from tests import tiny
     ],
 )
 def test_lookup(tokens, guess):
-    assert Lookup(tokens).chain(4).tokens == guess
+    assert tiny.finish(FixedRule(4, tokens, None).draft(9)).tokens == guess
 
 
 @pytest.mark.parametrize("letters", [1, 2, 3, 10])
@@ -57,10 +58,10 @@ def test_the_work_for_a_token_does_not_grow_with_the_text(letters):
 
 def test_lookup_follows_the_output():
     tokens = [1, 2]
-    lookup = Lookup(tokens)
-    assert not lookup.chain(2).tokens
+    lookup = FixedRule(2, tokens, None)
+    assert not tiny.finish(lookup.draft(9)).tokens
     tokens += [3, 4, 5, 3]
-    assert lookup.chain(2).tokens == [4, 5]
+    assert tiny.finish(lookup.draft(9)).tokens == [4, 5]
 
 
 @pytest.mark.parametrize("acceptance", ["match", "rejection"])
@@ -105,7 +106,7 @@ def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeyp
     trees = []
 
     def recording(drafter, *limits):
-        trees.append((list(drafter._request.tokens), limits, likeliest_tree(drafter, *limits)))
+        trees.append((list(drafter._request.tokens), limits, (yield from likeliest_tree(drafter, *limits))))
         return trees[-1][2]
 
     monkeypatch.setattr("specfast.planning.fixed.likeliest_tree", recording)
@@ -113,25 +114,27 @@ def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeyp
     assert len(trees[0][2].tokens) == nodes
     for tokens, limits, found in trees:
         fresh = drafter_of(engine, tokens)
-        assert likeliest_tree(fresh, *limits) == found
-        fresh.close()
+        assert tiny.finish(likeliest_tree(fresh, *limits), fresh._model.run) == found
+        fresh.release()
 
 
 def drafter_of(engine, tokens):
-    return ModelDrafter(engine._scheduler.models[1], SimpleNamespace(tokens=tokens, settings=Settings()))
+    return ModelDrafter(
+        engine._scheduler.models[1], SimpleNamespace(tokens=tokens, settings=Settings(), lane=0)
+    )
 
 
 def test_a_drafter_skips_what_it_may_not_catch_up_on(engine):
     def ranking(drafter, rows=math.inf):
         drafter.begin(5, rows)
-        found = drafter.rank([()])
+        found = tiny.finish(drafter.rank([()]), drafter._model.run)
         drafter.advance(0)
         return found, drafter.last_rows
 
     def fresh(tokens):
         drafter = drafter_of(engine, tokens)
         found, _ = ranking(drafter)
-        drafter.close()
+        drafter.release()
         return found
 
     engine.generate("hello", max_new_tokens=3, speculate=1, seed=0)  # sets the sampler, and warms the pass
@@ -142,7 +145,7 @@ def test_a_drafter_skips_what_it_may_not_catch_up_on(engine):
     second = ranking(drafter, 10)
     tokens.append(7)
     third, last = ranking(drafter, 50), (tokens.append(8), ranking(drafter, 80))[1]
-    drafter.close()
+    drafter.release()
     seen = [0, 1, 2, 3, *range(84, 100)]
     assert first == (fresh(seen), 20)
     assert second == (fresh([*seen, *range(120, 130)]), 10)

@@ -62,7 +62,7 @@ def lengths_follow_the_rule(engine, draft, folder, monkeypatch, blocks, threshol
     found, chain = [], ModelDrafter.judged_chain
 
     def recording(self, *arguments):
-        found.append((list(self._request.tokens), chain(self, *arguments)))
+        found.append((list(self._request.tokens), (yield from chain(self, *arguments))))
         return found[-1][1]
 
     monkeypatch.setattr(ModelDrafter, "judged_chain", recording)

@@ -101,6 +101,25 @@ def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, t
     assert outcome(fast) == outcome(plain) and fast.stats.accepted
 
 
+def test_a_batch_with_a_shared_start_equals_each_alone(open_engine, target, draft):
+    plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16", prefix_cache=False)
+    engine = open_engine(target, draft=draft, dtype="bfloat16", cache_tokens=400)
+    cases = [
+        (IDS[:19], 2, {}),
+        (IDS[:18], Tree(3), SAMPLED),
+        (IDS[50:53], "auto", {"temperature": 1, "seed": 1}),
+    ]
+    streams = [
+        engine.stream(prompt, speculate=mode, logprobs=1, **COMMON, **more) for prompt, mode, more in cases
+    ]
+    assert not any(next(stream).result for stream in streams)
+    results = [list(stream)[-1].result for stream in streams]
+    assert [*map(outcome, results)] == [
+        outcome(plain.generate(p, logprobs=1, **COMMON, **m)) for p, _, m in cases
+    ]
+    assert results[1].stats.cached_prompt_tokens == 16
+
+
 def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, target, draft, monkeypatch):
     monkeypatch.setattr(TritonBackend, "buckets", (1, 8, 64))
     engine = open_engine(target, draft=draft, dtype="bfloat16")

@@ -8,14 +8,14 @@ import pytest
 from specfast.planning.calibration import Calibration, Repeat
 from specfast.planning.costs import Costs
 from specfast.planning.guesses import Guesses, draft_of
-from tests.planning.world import Chain, World, cpu, fresh, gpu, slow_cpu
+from tests.planning.world import World, cpu, fresh, gpu, slow_cpu
+from tests.tiny import finish
 
 
 def speed_up(world, length=None, requests=8, prompt=40, answer=150):
     rng = random.Random(1)
-    rule = length and Chain(world, length)
     return harmonic_mean(
-        [world.generate(fresh(rng, prompt), fresh(rng, answer), rule=rule) for _ in range(requests)]
+        [world.generate(fresh(rng, prompt), fresh(rng, answer), chain=length) for _ in range(requests)]
     )
 
 
@@ -54,6 +54,19 @@ def test_it_resumes_when_the_text_turns_predictable():
     assert 0 < passes(300) < 75 and passes(800) > 200
 
 
+@pytest.mark.parametrize("machine", [cpu, slow_cpu, gpu])
+def test_it_drafts_less_as_the_batch_fills(machine):
+    def speed_up(world, count, chain=None):
+        batches = ([(fresh(rng, 40), fresh(rng, 150)) for _ in range(count)] for _ in range(3))
+        return harmonic_mean([world.together(texts, chain=chain) for texts in batches])
+
+    world, rng, sizes = World(machine), random.Random(0), []
+    for count in (1, 2, 4, 8):
+        assert speed_up(world, count) > 0.97 * max(1, speed_up(World(machine), count, chain=3))
+        sizes.append(fmean(world.sizes[-30:]))
+    assert sizes[0] > sizes[2] and sizes[0] > 2 * sizes[3]
+
+
 def test_it_grows_trees_where_rows_are_cheap():
     """Whatever its first guess at their cost, which here is a CPU's."""
     sizes = []
@@ -78,7 +91,7 @@ def test_a_long_prompt_with_a_short_answer_does_not_lose(prompt, answer):
     speed_up(world, requests=1)
     request = fresh(rng, prompt), fresh(rng, answer), 256
     assert world.generate(*request) > 0.98
-    assert world.generate(*request, rule=Chain(world, 4)) < 0.95
+    assert world.generate(*request, chain=4) < 0.95
 
 
 def test_costs_follow_ratios_through_drift_and_interruptions():
@@ -108,11 +121,12 @@ def test_confidence_is_calibrated_on_what_was_right():
 def test_lookup_and_drafter_share_one_tree():
     class Drafter:
         def rank(self, paths):
+            yield from ()
             return [[{1: 0, 7: -1}] if not path else [{2: 0}] for path in paths]
 
     guesses = Guesses(Calibration(), 3, sequel=[7, 8, 9], match=8)
-    guesses.rank(Drafter(), guesses.best(0))
-    guesses.rank(Drafter(), guesses.frontier(guesses.best(63)))
+    finish(guesses.rank(Drafter(), guesses.best(0)))
+    finish(guesses.rank(Drafter(), guesses.frontier(guesses.best(63))))
     nodes = guesses.best(63)
     assert sorted(node.path for node in nodes) == [(), (1,), (1, 2), (7,), (7, 2), (7, 8), (7, 8, 9)]
     draft = draft_of(nodes)

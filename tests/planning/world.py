@@ -2,9 +2,12 @@
 
 import math
 import random
+from functools import partial
 
-from specfast.drafters.base import Draft
-from specfast.planning.planner import Experience, Planner
+from specfast.drafters.base import Draft, together
+from specfast.planning.outlook import Experience, Outlook
+from specfast.planning.planner import Planner
+from tests.tiny import finish
 
 
 def cpu(rows):
@@ -26,9 +29,7 @@ def fresh(rng, count):
 
 
 class World:
-    """It is also the drafter. `skill` is the chance, by position, that the text follows its confidence."""
-
-    usual_rows = 2
+    """`skill` is the chance, by position, that the text follows the drafter's confidence."""
 
     def __init__(self, machine=cpu, share=0.08, skill=lambda position: 0.97, claimed_share=None, seed=0):
         self.machine, self.share, self.skill, self.rng = machine, share, skill, random.Random(seed)
@@ -41,28 +42,62 @@ class World:
         self.now += pace * rounds * self.rng.lognormvariate(0, 0.05) * (4 if self.rng.random() < 0.01 else 1)
         self.spent += rounds
 
-    def generate(self, prompt, answer, limit=None, rule=None):
+    def generate(self, prompt, answer, limit=None, chain=None):
         """Returns the speed-up of the whole request."""
-        self.text, self.tokens, self.cached, self.spent = prompt + answer, list(prompt), 0, 0.0
-        planner = rule or Planner(self.experience, self.tokens, self)
-        end, rows = len(prompt) + (limit or len(answer)), len(prompt)
-        while len(self.tokens) < len(self.text):
-            start = len(self.tokens)
-            draft, node, accepted = planner.draft(end - start - 1 if start > len(prompt) else 0), 0, 0
-            nodes = {
-                pair: index for index, pair in enumerate(zip(draft.parents, draft.tokens, strict=True), 1)
-            }
-            for token in self.text[start:]:
-                self.tokens.append(token)
-                if not (node := nodes.get((node, token))):
-                    break
-                accepted += 1
-            rows += len(draft.parents)
-            self.spend(self.machine(rows))
-            planner.advance(draft, accepted, rows)
-            self.sizes.append(len(draft.parents))
-            rows = 1
-        return (self.machine(len(prompt)) + len(answer) - 1) / self.spent
+        return self.together([(prompt, answer)], limit, chain)
+
+    def together(self, texts, limit=None, chain=None):
+        """Requests of equal lengths, until the first ends. `chain` is a fixed length, to compare with."""
+        drafters, self.spent = [Drafter(self, *text) for text in texts], 0.0
+        outlooks = [Outlook(self.experience, drafter.tokens, drafter) for drafter in drafters]
+        prompt, answer = map(len, texts[0])
+        reading = (prompt - 1) * len(texts)
+        while all(len(drafter.tokens) < len(drafter.text) for drafter in drafters):
+            rooms = [0 if reading else prompt + (limit or answer) - len(each.tokens) - 1 for each in drafters]
+            planner = Planner(
+                self.experience, dict(zip(outlooks, rooms, strict=True)), reading, 511 - len(texts)
+            )
+            chains = (each.chain(min(chain, room)) for each, room in zip(drafters, rooms, strict=True))
+            drafts = finish(together(list(chains)) if chain else planner.drafts(), self.run)
+            self.sizes.append(sum(len(draft.parents) for draft in drafts) / len(texts))
+            rows = len(texts) + sum(len(draft.parents) for draft in drafts)
+            with planner.verifying(partial(int, 0 if reading else rows)):
+                self.spend(self.machine(rows + reading))
+            for drafter, outlook, draft in zip(drafters, outlooks, drafts, strict=True):
+                outlook.advance(draft, drafter.accept(draft))
+            reading = 0
+        rounds = sum(len(each.tokens) - prompt - 1 for each in drafters) / len(texts)
+        return (self.machine(prompt * len(texts)) + rounds * self.machine(len(texts))) / self.spent
+
+    def run(self, rows):
+        self.last_rows = sum(rows)
+        self.spend(self.share * self.machine(self.last_rows))
+
+
+class Drafter:
+    """Of one request, whose whole text it knows."""
+
+    usual_rows = 2
+    last_rows = property(lambda self: self.world.last_rows)
+
+    def __init__(self, world, prompt, answer):
+        self.world, self.text, self.tokens, self.cached = world, prompt + answer, list(prompt), 0
+
+    def accept(self, draft):
+        nodes = {pair: index for index, pair in enumerate(zip(draft.parents, draft.tokens, strict=True), 1)}
+        node = accepted = 0
+        for token in self.text[len(self.tokens) :]:
+            self.tokens.append(token)
+            if not (node := nodes.get((node, token))):
+                break
+            accepted += 1
+        return accepted
+
+    def chain(self, length):
+        path = ()
+        while len(path) < length:
+            path += (next(iter((yield from self.rank([path]))[0][0])),)
+        return Draft.chain(list(path))
 
     def behind(self):
         return len(self.tokens) - self.cached
@@ -72,36 +107,19 @@ class World:
         return depth
 
     def rank(self, paths):
-        self.last_rows = len(paths) if paths[0] else self.behind()
+        yield [len(paths) if paths[0] else self.behind()]
         self.cached = len(self.tokens)
-        self.spend(self.share * self.machine(self.last_rows))
-        self.passes.append(len(self.tokens))
+        self.world.passes.append(len(self.tokens))
         return [[self.ranking(len(self.tokens) + len(path))] for path in paths]
 
     def ranking(self, position):
         rng = random.Random(position * 7919 + self.text[position % len(self.text)])
         gap = rng.choice([0.3, 0.5, 1, 1.5, 3, 6])
         leads, tokens = [-gap * rank for rank in range(8)], list(range(8))
-        if position < len(self.text) and rng.random() < self.skill(position):
+        if position < len(self.text) and rng.random() < self.world.skill(position):
             tokens[rng.choices(range(8), list(map(math.exp, leads)))[0]] = self.text[position]
         return dict(zip(tokens, leads, strict=True))
 
     def advance(self, accepted):
-        if self.passes and self.cached == len(self.tokens) - accepted - 1:
+        if self.cached == len(self.tokens) - accepted - 1:
             self.cached += max(accepted - 1, 0)
-
-
-class Chain:
-    """A fixed length, to compare with."""
-
-    def __init__(self, world, length):
-        self.world, self.length = world, length
-
-    def draft(self, room):
-        path = ()
-        while len(path) < min(self.length, room):
-            path += (next(iter(self.world.rank([path])[0][0])),)
-        return Draft.chain(list(path))
-
-    def advance(self, draft, accepted, rows):
-        self.world.advance(accepted)

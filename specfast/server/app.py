@@ -1,0 +1,147 @@
+"""The routes, and the guard in front of them."""
+
+import hmac
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from specfast.server.bodies import Body, ChatBody, TextBody, parse
+from specfast.server.errors import ApiError
+from specfast.server.replies import Reply
+from specfast.server.service import Job, Service
+
+MAX_BODY = 4 << 20  # bytes
+
+
+def make_app(service: Service, api_key: str | None) -> ASGIApp:
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "specfast"}
+
+    async def answer(request: Request, kind: type[Body]) -> Response:
+        try:
+            service.check_room(1)
+            body = await run_in_threadpool(parse, kind, await _read(request))
+            job = Job(await run_in_threadpool(service.requests, body))
+            reply = Reply(body, job.requests, service.name, service.engine.tokenizer)
+            return _Answer(service, job, reply, body.stream)
+        except ClientDisconnect:
+            return Response(status_code=499)
+        except Exception as error:
+            return ApiError.of(error).response()
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatBody)
+
+    @app.post("/v1/completions")
+    async def text(request: Request) -> Response:
+        return await answer(request, TextBody)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        missing = ApiError(
+            404, f"this server has only the model {service.name!r}", "model", "model_not_found"
+        )
+        return JSONResponse(card) if name == service.name else missing.response()
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                service.responses.labels(message["status"]).inc()
+            await send(message)
+
+        refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        allowed = api_key is None or scope["path"] == "/health" or _has_key(scope, api_key)
+        await (app if allowed else refusal.response())(scope, receive, counted)
+
+    return guarded
+
+
+def _has_key(scope: Scope, key: str) -> bool:
+    scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())
+
+
+async def _no_such_route(request: Request, error: Any) -> Response:
+    return ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}").response()
+
+
+async def _read(request: Request) -> bytes:
+    # Any web page may send the other types to a server on this machine, without asking it first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(400, "the Content-Type must be application/json")
+    too_large, data = ApiError(413, f"the body is larger than {MAX_BODY} bytes"), bytearray()
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
+    async for part in request.stream():
+        data += part
+        if len(data) > MAX_BODY:
+            raise too_large
+    return bytes(data)
+
+
+class _Answer(Response):
+    """Runs a job for as long as its client is there."""
+
+    def __init__(self, service: Service, job: Job, reply: Reply, stream: bool) -> None:
+        super().__init__()
+        self._service, self._job, self._reply, self._stream = service, job, reply, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            try:
+                self._service.start(self._job)
+                if self._stream:
+                    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                    await StreamingResponse(
+                        self._events(), 200, headers, "text/event-stream"
+                    ).stream_response(send)
+                else:
+                    async for index, chunk in self._job.chunks():
+                        self._reply.add(index, chunk)
+                    await JSONResponse(self._reply.whole())(scope, receive, send)
+            except ApiError as error:
+                await error.response()(scope, receive, send)
+            tasks.cancel_scope.cancel()
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(respond)
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                tasks.cancel_scope.cancel()
+        finally:
+            self._service.stop(self._job)
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            async for index, chunk in self._job.chunks():
+                if event := self._reply.add(index, chunk):
+                    yield f"data: {json.dumps(event)}\n\n"
+            if event := self._reply.last_event():
+                yield f"data: {json.dumps(event)}\n\n"
+        except ApiError as error:
+            yield f"data: {json.dumps(error.body())}\n\n"
+        yield "data: [DONE]\n\n"

@@ -1,0 +1,41 @@
+"""Errors in OpenAI's shape."""
+
+import traceback
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from specfast.errors import PromptError, SettingError, SpecfastError
+from specfast.notices import log
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, PromptError | SettingError):
+            too_long = "the context holds" in str(error)
+            return cls(400, str(error), code="context_length_exceeded" if too_long else None)
+        # Without the message, which could quote a prompt.
+        log.error(
+            "a request failed: %s\n%s",
+            type(error).__name__,
+            "".join(traceback.format_tb(error.__traceback__)),
+        )
+        return cls(500, str(error) if isinstance(error, SpecfastError) else "the server failed; see its log")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        message = str(self)[:1000].encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return JSONResponse(self.body(), self.status, headers)

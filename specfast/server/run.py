@@ -1,0 +1,105 @@
+"""`specfast serve`: the main thread runs the engine's rounds, and a second one the event loop."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import uvicorn
+
+from specfast.engine import Engine
+from specfast.errors import ModelError, SettingError, SpecfastError
+from specfast.notices import log
+from specfast.server.app import make_app
+from specfast.server.service import Service
+
+_FLUSH = 2  # seconds in which clients may read that their requests were cut short
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Ahead of loading, so that a port in use is known at once. It does not listen yet."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise SettingError(f"cannot listen on {host}, port {port}: {error}") from error
+    return bound
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, api_key: str | None, grace: int) -> None:
+        options: dict[str, Any] = {"log_level": "error", "access_log": False, "lifespan": "off", "ws": "none"}
+        app = make_app(service, api_key)
+        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=grace + _FLUSH, **options))
+        self._service, self.grace, self._open = service, grace, api_key is None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        host, port = self.servers[0].sockets[0].getsockname()[:2]
+        if self._open and not ipaddress.ip_address(host).is_loopback:
+            log.warning("anyone who can reach this port can use the model: set --api-key")
+        log.info(
+            "serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self.grace, self._service.abort)
+        await super().shutdown(sockets)
+
+
+@contextmanager
+def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+def serve(
+    engine: Engine,
+    name: str,
+    bound: socket.socket | None,
+    speculation: dict[str, Any],
+    *,
+    api_key: str | None,
+    max_queue: int,
+    grace: int,
+) -> None:
+    """To the other ranks, which have no socket, this is one long call. They leave signals to rank 0."""
+
+    def lead() -> None:
+        assert bound
+        if engine.tokenizer is None:
+            raise ModelError(f"{name} has no tokenizer, so it cannot be served")
+        engine._warm_up(speculation)
+        server = _Server(Service(engine, name, speculation, max_queue), api_key, grace)
+        scheduler, ended = engine._scheduler, threading.Event()
+
+        def listen() -> None:
+            try:
+                server.run([bound])
+            finally:
+                ended.set()
+                scheduler.notify()
+
+        thread = threading.Thread(target=listen, name="specfast server")
+        with _on_signals(server.handle_exit):
+            thread.start()
+            try:
+                scheduler.drive(ended.is_set)
+            finally:
+                asked, server.should_exit, server.grace = server.should_exit, True, 0
+                thread.join()
+        if not asked:
+            raise SpecfastError("the server has stopped by itself; see the log above")
+
+    with nullcontext() if bound else _on_signals(lambda *_: None):
+        engine._calls.call(lead)
