@@ -145,7 +145,9 @@ def main(
     counts = sorted({1, *(integer("--rows", count, 1, NODES) for count in rows or (2, 4, 6, 8, 16))})
     longest, repeats = integer("--context", context, 1) + counts[-1], integer("--repeats", repeats, 1)
     open_engine = random_model.open_engine if random_weights else flags.open_engine
-    with open_engine({**arguments.params, "draft": "none", "max_context": longest}) as engine:
+    with open_engine(
+        {**arguments.params, "draft": "none", "max_context": longest, "prefix_cache": False}
+    ) as engine:
         target = target_of(engine)
         write(target.sampler.settings[0], LaneSettings(temperature=temperature))
         times = time_ops(target, counts, context, repeats)

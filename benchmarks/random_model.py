@@ -59,4 +59,6 @@ def open_engine(options: dict[str, Any]) -> Engine:
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
     with tempfile.TemporaryDirectory() as folder, patch("specfast.models.opened.find_tensors", tensors):
         Path(folder, "config.json").write_text(json.dumps(config))
-        return flags.open_engine({**options, **sizes, "model": folder, "draft": "none"})
+        return flags.open_engine(
+            {**options, **sizes, "model": folder, "draft": "none", "prefix_cache": False}
+        )

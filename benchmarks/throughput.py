@@ -121,7 +121,7 @@ def main(
     with report.plotter(plot) as draw:
         with (
             staged(as_json) if as_json else nullcontext() as staging,
-            flags.open_engine(context.params) as engine,
+            flags.open_engine({**context.params, "prefix_cache": False}) as engine,
         ):
             turns = run_turns(engine, conversations, modes)
             options = {**context.params, "drafter": engine._drafter_name}

@@ -76,7 +76,8 @@ def _tiling(x: Tensor, weight: Packed, rows: int) -> tuple[int, int]:
     room, parts = shared_memory(x.device), weight.values.shape[2]
     large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
     unpacked = weight.values.dtype != x.dtype
-    most = 128 if large and not (unpacked and parts == 2) else 64  # or Blackwell's tensor memory overflows
+    # With more, Blackwell's tensor memory would overflow, or the look-ups would spill.
+    most = 128 if large and not (unpacked and parts == 2) and weight.table is None else 64
     tile = (
         _FEWEST_ROWS
         if x.dtype == torch.float32

@@ -28,7 +28,9 @@ class Batch:
         # Every running sequence arrived before every waiting one.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
-        self._suspects: list[Sequence] = []  # were in a round that failed, and run alone until they gain a token
+        self._suspects: list[
+            Sequence
+        ] = []  # were in a round that failed, and run alone until they gain a token
         self._turns = 0
 
     def add(self, request: Request, deliver: Deliver) -> None:

@@ -28,6 +28,11 @@ def run(script, *arguments, expected, status=0):
             ["--max-samples=2", "--seed=3", "--temperature=0.5", "--quantize=int8"],
             ["speed-up", "time to first token", "bandwidth", "tokens gained per round", "on 2 of 2 prompts"],
         ),
+        (
+            "serving.py",
+            ["--concurrency=2", "--repeats=1", "--server-prompts=1", "--max-new-tokens=300"],
+            ["over plain", "through the server"],
+        ),
         ("kernels.py", ["--rows=4", "--repeats=1"], ["4 rows", "attend", "PyTorch", "whole pass"]),
         ("quality.py", [__file__, "--window=50"], ["int4", "over float32 1.0000"]),
     ],

@@ -2,7 +2,7 @@
 
     python -m tests.kernels.compile 90:llama-3.1-8b:bfloat16:int8 ...
 
-takes chips, shapes, dtypes and weight formats, and prints a line of JSON for each kernel. The real
+takes chips, shapes, dtypes, weight formats and perhaps buckets, and prints a line of JSON for each kernel. The real
 launchers and Triton's own specialisation run, on tensors without storage. Only the driver is a
 stand-in, and nothing is loaded or run.
 """
@@ -35,6 +35,7 @@ from specfast.models.weights import Reader, placeholders, tensor_shapes
 from specfast.target import Target
 
 META = torch.device("meta")
+BUCKETS = TritonBackend.buckets
 layout._SLAB = 1 << 40  # there is nothing to read
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # of a block
 LLAMA_3_1_8B = Config(
@@ -149,7 +150,8 @@ def main(cases):
 
     triton.JITFunction.run = compile_only
     for case in cases:
-        chip, shape, dtype, format = case.split(":")
+        chip, shape, dtype, format, *only = case.split(":")
+        TritonBackend.buckets = [*map(int, only)] or BUCKETS
         triton.runtime.driver.set_active(driver_for(int(chip)))
         target, draft = models(SHAPES[shape], getattr(torch, dtype), format)
         target.warm_up()

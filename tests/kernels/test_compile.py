@@ -16,7 +16,7 @@ MODELS = [
     f"{shape}:bfloat16:{format}"
     for shape in ("llama-3.1-8b", "qwen3-8b")
     for format in ("bfloat16", "int8", "int4")
-] + ["opt:bfloat16:table4"]
+]
 KERNELS = {
     *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
     *("_propose", "_extend", "_draw", "_walk", "_commit", "_logprobs"),
@@ -50,6 +50,11 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
 @pytest.mark.oldest
 def test_quantised_weights_compile_for_hopper():
     assert {kernel["name"] for kernel in compiled(["90:qwen3-8b:bfloat16:int4"])} == KERNELS
+
+
+@pytest.mark.parametrize("chip", [89, 90])
+def test_layer_norms_gelu_and_4_bit_checkpoints(chip):
+    assert [k for k in compiled([f"{chip}:opt:bfloat16:table4:512"]) if k["spilled"]] == []
 
 
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
