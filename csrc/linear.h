@@ -55,90 +55,116 @@ INLINE void prepare(const float* x, Input<Int4Block>& input) {
   }
 }
 
-template <int Rows, class Block>
-INLINE void multiply(const Block& block, const Input<Block>* x, Tile* sums, int64_t ahead) {
-  constexpr int64_t stride = std::extent_v<decltype(block.values), 1>;
-  accumulate<Rows>(reinterpret_cast<const float*>(x), kBlock, &block.values[0][0], stride, kBlock,
-                   reinterpret_cast<float*>(sums), kTile, ahead);
+// What one call of `multiply` works on: the same block of columns in each of a few tiles.
+template <class Block>
+struct Strip {
+  const Block* first;
+  int64_t stride;  // in blocks
+  const float* table;
+  Tile* sums;  // [tiles][rows]
+  int64_t rows;
+
+  const Block& operator[](int tile) const { return first[tile * stride]; }
+  // Vectors are numbered on through the tiles.
+  F32& sum(int row, int v) const { return sums[v / kVectors * rows + row].vector[v % kVectors]; }
+};
+
+template <int Rows, int Tiles, class Block>
+INLINE void multiply(Strip<Block> w, const Input<Block>* x) {
+  constexpr int64_t stride = std::extent_v<decltype(Block::values), 1>;
+  accumulate<Rows>(reinterpret_cast<const float*>(x), kBlock, &w[0].values[0][0], stride, kBlock,
+                   reinterpret_cast<float*>(w.sums), kTile, kAhead);
 }
 
-template <int Rows>
-INLINE void multiply(const Int8Block& block, const Input<Int8Block>* x, Tile* sums, int64_t ahead) {
-  I32 dots[Rows][kVectors] = {};
+template <int Rows, int Tiles>
+INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
+  constexpr int n = Tiles * kVectors;
+  I32 dots[Rows][n] = {};
   _Pragma("GCC unroll 4") for (int k = 0; k < kBlock / 2; k++) {
-    if (k % 2 == 0) prefetch(block.codes[k], ahead);
-    I16 codes[kVectors];
-    EACH_VECTOR(v) codes[v] = from_int8(block.codes[k][v * kLanes]);
-    UNROLL for (int r = 0; r < Rows; r++) {
+    if (k % 2 == 0) EACH(t, Tiles) prefetch(w[t].codes[k], kAhead);
+    I16 codes[n];
+    EACH(v, n) codes[v] = from_int8(w[v / kVectors].codes[k][v % kVectors * kLanes]);
+    EACH(r, Rows) {
       I16 pair = (I16)splat(load<int32_t>(x[r].codes + 2 * k));
-      EACH_VECTOR(v) dots[r][v] = add_word_pairs(dots[r][v], codes[v], pair);
+      EACH(v, n) dots[r][v] = add_word_pairs(dots[r][v], codes[v], pair);
     }
   }
-  prefetch(block.scales, ahead);
-  Tile scales = load_tile(block.scales);
-  UNROLL for (int r = 0; r < Rows; r++) EACH_VECTOR(v) sums[r].vector[v] =
-      mul_add(to_float(dots[r][v]), scales.vector[v] * x[r].scale, sums[r].vector[v]);
+  EACH(t, Tiles) prefetch(w[t].scales, kAhead);
+  EACH(v, n) {
+    F32 scales = from_brain(w[v / kVectors].scales, v % kVectors);
+    EACH(r, Rows) w.sum(r, v) = mul_add(to_float(dots[r][v]), scales * x[r].scale, w.sum(r, v));
+  }
 }
 
-template <int Rows>
-INLINE void multiply(const Int4Block& block, const Input<Int4Block>* x, Tile* sums, int64_t ahead) {
+template <int Rows, int Tiles>
+INLINE void multiply(Strip<Int4Block> w, const Input<Int4Block>* x) {
+  constexpr int n = Tiles * kVectors;
   for (int g = 0; g < kBlock / kGroup; g++) {
-    const Int4Block::Group& group = block.groups[g];
-    I16 dots[Rows][kVectors] = {};  // each lane adds 16 products of at most 15 * 127, which fits
-    UNROLL for (int k = 0; k < kGroup / 4; k++) {
-      if (k % 2 == 0) prefetch(group.codes[k / 2], ahead);
-      U16 codes[kVectors];
-      EACH_VECTOR(v) codes[v] = load<U16>(group.codes[k / 2][v * kLanes]) >> (k % 2 * 4) & 0x0f0f;
-      UNROLL for (int r = 0; r < Rows; r++) {
+    I16 dots[Rows][n] = {};  // each lane adds 16 products of at most 15 * 127, which fits
+    EACH(k, kGroup / 4) {
+      if (k % 2 == 0) EACH(t, Tiles) prefetch(w[t].groups[g].codes[k / 2], kAhead);
+      U16 codes[n];
+      EACH(v, n) {
+        U16 both = load<U16>(w[v / kVectors].groups[g].codes[k / 2][v % kVectors * kLanes]);
+        codes[v] = both >> (k % 2 * 4) & 0x0f0f;
+      }
+      EACH(r, Rows) {
         I16 four = (I16)splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
-        EACH_VECTOR(v) dots[r][v] = add_byte_pairs(dots[r][v], codes[v], four);
+        EACH(v, n) dots[r][v] = add_byte_pairs(dots[r][v], codes[v], four);
       }
     }
-    prefetch(group.scales, ahead);
-    Tile scales = load_tile(group.scales);
-    EACH_VECTOR(v) {
-      F32 zeros = to_float(from_uint8(block.zeros[g] + v * kLanes));
-      UNROLL for (int r = 0; r < Rows; r++) {
+    EACH(t, Tiles) prefetch(w[t].groups[g].scales, kAhead);
+    EACH(v, n) {
+      F32 scales = from_brain(w[v / kVectors].groups[g].scales, v % kVectors);
+      F32 zeros = to_float(from_uint8(w[v / kVectors].zeros[g] + v % kVectors * kLanes));
+      EACH(r, Rows) {
         F32 dot = to_float(add_word_pairs(I32{}, dots[r][v], I16{} + 1));
         dot = mul_add(zeros, splat(x[r].sums[g]), dot);
-        sums[r].vector[v] = mul_add(dot, scales.vector[v] * x[r].scales[g], sums[r].vector[v]);
+        w.sum(r, v) = mul_add(dot, scales * x[r].scales[g], w.sum(r, v));
       }
     }
   }
 }
 
-template <int Rows>
-INLINE void multiply(const Table4Block& block, const float* table, const Input<Table4Block>* x, Tile* sums,
-                     int64_t ahead) {
-  F32 dots[Rows][kVectors] = {};
+template <int Rows, int Tiles>
+INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
+  constexpr int n = Tiles * kVectors;
+  F32 dots[Rows][n] = {};
   for (int word = 0; word < kBlock / 8; word++) {
-    prefetch(block.codes[word], ahead);
-    EACH_VECTOR(v) {
-      U32 codes = load<U32>(block.codes[word] + v * kLanes);
-      UNROLL for (int k = 0; k < 8; k++) {
-        F32 weights = look_up(table, codes >> block.shift(k));
-        UNROLL for (int r = 0; r < Rows; r++) dots[r][v] =
-            mul_add(splat(x[r].values[8 * word + k]), weights, dots[r][v]);
-      }
+    EACH(t, Tiles) prefetch(w[t].codes[word], kAhead);
+    U32 codes[n];
+    EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[word] + v % kVectors * kLanes);
+    EACH(k, 8) EACH(v, n) {
+      F32 weights = look_up(w.table, codes[v] >> Table4Block::shift(k));
+      EACH(r, Rows) dots[r][v] = mul_add(splat(x[r].values[8 * word + k]), weights, dots[r][v]);
     }
   }
-  prefetch(block.scales, ahead);
-  Tile scales = load_tile(block.scales);
-  UNROLL for (int r = 0; r < Rows; r++) EACH_VECTOR(v) sums[r].vector[v] =
-      mul_add(dots[r][v], scales.vector[v], sums[r].vector[v]);
+  EACH(t, Tiles) prefetch(w[t].scales, kAhead);
+  EACH(v, n) {
+    F32 scales = load<F32>(w[v / kVectors].scales + v % kVectors * kLanes);
+    EACH(r, Rows) w.sum(r, v) = mul_add(dots[r][v], scales, w.sum(r, v));
+  }
 }
 
 // All rows meet a block while it is in the nearest cache, so the weights are read once.
-template <class Block>
-void multiply_tile(const Block* blocks, const float* table, int64_t count, const Input<Block>* x,
-                   int64_t rows, Tile* sums) {
-  for (int64_t b = 0; b < count; b++, x += rows)
-    for_row_runs(rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-      if constexpr (std::is_same_v<Block, Table4Block>)
-        multiply<length>(blocks[b], table, x + first, sums + first, kAhead);
-      else
-        multiply<length>(blocks[b], x + first, sums + first, kAhead);
+template <int Tiles, class Block>
+void multiply_tiles(Strip<Block> w, const Input<Block>* x) {
+  for (int64_t b = 0; b < w.stride; b++, x += w.rows)
+    for_row_runs(w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
+      multiply<length, Tiles>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows},
+                              x + first);
     });
+}
+
+// Where a tile is one vector, integer products of two tiles share each activation's broadcast.
+// That changes no sum. With fewer rows, one unbroken stream of memory matters more.
+constexpr int64_t kPairedRows = 3;
+
+template <class Block>
+void multiply_strip(Strip<Block> w, int64_t tiles, const Input<Block>* x) {
+  if constexpr (kVectors == 1 && (std::is_same_v<Block, Int8Block> || std::is_same_v<Block, Int4Block>))
+    if (tiles == 2 && w.rows >= kPairedRows) return multiply_tiles<2>(w, x);
+  for (int64_t t = 0; t < tiles; t++, w.first += w.stride, w.sums += w.rows) multiply_tiles<1>(w, x);
 }
 
 INLINE F32 activate(Activation activation, F32 y) {
@@ -166,23 +192,24 @@ void linear_with(Pool& pool, const Linear& op) {
     }
   });
 
-  auto scratch = pool.per_thread<Tile>(weight.parts * rows);
-  pool.run(ceil_div(weight.channels, kTile), 1, [&](int64_t tile, int thread) {
+  // Two stored tiles at a time: a gate and what it multiplies, or neighbours.
+  int64_t stored = ceil_div(weight.channels, kTile) * weight.parts;
+  auto scratch = pool.per_thread<Tile>(2 * rows);
+  pool.run(ceil_div(stored, 2), 1, [&](int64_t pair, int thread) {
     Tile* sums = scratch[thread];
-    for (int part = 0; part < weight.parts; part++) {
-      int64_t index = tile * weight.parts + part;
-      Tile start = weight.bias ? load_tile(weight.bias + index * kTile) : Tile{};
-      for (int64_t r = 0; r < rows; r++) sums[part * rows + r] = start;
-      multiply_tile(static_cast<const Block*>(weight.blocks) + index * blocks, weight.table, blocks, inputs,
-                    rows, sums + part * rows);
-    }
-    for (int64_t r = 0; r < rows; r++)
-      for (int v = 0; v < kVectors; v++) {
-        F32 y = activate(op.activation, sums[r].vector[v]);
-        if (weight.parts == 2) y *= sums[rows + r].vector[v];
-        int64_t channel = tile * kTile + v * kLanes;
-        store_some(op.out[r] + channel, weight.channels - channel, y);
-      }
+    int64_t first = 2 * pair, tiles = std::min<int64_t>(stored - first, 2);
+    for (int64_t t = 0; t < tiles; t++)
+      std::fill_n(sums + t * rows, rows, weight.bias ? load_tile(weight.bias + (first + t) * kTile) : Tile{});
+    auto* start = static_cast<const Block*>(weight.blocks) + first * blocks;
+    multiply_strip<Block>({start, blocks, weight.table, sums, rows}, tiles, inputs);
+    for (int64_t t = 0; t < tiles; t += weight.parts)
+      for (int64_t r = 0; r < rows; r++)
+        for (int v = 0; v < kVectors; v++) {
+          F32 y = activate(op.activation, sums[t * rows + r].vector[v]);
+          if (weight.parts == 2) y *= sums[rows + r].vector[v];
+          int64_t channel = (first + t) / weight.parts * kTile + v * kLanes;
+          store_some(op.out[r] + channel, weight.channels - channel, y);
+        }
   });
 }
 

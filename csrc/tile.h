@@ -7,7 +7,7 @@ constexpr int kVectors = kTile / kLanes;
 struct Tile {
   F32 vector[kVectors];
 };
-#define EACH_VECTOR(v) UNROLL for (int v = 0; v < kVectors; v++)
+#define EACH_VECTOR(v) EACH(v, kVectors)
 
 INLINE Tile load_tile(const float* from) {
   Tile x;

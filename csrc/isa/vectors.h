@@ -14,6 +14,7 @@ using U16 = Lanes<uint16_t, 2 * kLanes>::Vector;
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
 
 template <class V>
 INLINE V load(const void* from) {

@@ -12,6 +12,7 @@ from specfast.drafters.base import Ranking
 
 _MATCHES = (1, 2, 3, 4, 6, 8, 12, 20)  # the longest repeat in each class but the last
 _SLOWLY, _QUICKLY = 0.03, 0.5  # rates of learning
+_SUREST = 0.98  # of a repeat: every copy ends somewhere, and a long draft across its end is wasted
 _BAD_LUCK = 2  # misses in a row that a good drafter may have
 
 
@@ -59,6 +60,7 @@ class Calibration:
             kind, right = _kind(repeat), token == repeat.token
             self._counts[kind] += 1
             self._repeats[kind] += max(1 / self._counts[kind], _SLOWLY) * (right - self._repeats[kind])
+            self._repeats[kind] = min(self._repeats[kind], _SUREST)
         if ranking is None:
             return
         copied = 0.0  # the chance that the token was a copy, and says nothing about the drafter

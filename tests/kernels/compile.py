@@ -2,7 +2,7 @@
 
     python -m tests.kernels.compile 90:llama-3.1-8b:bfloat16:int8 ...
 
-takes chips, shapes, dtypes, weight formats and perhaps buckets, and prints a line of JSON for each kernel. The real
+takes chips, shapes, dtypes, weight formats and perhaps buckets, and prints JSON for each kernel. The real
 launchers and Triton's own specialisation run, on tensors without storage. Only the driver is a
 stand-in, and nothing is loaded or run.
 """
