@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A process for each core, so one PyTorch thread in each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install test test-slow test-old-triton lint clean
+.PHONY: install test test-slow test-thorough test-old-triton lint clean
 
 install: .venv/installed
 
@@ -17,7 +17,10 @@ test: install
 	$(PYTEST)
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not thorough'
+
+test-thorough: install
+	$(PYTEST) -m thorough
 
 # The oldest Triton that we support, and a NumPy that its interpreter works with.
 .venv/old-triton: | install

@@ -46,6 +46,7 @@ def test_the_docs_have_the_table_of_memory():
     assert run("memory.py", expected=["405b"]) in (FOLDER.parent / "docs/parallel.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_users_file_under_several_settings(tmp_path, target, draft):
     entries = [{"category": "[talk]", "turns": ["one", "two"]}, {"prompt": "x" * 999}, {"prompt": "three"}]
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, entries)), "utf-16")

@@ -68,21 +68,27 @@ def p_value(engine, expected, samples, **settings):
     return float(torch.special.gammaincc(torch.tensor(len(common) / 2), torch.tensor(statistic / 2)))
 
 
-@pytest.mark.parametrize("drafter", ["model", "lookup"])
+RULES = [
+    *itertools.product(["match", "rejection"], [1, 2, "heuristic", "auto"]),
+    ("match", 0),
+    ("match", Tree(5)),
+]
+EVERYDAY = [("model", "match", "auto"), ("model", "rejection", 2), ("lookup", "rejection", 2)]
+CASES = [(drafter, *rule) for drafter in ("model", "lookup") for rule in RULES]
+
+
 @pytest.mark.parametrize(
-    ("acceptance", "speculate"),
-    [
-        *itertools.product(["match", "rejection"], [1, 2, "heuristic", "auto"]),
-        ("match", 0),
-        ("match", Tree(5)),
-    ],
+    ("drafter", "acceptance", "speculate"),
+    [case if case in EVERYDAY else tiny.thorough(*case) for case in CASES],
 )
 def test_sequences_fit(models, expected, drafter, acceptance, speculate):
     engine = Engine(models[0], draft=models[1] if drafter == "model" else drafter, device="cpu", threads=1)
     assert p_value(engine, expected, 3000, acceptance=acceptance, speculate=speculate) > SIGNIFICANCE
 
 
-@pytest.mark.parametrize("acceptance", ["match", "rejection"])
+@pytest.mark.parametrize(
+    "acceptance", [tiny.thorough("match"), pytest.param("rejection", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kind", ["block", "head"])
 def test_sequences_fit_with_a_block_or_a_head(tmp_path, models, expected, kind, acceptance):
     if kind == "block":
@@ -104,6 +110,7 @@ def redraw_from_p(target, q, token):
     return int(target.with_noise(reference_sampling.Stream.REDRAW).argmax())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_test_tells_a_wrong_rule_from_the_right_one(models, expected, monkeypatch, wrong):
     if wrong:

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specfast import Engine, Tree
-from tests.tiny import outcome
+from tests.tiny import outcome, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,9 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "prompts"), [(SMALL, PROMPTS), (MEDIUM, PROMPTS), (GPT2, PROMPTS[2:])])
+@pytest.mark.parametrize(
+    ("name", "prompts"), [(SMALL, PROMPTS), thorough(MEDIUM, PROMPTS), (GPT2, PROMPTS[2:])]
+)
 def test_float32_equals_transformers(name, prompts):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with Engine(name, dtype="float32") as engine:
@@ -33,7 +35,7 @@ def test_float32_equals_transformers(name, prompts):
             assert engine.score(ids) == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantize", [thorough(None), "int8", thorough("int4")])
 def test_speculation_is_exact_and_pays(quantize):
     with Engine(MEDIUM, quantize=quantize, device="cpu") as engine:
         for temperature in (0, 0.8):

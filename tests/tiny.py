@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -146,6 +147,10 @@ def pools(engine):
 
 def pages_in_use(engine):
     return sum(int(pool.held().sum()) for pool in pools(engine))
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def finish(work, run=None):

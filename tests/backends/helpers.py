@@ -10,7 +10,8 @@ from tests.tiny import INSTRUCTION_SETS
 CPU = torch.device("cpu")
 GPU = pytest.param("gpu-bfloat16", marks=pytest.mark.gpu)
 INTERPRETED = [
-    pytest.param(f"interpreter-{name}", marks=pytest.mark.slow) for name in ("float32", "bfloat16")
+    pytest.param("interpreter-float32", marks=pytest.mark.slow),
+    pytest.param("interpreter-bfloat16", marks=pytest.mark.thorough),
 ]
 TUNED = [*INSTRUCTION_SETS, *INTERPRETED, GPU]
 ONE_DTYPE = [*INSTRUCTION_SETS, INTERPRETED[0], GPU]  # float32 shows a wrong index best

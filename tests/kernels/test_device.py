@@ -76,7 +76,7 @@ def plan(tmp_path, target, monkeypatch):
     config, backend = read_config(files), ReferenceBackend(CUDA, torch.float16)
 
     def planned(room, max_context=None, cache_tokens=None):
-        free = (1 << 30) + room * bytes_per_token(config, backend)
+        free = (1 << 30) + 4 * 267 * (4 * 64 + 2) + room * bytes_per_token(config, backend)
         monkeypatch.setattr(machine, "free_memory", lambda _: free)
         found = Loader(files, config, None, backend, None, max_context, cache_tokens).plan(None, None)
         return found.context, found.cache_tokens

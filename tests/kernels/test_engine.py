@@ -42,10 +42,10 @@ def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
     ("options", "error"),
     [
         ({"dtype": "float32"}, 1e-4),
-        ({"dtype": "float32", "quantize": "int8"}, 1e-4),
-        ({"dtype": "float16"}, 0.02),
+        tiny.thorough({"dtype": "float32", "quantize": "int8"}, 1e-4),
+        tiny.thorough({"dtype": "float16"}, 0.02),
         ({"dtype": "bfloat16"}, 0.1),
-        ({"dtype": "bfloat16", "quantize": "int4"}, 0.8),
+        tiny.thorough({"dtype": "bfloat16", "quantize": "int4"}, 0.8),
     ],
     ids=str,
 )
@@ -60,7 +60,9 @@ def test_scores_stay_close_to_the_references(open_engine, tmp_path, options, err
     assert (torch.tensor(found) - torch.tensor(exact)).abs().mean() < error
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name if name == "opt-350m" else tiny.thorough(name) for name in tiny.FAMILIES]
+)
 def test_every_family(open_engine, tmp_path, family):
     model = tiny.save_model(tmp_path, tokenizer=None, **tiny.FAMILIES[family])
     engine = open_engine(model, draft=model, dtype="float32", max_context=48)
@@ -70,6 +72,7 @@ def test_every_family(open_engine, tmp_path, family):
     assert result.stats.accepted == 2
 
 
+@pytest.mark.thorough
 def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft):
     """The same graphs serve requests of other lengths, pages, trees and settings, bit for bit."""
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16")

@@ -117,12 +117,17 @@ class Probe:
     """Raw logits, by any route through the target."""
 
     def __init__(self, folder, **options):
-        self.target = Engine(folder, draft=None, device="cpu", **options)._scheduler.models[0]
+        self.target = Engine(
+            folder, draft=None, device="cpu", prefix_cache=False, **options
+        )._scheduler.models[0]
+        self.holding = Holding()
 
-    def logits(self, holding, rows, drafts=()):
+    def logits(self, rows, drafts=(), afresh=True):
+        if afresh:
+            self.target.pool.release(self.holding)
         if drafts:
             write(self.target.decoder.step.drafts[0], drafts, start=1)
-        self.target.runner.run(holding, IDS, rows)
+        self.target.runner.run(self.holding, IDS, rows)
         return self.target.decoder.logits[: len(rows)].clone()
 
 
@@ -141,16 +146,16 @@ class Probe:
 )
 def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypatch):
     monkeypatch.setattr("specfast._native.instruction_sets", lambda: [isa])
-    single, holding = Probe(target, threads=1, **options), Holding()
-    alone = torch.cat([single.logits(holding, committed(IDS, i, i + 1)) for i in range(200)])
+    single = Probe(target, threads=1, **options)
+    alone = torch.cat([single.logits(committed(IDS, i, i + 1), afresh=False) for i in range(200)])
     rng = random.Random(0)
     for probe in (single, Probe(target, threads=2, **options)):
         for start, length in [(0, 9), (15, 2), (16, 17), (29, 64), (130, 7), (127, 30)]:
             expected, root = alone[start : start + length], root_row(IDS[start], start, 0)
-            assert torch.equal(probe.logits(Holding(), committed(IDS, start, start + length)), expected)
+            assert torch.equal(probe.logits(committed(IDS, start, start + length)), expected)
 
             chain = Draft.chain(IDS[start + 1 : start + length])
-            assert torch.equal(probe.logits(Holding(), chain.rows(root), chain.tokens), expected)
+            assert torch.equal(probe.logits(chain.rows(root), chain.tokens), expected)
 
             parents, tokens, path = [], [], [0]
             for token in chain.tokens[:20]:  # the true path, among wrong branches
@@ -160,5 +165,5 @@ def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypat
                 parents.append(path[-1])
                 tokens.append(token)
                 path.append(len(tokens))
-            tree = probe.logits(Holding(), Draft(parents, tokens).rows(root), tokens)
+            tree = probe.logits(Draft(parents, tokens).rows(root), tokens)
             assert torch.equal(tree[path], expected[: len(path)])

@@ -69,7 +69,7 @@ def models(folder):
             assert_close(engine.score(IDS), alone.score(IDS), rtol=0, atol=2e-4)
     model = folder / "target-llama"
     for options in ({}, {"quantize": "int4"}):
-        with open_engine(model, draft=model, **options) as engine:
+        with open_engine(model, draft=model, prefix_cache=False, **options) as engine:
             same_bits_by_every_route(engine)
             speculation_is_exact(engine, [3, Tree(9), "auto"])
     with open_engine(model, draft=folder / "block") as engine:

@@ -54,7 +54,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 4])
 def test_every_family_and_the_same_bits_by_every_route(folder, tmp_path, count):
     if not (folder / "target-4-bit").exists():
         shape = {"hidden_size": 64, "intermediate_size": 320, "num_attention_heads": 4, "head_dim": 32}

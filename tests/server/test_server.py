@@ -179,7 +179,8 @@ def test_a_client_that_does_not_read_holds_nobody_up(server):
     client.close()
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_lets_requests_finish_within_a_bound(tmp_path, model, engine, ranks):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] * (
         ranks > 1
