@@ -6,6 +6,7 @@ from specfast.cache import pages_for
 from specfast.drafters.base import Draft, Work, together
 from specfast.errors import SpecfastError
 from specfast.loading import Drafting
+from specfast.notices import log
 from specfast.planning.fixed import FixedRule
 from specfast.planning.outlook import Experience, Outlook
 from specfast.planning.planner import Planner
@@ -78,15 +79,17 @@ class Batch:
             self._round(members)
         except BaseException as error:
             self._make_room(self.target.pool.size)  # no cache is to be trusted
-            if not isinstance(error, Exception) or self.target.decoder.group:  # whose ranks are out of step
+            group = self.target.decoder.group
+            if not isinstance(error, Exception) or (group and group.mid_pass):  # its ranks are out of step
                 raise
             if len(members) == 1:
                 self._fail(members[0], error)
             else:
+                log.warning("a round failed with %s: trying its requests one by one", type(error).__name__)
                 self._suspects = members
 
     def _round(self, members: list[Sequence]) -> None:
-        chosen, reading, prompt_rows = self._choose(members)
+        chosen, reading, prompt_rows = self._choose(self._with_drafters_ready(members))
         fixed = {each: each.rule for each in chosen if isinstance(each.rule, FixedRule)}
         free = {each: each.rule for each in chosen if isinstance(each.rule, Outlook)}
         others = prompt_rows + sum(rule.most_rows(each.request.room) for each, rule in fixed.items())
@@ -107,6 +110,13 @@ class Batch:
             )
         for (each, draft), own in zip(drafts.items(), gains, strict=True):
             self._extend(each, draft, own)
+
+    def _with_drafters_ready(self, members: list[Sequence]) -> list[Sequence]:
+        """The others sit this round out, and the first of them has its draft model read a chunk."""
+        chunks = {each: feed for each in members if (feed := each.drafters_chunk(self._rows))}
+        if self.model and chunks:
+            self.model.run([next(iter(chunks.values()))])
+        return [each for each in members if each not in chunks]
 
     def _choose(self, members: list[Sequence]) -> tuple[list[Sequence], list[Feed], int]:
         """Those that get tokens in this round, the parts of prompts to read, and all rows of prompts."""

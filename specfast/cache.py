@@ -89,9 +89,8 @@ class PagePool:
             self._is_known[self._known.pop(key)] = False
         return taken
 
-    def adopt(self, holding: Holding, tokens: Sequence[int], stop: int) -> int:
-        """Takes over the known pages that lie wholly before `stop`. Returns the tokens gained."""
-        before = holding.length
+    def adopt(self, holding: Holding, tokens: Sequence[int], stop: int) -> None:
+        """Takes over the known pages that lie wholly before `stop`."""
         while self._known and (index := len(holding.keys)) < stop // PAGE:
             if (page := self._known.get(key := holding.next_key(tokens))) is None:
                 break
@@ -99,7 +98,6 @@ class PagePool:
             holding.pages[index : index + 1] = [page]
             holding.keys.append(key)
             holding.length = max(holding.length, (index + 1) * PAGE)
-        return holding.length - before
 
     def publish(self, holding: Holding, tokens: Sequence[int]) -> None:
         """Makes the holding's full pages known."""

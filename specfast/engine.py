@@ -89,33 +89,18 @@ class Engine:
         precision, device = select.pick_dtype(dtype), select.pick_device(device, backend, ranks > 1)
         threads = select.pick_threads(threads, ranks > 1)
 
-        files = ModelFiles(model, revision)
-        self._config = config = read_config(files)
-        if ranks not in (counts := rank_counts(config)):
-            raise SettingError(
-                f"tensor_parallel={ranks} does not divide the {config.heads} attention heads of"
-                f" {files.name}: take one of {', '.join(map(str, counts))}"
-            )
-        if ranks > 1:
-            launch.check(files.name, ranks)
-        ops = select.make_backend(backend, device, precision, config.dtype, threads, cuda_graphs)
-        self.backend_name: str = ops.name
-        self.tokenizer: Any = load_tokenizer(files)
-        group = Group(device) if ranks > 1 else None
+        def prepare() -> Loader:
+            files = ModelFiles(model, revision)
+            config = read_config(files)
+            launch.check(files.name, config.heads, rank_counts(config), ranks)
+            ops = select.make_backend(backend, device, precision, config.dtype, threads, cuda_graphs)
+            sizes = max_context, cache_tokens, group, lanes, prefix_cache
+            return Loader(files, config, load_tokenizer(files), ops, precision, *sizes)
+
+        group = Group(device) if 1 < ranks == launch.processes() else None
         # Tensors made in inference mode could not be written outside it.
         with group.in_step() if group else nullcontext(), torch.inference_mode(False):
-            loader = Loader(
-                files,
-                config,
-                self.tokenizer,
-                ops,
-                precision,
-                max_context,
-                cache_tokens,
-                group,
-                lanes,
-                prefix_cache,
-            )
+            loader = group.on_all(prepare) if group else prepare()
             plan = loader.plan(quantize, draft)
             loaded = loader.load(plan)
         follower = None
@@ -124,6 +109,9 @@ class Engine:
         else:
             self._scheduler = Scheduler(*loaded)
         self._calls = Together(group, follower) if group else Alone()
+        self._config = config = loader.config
+        self.backend_name: str = loader.backend.name
+        self.tokenizer: Any = loader.tokenizer
         self.max_context: int = plan.context
         self._encoder = Encoder(self.tokenizer, config.vocabulary, plan.context)
         self._drafter_name = plan.draft.name if plan.draft else draft and "lookup"

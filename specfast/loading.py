@@ -86,23 +86,18 @@ class Loader:
         """Several ranks get the sizes that all have room for. Only rank 0 drafts."""
         if self.group is None:
             return self._plan(Shard(self.config), quantize, draft)
-        shard, own = Shard(self.config, self.group.rank, self.group.count), []
-
-        def summary() -> tuple[int, int, object]:
-            own.append(plan := self._plan(shard, quantize, draft if self._leads else None))
-            shapes = {name: tensor.shape for name, tensor in plan.target.tensors.items()}
-            return (
-                plan.context,
-                plan.cache_tokens,
-                (shapes, plan.target.format, self.backend.name, self.backend.dtype, self.lanes),
-            )
-
-        contexts, pools, models = zip(*self.group.agree(summary), strict=True)
-        if any(model != models[0] for model in models):
+        shard = Shard(self.config, self.group.rank, self.group.count)
+        own = self.group.on_all(lambda: self._plan(shard, quantize, draft if self._leads else None))
+        shapes = {name: tensor.shape for name, tensor in own.target.tensors.items()}
+        model = shapes, own.target.format, self.backend.name, self.backend.dtype, self.lanes
+        contexts, pools, models = zip(*self.group.values((own.context, own.cache_tokens, model)), strict=True)
+        if any(other != model for other in models):
             raise SettingError(
                 "the ranks differ in their model, quantize, dtype, backend or max_batch: give all the same"
             )
-        return replace(own[0], context=min(contexts), cache_tokens=min(pools))
+        if self._leads and min(contexts) < own.context:
+            log.warning("memory is short on another rank: the context is %d tokens", min(contexts))
+        return replace(own, context=min(contexts), cache_tokens=min(pools))
 
     def _plan(self, shard: Shard, quantize: Format | None, draft: str | os.PathLike[str] | None) -> _Plan:
         target = self._open(self.files, shard, quantize, self._free)
@@ -206,7 +201,8 @@ class Loader:
                 " max_context or cache_tokens, or quantize" + (", or set draft='lookup'" if draft else "")
             )
         remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
-        log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
+        if self._leads:
+            log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return _Plan(target, draft, fitting, fitting)
 
     def load(self, plan: _Plan) -> tuple[Target, Drafting | None] | Follower:

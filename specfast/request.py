@@ -65,10 +65,8 @@ class Request:
         return bool(self._pieces)
 
     def count_cached(self, tokens: int) -> None:
-        if not self.started:  # one that was set back may find the same tokens twice
-            self._stats.cached_prompt_tokens = min(
-                self._stats.cached_prompt_tokens + tokens, len(self.prompt) - 1
-            )
+        if not self.started:
+            self._stats.cached_prompt_tokens += tokens
 
     @property
     def room(self) -> int:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from specfast.cache import Holding, pages_for
+from specfast.drafters.model import ModelDrafter
 from specfast.loading import Drafting
 from specfast.planning.fixed import FixedRule
 from specfast.planning.outlook import Experience, Outlook
 from specfast.request import Request
 from specfast.results import Chunk
+from specfast.runner import Feed
 from specfast.target import Target
 
 Deliver = Callable[[Chunk | Exception], None]  # gets a request's chunks, or the error that ended it
@@ -36,6 +38,7 @@ class Sequence:
         # A lookup is certain of its guess, and against that the two rules are the same rule.
         self.rejection = request.settings.acceptance == "rejection" and model is not None
         self.last_turn = 0
+        self._reached = 0  # the most tokens that its cache has had
 
     @property
     def claim(self) -> int:
@@ -44,12 +47,21 @@ class Sequence:
 
     def behind(self) -> int:
         """The tokens before the last that the cache lacks, once it has taken over what it can."""
-        request = self.request
-        request.count_cached(self._pool.adopt(self.holding, request.tokens, len(request.tokens) - 1))
-        return len(request.tokens) - 1 - self.holding.length
+        request, holding = self.request, self.holding
+        self._reached = max(self._reached, holding.length)
+        self._pool.adopt(holding, request.tokens, len(request.tokens) - 1)
+        request.count_cached(max(holding.length - self._reached, 0))
+        return len(request.tokens) - 1 - holding.length
+
+    def drafters_chunk(self, rows: int) -> Feed | None:
+        """Under a fixed rule a draft model has to read the whole prompt. The planner bounds that itself."""
+        if isinstance(self.rule, FixedRule) and isinstance(self._drafter, ModelDrafter) and self.request.room:
+            return self._drafter.read_ahead(rows)
+        return None
 
     def release(self) -> None:
         """It can go on afterwards, by computing its cache again."""
+        self._reached = max(self._reached, self.holding.length)
         self._pool.release(self.holding)
         if self._drafter:
             self._drafter.release()

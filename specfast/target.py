@@ -38,7 +38,7 @@ def verification(decoder: Decoder, pool: PagePool, sampler: Sampler | None) -> C
         if sampler:
             backend.accept(logits, step, sampler)
         if decoder.group:
-            backend.host(partial(decoder.group.share, step.chosen))
+            backend.host(partial(decoder.group.conclude, step.chosen))
         backend.commit(pool.cache, step)
 
     return ops
@@ -99,7 +99,8 @@ class Target:
             feeds.append(Feed.of(holding, tokens, draft.rows(root)))
             if draft.tokens:
                 write(self._step.drafts[request.lane], draft.tokens, start=1)
-        runner.feed([*feeds, *prompts])
+        if feeds or prompts:
+            runner.feed([*feeds, *prompts])
         if not feeds:
             return []
         results = [self._step.chosen]

@@ -65,7 +65,9 @@ def churn(engine, solo, rng, modes, steps):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["model", "short model", "block", "lookup"])
-def test_arrivals_cancellations_and_settings_on_a_pool_too_small(target, draft, block, tmp_path, kind, seed):
+def test_arrivals_cancellations_and_settings_on_a_pool_too_small(
+    target, draft, block, tmp_path, caplog, kind, seed
+):
     modes = [{"speculate": each} for each in (0, 3, 40, "heuristic", "auto", "auto", Tree(12))]
     modes += [{"speculate": each, "acceptance": "rejection"} for each in (2, "heuristic")]
     if "model" in kind:
@@ -75,6 +77,7 @@ def test_arrivals_cancellations_and_settings_on_a_pool_too_small(target, draft, 
     options = {"draft": {"block": block, "lookup": "lookup"}.get(kind, draft), "device": "cpu"}
     engine = Engine(target, max_batch=[8, 3, 2][seed], cache_tokens=[420, 320, 320][seed], **options)
     finished = churn(engine, Engine(target, prefix_cache=False, **options), random.Random(seed), modes, 700)
+    assert "a round failed" not in caplog.text
     assert len(finished) > 12 and any(stats.cached_prompt_tokens for stats in finished)
 
 
@@ -88,6 +91,34 @@ def test_a_list_shares_the_passes_of_target_and_drafter(target, draft, passes):
     assert [(outcome(r), r.stats.round_lengths) for r in results] == [
         (outcome(r), r.stats.round_lengths) for r in alone
     ]
+
+
+def test_small_trees_from_large_blocks(tmp_path, target, caplog):
+    block = eager_dflash.save(tmp_path / "block", target, block_size=16)
+    engine = Engine(target, draft=block, cache_tokens=2000, device="cpu")
+    assert all(r.stats.drafted for r in engine.generate([[i] for i in range(8)], speculate=Tree(2), **LONG))
+    assert "a round failed" not in caplog.text
+
+
+def test_a_draft_model_reads_a_long_prompt_in_chunks_too(target, draft, passes):
+    engine = Engine(target, draft=draft, cache_tokens=1000, device="cpu")
+    stream = engine.stream([5], speculate=0, **LONG)
+    next(stream)
+    engine.generate(IDS, speculate=2, max_new_tokens=4)
+    drafter = engine._scheduler.models[1].runner
+    reads = [i for i, (runner, _, others) in enumerate(passes) if runner is drafter and len(others) > 50]
+    assert len(reads) == 3 and all(0 in passes[i + 1][1] for i in reads)
+
+
+def test_its_own_pages_do_not_count_as_cached(target):
+    engine = Engine(target, draft=None, device="cpu")
+    running = engine.stream([5], **LONG)
+    next(running)
+    reading = engine._request(IDS[:150], engine._settings({"max_new_tokens": 1}))
+    engine._scheduler.submit(reading, (news := []).append)
+    next(running), next(running), engine.score(IDS[::-1][:200])  # which sets it back
+    engine._scheduler.drive(lambda: news)
+    assert news[0].result.stats.cached_prompt_tokens == 0
 
 
 def test_a_sequence_is_set_back_and_gives_the_same_text(target, passes):

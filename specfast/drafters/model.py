@@ -86,6 +86,12 @@ class ModelDrafter:
         self._model.pool.adopt(self._holding, self._seen, len(self._seen) - 1)
         return len(self._seen) - self._holding.length
 
+    def read_ahead(self, rows: int) -> Feed | None:
+        """So many rows of the text, if it lacks more than that and has room for all."""
+        if self.behind() <= rows or len(self._seen) > self._model.decoder.context:
+            return None
+        return Feed(self._holding, self._seen, [], self._request.lane, self._holding.length + rows)
+
     def begin(self, depth: int, rows: float = math.inf) -> int:
         """Skips what it may not catch up on, and starts afresh once it may see twice as much."""
         tokens, context, holding = self._request.tokens, self._model.decoder.context, self._holding

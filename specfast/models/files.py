@@ -54,7 +54,10 @@ class ModelFiles:
             raise self._lacks("config.json: name a model in the Hugging Face layout")
 
     def _has(self, name: str) -> bool:
-        return os.path.isfile(self.folder / name)
+        path = self.folder / name
+        if not self._on_hub and os.path.islink(path) and not os.path.exists(path):
+            raise ModelError(f"{path} is a link to a file that is gone: get the model again")
+        return os.path.isfile(path)
 
     def _adapter(self) -> ModelError:
         return unsupported(self.name, "a PEFT adapter that has not been merged into its model")
@@ -65,8 +68,6 @@ class ModelFiles:
     def _lacks(self, what: str) -> ModelError:
         if self._is_gguf():
             return unsupported(self.name, "GGUF")
-        if os.path.islink(link := self.folder / what.partition(":")[0]):
-            return ModelError(f"{link} is a link to a file that is gone: get the model again")
         return ModelError(f"{self.name} has no {what}")
 
     def path(self, name: str) -> Path:
@@ -86,9 +87,7 @@ class ModelFiles:
     def json(self, name: str) -> dict[str, Any]:
         """A file's contents, or nothing if it does not exist."""
         try:
-            contents = json.loads(self.path(name).read_bytes())
-        except FileNotFoundError:
-            return {}
+            contents = json.loads(self.path(name).read_bytes()) if self._has(name) else {}
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {name} of {self.name}: {one_line(error)}") from error
         if not isinstance(contents, dict):
@@ -99,6 +98,10 @@ class ModelFiles:
         """A file that the model may or may not have."""
         if self._on_hub:
             self._complete([name])
+        return self.local(name)
+
+    def local(self, name: str) -> Path | None:
+        """The same without asking the hub."""
         return self.path(name) if self._has(name) else None
 
     def weights(self) -> list[Path]:

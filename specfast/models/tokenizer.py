@@ -24,7 +24,7 @@ _FILES = (
 def _unmarked(files: ModelFiles) -> Iterator[Path]:
     """The folder, or a view of it without byte-order marks, which transformers does not expect."""
     marked = {}
-    for path in filter(Path.is_file, map(files.path, _FILES)):
+    for path in filter(None, map(files.local, _FILES)):
         with path.open("rb") as file:
             start = file.read(3)
         for mark in filter(start.startswith, _MARKS):
@@ -44,7 +44,7 @@ def _unmarked(files: ModelFiles) -> Iterator[Path]:
 def load_tokenizer(files: ModelFiles) -> "Tokenizer | None":
     if not files.has_tokenizer:
         return None
-    if not any(map(files.find, ("tokenizer.json", "tokenizer.model", "merges.txt"))):
+    if not any(map(files.local, ("tokenizer.json", "tokenizer.model", "merges.txt"))):
         raise ModelError(f"{files.name} has a vocab.json, but not the merges.txt that goes with it")
     from transformers import AutoTokenizer
 

@@ -48,7 +48,7 @@ class Together:
     def __init__(self, group: Group, follower: Follower | None) -> None:
         self._group, self._follower, self._thread = group, follower, threading.current_thread()
         with group.in_step():
-            group.agree(lambda: None)  # or the first request would be timed with another rank's loading
+            group.values(None)  # or the first request would be timed with another rank's loading
 
     def call(self, work: Callable[[], Value]) -> Value:
         if threading.current_thread() is not self._thread:  # or the ranks could take calls in other orders

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -51,6 +51,7 @@ class Group:
             self._groups: list[Any] = [dist.new_group(backend=name, timeout=_FOREVER) for name in backends]
             self._watch = Watch(self._groups[0].group_name, self.rank, self.count)
         self._stop = weakref.finalize(self, self._watch.stop)  # at exit too
+        self.mid_pass = False  # on rank 0
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -78,18 +79,21 @@ class Group:
             dist.broadcast_object_list(values, 0, self._groups[0])
         return values[0]
 
-    def agree(self, work: Callable[[], Value]) -> list[Value]:
-        """Every rank's result. If the work fails on one, all raise that error."""
-        outcomes: list[Any] = [None] * self.count
-        own = attempt(work)
+    def values(self, value: Any) -> list[Any]:
+        """Every rank's."""
+        values: list[Any] = [None] * self.count
         with _reported():
-            dist.all_gather_object(outcomes, own, self._groups[0])
-        for outcome in outcomes:
-            if isinstance(outcome, SpecfastError):
-                raise outcome
-        return outcomes
+            dist.all_gather_object(values, value, self._groups[0])
+        return values
 
-    def share(self, *tensors: Tensor) -> None:
+    def on_all(self, work: Callable[[], Value]) -> Value:
+        """This rank's result. If the work fails on one, all raise that error."""
+        own = attempt(work)
+        for error in filter(None, self.values(own if isinstance(own, SpecfastError) else None)):
+            raise error
+        return cast(Value, own)
+
+    def _share(self, *tensors: Tensor) -> None:
         """Overwrites them with rank 0's."""
         with _reported():
             for tensor in tensors:
@@ -97,12 +101,17 @@ class Group:
 
     def announce(self, inputs: list[Tensor], bucket: int = 0) -> int:
         """Gives all ranks rank 0's next pass. Bucket 0 stands for none."""
-        header = torch.tensor([bucket], device="cpu")
+        header, self.mid_pass = torch.tensor([bucket], device="cpu"), bool(bucket)
         with _reported():
             dist.broadcast(header, 0, self._groups[0])
         if int(header):
-            self.share(*inputs)
+            self._share(*inputs)
         return int(header)
+
+    def conclude(self, chosen: Tensor) -> None:
+        """A pass's last exchange."""
+        self._share(chosen)
+        self.mid_pass = False
 
     def gather(self, own: Tensor, every: Tensor, count: Tensor) -> None:
         """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""

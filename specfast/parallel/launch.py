@@ -34,9 +34,18 @@ def command(model: str, count: int, per_machine: int) -> str:
     )
 
 
-def check(model: str, count: int) -> None:
-    started = _told("WORLD_SIZE", 0) if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() else 0
-    if started != count:
+def processes() -> int:
+    """0 outside torchrun."""
+    return _told("WORLD_SIZE", 0) if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() else 0
+
+
+def check(model: str, heads: int, counts: list[int], count: int) -> None:
+    if count not in counts:
+        raise SettingError(
+            f"tensor_parallel={count} does not divide the {heads} attention heads of {model}:"
+            f" take one of {', '.join(map(str, counts))}"
+        )
+    if count > 1 and (started := processes()) != count:
         found = f"torchrun started {started}" if started else "this one was not started by torchrun"
         raise SettingError(
             f"tensor_parallel={count} needs {count} processes, but {found}: run"

@@ -1,6 +1,6 @@
 """Ends a process that waits for a rank which has gone silent.
 
-When a process dies, its peers see the connection close. When a machine is cut off or hangs they see
+When a process dies, its peers see the connection close. When a machine is cut off or frozen they see
 nothing, and a collective cannot be interrupted from Python. A timeout on it will not do, since a
 rank may rightly wait long for another that is loading.
 """

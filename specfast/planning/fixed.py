@@ -22,7 +22,11 @@ class FixedRule:
 
     def most_rows(self, room: int) -> int:
         """In any pass of the next round."""
-        return 1 + (self._length if room else 0)
+        if not room:
+            return 1
+        if self._model and isinstance(self._speculate, Tree):  # a block drafter runs a whole block for it
+            return max(1 + self._length, self._model.usual_rows)
+        return 1 + self._length
 
     def draft(self, room: int) -> Work[Draft]:
         """`room` is the most draft tokens that the request could still use."""

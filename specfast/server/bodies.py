@@ -9,6 +9,7 @@ from specfast.server.errors import ApiError
 from specfast.settings import MAX_LOGPROBS
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 16, 16, 256
+MAX_ENTRIES = 1024  # of any object, and of stop_token_ids
 
 _LACKING: dict[
     str, tuple[object, ...]
@@ -39,6 +40,8 @@ _NO_VARIABLES = {
     *("truncation", "max_length", "tokenizer_kwargs"),
 }
 
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # or a million bad ones would each get an error
 Limit = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -53,6 +56,9 @@ class _Object(BaseModel):
     def _without_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        for key, value in (("the body", given), *given.items()):
+            if isinstance(value, dict) and len(value) > MAX_ENTRIES:
+                raise ApiError(400, f"{key} has more than {MAX_ENTRIES} entries")
         given = {key: value for key, value in given.items() if value is not None and key not in _LABELS}
         for key in given.keys() & _LACKING.keys():
             if given.pop(key) not in _LACKING[key]:
@@ -75,7 +81,7 @@ class Body(_Object):
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[
@@ -85,7 +91,7 @@ class Body(_Object):
     top_k: int = 0
     min_p: float = 0
     repetition_penalty: float = 1
-    stop_token_ids: list[int] = []
+    stop_token_ids: Annotated[Items[int], Field(max_length=MAX_ENTRIES)] = []
     ignore_eos: bool = False
 
     @model_validator(mode="before")
@@ -111,7 +117,7 @@ class Body(_Object):
 
 class _Message(_Object):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]]
+    content: str | Items[dict[str, Any]]
     name: str | None = None
 
     def plain(self) -> dict[str, str]:
@@ -125,7 +131,7 @@ class _Message(_Object):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
@@ -148,7 +154,7 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: Limit | None = 16
     logprobs: Alternatives | None = None
 

@@ -19,10 +19,9 @@ _NEVER = -9999.0  # for a log-probability that JSON cannot hold
 
 def _token_bytes(tokenizer: Any, token: int) -> bytes:
     """A token need not be whole characters."""
-    if token >= len(tokenizer):
+    if not (piece := tokenizer.convert_ids_to_tokens(token)):  # the vocabulary's padding
         return b""
     text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
-    piece = tokenizer.convert_ids_to_tokens(token) or ""
     if found := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
         return bytes.fromhex(found[1])
     if "\ufffd" in text and all(letter in _BYTES for letter in piece):

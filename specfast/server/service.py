@@ -16,6 +16,7 @@ from specfast.results import Chunk, Stats
 from specfast.server.bodies import Body
 from specfast.server.errors import ApiError
 
+_CLOSED = "the server is shutting down"
 _COUNTERS = {
     "prompt_tokens": "Tokens of the prompts.",
     "cached_prompt_tokens": "Those that were found in the cache.",
@@ -31,6 +32,7 @@ class Service:
         self._scheduler, batch = engine._scheduler, engine._scheduler.batch
         self._most = len(batch.target.decoder.step.drafts) + max_queue
         self._open: dict[Request, Job] = {}
+        self._closed = False
 
         self.metrics = CollectorRegistry()
         ProcessCollector(registry=self.metrics)
@@ -48,6 +50,8 @@ class Service:
             Gauge(name, text, **ours).set_function(function)
 
     def check_room(self, sequences: int) -> None:
+        if self._closed:
+            raise ApiError(503, _CLOSED)
         if self._open and len(self._open) + sequences > self._most:
             raise ApiError(429, "the queue is full: try again later", code="queue_full")
 
@@ -94,9 +98,10 @@ class Service:
                 self._scheduler.cancel(request)
 
     def abort(self) -> None:
+        self._closed = True
         for job in set(self._open.values()):
             self.stop(job)
-            job.inbox.put_nowait((0, ApiError(503, "the server is shutting down")))
+            job.inbox.put_nowait((0, ApiError(503, _CLOSED)))
 
 
 class Job:

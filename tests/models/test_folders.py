@@ -72,9 +72,10 @@ def test_a_snapshot_of_links_under_a_home_with_accents(tmp_path, target, monkeyp
         (snapshot / path.name).symlink_to(f"../blobs/{index}")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert answer(f"~/{snapshot.name}") == answer(target)
-    (snapshot / "model.safetensors").resolve().unlink()
-    with pytest.raises(ModelError, match="a link to a file that is gone"):
-        Engine(snapshot)
+    for name in ("model.safetensors", "chat_template.jinja", "tokenizer.json", "generation_config.json"):
+        (snapshot / name).resolve().unlink()
+        with pytest.raises(ModelError, match=f"{name} is a link to a file that is gone"):
+            Engine(snapshot)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

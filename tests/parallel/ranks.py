@@ -12,7 +12,16 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from specfast import CapacityError, Engine, PromptError, SettingError, SpecfastError, Tree, machine
+from specfast import (
+    CapacityError,
+    Engine,
+    ModelError,
+    PromptError,
+    SettingError,
+    SpecfastError,
+    Tree,
+    machine,
+)
 from specfast.backends.state import write
 from specfast.cache import Holding
 from specfast.drafters.base import Draft, root_row
@@ -89,6 +98,8 @@ def mistakes(model):
         if launch.rank() == COUNT - 1:
             patch.setattr(machine, "free_memory", lambda _: 0)
         open_engine(model)
+    with pytest.raises(ModelError, match="neither a folder"):
+        open_engine(model / "missing" if launch.rank() else model)
     engine = open_engine(model)
     engine.warmup()
     for call in (engine.generate, engine.stream, engine.score):

@@ -129,6 +129,8 @@ BAD = [
     ({"temperature": "1"}, 400, "temperature"),
     ({"top_k": -5}, 400, "top_k"),
     ({"logit_bias": {"999": 1}}, 400, "token id"),
+    ({"stop_token_ids": [1] * 1025}, 400, "stop_token_ids"),
+    ({"logit_bias": dict.fromkeys(map(str, range(1025)), 0)}, 400, "more than 1024"),
     ({"top_logprobs": 2}, 400, "needs logprobs"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "no variable"),
     *(
