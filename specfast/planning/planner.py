@@ -17,11 +17,13 @@ from specfast.planning.outlook import FLOOR, Experience, Outlook
 from specfast.settings import MAX_DRAFT
 
 _PROBING = 0.02  # the share of the time in which a drafter that does not pay may show that it would
+_HOPELESS = 8  # misses in a row, beyond bad luck, at which that share is halved
 _PROBE_ROWS, _PROBE_PASSES = 16, 4  # the least context, and the fewest passes, worth waking it for
 # Ahead of earning it, a drafter may spend on catching up what it saves in so many tokens, up to a bound.
 _TRUST, _MOST_TRUST = 12, 3.5
 _REINVESTED = 0.25  # of the time that drafting has saved, for a longer look at the context
 _CAUTION = 1.2  # on the price of a drafter's pass: acting on every hopeful estimate loses on average
+_DOUBT = 0.1  # likewise, the share of a drafted row's price that its chance must beat it by
 _STEADINESS = 0.85  # of the going rate
 _ROOT = Node(1, (), 0)
 
@@ -61,7 +63,7 @@ class Planner:
         self._spent += prices.verify[sum(map(len, chosen)) - size]
         expected = sum(node.chance for nodes in chosen for node in nodes) / size / self._spent
         known.speed_ups[size] = max(_STEADINESS * known.speed_ups[size] + (1 - _STEADINESS) * expected, 1)
-        known.probes += _PROBING * self._spent
+        known.probes += _PROBING * self._spent / (1 + min(known.calibration.drought / _HOPELESS, 1))
         for member in self._members:
             member.share, member.spent = 1 / size, self._spent
         return [draft_of(nodes) for nodes in chosen]
@@ -82,7 +84,7 @@ class Planner:
 
     def _choose(self) -> None:
         """The nodes to verify, and the chance that one more would have to beat."""
-        (owners, totals), rate, verify = self._merged(), self._rate, self._prices.verify
+        (owners, totals), rate, verify = self._merged(), self._rate * (1 + _DOUBT), self._prices.verify
         net = [total - rate * price for total, price in zip(totals, verify, strict=False)]
         one_more = (total - rate * price for total, price in zip(totals, verify[1:], strict=False))
         self._row_price = max(max(net) - max(one_more, default=max(net) - 1), 0)
@@ -107,7 +109,7 @@ class Planner:
         able.sort(key=lambda pair: -pair[0])
         best = able[0][1]
         count, gain = self._paying([worth for worth, _ in able], _drafter(best).usual_rows)
-        allowed = {each: self._allowance(each, gain / count) for _, each in able[:count]} or {
+        allowed = {each: self._allowance(each, gain / self._size) for _, each in able[:count]} or {
             best: self._probe(best)
         }
         woken: Batch = {}
