@@ -1,23 +1,25 @@
 """Times several requests at once, plain and speculative, and one stream through the server."""
 
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import time
 import urllib.request
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Annotated, Any, NamedTuple
 
 import measure
 import named_sets
 import typer
 from measure import DEFAULT_MODEL, describe, target_of
+from numpy import median  # which, unlike the standard library's, keeps a NaN
 from report import console
 from rich import box
 from rich.table import Table
@@ -48,8 +50,10 @@ def at_once(engine: Engine, prompts: list[list[int]], **settings: Any) -> Timing
     # Each stream's own rate between its chunks in that stretch, as threads note a round at different times.
     inside = [[entry for entry in log if start <= entry[0] <= stop] for log in logs]
     if min(map(len, inside)) < 2:
-        raise SpecfastError("the answers did not overlap: raise --max-new-tokens or --cache-tokens")
-    steady = sum(sum(len(ids) for _, ids in log[1:]) / (log[-1][0] - log[0][0]) for log in inside)
+        warnings.warn("the answers did not overlap: raise --max-new-tokens or --cache-tokens", stacklevel=1)
+        steady = math.nan
+    else:
+        steady = sum(sum(len(ids) for _, ids in log[1:]) / (log[-1][0] - log[0][0]) for log in inside)
     return Timing(steady, sum(map(len, tokens)) / (ended - began), tokens)
 
 
