@@ -144,7 +144,7 @@ def test_named_sets_on_local_files(
     [
         (["--device=cpu"], ["behind 4096"]),
         pytest.param(
-            ["--device=cpu", "--backend=triton", "--max-context=192"], ["triton"], marks=pytest.mark.slow
+            ["--device=cpu", "--backend=triton", "--max-context=192"], ["triton"], marks=pytest.mark.thorough
         ),
         pytest.param(["--device=cuda"], ["triton", "no CUDA graphs"], marks=pytest.mark.gpu),
     ],
