@@ -72,8 +72,8 @@ def concurrency_table(
                 and found[count, 0][-1].tokens != found[count, "auto"][-1].tokens
             ):
                 raise SpecfastError("speculation changed the output, which is a bug in specfast")
-    steady = {key: median(each.steady for each in timings) for key, timings in found.items()}
-    whole = {key: median(each.whole for each in timings) for key, timings in found.items()}
+    steady = {key: median([each.steady for each in timings]) for key, timings in found.items()}
+    whole = {key: median([each.whole for each in timings]) for key, timings in found.items()}
     columns = "at once", "plain tokens/s", "over one stream", "auto tokens/s", "over plain", "with prompts"
     table = Table(*columns, box=box.SIMPLE)
     for count in counts:
