@@ -1,5 +1,6 @@
 """What clients may ask for, and the engine's settings for it."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -100,8 +101,9 @@ class Body(_Object):
         single = isinstance(given, dict) and isinstance(given.get("stop"), str)
         return {**given, "stop": [given["stop"]]} if single else given
 
+    @abstractmethod
     def prompts(self) -> list[Any]:
-        raise NotImplementedError
+        """As the engine takes them."""
 
     def settings(self, context: int) -> dict[str, Any]:
         """All but the seed."""
