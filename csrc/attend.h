@@ -90,8 +90,8 @@ class Attention {
       const T* keys = static_cast<const T*>(cache_.keys) + page(index);
       int64_t ahead = to_next_page(index);
       for_row_runs(count_, [&](int64_t q, auto length) {
-        accumulate<length>(queries_ + q * cache_.width, cache_.width, keys, kPage, cache_.head_dim,
-                           scores_ + q * span_ + index, span_, ahead);
+        accumulate<length>({queries_ + q * cache_.width, cache_.width}, Strided<const T>{keys, kPage},
+                           cache_.head_dim, {scores_ + q * span_ + index, span_}, ahead);
       });
     }
   }
@@ -115,8 +115,9 @@ class Attention {
       int64_t ahead = to_next_page(index);
       for_row_runs(count, [&](int64_t q, auto length) {
         for (int64_t i = 0; i < width; i += kTile)
-          accumulate<length>(scores_ + (first + q) * span_ + position, span_, values + i, width, n,
-                             sums_ + (first + q) * width + i, width, ahead);
+          accumulate<length>({scores_ + (first + q) * span_ + position, span_},
+                             Strided<const T>{values + i, width}, n, {sums_ + (first + q) * width + i, width},
+                             ahead);
       });
     }
   }

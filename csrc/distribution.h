@@ -128,25 +128,32 @@ class Distribution {
       std::fill_n(weights_, size_, 1.f);
       keep_best(settings_.top_k);
     }
-    if (settings_.top_p > 0 && settings_.top_p < 1)
-      keep_best(settings_.top_p * exponentiate(scores_, 0, weights_, size_));
+    if (settings_.top_p > 0 && settings_.top_p < 1) {
+      exponentiate(scores_, 0, weights_, size_);
+      keep_best(settings_.top_p * weight_above(-kInfinity));
+    }
     if (settings_.min_p > 0) {
       float floor = std::log(settings_.min_p);
       for (int64_t i = 0; i < size_; i++) scores_[i] = scores_[i] < floor ? -kInfinity : scores_[i];
     }
   }
 
-  float weight_above(float cut) const {
-    F32 sums[4] = {};
-    for (int64_t i = 0; i < size_; i += 4 * kLanes)
-      UNROLL for (int j = 0; j < 4; j++) sums[j] +=
-          select(load<F32>(scores_ + i + j * kLanes) > cut, load<F32>(weights_ + i + j * kLanes), F32{});
-    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  // In stretches, since one float sum would lose the long tail.
+  double weight_above(float cut) const {
+    double total = 0;
+    for (int64_t first = 0; first < size_; first += 64 * kLanes) {
+      F32 sums[4] = {};
+      for (int64_t i = first; i < std::min(first + 64 * kLanes, size_); i += 4 * kLanes)
+        UNROLL for (int j = 0; j < 4; j++) sums[j] +=
+            select(load<F32>(scores_ + i + j * kLanes) > cut, load<F32>(weights_ + i + j * kLanes), F32{});
+      total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    return total;
   }
 
   // Keeps the fewest best tokens whose weights reach `needed`. No score is positive, so bisecting
   // the bits of the magnitude finds the last one kept without a sort.
-  void keep_best(float needed) {
+  void keep_best(double needed) {
     uint32_t low = 0, high = load<uint32_t>(&kInfinity);
     while (low < high) {
       uint32_t middle = high - (high - low) / 2;
@@ -155,7 +162,8 @@ class Distribution {
       else
         high = middle - 1;
     }
-    float cut = -load<float>(&low), kept = weight_above(cut);
+    float cut = -load<float>(&low);
+    double kept = weight_above(cut);
     for (int64_t i = 0; i < size_; i += kLanes) {
       F32 scores = load<F32>(scores_ + i);
       store(scores_ + i, select(scores < cut, splat(-kInfinity), scores));

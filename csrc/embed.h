@@ -1,6 +1,7 @@
 // Reads each row's token, or its position, out of a packed weight, so that a tied head is stored once.
 #pragma once
 
+#include "rotate.h"
 #include "tile.h"
 
 INLINE float lane_of(Tile tile, int channel) { return tile.vector[channel / kLanes][channel % kLanes]; }
@@ -11,7 +12,7 @@ float decode(const Block& block, const float*, int channel, int k) {
 }
 
 inline float decode(const Int8Block& block, const float*, int channel, int k) {
-  return lane_of(load_tile(block.scales), channel) * block.codes[k / 2][channel][k % 2];
+  return lane_of(load_tile(block.scales), channel) * int8_t(block.codes[k / 4][channel][k % 4] - kByteOffset);
 }
 
 inline float decode(const Int4Block& block, const float*, int channel, int k) {
@@ -35,8 +36,12 @@ inline void embed(Pool& pool, const Embed& op) {
       if (token < 0 || token >= weight.channels) return void(std::fill_n(op.out[r], weight.columns, 0.f));
       auto* blocks =
           static_cast<decltype(type)>(weight.blocks) + token / kTile * ceil_div(weight.columns, kBlock);
-      for (int64_t k = 0; k < weight.columns; k++)
-        op.out[r][k] = decode(blocks[k / kBlock], weight.table, token % kTile, k % kBlock);
+      for (int64_t first = 0; first < weight.columns; first += kBlock, blocks++) {
+        float values[kBlock];
+        for (int k = 0; k < kBlock; k++) values[k] = decode(*blocks, weight.table, token % kTile, k);
+        if constexpr (std::is_same_v<decltype(type), Int8Block*>) rotate_block(values);
+        std::copy_n(values, std::min<int64_t>(kBlock, weight.columns - first), op.out[r] + first);
+      }
     });
   };
   SPECFAST_WITH_BLOCK(weight.format, body)

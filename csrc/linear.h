@@ -1,59 +1,12 @@
 // out = x * weight^T + bias, activated, and gated where the weight is. Threads share out the output channels.
 #pragma once
 
+#include "inputs.h"
 #include "tile.h"
 
 // Bytes of weights fetched before their turn. On Zen 3, 512 slows four rows by a fifth and 4096
 // slows one row by a twentieth.
 constexpr int64_t kAhead = 2048;
-
-// One row's activations for one block of columns, in the form that the block multiplies.
-// A row is quantised alone, so it cannot tell which rows it shares a step with.
-template <class Block>
-struct Input {
-  float values[kBlock];
-};
-template <>
-struct Input<Int8Block> {
-  int16_t codes[kBlock];
-  float scale;
-};
-template <>
-struct Input<Int4Block> {
-  int8_t codes[kBlock];
-  float scales[kBlock / kGroup], sums[kBlock / kGroup];
-};
-
-// Rounds n floats to codes within +-limit and returns their scale, which is NaN if any of them is.
-template <int n, class Code>
-INLINE float quantize(const float* x, float limit, Code* codes) {
-  F32 peaks = splat(1e-30f);
-  for (int i = 0; i < n; i += kLanes) peaks = max_magnitude(peaks, load<F32>(x + i));
-  int32_t bits = 0, rounded[n];
-  for (int i = 0; i < kLanes; i++) bits = ((I32)peaks)[i] > bits ? ((I32)peaks)[i] : bits;
-  float peak = load<float>(&bits);
-  for (int i = 0; i < n; i += kLanes) store(rounded + i, nearest_int(load<F32>(x + i) * (limit / peak)));
-  for (int i = 0; i < n; i++) codes[i] = Code(rounded[i]);
-  return peak / limit;
-}
-
-template <class Block>
-INLINE void prepare(const float* x, Input<Block>& input) {
-  __builtin_memcpy(input.values, x, sizeof input.values);
-}
-
-INLINE void prepare(const float* x, Input<Int8Block>& input) {
-  input.scale = quantize<kBlock>(x, 32767, input.codes);
-}
-
-INLINE void prepare(const float* x, Input<Int4Block>& input) {
-  for (int g = 0; g < kBlock / kGroup; g++) {
-    input.scales[g] = quantize<kGroup>(x + g * kGroup, 127, input.codes + g * kGroup);
-    int sum = 0;
-    for (int i = 0; i < kGroup; i++) sum += input.codes[g * kGroup + i];
-    input.sums[g] = sum / -16.f;  // what one unit of a stored zero point adds
-  }
-}
 
 // What one call of `multiply` works on: the same block of columns in each of a few tiles.
 template <class Block>
@@ -63,6 +16,7 @@ struct Strip {
   const float* table;
   Tile* sums;  // [tiles][rows]
   int64_t rows;
+  int64_t ahead = kAhead;
 
   const Block& operator[](int tile) const { return first[tile * stride]; }
   // Vectors are numbered on through the tiles.
@@ -71,25 +25,28 @@ struct Strip {
 
 template <int Rows, int Tiles, class Block>
 INLINE void multiply(Strip<Block> w, const Input<Block>* x) {
-  constexpr int64_t stride = std::extent_v<decltype(Block::values), 1>;
-  accumulate<Rows>(reinterpret_cast<const float*>(x), kBlock, &w[0].values[0][0], stride, kBlock,
-                   reinterpret_cast<float*>(w.sums), kTile, kAhead);
+  using T = std::remove_all_extents_t<decltype(Block::values)>;
+  constexpr int64_t size = sizeof(Block) / sizeof(T);
+  accumulate<Rows, Tiles>({x->values, kBlock},
+                          Strided<const T>{w[0].values[0], size / kBlock, w.stride * size}, kBlock,
+                          {reinterpret_cast<float*>(w.sums), kTile, w.rows * kTile}, w.ahead);
 }
 
 template <int Rows, int Tiles>
 INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
   constexpr int n = Tiles * kVectors;
-  I32 dots[Rows][n] = {};
-  _Pragma("GCC unroll 4") for (int k = 0; k < kBlock / 2; k++) {
-    if (k % 2 == 0) EACH(t, Tiles) prefetch(w[t].codes[k], kAhead);
-    I16 codes[n];
-    EACH(v, n) codes[v] = from_int8(w[v / kVectors].codes[k][v % kVectors * kLanes]);
+  I32 dots[Rows][n];
+  EACH(r, Rows) EACH(v, n) dots[r][v] = splat(x[r].start);
+  _Pragma("GCC unroll 2") for (int k = 0; k < kBlock / 4; k++) {
+    EACH(t, Tiles) prefetch(w[t].codes[k], w.ahead);
+    U32 codes[n];
+    EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[k][v % kVectors * kLanes]);
     EACH(r, Rows) {
-      I16 pair = (I16)splat(load<int32_t>(x[r].codes + 2 * k));
-      EACH(v, n) dots[r][v] = add_word_pairs(dots[r][v], codes[v], pair);
+      I32 four = splat(load<int32_t>(x[r].codes + 4 * k));
+      EACH(v, n) dots[r][v] = add_bytes(dots[r][v], codes[v], four);
     }
   }
-  EACH(t, Tiles) prefetch(w[t].scales, kAhead);
+  EACH(t, Tiles) prefetch(w[t].scales, w.ahead);
   EACH(v, n) {
     F32 scales = from_brain(w[v / kVectors].scales, v % kVectors);
     EACH(r, Rows) w.sum(r, v) = mul_add(to_float(dots[r][v]), scales * x[r].scale, w.sum(r, v));
@@ -100,25 +57,25 @@ template <int Rows, int Tiles>
 INLINE void multiply(Strip<Int4Block> w, const Input<Int4Block>* x) {
   constexpr int n = Tiles * kVectors;
   for (int g = 0; g < kBlock / kGroup; g++) {
-    I16 dots[Rows][n] = {};  // each lane adds 16 products of at most 15 * 127, which fits
+    I32 dots[Rows][n];
     EACH(k, kGroup / 4) {
-      if (k % 2 == 0) EACH(t, Tiles) prefetch(w[t].groups[g].codes[k / 2], kAhead);
-      U16 codes[n];
+      if (k % 2 == 0) EACH(t, Tiles) prefetch(w[t].groups[g].codes[k / 2], w.ahead);
+      U32 codes[n];
       EACH(v, n) {
-        U16 both = load<U16>(w[v / kVectors].groups[g].codes[k / 2][v % kVectors * kLanes]);
-        codes[v] = both >> (k % 2 * 4) & 0x0f0f;
+        U32 both = load<U32>(w[v / kVectors].groups[g].codes[k / 2][v % kVectors * kLanes]);
+        codes[v] = both >> (k % 2 * 4) & 0x0f0f0f0f;
       }
       EACH(r, Rows) {
-        I16 four = (I16)splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
-        EACH(v, n) dots[r][v] = add_byte_pairs(dots[r][v], codes[v], four);
+        I32 four = splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
+        EACH(v, n) dots[r][v] = k ? add_nibbles(dots[r][v], codes[v], four) : nibbles(codes[v], four);
       }
     }
-    EACH(t, Tiles) prefetch(w[t].groups[g].scales, kAhead);
+    EACH(t, Tiles) prefetch(w[t].groups[g].scales, w.ahead);
     EACH(v, n) {
       F32 scales = from_brain(w[v / kVectors].groups[g].scales, v % kVectors);
       F32 zeros = to_float(from_uint8(w[v / kVectors].zeros[g] + v % kVectors * kLanes));
       EACH(r, Rows) {
-        F32 dot = to_float(add_word_pairs(I32{}, dots[r][v], I16{} + 1));
+        F32 dot = to_float(nibbles_total(dots[r][v]));
         dot = mul_add(zeros, splat(x[r].sums[g]), dot);
         w.sum(r, v) = mul_add(dot, scales * x[r].scales[g], w.sum(r, v));
       }
@@ -131,7 +88,7 @@ INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
   constexpr int n = Tiles * kVectors;
   F32 dots[Rows][n] = {};
   for (int word = 0; word < kBlock / 8; word++) {
-    EACH(t, Tiles) prefetch(w[t].codes[word], kAhead);
+    EACH(t, Tiles) prefetch(w[t].codes[word], w.ahead);
     U32 codes[n];
     EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[word] + v % kVectors * kLanes);
     EACH(k, 8) EACH(v, n) {
@@ -139,7 +96,7 @@ INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
       EACH(r, Rows) dots[r][v] = mul_add(splat(x[r].values[8 * word + k]), weights, dots[r][v]);
     }
   }
-  EACH(t, Tiles) prefetch(w[t].scales, kAhead);
+  EACH(t, Tiles) prefetch(w[t].scales, w.ahead);
   EACH(v, n) {
     F32 scales = load<F32>(w[v / kVectors].scales + v % kVectors * kLanes);
     EACH(r, Rows) w.sum(r, v) = mul_add(dots[r][v], scales, w.sum(r, v));
@@ -149,21 +106,22 @@ INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
 // All rows meet a block while it is in the nearest cache, so the weights are read once.
 template <int Tiles, class Block>
 void multiply_tiles(Strip<Block> w, const Input<Block>* x) {
-  for (int64_t b = 0; b < w.stride; b++, x += w.rows)
+  const int64_t size = sizeof(Block), tile = w.stride * size;
+  for (int64_t b = 0; b < w.stride; b++, x += w.rows) {
+    // Near its end, each tile fetches the start of the one that will take its place.
+    int64_t ahead = kAhead + (b * size + size / 2 + kAhead > tile ? (Tiles - 1) * tile : 0);
     for_row_runs(w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-      multiply<length, Tiles>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows},
+      multiply<length, Tiles>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
                               x + first);
     });
+  }
 }
 
-// Where a tile is one vector, integer products of two tiles share each activation's broadcast.
-// That changes no sum. With fewer rows, one unbroken stream of memory matters more.
-constexpr int64_t kPairedRows = 3;
-
+// Where a tile is one vector, two tiles share each activation's broadcast. That changes no sum.
 template <class Block>
 void multiply_strip(Strip<Block> w, int64_t tiles, const Input<Block>* x) {
-  if constexpr (kVectors == 1 && (std::is_same_v<Block, Int8Block> || std::is_same_v<Block, Int4Block>))
-    if (tiles == 2 && w.rows >= kPairedRows) return multiply_tiles<2>(w, x);
+  if constexpr (kVectors == 1)
+    if (tiles == 2) return multiply_tiles<2>(w, x);
   for (int64_t t = 0; t < tiles; t++, w.first += w.stride, w.sums += w.rows) multiply_tiles<1>(w, x);
 }
 

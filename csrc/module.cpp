@@ -10,14 +10,6 @@
 namespace specfast {
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> instruction_sets() {  // the best first
-  std::vector<std::pair<std::string, const Kernels*>> sets;
-  if (avx512_kernels()) sets.emplace_back("avx512", avx512_kernels());
-  if (avx2_kernels()) sets.emplace_back("avx2", avx2_kernels());
-  sets.emplace_back("portable", portable_kernels());
-  return sets;
-}
-
 struct Op {
   Arguments arguments;
   std::function<void(const Kernels&, Pool&)> run;
@@ -242,7 +234,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("block_bytes", block_bytes);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (auto& set : instruction_sets()) names.push_back(set.first);
+    for (auto& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
 

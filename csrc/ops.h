@@ -45,8 +45,8 @@ struct Float16Block {
 struct Bfloat16Block {
   BrainPair values[kBlock][kTile / 2];
 };
-struct Int8Block {  // weight = scale * code
-  int8_t codes[kBlock / 2][kTile][2];
+struct Int8Block {  // rotated weight = scale * (code - kByteOffset); see rotate.h
+  uint8_t codes[kBlock / 4][kTile][4];
   BrainPair scales[kTile / 2];
 };
 struct Int4Block {  // weight = scale * (code - zero / 16)
@@ -223,5 +223,24 @@ struct Kernels {
 const Kernels* portable_kernels();
 const Kernels* avx2_kernels();  // these are null where the processor lacks the instructions
 const Kernels* avx512_kernels();
+const Kernels* avx512vnni_kernels();
+const Kernels* neon_kernels();
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Those that this processor has, the best first.
+inline std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+  for (InstructionSet set : {InstructionSet{"avx512vnni", avx512vnni_kernels()},
+                             {"avx512", avx512_kernels()},
+                             {"avx2", avx2_kernels()},
+                             {"neon", neon_kernels()},
+                             {"portable", portable_kernels()}})
+    if (set.kernels) sets.push_back(set);
+  return sets;
+}
 
 }  // namespace specfast

@@ -1,7 +1,8 @@
 // Turns rows of a checkpoint's matrix into blocks, quantising where the format asks for it.
-// specfast/backends/quantize.py gives the same numbers in PyTorch.
+// specfast/backends/quantize.py gives the same numbers in PyTorch, but for the rotation of int8.
 #pragma once
 
+#include "rotate.h"
 #include "tile.h"
 
 // The nearest bfloat16 that is no smaller, for a scale.
@@ -15,13 +16,15 @@ void encode(const Tile* columns, const float*, Block& block) {
 inline void encode(const Tile* columns, const float*, Int8Block& block) {
   Tile scales;
   for (int v = 0; v < kVectors; v++) {
-    F32 peak = splat(1e-30f);
-    for (int k = 0; k < kBlock; k++) peak = max_magnitude(peak, columns[k].vector[v]);
+    F32 w[kBlock], peak = splat(1e-30f);
+    for (int k = 0; k < kBlock; k++) w[k] = columns[k].vector[v];
+    rotate_vectors<kBlock>(w);
+    for (int k = 0; k < kBlock; k++) peak = max_magnitude(peak, w[k]);
     F32 scale = scales.vector[v] = brain_ceiling(peak / 127), inverse = 1 / scale;
-    for (int k = 0; k < kBlock; k += 2) {
-      I32 pairs = (nearest_int(columns[k].vector[v] * inverse) & 0xff) |
-                  (nearest_int(columns[k + 1].vector[v] * inverse) & 0xff) << 8;
-      store(block.codes[k / 2][v * kLanes], __builtin_convertvector(pairs, Lanes<uint16_t>::Vector));
+    for (int k = 0; k < kBlock; k += 4) {
+      U32 bytes = {};
+      EACH(i, 4) bytes |= (((U32)nearest_int(w[k + i] * inverse) + kByteOffset) & 0xff) << 8 * i;
+      store(block.codes[k / 4][v * kLanes], bytes);
     }
   }
   store_tile(block.scales, scales);

@@ -39,23 +39,31 @@ INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
-// sums[r] += x[r][k] * w[k] for k = 0, 1, ... n - 1, in that order. Strides count elements.
+// Rows of numbers in each of a few tiles. The strides count elements.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t row_stride, tile_stride = 0;
+  T* at(int64_t row, int tile) const { return data + row * row_stride + tile * tile_stride; }
+};
+
+// In each tile, sums[r] += x[r][k] * w[k] for k = 0, 1, ... n - 1, in that order.
 // Memory `ahead` bytes past the weights is fetched on the way.
-template <int Rows, class T>
-INLINE void accumulate(const float* x, int64_t x_stride, const T* w, int64_t w_stride, int64_t n, float* sums,
-                       int64_t sums_stride, int64_t ahead) {
-  Tile held[Rows];
-  UNROLL for (int r = 0; r < Rows; r++) held[r] = load_tile(sums + r * sums_stride);
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < n; k++, w += w_stride) {
-    prefetch(w, ahead);
-    Tile weights = load_tile(w);
-    UNROLL for (int r = 0; r < Rows; r++) {
-      F32 value = splat(x[r * x_stride + k]);
-      EACH_VECTOR(v) held[r].vector[v] = mul_add(value, weights.vector[v], held[r].vector[v]);
+template <int Rows, int Tiles = 1, class T>
+INLINE void accumulate(Strided<const float> x, Strided<const T> w, int64_t n, Strided<float> sums,
+                       int64_t ahead) {
+  Tile held[Rows][Tiles];
+  EACH(r, Rows) EACH(t, Tiles) held[r][t] = load_tile(sums.at(r, t));
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < n; k++) {
+    Tile weights[Tiles];
+    EACH(t, Tiles) prefetch(w.at(k, t), ahead), weights[t] = load_tile(w.at(k, t));
+    EACH(r, Rows) {
+      F32 value = splat(x.at(r, 0)[k]);
+      EACH(t, Tiles)
+      EACH_VECTOR(v) held[r][t].vector[v] = mul_add(value, weights[t].vector[v], held[r][t].vector[v]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; r++) EACH_VECTOR(v)
-      store(sums + r * sums_stride + v * kLanes, held[r].vector[v]);
+  EACH(r, Rows) EACH(t, Tiles) EACH_VECTOR(v) store(sums.at(r, t) + v * kLanes, held[r][t].vector[v]);
 }
 
 template <int Length = 1, class Body>

@@ -3,7 +3,7 @@
 #include "../ops.h"
 
 namespace specfast::portable {
-constexpr int kLanes = 8, kTileRows = 6;
+constexpr int kLanes = 4, kTileRows = 3, kByteOffset = 0;
 #include "vectors.h"
 
 // a * b + c; an instruction set may round once or twice.
@@ -33,17 +33,14 @@ INLINE void to_half(Half* to, F32 x) {
       half = std::lrint(magnitude * 0x1p24f);
     else
       half = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    to[i].bits = half | (std::signbit(x[i]) ? 0x8000 : 0);
+    to[i].bits = half | (((U32)x)[i] >> 16 & 0x8000);
   }
 }
 
 // Vector v of a tile in bfloat16.
 INLINE F32 from_brain(const BrainPair* from, int v) {
-  return (F32)(v ? load<U32>(from) & 0xffff0000 : load<U32>(from) << 16);
-}
-
-INLINE I16 from_int8(const int8_t* from) {
-  return __builtin_convertvector(load<Lanes<int8_t, 2 * kLanes>::Vector>(from), I16);
+  U32 pairs = load<U32>(from + v % 2 * kLanes);
+  return (F32)(v / 2 ? pairs & 0xffff0000 : pairs << 16);
 }
 
 INLINE I32 from_uint8(const uint8_t* from) {
@@ -57,16 +54,18 @@ INLINE F32 look_up(const float* table, U32 codes) {
   return values;
 }
 
-// Adds to each lane the two products of its signed 16-bit halves.
-INLINE I32 add_word_pairs(I32 sum, I16 a, I16 b) {
-  I32 low_a = (I32)((U32)a << 16) >> 16, low_b = (I32)((U32)b << 16) >> 16;
-  return sum + low_a * low_b + ((I32)a >> 16) * ((I32)b >> 16);
+// In each lane, the sum of the four products of its codes, from 0 to 15, and its signed bytes. Seven more
+// may be added to it. It may be in any form until nibbles_total has made a number of it.
+INLINE I32 nibbles(U32 codes, I32 four) {
+  I16 even = ((I16)((U16)codes << 8) >> 8) * ((I16)((U16)four << 8) >> 8);
+  return (I32)(even + ((I16)codes >> 8) * ((I16)four >> 8));
 }
+INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) { return (I32)((I16)sum + (I16)nibbles(codes, four)); }
+INLINE I32 nibbles_total(I32 sum) { return ((I32)((U32)sum << 16) >> 16) + (sum >> 16); }
 
-// Adds to each lane the two products of its bytes, unsigned in a and signed in b.
-INLINE I16 add_byte_pairs(I16 sum, U16 a, I16 b) {
-  return sum + (I16)(a & 0xff) * ((I16)((U16)b << 8) >> 8) + (I16)(a >> 8) * (b >> 8);
-}
+// Adds such products of 8-bit codes: unsigned if the set has a kByteOffset, else signed. Of `four`, neither
+// the first two nor the last two add up to more than 128 in size, so two products fit in 16 bits.
+INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) { return sum + nibbles_total(nibbles(codes, four)); }
 
 #include "../kernels.h"
 }  // namespace specfast::portable

@@ -1,5 +1,6 @@
 // Vectors in the compiler's own notation, on which each instruction set builds.
-// The set first defines kLanes, 8 or 16, and kTileRows, the rows of sums that its registers hold.
+// The set first defines kLanes (4, 8 or 16), kTileRows, the rows of sums that its registers hold, and
+// kByteOffset, which is added to each int8 code where the set multiplies unsigned by signed bytes.
 #pragma once
 
 template <class T, int n = kLanes>

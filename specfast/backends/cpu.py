@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torch import Tensor
 from specfast import _native
 from specfast.backends.base import FLOATS, FORMATS, Activation, Coded, Format, Norm, Source, in_turn
 from specfast.backends.state import PAGE, Cache, Sampler, Step
+from specfast.errors import SettingError
 
 _SLAB = 1 << 23  # numbers read from a checkpoint at a time
 _ARENA = 1 << 26  # bytes mapped at a time, so that small weights share huge pages
@@ -40,6 +42,14 @@ def allocate(size: int, huge_pages: bool) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
+def _instruction_set() -> str:
+    present = _native.instruction_sets()
+    name = os.environ.get("SPECFAST_ISA") or present[0]
+    if name not in present:
+        raise SettingError(f"SPECFAST_ISA is {name!r}, but this processor runs only {', '.join(present)}")
+    return name
+
+
 def _whole_tiles(n: int) -> int:
     return n + -n % _native.TILE
 
@@ -61,7 +71,7 @@ class CpuBackend:
 
     def __init__(self, float32_cache: bool, threads: int, isa: str | None = None) -> None:
         self.threads = threads
-        self.isa = isa or _native.instruction_sets()[0]
+        self.isa = isa or _instruction_set()
         self.native = _native.Device(self.isa, threads)
         self._cache_dtype = torch.float32 if float32_cache else torch.float16
         self._recording: list[_native.Op | Callable[[], None]] | None = None

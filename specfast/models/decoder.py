@@ -69,7 +69,7 @@ class Decoder:
         if not config.norm_first:
             self._buffers[1] = self._buffers[0]
         self._terms = new(group.count if group else 0, len(step.rows), config.hidden).flatten(0, 1)
-        self.hidden = self._buffers[1]  # after a pass, each row's last hidden state
+        self.hidden = self._buffers[1]  # after a pass, each output row's last hidden state
         self.logits = new(len(step.chosen), config.vocabulary, dtype=torch.float32)
 
     def forward(self, cache: Cache, rows: int, tap: Tap | None = None) -> Tensor:
@@ -90,6 +90,8 @@ class Decoder:
             ops.linear(normed, layer.qkv, qkv, count)
             ops.rope_store(qkv, self.rope, cache, index, step, layer.head_norm)
             ops.attend(qkv, cache, index, self._sights[index], attended, self.config.windows.get(index))
+            if layer is weights.layers[-1] and not (tap or self.group):
+                count = step.outputs  # of the other rows, only the keys and values were wanted
             ops.linear(attended, layer.attention_out, own, count)
             ops.add_norm(residual, self._gathered(own), layer.mlp_norm, normed, count)
             ops.linear(normed, layer.up, inner, count, self.config.activation)

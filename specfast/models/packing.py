@@ -158,4 +158,5 @@ def _read_sample(stored: Weights, config: Config, calibrating: _Calibrating, gro
     step, pool = Step(length, 1, backend.device), PagePool(config, backend, length, length)
     pool.reserve(Holding(), length)
     step.write([], committed(sample, 0, length))
-    Decoder(config, stored, backend, step, length, group=group).forward(pool.cache, length)
+    decoder = Decoder(config, stored, backend, step, length, group=group)
+    decoder.forward(pool.cache, length, tap=lambda *_: None)  # a tap takes all rows through the last layer

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from specfast import Engine, SettingError
 from specfast.backends.state import Row
 from tests.backends.helpers import count, make_step, poisoned
 
@@ -20,6 +21,14 @@ def test_a_capture_runs_nothing_and_a_replay_reads_the_tensors(cpu):
     rows.fill_(4), x.normal_()
     replay()
     assert_close(out[:4], x[:4] @ w.T)
+
+
+def test_the_environment_forces_an_instruction_set(target, monkeypatch):
+    monkeypatch.setenv("SPECFAST_ISA", "portable")
+    assert Engine(target, device="cpu")._scheduler.models[0].decoder.backend.isa == "portable"
+    monkeypatch.setenv("SPECFAST_ISA", "mmx")
+    with pytest.raises(SettingError, match=r"SPECFAST_ISA is 'mmx'.* only .*portable"):
+        Engine(target, device="cpu")
 
 
 def test_more_threads_than_cores_that_fall_asleep_and_wake(cpu):

@@ -21,18 +21,37 @@ def unpack(backend, weight, channels, columns):
     return out
 
 
-def values_of(w, format):
+def rotated(x):
+    """The Hadamard transform of each 64 columns, with the additions in the C++ kernels' order."""
+    x = F.pad(x.float(), (0, -x.shape[1] % 64)) / 8
+    for apart in (32, 16, 8, 4, 2, 1):
+        a, b = x.unflatten(1, (-1, 2, apart)).unbind(2)
+        x = torch.stack([a + b, a - b], 2).flatten(1)
+    return x
+
+
+def rotates(backend, format):
+    return (backend.name, format) == ("cpu", "int8")
+
+
+def values_of(w, backend, format):
+    if rotates(backend, format):
+        return rotated(quantized(rotated(w), format))[:, : w.shape[1]]
     return w.to(FLOATS[format]).float() if format in FLOATS else quantized(w, format)
 
 
 def as_the_kernel_sees(x, backend, format):
-    """The C++ kernels round activations to 16 bits for int8 weights, and to 8 bits for int4."""
+    """For quantised weights, the C++ kernels round the activations to 8 bits."""
     if backend.name != "cpu" or format in FLOATS:
         return x
-    size, limit = (64, 32767) if format == "int8" else (32, 127)
-    groups = F.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
-    peak = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    return ((groups * (torch.tensor(limit) / peak)).round() * (peak / limit)).flatten(1)[:, : x.shape[1]]
+    if format == "int8":
+        groups = rotated(x).unflatten(1, (-1, 64))
+        peak = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], -1)
+    else:
+        peak = groups = F.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    peak = peak.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    seen = ((groups * (torch.tensor(127) / peak)).round() * (peak / 127)).flatten(1)
+    return seen if format == "int8" else seen[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("source", FLOATS.values())
@@ -41,7 +60,7 @@ def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatc
     if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
         monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
     w = (torch.randn(70, 150) * torch.logspace(-9, 3, 70)[:, None]).to(source)
-    expected = values_of(w, format)
+    expected = values_of(w, backend, format)
     assert torch.equal(unpack(backend, backend.pack([w], format), 70, 150), rounded(backend, expected))
 
 
@@ -89,8 +108,10 @@ def test_linear(backend, format, channels, columns, parts):
     weight = backend.pack(matrices, format, bias)
     if format == "int4":  # where near ties may fall either way
         stored = [unpack(backend, backend.pack([w], format), channels, columns) for w in matrices]
+    elif rotates(backend, format):
+        stored = [quantized(rotated(w), format) for w in matrices]
     else:
-        stored = [rounded(backend, values_of(w, format)) for w in matrices]
+        stored = [rounded(backend, values_of(w, backend, format)) for w in matrices]
     x = activations(backend, 30, columns)
     seen = as_the_kernel_sees(x, backend, format).double()
     y = [F.linear(seen, w.double(), b.double()) for w, b in zip(stored, bias, strict=True)]
@@ -105,9 +126,21 @@ def test_linear(backend, format, channels, columns, parts):
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_integer_sums_do_not_overflow(cpu, format, sign):
-    out = poisoned(1, 16)
-    cpu.linear(torch.full((1, 256), float(sign)), cpu.pack([torch.ones(16, 256)], format), out, count(1))
-    assert_close(out, torch.full((1, 16), 256.0 * sign), rtol=0.01, atol=0)
+    """The largest codes throughout: in every column, and in every other one."""
+    x, w, out = torch.full((2, 256), float(sign)), torch.ones(16, 256), poisoned(2, 16)
+    x[1, ::2] = 0
+    if rotates(cpu, format):
+        x, w = rotated(x), rotated(w)
+    cpu.linear(x, cpu.pack([w], format), out, count(2))
+    assert_close(out, sign * torch.tensor([[256.0], [128.0]]).expand(2, 16), rtol=0.01, atol=0)
+
+
+def test_an_outlier_among_the_activations_does_not_drown_the_rest(cpu):
+    w, x, out = torch.randn(64, 64), torch.randn(8, 64), poisoned(8, 64)
+    x[:, 5] = 300  # unrotated, 8 bits would leave the others an error of 0.7 each, and a product 5
+    weight = cpu.pack([w], "int8")
+    cpu.linear(x, weight, out, count(8))
+    assert (out - x @ unpack(cpu, weight, 64, 64).T).std() < 2
 
 
 @pytest.mark.parametrize(

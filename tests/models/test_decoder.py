@@ -145,7 +145,7 @@ class Probe:
     ids=str,
 )
 def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypatch):
-    monkeypatch.setattr("specfast._native.instruction_sets", lambda: [isa])
+    monkeypatch.setenv("SPECFAST_ISA", isa)
     single = Probe(target, threads=1, **options)
     alone = torch.cat([single.logits(committed(IDS, i, i + 1), afresh=False) for i in range(200)])
     rng = random.Random(0)

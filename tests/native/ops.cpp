@@ -1,0 +1,227 @@
+// Every op on every instruction set, without Python, so that emulators and sanitizers can run it.
+// A set must come close to the portable one, which tests/backends holds against PyTorch, and must
+// give a row the same bits whatever rows and threads it runs with. Buffers have no spare room.
+#include "../../csrc/ops.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <string>
+
+using namespace specfast;
+using Floats = std::vector<float>;
+
+// A build may leave sets out.
+#define OPTIONAL(name) \
+  __attribute__((weak)) const Kernels* specfast::name() { return nullptr; }
+OPTIONAL(avx2_kernels)
+OPTIONAL(avx512_kernels)
+OPTIONAL(avx512vnni_kernels)
+OPTIONAL(neon_kernels)
+
+int failures = 0;
+
+void expect(bool holds, const std::string& what) {
+  if (!holds) failures++, std::fprintf(stderr, "FAILED: %s\n", what.c_str());
+}
+
+template <class T>
+Matrix<T> view(std::vector<std::remove_const_t<T>>& data, int64_t cols) {
+  return {data.data(), int64_t(data.size()) / cols, cols};
+}
+
+// The results of all ops, by name.
+class Run {
+ public:
+  std::map<std::string, Floats> results;
+
+  Run(InstructionSet set, int threads) : name_(set.name), kernels_(*set.kernels), pool_(threads) {
+    for (int format = 0; format <= int(Format::table4); format++) weights(Format(format));
+    norms();
+    attention<float>("float32 cache");
+    attention<Half>("float16 cache");
+    sampling();
+  }
+
+ private:
+  Floats noise(int64_t count) {
+    Floats x(count);
+    for (float& each : x) each = int(random_() % 4001) / 1000.f - 2;
+    return x;
+  }
+
+  // Each row is an output.
+  Step step(const std::vector<Row>& rows) {
+    rows_ = rows, count_ = rows.size(), chosen_.assign(count_, 0);
+    return {&count_, &count_, rows_.data(), view<int64_t>(drafts_, kNodes), chosen_.data(), count_, count_};
+  }
+
+  static std::vector<Row> text(int64_t begin, int64_t end) {
+    std::vector<Row> rows;
+    for (int64_t at = begin; at < end; at++) rows.push_back({at, 0, at, at, 0, 1, at + 1});
+    return rows;
+  }
+
+  // A root with two children, the second of which has one.
+  static std::vector<Row> tree(int64_t base) {
+    return {{0, 0, base, base, 0, 0b1, base + 1},
+            {0, 0, base + 1, base, 1, 0b11, base + 2},
+            {0, 0, base + 1, base, 2, 0b101, base + 2},
+            {0, 0, base + 2, base, 3, 0b1101, base + 3}};
+  }
+
+  void weights(Format format) {
+    const int64_t channels = 75, columns = 150, most = 27;
+    const std::string label = " in format " + std::to_string(int(format));
+    Floats table = noise(16), importance(columns, 1), x = noise(most * columns);
+    for (int parts : {1, 2}) {
+      int64_t tiles = ceil_div(channels, kTile) * parts, blocks = tiles * ceil_div(columns, kBlock);
+      Floats bias = noise(tiles * kTile), source = noise(channels * columns);
+      Weight weight = {format, nullptr, bias.data(), channels, columns, parts, table.data()};
+      auto allocate = [&](auto* type) { weight.blocks = operator new(blocks * sizeof *type, kAligned); };
+      SPECFAST_WITH_BLOCK(format, allocate)
+      for (int64_t b = 0; b < blocks && format == Format::table4; b++) {
+        Table4Block& block = static_cast<Table4Block*>(weight.blocks)[b];
+        for (auto& words : block.codes) std::generate_n(words, kTile, std::ref(random_));
+        std::copy_n(noise(kTile).data(), kTile, block.scales);
+      }
+      auto pack = [&](const Kernels& by) {
+        for (int part = 0; part < parts && format != Format::table4; part++)
+          by.pack(pool_, {source.data(), Format::float32, importance.data(), channels, 0, part, weight});
+      };
+      pack(kernels_);
+      if (parts == 1) {
+        Floats& out = results["embed" + label] = Floats((channels + 1) * columns);
+        kernels_.embed(pool_, {weight, step(text(0, channels + 1)), view<float>(out, columns), false});
+      }
+      if (format == Format::int4) pack(*portable_kernels());  // a near tie of grids may fall either way
+
+      auto linear = [&](int64_t rows) {  // the last ones
+        Floats out(rows * channels);
+        kernels_.linear(pool_, {{&x[(most - rows) * columns], rows, columns},
+                                weight,
+                                view<float>(out, channels),
+                                &rows,
+                                parts == 2 ? Activation::silu : Activation::gelu});
+        return out;
+      };
+      Floats& whole = results["linear of " + std::to_string(parts) + label] = linear(most);
+      for (int64_t rows = 1; rows <= 13; rows++)
+        expect(linear(rows) == Floats(whole.end() - rows * channels, whole.end()),
+               name_ + ": the bits of " + std::to_string(rows) + " rows" + label);
+      operator delete(weight.blocks, kAligned);
+    }
+  }
+
+  void norms() {
+    const int64_t rows = 9, width = 70;
+    Floats gain = noise(width), bias = noise(width), deltas = noise(2 * rows * width);
+    for (bool centred : {false, true}) {
+      Floats &out = results[centred ? "layer norm" : "RMS norm"] = Floats(rows * width),
+             x = noise(rows * width);
+      Norm norm = {gain.data(), centred ? bias.data() : nullptr, 1e-5f};
+      kernels_.add_norm(pool_, {view<float>(x, width), view<const float>(deltas, width), norm,
+                                view<float>(out, width), &rows});
+    }
+  }
+
+  template <class T>
+  void attention(const std::string& label) {
+    const int64_t heads = 3, group = 2, d = 22, width = 32, base = 37, wide = heads * (group + 2) * d;
+    std::vector<int32_t> pages = {2, 0, 1};
+    std::vector<T> keys(heads * pages.size() * width * kPage), values(keys.size());
+    Cache cache = {
+        keys.data(), values.data(), sizeof(T) == 2, 1, heads, 3, d, width, view<const int32_t>(pages, 3)};
+    Floats rope = noise((base + 4) * d), gains = noise(2 * d);
+    auto pass = [&](const std::vector<Row>& rows, Floats qkv) {
+      Floats out(rows.size() * heads * group * d);
+      Step now = step(rows);
+      kernels_.rope_store(pool_, {view<float>(qkv, wide),
+                                  view<const float>(rope, d),
+                                  {gains.data(), nullptr, 1e-5f},
+                                  cache,
+                                  0,
+                                  now});
+      kernels_.attend(pool_,
+                      {view<const float>(qkv, wide), cache, 0, now, view<float>(out, heads * group * d), 30});
+      return out;
+    };
+    results["a prompt, " + label] = pass(text(0, base), noise(base * wide));
+    Floats qkv = noise(4 * wide);
+    Floats& drafted = results["a tree, " + label] = pass(tree(base), qkv);
+    chosen_[1] = kOffPath;
+    kernels_.commit(pool_, {cache, {&count_, &count_, rows_.data(), {}, chosen_.data(), 4, 4}});
+    Floats alone = pass(text(base + 2, base + 3), Floats(qkv.end() - wide, qkv.end()));
+    expect(std::equal(alone.rbegin(), alone.rend(), drafted.rbegin()),
+           name_ + ": the bits of a node, " + label);
+  }
+
+  void sampling() {
+    const int64_t vocabulary = 301, seed = 7, top = 5;
+    Floats logits = noise(4 * vocabulary), bias = noise(vocabulary), proposals(kNodes * vocabulary);
+    std::vector<int32_t> seen(vocabulary);
+    for (int32_t& each : seen) each = random_() % 4;
+    LaneSettings cases[] = {
+        {0, 0, 0, 0, 1, 0, 0, 0}, {0.8f, 50, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, 0}, {1.5f, 0, 0, 0, 1, 0, 0, 1}};
+    for (const LaneSettings& settings : cases) {
+      Sampler sampler = {&settings, &seed, view<const float>(bias, vocabulary),
+                         view<const int32_t>(seen, vocabulary), view<float>(proposals, vocabulary)};
+      std::vector<int64_t> tokens(4 * top);
+      Floats scores(4 * top), values(4 * (top + 1));
+      Floats& all = results["sampling at " + std::to_string(settings.temperature)];
+      auto rows = view<const float>(logits, vocabulary);
+      Step now = step(tree(3));
+      kernels_.propose(pool_, {rows, now, sampler, view<int64_t>(tokens, top), view<float>(scores, top)});
+      all.insert(all.end(), tokens.begin(), tokens.end());
+      kernels_.accept(pool_, {rows, now, sampler});
+      expect(chosen_[1] >= 0, name_ + ": a model accepts its own draft");
+      kernels_.logprobs(pool_, {rows, now, view<int64_t>(tokens, top), view<float>(values, top + 1)});
+      all.insert(all.end(), chosen_.begin(), chosen_.end());
+      for (const Floats& some : {scores, values}) all.insert(all.end(), some.begin(), some.end());
+    }
+  }
+
+  static constexpr std::align_val_t kAligned{64};
+  const std::string name_;
+  const Kernels& kernels_;
+  Pool pool_;
+  std::minstd_rand random_;
+  std::vector<Row> rows_;
+  std::vector<int64_t> drafts_ = std::vector<int64_t>(kNodes), chosen_;
+  int64_t count_ = 0;
+};
+
+// Far more threads than cores, which fall asleep now and then. Each item must run once.
+void crowd() {
+  Pool pool(17);
+  std::vector<int> visits(100);
+  for (int turn = 1; turn <= 300; turn++) {
+    if (turn % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    pool.run(visits.size(), 1 + turn % 3, [&](int64_t item, int) {
+      visits[item]++;
+      if (item % 16 == 0) std::this_thread::yield();
+    });
+    expect(visits == std::vector<int>(visits.size(), turn), "each item runs once");
+  }
+}
+
+int main() {
+  crowd();
+  auto expected = Run(instruction_sets().back(), 1).results;
+  for (InstructionSet set : instruction_sets()) {
+    auto found = Run(set, 5).results;
+    expect(found == Run(set, 1).results, std::string(set.name) + ": the same bits on one thread");
+    for (auto& [what, values] : expected) {
+      float peak = 0;
+      size_t close = 0;
+      for (float value : values) peak = std::max(peak, std::fabs(value));
+      for (size_t i = 0; i < values.size(); i++)
+        close += std::fabs(found[what][i] - values[i]) <= 1e-5f * peak;
+      double needed = what == "embed in format " + std::to_string(int(Format::int4)) ? 0.99 : 1;
+      expect(peak > 0 && close >= needed * values.size(), set.name + (": " + what));
+    }
+    std::printf("%s\n", set.name);
+  }
+  return failures != 0;
+}

@@ -1,0 +1,85 @@
+"""ops.cpp under the sanitizers, and on instruction sets that this processor may lack."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tiny import INSTRUCTION_SETS
+
+HERE = Path(__file__).parent
+SETS = HERE.parents[1] / "csrc/isa"
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        (sys.platform, platform.machine()) != ("linux", "x86_64"),
+        reason="the tools are those of Linux on x86-64",
+    ),
+]
+
+
+def run(*command):
+    assert shutil.which(command[0]), f"{command[0]} is missing: .ci/run names the packages to install"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout.split()
+
+
+@pytest.fixture
+def check(tmp_path):
+    def build_and_run(sets, *flags, compiler="g++", through=()):
+        sets, program = [*sets, "portable"], tmp_path / "ops"
+        sources = HERE / "ops.cpp", *(SETS / f"{name}.cpp" for name in sets)
+        run(
+            compiler,
+            "-std=c++17",
+            "-ffp-contract=off",
+            "-pthread",
+            "-Wno-psabi",
+            *flags,
+            *sources,
+            "-o",
+            program,
+        )
+        assert run(*through, program) == sets
+
+    return build_and_run
+
+
+# Without address randomisation, which on newer kernels collides with the sanitizers' own memory.
+FIXED = "setarch", "--addr-no-randomize"
+
+
+def test_address_and_undefined_behaviour_sanitizers(check):
+    sets = [name for name in INSTRUCTION_SETS if name in ("avx512", "avx2")]
+    check(sets, "-fsanitize=address,undefined", "-fno-sanitize-recover=all", through=FIXED)
+
+
+def test_thread_sanitizer(check):
+    check([], "-fsanitize=thread", through=FIXED)
+
+
+def test_neon_in_qemu(check):
+    check(
+        ["neon"],
+        "-O1",
+        "-static",
+        compiler="aarch64-linux-gnu-g++",
+        through=["qemu-aarch64", "-cpu", "neoverse-n1"],
+    )
+
+
+def test_avx512_with_vnni_on_simde(check):
+    check(["avx512vnni", "avx512"], "-DSPECFAST_EMULATED", f"-I{HERE / 'emulated'}")
+
+
+@pytest.mark.parametrize(("chip", "sets"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])])
+def test_the_extension_runs_on_older_processors(chip, sets):
+    from specfast import _native
+
+    folder = Path(_native.__file__).parent
+    assert run("qemu-x86_64", "-cpu", chip, sys.executable, HERE / "without_torch.py", folder) == sets
