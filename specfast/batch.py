@@ -3,7 +3,7 @@
 from collections import deque
 
 from specfast.cache import pages_for
-from specfast.drafters.base import Draft, Work, together
+from specfast.drafters.base import Draft, finish, together
 from specfast.errors import SpecfastError
 from specfast.loading import Drafting
 from specfast.notices import log
@@ -29,9 +29,8 @@ class Batch:
         # Every running sequence arrived before every waiting one.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
-        self._suspects: list[
-            Sequence
-        ] = []  # were in a round that failed, and run alone until they gain a token
+        # These were in a round that failed, and run alone until they gain a token.
+        self._suspects: list[Sequence] = []
         self._turns = 0
 
     def add(self, request: Request, deliver: Deliver) -> None:
@@ -101,8 +100,8 @@ class Batch:
             self.target.prepare_sampler(each.request, each.rejection)
 
         by_rule = together([rule.draft(each.request.room) for each, rule in fixed.items()])
-        both: Work[list[list[Draft]]] = together([by_rule, planner.drafts()])
-        drafts = dict(zip((*fixed, *free), (d for some in self._drive(both) for d in some), strict=True))
+        ruled, planned = finish(together([by_rule, planner.drafts()]), self.model.run if self.model else None)
+        drafts = dict(zip((*fixed, *free), (*ruled, *planned), strict=True))
         runner = next(filter(None, (each.verifier for each in members)), self.target.runner)
         with planner.verifying(lambda: 0 if prompt_rows else runner.last_rows):
             gains = self.target.verify(
@@ -140,16 +139,6 @@ class Batch:
                         Feed(each.holding, request.tokens, [], request.lane, each.holding.length + rows)
                     )
         return chosen, reading, budget - left
-
-    def _drive(self, work: Work[list[list[Draft]]]) -> list[list[Draft]]:
-        while True:
-            try:
-                feeds = next(work)
-            except StopIteration as done:
-                drafts: list[list[Draft]] = done.value
-                return drafts
-            assert self.model
-            self.model.run(feeds)
 
     def _extend(self, sequence: Sequence, draft: Draft, gains: Gains) -> None:
         request = sequence.request

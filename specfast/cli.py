@@ -88,7 +88,7 @@ def generate(
     settings = _settings(context.params)
     if logprobs is not None and not as_json:
         raise SettingError("--logprobs are only shown with --json")
-    text, leads = prompt, tensor_parallel == 1 or launch.rank() == 0  # only rank 0's prompt counts
+    text, leads = prompt, launch.leads(tensor_parallel)
     if prompt == "-" and leads:
         text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin")
     if not text:
@@ -193,9 +193,8 @@ def serve(
         from specfast.server import run
     except ModuleNotFoundError as error:
         raise SpecfastError(f"the server needs {error.name}: pip install 'specfast[serve]'") from error
-    leads = tensor_parallel == 1 or launch.rank() == 0
     with (
-        run.bind(host, port) if leads else nullcontext() as socket,
+        run.bind(host, port) if launch.leads(tensor_parallel) else nullcontext() as socket,
         flags.open_engine(context.params) as engine,
     ):
         run.serve(engine, model, socket, speculation, api_key=api_key, max_queue=max_queue, grace=grace)

@@ -94,8 +94,18 @@ class Engine:
             config = read_config(files)
             launch.check(files.name, config.heads, rank_counts(config), ranks)
             ops = select.make_backend(backend, device, precision, config.dtype, threads, cuda_graphs)
-            sizes = max_context, cache_tokens, group, lanes, prefix_cache
-            return Loader(files, config, load_tokenizer(files), ops, precision, *sizes)
+            return Loader(
+                files,
+                config,
+                load_tokenizer(files),
+                ops,
+                dtype=precision,
+                max_context=max_context,
+                cache_tokens=cache_tokens,
+                group=group,
+                lanes=lanes,
+                prefix_cache=prefix_cache,
+            )
 
         group = Group(device) if 1 < ranks == launch.processes() else None
         # Tensors made in inference mode could not be written outside it.

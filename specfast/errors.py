@@ -17,6 +17,10 @@ class PromptError(SpecfastError, ValueError):
     """A prompt is empty, malformed or too long."""
 
 
+class PromptTooLong(PromptError):
+    """A prompt does not fit in the context."""
+
+
 class CapacityError(SpecfastError):
     """A model or its cache does not fit in memory."""
 

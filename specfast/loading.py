@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -59,9 +59,10 @@ class Loader:
     config: Config
     tokenizer: "Tokenizer | None"
     backend: Backend
-    dtype: Format | None
-    max_context: int | None
-    cache_tokens: int | None
+    _: KW_ONLY
+    dtype: Format | None = None
+    max_context: int | None = None
+    cache_tokens: int | None = None
     group: Group | None = None
     lanes: int = 1
     prefix_cache: bool = False

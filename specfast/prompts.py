@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from specfast.errors import PromptError, one_line
+from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import is_integer
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ class Encoder:
                 )
         return [int(token) for token in ids]
 
-    def _too_long(self, tokens: str, remark: str = "") -> PromptError:
-        return PromptError(
+    def _too_long(self, tokens: str, remark: str = "") -> PromptTooLong:
+        return PromptTooLong(
             f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten it"
         )
 

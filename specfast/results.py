@@ -15,9 +15,7 @@ class Stats:
     target_calls: int = 0  # the prompt counts once
     time_to_first_token: float = 0.0  # seconds
     tokens_per_second: float = 0.0  # after the first token
-    round_lengths: list[int] = field(
-        default_factory=list
-    )  # tokens gained in each round after the first token
+    round_lengths: list[int] = field(default_factory=list)  # tokens gained in each round after the first
 
 
 @dataclass(frozen=True)

@@ -153,16 +153,6 @@ def thorough(*values):
     return pytest.param(*values, marks=pytest.mark.thorough)
 
 
-def finish(work, run=None):
-    """Runs one sequence's drafting alone."""
-    while True:
-        try:
-            feeds = next(work)
-        except StopIteration as done:
-            return done.value
-        run(feeds)
-
-
 def outcome(result):
     """All that speculation must not change."""
     return result.token_ids, result.text, result.logprobs, result.finish_reason

@@ -1,10 +1,10 @@
 """A draft, and what a drafter has to offer."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import torch
 
@@ -33,6 +33,17 @@ def together(works: Sequence[Work[Value]]) -> Work[list[Value]]:
         if feeds:
             yield feeds
     return [results[index] for index in range(len(works))]
+
+
+def finish(work: Work[Value], run: Callable[[list[Feed]], object] | None = None) -> Value:
+    """`run` feeds the drafter's model, if there is one."""
+    while True:
+        try:
+            feeds = next(work)
+        except StopIteration as done:
+            return cast(Value, done.value)
+        assert run
+        run(feeds)
 
 
 def root_row(token: int, position: int, draws_at: int, lane: int = 0) -> Row:

@@ -14,9 +14,8 @@ from specfast.errors import ModelError, one_line
 from specfast.models.fields import unsupported
 
 _INDEX = ".index.json"
-_WEIGHTS = [
-    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
-]  # best first
+# The best first.
+_WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
 _ADAPTER = "adapter_config.json"
 _POINTER = b"version https://git-lfs"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -134,10 +133,8 @@ class ModelFiles:
 
     def _is_whole(self) -> bool:
         config = self.json("config.json")
-        helper = "model_type" not in config or "DFlash" in str(
-            config.get("architectures")
-        )  # a head or a drafter
-        return not self._missing_weights() and (self.has_tokenizer or helper)
+        head_or_drafter = "model_type" not in config or "DFlash" in str(config.get("architectures"))
+        return not self._missing_weights() and (self.has_tokenizer or head_or_drafter)
 
     def _find_on_hub(self, revision: str | None) -> None:
         cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)

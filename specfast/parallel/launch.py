@@ -15,6 +15,11 @@ def rank() -> int:
     return _told("RANK", 0)
 
 
+def leads(ranks: int) -> bool:
+    """Whether this process reads the input and shows the output of an engine with so many ranks."""
+    return ranks == 1 or rank() == 0
+
+
 def local_rank() -> int:
     return _told("LOCAL_RANK", 0)
 

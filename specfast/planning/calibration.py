@@ -47,9 +47,8 @@ class Calibration:
         weights = {token: math.exp(self._sharpness * lead) for token, lead in ranking.items()}
         total = sum(weights.values())
         copies = self._copies[_kind(repeat)] if repeat else 0
-        scale = (1 - copies) / (
-            total + math.exp(self._miss) * total**2
-        )  # the closer the race, the more outsiders
+        outsiders = math.exp(self._miss) * total**2  # the closer the race, the more of them
+        scale = (1 - copies) / (total + outsiders)
         chances = {token: weight * scale for token, weight in weights.items()}
         if repeat:
             chances[repeat.token] = chances.get(repeat.token, 0) + copies

@@ -53,10 +53,11 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        missing = ApiError(
-            404, f"this server has only the model {service.name!r}", "model", "model_not_found"
-        )
-        return JSONResponse(card) if name == service.name else missing.response()
+        try:
+            service.check_model(name)
+        except ApiError as error:
+            return error.response()
+        return JSONResponse(card)
 
     @app.get("/health")
     async def health() -> Response:

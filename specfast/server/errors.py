@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from specfast.errors import PromptError, SettingError, SpecfastError
+from specfast.errors import PromptError, PromptTooLong, SettingError, SpecfastError
 from specfast.notices import log
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -21,7 +21,7 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, PromptError | SettingError):
-            too_long = "the context holds" in str(error)
+            too_long = isinstance(error, PromptTooLong)
             return cls(400, str(error), code="context_length_exceeded" if too_long else None)
         # Without the message, which could quote a prompt.
         log.error(

@@ -55,10 +55,13 @@ class Service:
         if self._open and len(self._open) + sequences > self._most:
             raise ApiError(429, "the queue is full: try again later", code="queue_full")
 
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
+
     def requests(self, body: Body) -> list[Request]:
         """Each prompt's choices, which count up from the seed. It tokenizes, so it is not for the loop."""
-        if body.model not in (None, self.name):
-            raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
+        self.check_model(body.model)
         engine, seed = self.engine, secrets.randbits(32) if body.seed is None else body.seed
         settings = engine._settings({**body.settings(engine.max_context), **self._speculation})
         prompts = [

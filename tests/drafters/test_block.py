@@ -13,12 +13,8 @@ from tests.drafters import eager_dflash
 from tests.test_exactness import SPECULATE, assert_exact
 
 PROMPT = list(range(3, 110))  # longer than a pass
-FEW = {
-    "logit_bias": dict.fromkeys([5, 6, 7], 50.0),
-    "temperature": 30,
-    "top_k": 3,
-    "seed": 2,
-}  # easy to guess
+# Easy to guess.
+FEW = {"logit_bias": dict.fromkeys([5, 6, 7], 50.0), "temperature": 30, "top_k": 3, "seed": 2}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 
 

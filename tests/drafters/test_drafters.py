@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from specfast import Engine, Tree
+from specfast.drafters.base import finish
 from specfast.drafters.lookup import Repeats
 from specfast.drafters.model import ModelDrafter
 from specfast.planning.fixed import FixedRule
@@ -27,7 +28,7 @@ from tests import tiny
     ],
 )
 def test_lookup(tokens, guess):
-    assert tiny.finish(FixedRule(4, tokens, None).draft(9)).tokens == guess
+    assert finish(FixedRule(4, tokens, None).draft(9)).tokens == guess
 
 
 @pytest.mark.parametrize("letters", [1, 2, 3, 10])
@@ -59,9 +60,9 @@ def test_the_work_for_a_token_does_not_grow_with_the_text(letters):
 def test_lookup_follows_the_output():
     tokens = [1, 2]
     lookup = FixedRule(2, tokens, None)
-    assert not tiny.finish(lookup.draft(9)).tokens
+    assert not finish(lookup.draft(9)).tokens
     tokens += [3, 4, 5, 3]
-    assert tiny.finish(lookup.draft(9)).tokens == [4, 5]
+    assert finish(lookup.draft(9)).tokens == [4, 5]
 
 
 @pytest.mark.parametrize("acceptance", ["match", "rejection"])
@@ -114,7 +115,7 @@ def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeyp
     assert len(trees[0][2].tokens) == nodes
     for tokens, limits, found in trees:
         fresh = drafter_of(engine, tokens)
-        assert tiny.finish(likeliest_tree(fresh, *limits), fresh._model.run) == found
+        assert finish(likeliest_tree(fresh, *limits), fresh._model.run) == found
         fresh.release()
 
 
@@ -127,7 +128,7 @@ def drafter_of(engine, tokens):
 def test_a_drafter_skips_what_it_may_not_catch_up_on(engine):
     def ranking(drafter, rows=math.inf):
         drafter.begin(5, rows)
-        found = tiny.finish(drafter.rank([()]), drafter._model.run)
+        found = finish(drafter.rank([()]), drafter._model.run)
         drafter.advance(0)
         return found, drafter.last_rows
 

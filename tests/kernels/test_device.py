@@ -78,7 +78,8 @@ def plan(tmp_path, target, monkeypatch):
     def planned(room, max_context=None, cache_tokens=None):
         free = (1 << 30) + 4 * 267 * (4 * 64 + 2) + room * bytes_per_token(config, backend)
         monkeypatch.setattr(machine, "free_memory", lambda _: free)
-        found = Loader(files, config, None, backend, None, max_context, cache_tokens).plan(None, None)
+        loader = Loader(files, config, None, backend, max_context=max_context, cache_tokens=cache_tokens)
+        found = loader.plan(None, None)
         return found.context, found.cache_tokens
 
     return planned

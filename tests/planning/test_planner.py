@@ -5,11 +5,11 @@ from statistics import fmean, harmonic_mean
 
 import pytest
 
+from specfast.drafters.base import finish
 from specfast.planning.calibration import Calibration, Repeat
 from specfast.planning.costs import Costs
 from specfast.planning.guesses import Guesses, draft_of
 from tests.planning.world import World, cpu, fresh, gpu, slow_cpu
-from tests.tiny import finish
 
 
 def speed_up(world, length=None, requests=8, prompt=40, answer=150):

@@ -4,10 +4,9 @@ import math
 import random
 from functools import partial
 
-from specfast.drafters.base import Draft, together
+from specfast.drafters.base import Draft, finish, together
 from specfast.planning.outlook import Experience, Outlook
 from specfast.planning.planner import Planner
-from tests.tiny import finish
 
 
 def cpu(rows):
