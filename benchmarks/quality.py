@@ -1,15 +1,16 @@
-"""Compares each weight format's perplexity on a text with float32's."""
+"""Compares each weight format's predictions on a text with float32's, and llama.cpp's formats too."""
 
 import math
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Any
 
 import measure
+import peer_llama
+import torch
 import typer
 from measure import DEFAULT_MODEL, target_of
 
-from specfast import Engine, PromptError
+from specfast import Engine, PromptError, SettingError, machine
 from specfast.settings import integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -22,14 +23,29 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def perplexity(engine: Engine, text: str, windows: int, window: int) -> float:
+def cut(engine: Engine, text: str, count: int, length: int) -> torch.Tensor:
+    """[windows, length]. Each starts as a text does."""
     if engine.tokenizer is None:
         raise PromptError("this model has no tokenizer to read the text with")
-    ids = engine.tokenizer.encode(text, verbose=False)[: windows * window]
-    if len(ids) < 2:
-        raise PromptError("the text needs at least two tokens")
-    starts = range(0, len(ids), window)
-    return math.exp(-fmean(score for start in starts for score in engine.score(ids[start : start + window])))
+    if length > engine.max_context:
+        raise SettingError(f"--window is {length}, but the context is {engine.max_context}")
+    start = engine.tokenizer.encode("")
+    ids, own = engine.tokenizer.encode(text, add_special_tokens=False, verbose=False), length - len(start)
+    if len(ids) < own:
+        raise PromptError(f"the text has {len(ids)} tokens, too few for a --window of {length}")
+    return torch.tensor([start + ids[i * own : (i + 1) * own] for i in range(min(count, len(ids) // own))])
+
+
+def predict(engine: Engine, windows: torch.Tensor) -> torch.Tensor:
+    """[tokens, vocabulary]: log-probabilities in each window's second half, as llama.cpp scores them."""
+    target = target_of(engine)
+    return torch.cat(
+        [
+            target.decoder.logits[: stop - first].log_softmax(-1).cpu()
+            for window in windows.tolist()
+            for first, stop in target.runner.sweep(window[:-1], start=len(window) // 2)
+        ]
+    )
 
 
 @app.command(help=__doc__)
@@ -38,22 +54,42 @@ def main(
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
     windows: Annotated[int, typer.Option(help="Stretches of text, each scored from a fresh start.")] = 8,
     window: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
+    llama_cpp: peer_llama.Folder = None,
+    gguf: Annotated[
+        list[Path] | None, typer.Option(help="The model, for llama.cpp. Can be repeated.", exists=True)
+    ] = None,
 ) -> None:
     try:
         contents = text.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise PromptError(f"{text} is not UTF-8") from error
-    windows, window = integer("--windows", windows, 1), integer("--window", window, 2)
-    results = {}
-    for name, options in FORMATS.items():
-        with Engine(model, draft=None, **options) as engine:
-            results[name] = perplexity(engine, contents, windows, window)
-            size = target_of(engine).decoder.weights.bytes_per_pass
-        ratio = results[name] / results["float32"]
+    windows, window = integer("--windows", windows, 1), integer("--window", window, 4)
+    if bool(llama_cpp) != bool(gguf):
+        raise SettingError("--llama-cpp and --gguf go together")
+    perplexities: list[float] = []
+
+    def show(name: str, size: int, divergence: float, perplexity: float) -> None:
+        perplexities.append(perplexity)
         print(
-            f"{name:10} {size / 1e9:5.2f} GB  perplexity {results[name]:7.3f}  over float32 {ratio:.4f}",
+            f"{name:18} {size / 1e9:5.2f} GB  KL divergence {divergence:.6f}  perplexity {perplexity:7.3f}"
+            f"  over float32 {perplexity / perplexities[0]:.4f}",
             flush=True,
         )
+
+    for name, options in FORMATS.items():
+        with Engine(model, draft=None, prefix_cache=False, **options) as engine:
+            ids = cut(engine, contents, windows, window)
+            own, size = predict(engine, ids), target_of(engine).decoder.weights.bytes_per_pass
+        if name == "float32":
+            exact = own
+        divergence = float((exact.exp() * (exact - own)).sum(-1).mean())
+        show(
+            name, size, divergence, math.exp(-own.gather(1, ids[:, window // 2 + 1 :].reshape(-1, 1)).mean())
+        )
+    if llama_cpp and gguf:
+        build = peer_llama.Build(llama_cpp, machine.cores())
+        for file in gguf:
+            show(file.name, file.stat().st_size, *build.divergence(file, ids, exact))
 
 
 if __name__ == "__main__":

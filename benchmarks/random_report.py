@@ -1,11 +1,11 @@
 """What random weights can show: plain decoding and the cost of a pass, but no gain from speculation."""
 
 import copy
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import peer_transformers
 import torch
 from measure import Bandwidth, Passes, bytes_per_pass, describe, medians, seconds, target_of
 from random_model import config_of
@@ -45,26 +45,7 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
         return None
     with device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**config_of(shape)), dtype=dtype).eval()
-    prompt = torch.tensor([_PROMPT], device=device)
-    settings: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
-    if temperature:
-        settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}
-
-    class Clock(list[float]):
-        """A streamer. It gets the prompt and then each token, on the host."""
-
-        def put(self, _: object) -> None:
-            self.append(time.perf_counter())
-
-        def end(self) -> None:
-            del self[0]
-
-    def speed() -> float:
-        clock = Clock()
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **settings)
-        return (len(clock) - 1) / (clock[-1] - clock[0])
-
-    return speed
+    return lambda: peer_transformers.generate(model, _PROMPT, tokens, temperature).answer
 
 
 def _plain_decoding(engine: Engine, options: dict[str, Any], repeats: int) -> Table:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, median
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+import comparison_report
 import measure
 import typer
 from results import PLAIN, Results, Turn
@@ -18,12 +19,15 @@ from specfast import SettingError, SpecfastError, Stats
 from specfast.saving import staged
 from specfast.terminal import harmless
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 Plot = Annotated[
     Path | None,
-    typer.Option(help="Draw the speed-ups and the histogram: a .png, .svg or .pdf.", dir_okay=False),
+    typer.Option(help="Draw the speed-ups, or the comparison: a .png, .svg or .pdf.", dir_okay=False),
 ]
 
 
@@ -130,10 +134,30 @@ def show(results: Results) -> None:
     )
     equal = sum(not turn.changed for turn in results.turns)
     console.print(f"the same tokens as plain decoding on {equal} of {len(results.turns)} prompts")
+    if results.compared:
+        console.print("", *comparison_report.tables(results))
+
+
+def _draw(figure: "Figure", results: Results) -> None:
+    settings = {setting: groups for setting, groups in _groups(results).items() if setting != PLAIN}
+    speeds, lengths = figure.subplots(1, 2, width_ratios=(3, 2))
+    for index, (setting, groups) in enumerate(settings.items()):
+        width, histogram = 0.8 / len(settings), groups["all"].histogram()
+        shift = (index + 0.5) * width - 0.4
+        gains = [each.speed_up for each in groups.values()]
+        speeds.bar([at + shift for at in range(len(groups))], gains, width, label=setting)
+        speeds.set_xticks(range(len(groups)), list(groups), rotation=30, ha="right", parse_math=False)
+        lengths.bar([at + shift for at in histogram], list(histogram.values()), width)
+    speeds.axhline(1, color="black", linewidth=0.8)
+    speeds.set(ylabel="speed-up over plain decoding")
+    speeds.legend(title="speculate")
+    lengths.set(xlabel="tokens gained per round", ylabel="share of the rounds")
+    lengths.locator_params("x", integer=True)
+    figure.suptitle(f"{results.options['model']}\n{results.hardware}", parse_math=False)
 
 
 @contextmanager
-def plotter(path: Path | None) -> Iterator[Callable[[Results], None]]:
+def plotter(path: Path | None) -> Iterator[Callable[[list[Results]], None]]:
     """Checks at once what drawing will need."""
     if path is None:
         yield lambda _: None
@@ -145,27 +169,14 @@ def plotter(path: Path | None) -> Iterator[Callable[[Results], None]]:
     except ImportError as error:
         raise SettingError("--plot needs the package `matplotlib`: pip install matplotlib") from error
 
-    def draw(results: Results) -> None:
-        settings = {setting: groups for setting, groups in _groups(results).items() if setting != PLAIN}
+    def draw(runs: list[Results]) -> None:
         figure = Figure(figsize=(12, 4.5), layout="constrained")
-        speeds, lengths = figure.subplots(1, 2, width_ratios=(3, 2))
-        for index, (setting, groups) in enumerate(settings.items()):
-            width, histogram = 0.8 / len(settings), groups["all"].histogram()
-            shift = (index + 0.5) * width - 0.4
-            speeds.bar(
-                [at + shift for at in range(len(groups))],
-                [each.speed_up for each in groups.values()],
-                width,
-                label=setting,
-            )
-            speeds.set_xticks(range(len(groups)), list(groups), rotation=30, ha="right", parse_math=False)
-            lengths.bar([at + shift for at in histogram], list(histogram.values()), width)
-        speeds.axhline(1, color="black", linewidth=0.8)
-        speeds.set(ylabel="speed-up over plain decoding")
-        speeds.legend(title="speculate")
-        lengths.set(xlabel="tokens gained per round", ylabel="share of the rounds")
-        lengths.locator_params("x", integer=True)
-        figure.suptitle(f"{results.options['model']}\n{results.hardware}", parse_math=False)
+        if all(run.compared for run in runs):
+            comparison_report.draw(figure, runs)
+        elif len(runs) == 1:
+            _draw(figure, runs[0])
+        else:
+            raise SettingError("--plot takes several results only if all were made with --against")
         figure.savefig(staging)
 
     with staged(path) as staging:
@@ -173,11 +184,12 @@ def plotter(path: Path | None) -> Iterator[Callable[[Results], None]]:
 
 
 @app.command(help=__doc__)
-def main(path: Annotated[Path, typer.Argument(help="What --json wrote.")], plot: Plot = None) -> None:
+def main(paths: Annotated[list[Path], typer.Argument(help="What --json wrote.")], plot: Plot = None) -> None:
     with plotter(plot) as draw:
-        results = Results.load(path)
-        show(results)
-        draw(results)
+        runs = [Results.load(path) for path in paths]
+        for results in runs:
+            show(results)
+        draw(runs)
 
 
 if __name__ == "__main__":

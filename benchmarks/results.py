@@ -1,7 +1,7 @@
 """What throughput.py measures, and its JSON file."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from specfast.errors import one_line
 
 _VERSION = 1
 PLAIN = "0"  # as --speculate spells it
+OURS = "specfast"  # among the peers
+PROMPT_TOKENS = 512  # of the prompt whose reading is compared
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Turn:
     changed: list[str]  # the settings whose tokens differ from plain decoding's
     bytes_per_token: float  # that plain decoding has to read
     bandwidth: float  # bytes per second, measured among the runs
+    peers: dict[str, dict[str, float]] = field(default_factory=dict)  # tokens/s, by peer and setting
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Results:
     hardware: str
     versions: dict[str, str]
     turns: list[Turn]
+    peers: dict[str, str] = field(default_factory=dict)  # what each one ran
+    prompt_speeds: dict[str, list[float]] = field(default_factory=dict)  # tokens/s, by engine
+
+    @property
+    def compared(self) -> bool:
+        return any(turn.peers for turn in self.turns)
 
     def save(self, path: Path) -> None:
         text = json.dumps({"format_version": _VERSION, **asdict(self)}, default=str)

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 
 import measure
 import named_sets
+import peer_llama
 import random_model
 import random_report
 import report
 import typer
+from comparison import Comparison
 from measure import DEFAULT_MODEL, Bandwidth, bytes_per_pass, describe, target_of
 from results import PLAIN, Results, Turn
 from rich.console import Console
@@ -27,14 +29,18 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def run_turns(
-    engine: Engine, conversations: list[Conversation], modes: dict[str, dict[str, Any]]
+    engine: Engine,
+    conversations: list[Conversation],
+    modes: dict[str, dict[str, Any]],
+    comparison: Comparison,
 ) -> list[Turn]:
-    """The settings take turns at going first. Each computes the prompt afresh, and gets plain
-    decoding's answers as its earlier ones."""
+    """The settings take turns at going first, and the peers come second. Each computes the prompt
+    afresh, and gets plain decoding's answers as its earlier ones."""
     target, names = target_of(engine), list(modes)
     bandwidth = Bandwidth(target.decoder.backend)
     for mode in modes.values():
         engine.warmup(**mode)
+    comparison.start(engine, target.decoder.backend.device, modes[PLAIN])
     turns: list[Turn] = []
     for each in track(
         conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
@@ -48,6 +54,7 @@ def run_turns(
             except PromptError as error:
                 warnings.warn(f"skipping {each.place} from turn {len(answers) + 1} on: {error}", stacklevel=1)
                 break
+            peers = comparison.answer(found[first].prompt_token_ids, len(found[first].token_ids))
             rate = bandwidth.measure()
             found |= {name: engine.generate(prompt, **modes[name]) for name in others}
             plain = found[PLAIN]
@@ -55,7 +62,7 @@ def run_turns(
             stats = {name: found[name].stats for name in names}
             changed = [name for name in names if found[name].token_ids != plain.token_ids]
             read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
-            turns.append(Turn(each.category, each.place, len(answers), stats, changed, read, rate))
+            turns.append(Turn(each.category, each.place, len(answers), stats, changed, read, rate, peers))
     if not turns:
         raise PromptError("every prompt had to be skipped")
     return turns
@@ -81,6 +88,10 @@ def main(
         Path | None, typer.Option("--json", help="Save the results, for report.py.", dir_okay=False)
     ] = None,
     plot: report.Plot = None,
+    against: Annotated[str, typer.Option(help="Peers to run too: transformers,llama.cpp.")] = "",
+    llama_cpp: peer_llama.Folder = None,
+    gguf: Annotated[Path | None, typer.Option(help="The model, for llama.cpp.", exists=True)] = None,
+    draft_gguf: Annotated[Path | None, typer.Option(help="Its draft model.", exists=True)] = None,
     max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,
     seed: Annotated[int, typer.Option(help="For the order of the prompts, and for sampling.")] = 0,
     max_new_tokens: flags.MaxNewTokens = 64,
@@ -112,24 +123,28 @@ def main(
     integer("--max-new-tokens", max_new_tokens, 2)
     samples = integer("--max-samples", max_samples, 1)
     if random_weights:
-        if dataset or as_json or plot:
-            raise SettingError("--random-weights does not go with --dataset, --json or --plot")
+        if dataset or as_json or plot or against:
+            raise SettingError("--random-weights does not go with --dataset, --json, --plot or --against")
         with random_model.open_engine(context.params) as engine:
             return random_report.report(engine, context.params, min(samples, 7), report.console)
 
     conversations = named_sets.pick(dataset, samples, seed)
+    comparison = Comparison(context.params)
     with report.plotter(plot) as draw:
         with (
             staged(as_json) if as_json else nullcontext() as staging,
             flags.open_engine({**context.params, "prefix_cache": False}) as engine,
         ):
-            turns = run_turns(engine, conversations, modes)
+            turns = run_turns(engine, conversations, modes, comparison)
             options = {**context.params, "drafter": engine._drafter_name}
-            results = Results(options, describe(target_of(engine).decoder.backend), versions(), turns)
+            hardware = describe(target_of(engine).decoder.backend)
+            peers = {name: peer.description for name, peer in comparison.peers.items()}
+            reading = comparison.read_prompt(engine, min(samples, 3))
+            results = Results(options, hardware, versions(), turns, peers, reading)
             if staging:
                 results.save(staging)
         report.show(results)
-        draw(results)
+        draw([results])
 
     promised = engine.backend_name != "reference" and (acceptance == "match" or temperature == 0)
     if promised and any(turn.changed for turn in turns):

@@ -8,7 +8,11 @@
 // slows one row by a twentieth.
 constexpr int64_t kAhead = 2048;
 
-// What one call of `multiply` works on: the same block of columns in each of a few tiles.
+// Where a tile is one vector, two go side by side. They share each activation's broadcast, and on Skylake
+// two streams of memory arrive a tenth faster than one. That changes no sum.
+constexpr int kTiles = kVectors == 1 ? 2 : 1;
+
+// What one call of `multiply` works on: the same block of columns in each of those tiles.
 template <class Block>
 struct Strip {
   const Block* first;
@@ -23,22 +27,22 @@ struct Strip {
   F32& sum(int row, int v) const { return sums[v / kVectors * rows + row].vector[v % kVectors]; }
 };
 
-template <int Rows, int Tiles, class Block>
+template <int Rows, class Block>
 INLINE void multiply(Strip<Block> w, const Input<Block>* x) {
   using T = std::remove_all_extents_t<decltype(Block::values)>;
   constexpr int64_t size = sizeof(Block) / sizeof(T);
-  accumulate<Rows, Tiles>({x->values, kBlock},
-                          Strided<const T>{w[0].values[0], size / kBlock, w.stride * size}, kBlock,
-                          {reinterpret_cast<float*>(w.sums), kTile, w.rows * kTile}, w.ahead);
+  accumulate<Rows, kTiles>({x->values, kBlock},
+                           Strided<const T>{w[0].values[0], size / kBlock, w.stride * size}, kBlock,
+                           {reinterpret_cast<float*>(w.sums), kTile, w.rows * kTile}, w.ahead);
 }
 
-template <int Rows, int Tiles>
+template <int Rows>
 INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
-  constexpr int n = Tiles * kVectors;
+  constexpr int n = kTiles * kVectors;
   I32 dots[Rows][n];
   EACH(r, Rows) EACH(v, n) dots[r][v] = splat(x[r].start);
   _Pragma("GCC unroll 2") for (int k = 0; k < kBlock / 4; k++) {
-    EACH(t, Tiles) prefetch(w[t].codes[k], w.ahead);
+    EACH(t, kTiles) prefetch(w[t].codes[k], w.ahead);
     U32 codes[n];
     EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[k][v % kVectors * kLanes]);
     EACH(r, Rows) {
@@ -46,20 +50,20 @@ INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
       EACH(v, n) dots[r][v] = add_bytes(dots[r][v], codes[v], four);
     }
   }
-  EACH(t, Tiles) prefetch(w[t].scales, w.ahead);
+  EACH(t, kTiles) prefetch(w[t].scales, w.ahead);
   EACH(v, n) {
     F32 scales = from_brain(w[v / kVectors].scales, v % kVectors);
     EACH(r, Rows) w.sum(r, v) = mul_add(to_float(dots[r][v]), scales * x[r].scale, w.sum(r, v));
   }
 }
 
-template <int Rows, int Tiles>
+template <int Rows>
 INLINE void multiply(Strip<Int4Block> w, const Input<Int4Block>* x) {
-  constexpr int n = Tiles * kVectors;
+  constexpr int n = kTiles * kVectors;
   for (int g = 0; g < kBlock / kGroup; g++) {
     I32 dots[Rows][n];
     EACH(k, kGroup / 4) {
-      if (k % 2 == 0) EACH(t, Tiles) prefetch(w[t].groups[g].codes[k / 2], w.ahead);
+      if (k % 2 == 0) EACH(t, kTiles) prefetch(w[t].groups[g].codes[k / 2], w.ahead);
       U32 codes[n];
       EACH(v, n) {
         U32 both = load<U32>(w[v / kVectors].groups[g].codes[k / 2][v % kVectors * kLanes]);
@@ -70,7 +74,7 @@ INLINE void multiply(Strip<Int4Block> w, const Input<Int4Block>* x) {
         EACH(v, n) dots[r][v] = k ? add_nibbles(dots[r][v], codes[v], four) : nibbles(codes[v], four);
       }
     }
-    EACH(t, Tiles) prefetch(w[t].groups[g].scales, w.ahead);
+    EACH(t, kTiles) prefetch(w[t].groups[g].scales, w.ahead);
     EACH(v, n) {
       F32 scales = from_brain(w[v / kVectors].groups[g].scales, v % kVectors);
       F32 zeros = to_float(from_uint8(w[v / kVectors].zeros[g] + v % kVectors * kLanes));
@@ -83,12 +87,12 @@ INLINE void multiply(Strip<Int4Block> w, const Input<Int4Block>* x) {
   }
 }
 
-template <int Rows, int Tiles>
+template <int Rows>
 INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
-  constexpr int n = Tiles * kVectors;
+  constexpr int n = kTiles * kVectors;
   F32 dots[Rows][n] = {};
   for (int word = 0; word < kBlock / 8; word++) {
-    EACH(t, Tiles) prefetch(w[t].codes[word], w.ahead);
+    EACH(t, kTiles) prefetch(w[t].codes[word], w.ahead);
     U32 codes[n];
     EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[word] + v % kVectors * kLanes);
     EACH(k, 8) EACH(v, n) {
@@ -96,7 +100,7 @@ INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
       EACH(r, Rows) dots[r][v] = mul_add(splat(x[r].values[8 * word + k]), weights, dots[r][v]);
     }
   }
-  EACH(t, Tiles) prefetch(w[t].scales, w.ahead);
+  EACH(t, kTiles) prefetch(w[t].scales, w.ahead);
   EACH(v, n) {
     F32 scales = load<F32>(w[v / kVectors].scales + v % kVectors * kLanes);
     EACH(r, Rows) w.sum(r, v) = mul_add(dots[r][v], scales, w.sum(r, v));
@@ -104,25 +108,17 @@ INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
 }
 
 // All rows meet a block while it is in the nearest cache, so the weights are read once.
-template <int Tiles, class Block>
-void multiply_tiles(Strip<Block> w, const Input<Block>* x) {
-  const int64_t size = sizeof(Block), tile = w.stride * size;
-  for (int64_t b = 0; b < w.stride; b++, x += w.rows) {
+template <class Block>
+void multiply_tiles(Strip<Block> w, int64_t blocks, const Input<Block>* x) {
+  const int64_t size = sizeof(Block), tile = blocks * size;
+  for (int64_t b = 0; b < blocks; b++, x += w.rows) {
     // Near its end, each tile fetches the start of the one that will take its place.
-    int64_t ahead = kAhead + (b * size + size / 2 + kAhead > tile ? (Tiles - 1) * tile : 0);
+    int64_t ahead = kAhead + (b * size + size / 2 + kAhead > tile ? (kTiles - 1) * tile : 0);
     for_row_runs(w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-      multiply<length, Tiles>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
-                              x + first);
+      multiply<length>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
+                       x + first);
     });
   }
-}
-
-// Where a tile is one vector, two tiles share each activation's broadcast. That changes no sum.
-template <class Block>
-void multiply_strip(Strip<Block> w, int64_t tiles, const Input<Block>* x) {
-  if constexpr (kVectors == 1)
-    if (tiles == 2) return multiply_tiles<2>(w, x);
-  for (int64_t t = 0; t < tiles; t++, w.first += w.stride, w.sums += w.rows) multiply_tiles<1>(w, x);
 }
 
 INLINE F32 activate(Activation activation, F32 y) {
@@ -156,10 +152,14 @@ void linear_with(Pool& pool, const Linear& op) {
   pool.run(ceil_div(stored, 2), 1, [&](int64_t pair, int thread) {
     Tile* sums = scratch[thread];
     int64_t first = 2 * pair, tiles = std::min<int64_t>(stored - first, 2);
-    for (int64_t t = 0; t < tiles; t++)
-      std::fill_n(sums + t * rows, rows, weight.bias ? load_tile(weight.bias + (first + t) * kTile) : Tile{});
+    for (int64_t t = 0; t < 2; t++)
+      std::fill_n(sums + t * rows, rows,
+                  weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{});
     auto* start = static_cast<const Block*>(weight.blocks) + first * blocks;
-    multiply_strip<Block>({start, blocks, weight.table, sums, rows}, tiles, inputs);
+    int64_t stride = tiles == 2 ? blocks : 0;  // a lone last tile goes beside itself
+    for (int64_t t = 0; t < tiles; t += kTiles)
+      multiply_tiles<Block>({start + t * blocks, stride, weight.table, sums + t * rows, rows}, blocks,
+                            inputs);
     for (int64_t t = 0; t < tiles; t += weight.parts)
       for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < kVectors; v++) {

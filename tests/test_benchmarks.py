@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from specfast import SettingError
 from tests import tiny
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
@@ -34,7 +35,7 @@ def run(script, *arguments, expected, status=0):
             ["over plain", "through the server"],
         ),
         ("kernels.py", ["--rows=4", "--repeats=1"], ["4 rows", "attend", "PyTorch", "whole pass"]),
-        ("quality.py", [__file__, "--window=50"], ["int4", "over float32 1.0000"]),
+        ("quality.py", [__file__, "--window=50"], ["int4", "KL divergence 0.000000", "over float32 1.0000"]),
     ],
 )
 def test_on_a_tiny_model(tmp_path, target, script, arguments, expected):
@@ -68,6 +69,62 @@ def test_a_users_file_under_several_settings(tmp_path, target, draft):
     assert second["prompt_tokens"] > 2 * first["prompt_tokens"] and first["accepted"]
     assert saved["hardware"] and saved["versions"]["torch"]
     assert run("report.py", tmp_path / "out.json", expected=[]) == out
+
+
+FAKE_LLAMA = """#!{python}
+import sys
+flags = " ".join(sys.argv)
+open(sys.argv[0] + ".log", "a").write(flags + "\\n")
+seconds = 1 if "draft-simple --spec-draft-n-max 5" in flags else 2
+print("system_info: n_threads = 2 | CPU : {features} |")
+print("prompt eval time =  4000.00 ms /   100 tokens\\n   eval time =  2500.00 ms /   10 runs")
+print(f"encoded  100 tokens in    4.000 seconds\\ndecoded   10 tokens in    {{seconds}}.000 seconds")
+"""
+
+
+def fake_llama(folder, features):
+    """Flags for programs that print what llama.cpp's do."""
+    (folder / "bin").mkdir()
+    for name in ("llama-completion", "llama-speculative-simple"):
+        listed = " | ".join(f"{feature} = 1" for feature in features.split())
+        (folder / "bin" / name).write_text(FAKE_LLAMA.format(python=f"{sys.executable} -S", features=listed))
+        (folder / "bin" / name).chmod(0o755)
+    return f"--llama-cpp={folder}", f"--gguf={__file__}", f"--draft-gguf={__file__}"
+
+
+@pytest.mark.slow
+def test_against_peers(tmp_path, target, draft):
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
+    out = run(
+        "throughput.py",
+        *(f"--model={model}", f"--draft={draft}", "--max-samples=2", "--max-new-tokens=6", "--threads=1"),
+        *fake_llama(tmp_path, "AVX2 FMA F16C AVX512 AVX512_VNNI NEON DOTPROD"),
+        *("--against=transformers,llama.cpp", f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.svg"),
+        expected=["auto over drafting 5 (its best)", "auto over assisted", "a prompt of 512 tokens"],
+    )
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert saved["turns"][1]["peers"]["llama.cpp"] == {"plain": 4, "drafting 5": 10}
+    assert saved["prompt_speeds"]["llama.cpp"] == [25, 25]
+    tokens = 1 + sum(saved["turns"][0]["stats"]["0"]["round_lengths"])
+    assert (
+        f"--predict {tokens} --no-conversation --threads 1"
+        in (tmp_path / "bin/llama-completion.log").read_text()
+    )
+    assert run("report.py", tmp_path / "out.json", expected=[]) == out
+
+
+def test_a_comparison_is_a_ratio_of_medians_with_the_quartiles_of_the_ratios(benchmarks):
+    row = benchmarks("comparison_report")._row("", [2, 30, 8, 4, 5], [1, 10, 2, 4, 1])
+    assert row[1:] == ["5.0", "2.0", "2.50x", "2.00 to 4.00"]
+
+
+@pytest.mark.skipif(len(tiny.INSTRUCTION_SETS) == 1, reason="this processor has no vector set")
+def test_a_peer_without_the_processors_vectors_is_refused(benchmarks, tmp_path):
+    fake_llama(tmp_path, "SSE3")
+    with pytest.raises(SettingError, match="GGML_NATIVE=ON"):
+        benchmarks("peer_llama").Build(tmp_path, 1).check(Path(__file__))
+    with pytest.raises(SettingError, match=r"there is no .*llama-completion"):
+        benchmarks("peer_llama").Build(tmp_path / "elsewhere", 1).check(Path(__file__))
 
 
 def test_a_bad_line_is_named_before_any_model_loads(tmp_path):

@@ -1,5 +1,8 @@
 """SmolLM2 and GPT-2 from the hub, against transformers and against plain decoding."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -52,6 +55,14 @@ def test_speculation_is_exact_and_pays(quantize):
                 assert outcome(result) == outcome(plain)
                 if mode != "auto":  # its rounds follow the clock
                     assert result.stats.target_calls < 0.7 * plain.stats.target_calls
+
+
+def test_the_readmes_example(capsys):
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL
+    )
+    exec(example.replace("SmolLM2-1.7B", "SmolLM2-135M"), names := {})
+    assert "salt" in capsys.readouterr().out and names["result"].stats.tokens_per_second > 0
 
 
 def test_distilgpt2_drafts_for_gpt2():

@@ -1,0 +1,80 @@
+"""Runs the peers that --against names beside the engine."""
+
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import named_sets
+import torch
+from peer_llama import Build, LlamaCpp
+from peer_transformers import Transformers
+from peers import Peer, tune
+from results import OURS, PROMPT_TOKENS
+
+from specfast import Engine, SettingError
+from specfast.backends.select import pick_threads
+from specfast.drafters.model import DraftModel
+
+_NAMES = ("transformers", "llama.cpp")
+_TUNING_PROMPTS = 3
+
+
+class Comparison:
+    """With no peer it does nothing."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        """Checks the flags, before any model loads."""
+        self._options, self._threads = options, pick_threads(options["threads"], parallel=False)
+        self._names = [name.strip() for name in options["against"].split(",")] if options["against"] else []
+        self.peers: dict[str, Peer] = {}
+        self._settings: dict[str, list[str]] = {}
+        if unknown := [name for name in self._names if name not in _NAMES]:
+            raise SettingError(f"--against takes {' and '.join(_NAMES)}, not {unknown[0]!r}")
+        if "llama.cpp" in self._names:
+            if not (options["llama_cpp"] and options["gguf"]):
+                raise SettingError("--against llama.cpp needs --llama-cpp FOLDER and --gguf FILE")
+            self._build = Build(Path(options["llama_cpp"]), self._threads)
+            self._build.check(options["gguf"])
+        elif options["llama_cpp"] or options["gguf"] or options["draft_gguf"]:
+            raise SettingError("--llama-cpp, --gguf and --draft-gguf go with --against llama.cpp")
+
+    def start(self, engine: Engine, device: torch.device, settings: dict[str, Any]) -> None:
+        """Loads each peer, and finds its best setting on our own prompts."""
+        if not self._names:
+            return
+        if "llama.cpp" in self._names:
+            self.peers["llama.cpp"] = LlamaCpp(self._build, engine.tokenizer, self._options)
+        if "transformers" in self._names:
+            torch.set_num_threads(self._threads)
+            drafts = isinstance(engine._scheduler.models[1], DraftModel)
+            draft = str(engine._drafter_name) if drafts else None
+            self.peers["transformers"] = Transformers(self._options, draft, device)
+        self._prompts = [
+            engine._encoder.encode(
+                each.prompt([], engine.tokenizer), settings["chat_template_kwargs"], room=1
+            )
+            for each in named_sets.pick(None, _TUNING_PROMPTS, seed=0)
+        ]
+        for name, peer in self.peers.items():
+            self._settings[name] = tune(peer, self._prompts, settings["max_new_tokens"])
+
+    def answer(self, prompt: list[int], tokens: int) -> dict[str, dict[str, float]]:
+        """Tokens per second, by peer and setting."""
+        return {
+            name: {setting: peer.run(setting, prompt, tokens).answer for setting in self._settings[name]}
+            for name, peer in self.peers.items()
+            if tokens > 1
+        }
+
+    def read_prompt(self, engine: Engine, repeats: int) -> dict[str, list[float]]:
+        """Tokens per second, by engine. The temperature changes nothing here, so only greedy runs do this."""
+        if not self.peers or self._options["temperature"] or engine.max_context < PROMPT_TOKENS + 2:
+            return {}
+        prompt = list(islice(cycle(token for each in self._prompts for token in each), PROMPT_TOKENS))
+        speeds: dict[str, list[float]] = {name: [] for name in (OURS, *self.peers)}
+        for _ in range(repeats):
+            stats = engine.generate(prompt, max_new_tokens=1, speculate=0).stats
+            speeds[OURS].append(PROMPT_TOKENS / stats.time_to_first_token)
+            for name, peer in self.peers.items():
+                speeds[name].append(peer.run("plain", prompt, 2).prompt)
+        return speeds

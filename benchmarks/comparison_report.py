@@ -1,0 +1,69 @@
+"""The table and the chart of results that have peers."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median, quantiles
+from typing import TYPE_CHECKING
+
+from results import OURS, PLAIN, PROMPT_TOKENS, Results
+from rich import box
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Speeds = dict[str, list[float]]  # by setting, then by prompt
+
+
+def _speeds(results: Results) -> dict[str, Speeds]:
+    """By engine. Its first setting is plain decoding."""
+    turns = [turn for turn in results.turns if turn.peers]
+    ours = {name: [turn.stats[name].tokens_per_second for turn in turns] for name in turns[0].stats}
+    return {
+        peer: {setting: [turn.peers[peer][setting] for turn in turns] for setting in settings}
+        for peer, settings in turns[0].peers.items()
+    } | {OURS: {"plain" if name == PLAIN else name: speeds for name, speeds in ours.items()}}
+
+
+def _best(speeds: Speeds) -> str:
+    return max(speeds, key=lambda setting: median(speeds[setting]))
+
+
+def _row(label: str, ours: Sequence[float], theirs: Sequence[float]) -> list[str]:
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    low, _, high = quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
+    a, b = median(ours), median(theirs)
+    return [label, f"{a:.1f}", f"{b:.1f}", f"{a / b:.2f}x", f"{low:.2f} to {high:.2f}"]
+
+
+def tables(results: Results) -> Iterator[Table]:
+    engines = _speeds(results)
+    ours = engines.pop(OURS)
+    for peer, theirs in engines.items():
+        title = f"against {peer} ({results.peers[peer]})"
+        table = Table("median tokens/s", "ours", "theirs", "ratio", "quartiles", box=box.SIMPLE, title=title)
+        for own in ours:
+            for other in ["plain"] if own == "plain" else theirs:
+                best = " (its best)" * (other == _best(theirs))
+                table.add_row(*_row(f"{own} over {other}{best}", ours[own], theirs[other]))
+        if reading := results.prompt_speeds:
+            table.add_row(*_row(f"a prompt of {PROMPT_TOKENS} tokens", reading[OURS], reading[peer]))
+        yield table
+
+
+def draw(figure: "Figure", runs: Sequence[Results]) -> None:
+    """For each run, each engine's plain decoding, and a peer's best other setting or our first."""
+    figure.set_size_inches(8, 0.9 + sum(0.6 * len(_speeds(run)) + 0.4 for run in runs))
+    panels = figure.subplots(len(runs), sharex=True, squeeze=False)[:, 0]
+    for panel, run in zip(panels, runs, strict=True):
+        for engine, speeds in _speeds(run).items():
+            other = list(speeds)[:2][-1] if engine == OURS else _best({**speeds, "plain": [0]})
+            colours = ("#8fb8e6", "#1f63b5") if engine == OURS else ("#c8c8c8", "#858585")
+            for setting, colour in zip(dict.fromkeys(["plain", other]), colours, strict=False):
+                bar = panel.barh(f"{engine}, {setting}", median(speeds[setting]), color=colour)
+                panel.bar_label(bar, fmt="%.1f", padding=3)
+        weights = f"{Path(run.options['model']).name}, {run.options['quantize'] or 'as stored'}"
+        panel.set_title(weights, loc="left", fontweight="bold", fontsize=10, parse_math=False)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.invert_yaxis()
+    panels[-1].set_xlabel(f"median tokens per second\n{runs[0].hardware}", parse_math=False)
