@@ -16,7 +16,7 @@ from specfast.backends.select import pick_threads
 from specfast.drafters.model import DraftModel
 
 _NAMES = ("transformers", "llama.cpp")
-_TUNING_PROMPTS = 3
+_TUNING_PROMPTS, _TUNING_TOKENS = 3, 32
 
 
 class Comparison:
@@ -56,7 +56,7 @@ class Comparison:
             for each in named_sets.pick(None, _TUNING_PROMPTS, seed=0)
         ]
         for name, peer in self.peers.items():
-            self._settings[name] = tune(peer, self._prompts, settings["max_new_tokens"])
+            self._settings[name] = tune(peer, self._prompts, min(settings["max_new_tokens"], _TUNING_TOKENS))
 
     def answer(self, prompt: list[int], tokens: int) -> dict[str, dict[str, float]]:
         """Tokens per second, by peer and setting."""

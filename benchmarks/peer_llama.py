@@ -101,7 +101,7 @@ class LlamaCpp:
         settings = {"lookup": f"ngram-simple {_LOOKUP}"}
         if draft:
             most = "--spec-draft-sampling probabilistic " * bool(temperature) + "--spec-draft-n-max"
-            settings |= {f"drafting {length}": f"draft-simple {most} {length}" for length in (1, 2, 3, 5, 7)}
+            settings |= {f"drafting {length}": f"draft-simple {most} {length}" for length in (1, 2, 3, 5)}
             settings["drafting up to 7"] = f"draft-simple {most} 7 --spec-draft-p-min 0.5"
             settings["lookup and drafting 3"] = f"ngram-simple,draft-simple {most} 3 {_LOOKUP}"
         self.candidates: Sequence[str] = list(settings)

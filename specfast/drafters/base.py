@@ -100,15 +100,14 @@ class Candidates:
 
     def rankings(self, first: int, count: int, temperature: float) -> list[Ranking]:
         """The target adds the same noise as the drafter, so a lead counts after the noise."""
+        rows = slice(first, first + count)
         return [
             {
                 token: (score - scores[0]) * (temperature or 1)
                 for token, score in zip(ids, scores, strict=True)
                 if score > -math.inf
             }
-            for ids, scores in zip(
-                *read(self.tokens[first:][:count], self.scores[first:][:count]), strict=True
-            )
+            for ids, scores in zip(*read(self.tokens[rows], self.scores[rows]), strict=True)
         ]
 
 

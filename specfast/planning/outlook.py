@@ -42,8 +42,9 @@ class Experience:
     def worth(self, chance: float, row_price: float) -> float:
         """The tokens that a pass over a node of this chance is likely to gain, net of their rows."""
         chance *= 0.5**self.calibration.drought  # the yields would take too long to show it
-        gains = (chance * each - row_price for added in self.yields for each in added)
-        return sum(gain for gain in gains if gain > 0) / len(self.yields)
+        least = row_price / chance if chance else 1
+        paying = [each for added in self.yields for each in added if each > least]
+        return (chance * sum(paying) - row_price * len(paying)) / len(self.yields)
 
 
 class Outlook:
