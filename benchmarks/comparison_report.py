@@ -42,6 +42,7 @@ def tables(results: Results) -> Iterator[Table]:
     for peer, theirs in engines.items():
         title = f"against {peer} ({results.peers[peer]})"
         table = Table("median tokens/s", "ours", "theirs", "ratio", "quartiles", box=box.SIMPLE, title=title)
+        table.columns[0].no_wrap = True
         for own in ours:
             for other in ["plain"] if own == "plain" else theirs:
                 best = " (its best)" * (other == _best(theirs))

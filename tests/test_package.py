@@ -17,7 +17,9 @@ def test_sdist_to_wheel_to_command(tmp_path, target):
         assert done.returncode == 0, done.stderr
         return done
 
-    run(sys.executable, "-m", "build", "--outdir", "dist", Path(__file__).parents[1])
+    (compiler := tmp_path / "c++").write_text('#!/bin/sh\nexec c++ "$@" -O0\n')  # in a third of the time
+    compiler.chmod(0o755)
+    run(sys.executable, "-m", "build", "--outdir", "dist", Path(__file__).parents[1], CXX=str(compiler))
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("dist/*.whl"))
     where = "from specfast import _native, kernels; print(_native.__file__, *kernels.__path__, sep='\\n')"

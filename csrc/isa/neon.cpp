@@ -8,6 +8,13 @@
 #include <sys/auxv.h>
 #endif
 
+// The compilers differ in how code may use an extension that the whole build does not.
+#if defined(__clang__)
+#define SDOT "sdot"
+BEGIN_TARGET("dotprod")
+#else
+#define SDOT ".arch armv8.2-a+dotprod\n\tsdot"
+#endif
 namespace specfast::neon {
 constexpr int kLanes = 4, kTileRows = 6, kByteOffset = 0;  // 24 sums, four weights and a broadcast
 #include "vectors.h"
@@ -28,9 +35,8 @@ INLINE F32 look_up(const float* table, U32 codes) {
   return (F32)vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(table)), (uint8x16_t)bytes);
 }
 
-// In assembly, as compilers differ in how code may use an extension that the whole build does not.
 INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
-  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(codes), "w"(four));
+  asm(SDOT " %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(codes), "w"(four));
   return sum;
 }
 INLINE I32 nibbles(U32 codes, I32 four) { return add_bytes(I32{}, codes, four); }
@@ -39,6 +45,9 @@ INLINE I32 nibbles_total(I32 sum) { return sum; }
 
 #include "../kernels.h"
 }  // namespace specfast::neon
+#if defined(__clang__)
+END_TARGET
+#endif
 
 const specfast::Kernels* specfast::neon_kernels() {
 #if defined(__APPLE__) || defined(__ARM_FEATURE_DOTPROD)

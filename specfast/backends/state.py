@@ -100,12 +100,8 @@ def write(tensor: Tensor, values: Sequence[float] | np.ndarray, start: int = 0) 
 
 def read(*tensors: Tensor) -> list[Any]:
     """Several tensors as lists, in one wait for the device."""
-    if len(tensors) == 1 or tensors[0].is_cpu:
-        return [tensor.tolist() for tensor in tensors]
-    return _read_joined(tensors)
-
-
-def _read_joined(tensors: Sequence[Tensor]) -> list[Any]:
+    if len(tensors) == 1:
+        return [tensors[0].tolist()]
     joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu()
     parts = joined.split([tensor.nbytes for tensor in tensors])
     return [part.clone().view(t.dtype).view(t.shape).tolist() for part, t in zip(parts, tensors, strict=True)]

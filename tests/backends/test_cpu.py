@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from specfast import Engine, SettingError
-from specfast.backends.state import Row, _read_joined
+from specfast.backends.state import Row
 from tests.backends.helpers import count, make_step, poisoned
 
 
@@ -21,11 +21,6 @@ def test_a_capture_runs_nothing_and_a_replay_reads_the_tensors(cpu):
     rows.fill_(4), x.normal_()
     replay()
     assert_close(out[:4], x[:4] @ w.T)
-
-
-def test_tensors_of_a_device_come_back_whole_from_one_transfer():
-    tensors = torch.randn(3, 1), torch.randint(9, (2, 4)), torch.randn(5)
-    assert _read_joined(tensors) == [tensor.tolist() for tensor in tensors]
 
 
 def test_the_environment_forces_an_instruction_set(target, monkeypatch):

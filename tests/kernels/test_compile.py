@@ -52,12 +52,14 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip, models):
     assert instructions["_attend_edges"] == {("mma.sync",)}
 
 
+@pytest.mark.thorough
 @pytest.mark.oldest
 def test_quantised_weights_compile_for_hopper():
     assert {kernel["name"] for kernel in compiled(["90:qwen3-8b:bfloat16:int4:1:512"])} == KERNELS
 
 
-@pytest.mark.parametrize("chip", [thorough(89), 90])
+@pytest.mark.thorough
+@pytest.mark.parametrize("chip", [89, 90])
 def test_layer_norms_gelu_and_4_bit_checkpoints(chip):
     assert [k for k in compiled([f"{chip}:opt:bfloat16:table4:512"]) if k["spilled"]] == []
 

@@ -27,7 +27,9 @@ def graphs_of(engine):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, pytest.param(SAMPLED, marks=pytest.mark.oldest)], ids=["greedy", "sampled"]
+    "settings",
+    [{}, pytest.param(SAMPLED, marks=[pytest.mark.oldest, pytest.mark.thorough])],
+    ids=["greedy", "sampled"],
 )
 def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
     reference = Engine(target, draft=draft, dtype="float32", device="cpu", backend="reference")
@@ -96,6 +98,7 @@ def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, targ
     assert accepted > 10 and graphs_of(engine) and tiny.pages_in_use(engine) == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.oldest
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, target, quantize):
@@ -104,6 +107,7 @@ def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, t
     assert outcome(fast) == outcome(plain) and fast.stats.accepted
 
 
+@pytest.mark.thorough
 def test_a_batch_with_a_shared_start_equals_each_alone(open_engine, target, draft):
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16", prefix_cache=False)
     engine = open_engine(target, draft=draft, dtype="bfloat16", cache_tokens=400)
@@ -123,6 +127,7 @@ def test_a_batch_with_a_shared_start_equals_each_alone(open_engine, target, draf
     assert results[1].stats.cached_prompt_tokens == 16
 
 
+@pytest.mark.thorough
 def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, target, draft, monkeypatch):
     monkeypatch.setattr(TritonBackend, "buckets", (1, 8, 64))
     engine = open_engine(target, draft=draft, dtype="bfloat16")

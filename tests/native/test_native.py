@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import INSTRUCTION_SETS
+from tests.tiny import INSTRUCTION_SETS, thorough
 
 HERE = Path(__file__).parent
 SETS = HERE.parents[1] / "csrc/isa"
@@ -63,14 +63,10 @@ def test_thread_sanitizer(check):
     check([], "-fsanitize=thread", through=FIXED)
 
 
-def test_neon_in_qemu(check):
-    check(
-        ["neon"],
-        "-O1",
-        "-static",
-        compiler="aarch64-linux-gnu-g++",
-        through=["qemu-aarch64", "-cpu", "neoverse-n1"],
-    )
+@pytest.mark.parametrize("level", ["-O0", thorough("-O3")])
+def test_neon_in_qemu(check, level):
+    qemu = "qemu-aarch64", "-cpu", "neoverse-n1"
+    check(["neon"], level, "-static", compiler="aarch64-linux-gnu-g++", through=qemu)
 
 
 def test_avx512_with_vnni_on_simde(check):

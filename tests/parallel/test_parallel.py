@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.thorough)])
 def test_every_family_and_the_same_bits_by_every_route(folder, tmp_path, count):
     if not (folder / "target-4-bit").exists():
         shape = {"hidden_size": 64, "intermediate_size": 320, "num_attention_heads": 4, "head_dim": 32}
@@ -63,7 +63,7 @@ def test_every_family_and_the_same_bits_by_every_route(folder, tmp_path, count):
     torchrun(count, "tests.parallel.ranks", "models", folder)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_triton_with_graphs_that_the_exchanges_split(folder):
     if torch.cuda.is_available():
         pytest.skip("with a GPU the kernels are compiled; `pytest -m gpu` tests them")

@@ -182,7 +182,7 @@ def test_a_client_that_does_not_read_holds_nobody_up(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_sigterm_lets_requests_finish_within_a_bound(tmp_path, model, engine, ranks):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] * (
         ranks > 1
@@ -247,7 +247,7 @@ def soak(server, solo, count, clients=32):
     return memory
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_soak(tmp_path, target, draft):
     with serving(tmp_path, target, f"--draft={draft}", "--cache-tokens=700", "--threads=1") as server:
         memory = soak(server, Engine(target, draft=None, device="cpu"), 2000)
