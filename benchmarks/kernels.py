@@ -9,7 +9,17 @@ import random_model
 import torch
 import torch.nn.functional as F
 import typer
-from measure import DEFAULT_MODEL, Passes, Work, describe, medians, seconds, target_of
+from measure import (
+    DEFAULT_MODEL,
+    Bandwidth,
+    Passes,
+    Work,
+    bytes_per_pass,
+    describe,
+    medians,
+    seconds,
+    target_of,
+)
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -21,6 +31,7 @@ from specfast.target import Target
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+_READING = "reading", 0  # the time for as many bytes as a pass reads, and nothing else
 _UNCACHED = 1 << 29  # bytes, far more than a processor's cache holds
 
 
@@ -120,7 +131,9 @@ def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> d
         ours |= {(name, count): op for name, op in our_ops(target, count).items()}
         theirs |= {(f"{name}, PyTorch", count): op for name, op in peer.ops(count).items()}
     # PyTorch's threads spin on after their work, so its ops follow ours rather than mix with them.
-    return medians({key: partial(seconds, op, device) for key, op in (ours | theirs).items()}, repeats)
+    timers = {key: partial(seconds, op, device) for key, op in (ours | theirs).items()}
+    bandwidth, size = Bandwidth(target.decoder.backend), bytes_per_pass(target, context)
+    return medians({_READING: lambda: size / bandwidth.measure(), **timers}, repeats)
 
 
 @app.command(help=__doc__)
@@ -152,6 +165,7 @@ def main(
         write(target.sampler.settings[0], LaneSettings(temperature=temperature))
         times = time_ops(target, counts, context, repeats)
 
+    reading = times.pop(_READING)
     table = Table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts), box=box.SIMPLE)
     whole, *names = dict.fromkeys(name for name, _ in times)
     for name in sorted(names, key=lambda name: names.index(name.removesuffix(", PyTorch"))):
@@ -162,6 +176,7 @@ def main(
     print(f"{random_weights or model}, {quantize or 'as stored'}, {context} tokens of context")
     print(describe(target.decoder.backend))
     Console().print(table)
+    print(f"one row reads weights and cache at {reading / times[whole, 1]:.0%} of the measured bandwidth")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,11 @@ def run(script, *arguments, expected, status=0):
             ["--concurrency=2", "--repeats=1", "--server-prompts=1", "--max-new-tokens=300"],
             ["over plain", "through the server"],
         ),
-        ("kernels.py", ["--rows=4", "--repeats=1"], ["4 rows", "attend", "PyTorch", "whole pass"]),
+        (
+            "kernels.py",
+            ["--rows=4", "--repeats=1"],
+            ["4 rows", "attend", "PyTorch", "whole pass", "bandwidth"],
+        ),
         ("quality.py", [__file__, "--window=50"], ["int4", "KL divergence 0.000000", "over float32 1.0000"]),
     ],
 )
