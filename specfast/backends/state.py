@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ PAGE = 16  # tokens to a cache page
 NODES = 64  # nodes in a tree, the root included: one bit each in Row.ancestors
 OFF_PATH = -1  # in Step.chosen: the row was not accepted
 INVALID = -2  # in Step.chosen: the row's logits are not numbers
+_NUMPY = {torch.int64: np.int64, torch.float32: np.float32}
 
 
 class Row(NamedTuple):
@@ -99,9 +101,13 @@ def write(tensor: Tensor, values: Sequence[float] | np.ndarray, start: int = 0) 
 
 
 def read(*tensors: Tensor) -> list[Any]:
-    """Several tensors as lists, in one wait for the device."""
+    """Several int64 or float32 tensors as lists, in one wait for the device."""
     if len(tensors) == 1:
         return [tensors[0].tolist()]
-    joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu()
-    parts = joined.split([tensor.nbytes for tensor in tensors])
-    return [part.clone().view(t.dtype).view(t.shape).tolist() for part, t in zip(parts, tensors, strict=True)]
+    # Split in NumPy: after a pass has emptied the caches, each PyTorch op takes tens of microseconds.
+    joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu().numpy()
+    starts = accumulate((tensor.nbytes for tensor in tensors), initial=0)
+    return [
+        np.ndarray(tensor.shape, _NUMPY[tensor.dtype], joined, start).tolist()
+        for tensor, start in zip(tensors, starts, strict=False)
+    ]
