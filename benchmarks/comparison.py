@@ -16,7 +16,7 @@ from specfast.backends.select import pick_threads
 from specfast.drafters.model import DraftModel
 
 _NAMES = ("transformers", "llama.cpp")
-_TUNING_PROMPTS, _TUNING_TOKENS = 3, 32
+_TUNING_PROMPTS, _TUNING_TOKENS = 5, 32
 
 
 class Comparison:
@@ -28,6 +28,8 @@ class Comparison:
         self._names = [name.strip() for name in options["against"].split(",")] if options["against"] else []
         self.peers: dict[str, Peer] = {}
         self._settings: dict[str, list[str]] = {}
+        self._prompts: list[list[int]] = []  # our own
+        self._build: Build | None = None
         if unknown := [name for name in self._names if name not in _NAMES]:
             raise SettingError(f"--against takes {' and '.join(_NAMES)}, not {unknown[0]!r}")
         if "llama.cpp" in self._names:
@@ -42,7 +44,7 @@ class Comparison:
         """Loads each peer, and finds its best setting on our own prompts."""
         if not self._names:
             return
-        if "llama.cpp" in self._names:
+        if self._build:
             self.peers["llama.cpp"] = LlamaCpp(self._build, engine.tokenizer, self._options)
         if "transformers" in self._names:
             torch.set_num_threads(self._threads)
