@@ -5,9 +5,6 @@ from glob import glob
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 
-# GCC 12 finds uninitialised values in its own AVX-512 header, in thousands of lines.
-QUIET = ["-Wno-psabi", "-Wno-uninitialized"]
-
 ParallelCompile().install()
 
 setup(
@@ -19,7 +16,7 @@ setup(
             cxx_std=17,
             # Left to fuse multiplies and adds by itself, the compiler could round differently in
             # the kernels for different row counts. -fwrapv is one of Python's own flags, and slow.
-            extra_compile_args=["-O3", "-ffp-contract=off", "-fno-wrapv", "-pthread", *QUIET],
+            extra_compile_args=["-O3", "-ffp-contract=off", "-fno-wrapv", "-pthread", "-Wno-psabi"],
             extra_link_args=["-pthread"],
         )
     ]

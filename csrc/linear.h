@@ -20,7 +20,7 @@ struct Strip {
   const float* table;
   Tile* sums;  // [tiles][rows]
   int64_t rows;
-  int64_t ahead = kAhead;
+  int64_t ahead = 0;  // bytes to prefetch from, set for each block
 
   const Block& operator[](int tile) const { return first[tile * stride]; }
   // Vectors are numbered on through the tiles.

@@ -4,7 +4,6 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <immintrin.h>
 
 BEGIN_TARGET("avx2,fma,f16c")
 namespace specfast::avx2 {

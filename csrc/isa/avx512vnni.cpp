@@ -3,8 +3,6 @@
 #include "target.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
-
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace specfast::avx512vnni {
 #include "avx512.h"

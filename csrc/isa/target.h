@@ -2,6 +2,16 @@
 // everywhere. The tests define SPECFAST_EMULATED, and bring intrinsics that are plain C++.
 #pragma once
 
+#if defined(__x86_64__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 finds thousands in its own header
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
 
 #if defined(SPECFAST_EMULATED)

@@ -69,9 +69,9 @@ class CpuBackend:
     max_head_dim = sys.maxsize
     cheap_rows = 4
 
-    def __init__(self, float32_cache: bool, threads: int, isa: str | None = None) -> None:
+    def __init__(self, float32_cache: bool, threads: int) -> None:
         self.threads = threads
-        self.isa = isa or _instruction_set()
+        self.isa = _instruction_set()
         self.native = _native.Device(self.isa, threads)
         self._cache_dtype = torch.float32 if float32_cache else torch.float16
         self._recording: list[_native.Op | Callable[[], None]] | None = None

@@ -140,8 +140,7 @@ class _Calibrating:
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
-        if int(count):
-            self._backend.linear(x, self._pack(matrix, _importance(x[: int(count)])), out, count, activation)
+        self._backend.linear(x, self._pack(matrix, _importance(x[: int(count)])), out, count, activation)
 
 
 def _importance(x: Tensor) -> Tensor:
@@ -157,6 +156,5 @@ def _read_sample(stored: Weights, config: Config, calibrating: _Calibrating, gro
     backend, length = cast(Backend, calibrating), len(sample)
     step, pool = Step(length, 1, backend.device), PagePool(config, backend, length, length)
     pool.reserve(Holding(), length)
-    step.write([], committed(sample, 0, length))
-    decoder = Decoder(config, stored, backend, step, length, group=group)
-    decoder.forward(pool.cache, length, tap=lambda *_: None)  # a tap takes all rows through the last layer
+    step.write(committed(sample, 0, length))
+    Decoder(config, stored, backend, step, length, group=group).forward(pool.cache, length)

@@ -22,14 +22,15 @@ def reference():
 
 
 @pytest.fixture
-def make(reference):
+def make(reference, monkeypatch):
     def backend(name):
         if name == "reference":
             return reference
         if name in INSTRUCTION_SETS:
             from specfast.backends.cpu import CpuBackend
 
-            return CpuBackend(float32_cache=True, threads=2, isa=name)
+            monkeypatch.setenv("SPECFAST_ISA", name)
+            return CpuBackend(float32_cache=True, threads=2)
         place, dtype = name.split("-")
         if place == "interpreter":
             stack.enter_context(interpreting())
