@@ -32,7 +32,7 @@ def test_the_environment_forces_an_instruction_set(target, monkeypatch):
 
 
 def test_more_threads_than_cores_that_fall_asleep_and_wake(cpu):
-    one, many = (type(cpu)(True, threads, cpu.isa) for threads in (1, 9))
+    one, many = (type(cpu)(True, threads) for threads in (1, 9))
     weight, x, expected = one.pack([torch.randn(999, 64)], "int8"), torch.randn(3, 64), poisoned(3, 999)
     one.linear(x, weight, expected, count(3))
     for turn in range(300):
