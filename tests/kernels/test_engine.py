@@ -99,8 +99,7 @@ def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, targ
 
 
 @pytest.mark.thorough
-@pytest.mark.oldest
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", ["int8", pytest.param("int4", marks=pytest.mark.oldest)])
 def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, target, quantize):
     engine = open_engine(target, draft=target, dtype="bfloat16", quantize=quantize, max_context=32)
     plain, fast = (engine.generate(IDS[:17], speculate=k, logprobs=2, **COMMON) for k in (0, 3))
