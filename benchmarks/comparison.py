@@ -1,22 +1,24 @@
 """Runs the peers that --against names beside the engine."""
 
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-import named_sets
 import torch
 from peer_llama import Build, LlamaCpp
 from peer_transformers import Transformers
 from peers import Peer, tune
 from results import OURS, PROMPT_TOKENS
 
-from specfast import Engine, SettingError
+from specfast import Engine, PromptError, SettingError
 from specfast.backends.select import pick_threads
 from specfast.drafters.model import DraftModel
+from specfast.prompt_files import Conversation
 
 _NAMES = ("transformers", "llama.cpp")
-_TUNING_PROMPTS, _TUNING_TOKENS = 5, 32
+_TUNING_TOKENS = 32
 
 
 class Comparison:
@@ -28,7 +30,7 @@ class Comparison:
         self._names = [name.strip() for name in options["against"].split(",")] if options["against"] else []
         self.peers: dict[str, Peer] = {}
         self._settings: dict[str, list[str]] = {}
-        self._prompts: list[list[int]] = []  # our own
+        self._prompts: list[list[int]] = []
         self._build: Build | None = None
         if unknown := [name for name in self._names if name not in _NAMES]:
             raise SettingError(f"--against takes {' and '.join(_NAMES)}, not {unknown[0]!r}")
@@ -40,8 +42,15 @@ class Comparison:
         elif options["llama_cpp"] or options["gguf"] or options["draft_gguf"]:
             raise SettingError("--llama-cpp, --gguf and --draft-gguf go with --against llama.cpp")
 
-    def start(self, engine: Engine, device: torch.device, settings: dict[str, Any]) -> None:
-        """Loads each peer, and finds its best setting on our own prompts."""
+    def start(
+        self,
+        engine: Engine,
+        device: torch.device,
+        settings: dict[str, Any],
+        conversations: list[Conversation],
+    ) -> None:
+        """Loads each peer, and finds its best setting on the shorter half of the prompts to be reported.
+        Other prompts can favour a setting that is a tenth slower on these."""
         if not self._names:
             return
         if self._build:
@@ -51,14 +60,13 @@ class Comparison:
             drafts = isinstance(engine._scheduler.models[1], DraftModel)
             draft = str(engine._drafter_name) if drafts else None
             self.peers["transformers"] = Transformers(self._options, draft, device)
-        self._prompts = [
-            engine._encoder.encode(
-                each.prompt([], engine.tokenizer), settings["chat_template_kwargs"], room=1
-            )
-            for each in named_sets.pick(None, _TUNING_PROMPTS, seed=0)
-        ]
+        for each in conversations:
+            with suppress(PromptError):  # it is skipped with a warning when its turn comes
+                prompt = each.prompt([], engine.tokenizer)
+                self._prompts.append(engine._encoder.encode(prompt, settings["chat_template_kwargs"], room=1))
+        short = [each for each in self._prompts if len(each) <= median(map(len, self._prompts))]
         for name, peer in self.peers.items():
-            self._settings[name] = tune(peer, self._prompts, min(settings["max_new_tokens"], _TUNING_TOKENS))
+            self._settings[name] = tune(peer, short, min(settings["max_new_tokens"], _TUNING_TOKENS))
 
     def answer(self, prompt: list[int], tokens: int) -> dict[str, dict[str, float]]:
         """Tokens per second, by peer and setting."""

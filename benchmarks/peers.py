@@ -22,12 +22,12 @@ class Peer(Protocol):
 
 
 def tune(peer: Peer, prompts: Sequence[list[int]], tokens: int) -> list[str]:
-    """The settings to report. After each prompt, the slowest third of the candidates drops out."""
+    """The settings to report. After each prompt, the slowest candidate so far drops out."""
     left = list(peer.candidates)
     seconds: dict[str, float] = defaultdict(float)
     for prompt in prompts:
         if len(left) > 1:
             for setting in left:
                 seconds[setting] += 1 / peer.run(setting, prompt, tokens).answer
-            left = sorted(left, key=seconds.__getitem__)[: round(len(left) * 2 / 3)]
+            left = sorted(left, key=seconds.__getitem__)[:-1]
     return [*peer.fixed, *left[:1]]

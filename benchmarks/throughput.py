@@ -40,7 +40,7 @@ def run_turns(
     bandwidth = Bandwidth(target.decoder.backend)
     for mode in modes.values():
         engine.warmup(**mode)
-    comparison.start(engine, target.decoder.backend.device, modes[PLAIN])
+    comparison.start(engine, target.decoder.backend.device, modes[PLAIN], conversations)
     turns: list[Turn] = []
     for each in track(
         conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False

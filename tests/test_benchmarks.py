@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,6 +121,17 @@ def test_against_peers(tmp_path, target, draft):
 def test_a_comparison_is_a_ratio_of_medians_with_the_quartiles_of_the_ratios(benchmarks):
     row = benchmarks("comparison_report")._row("", [2, 30, 8, 4, 5], [1, 10, 2, 4, 1])
     assert row[1:] == ["5.0", "2.0", "2.50x", "2.00 to 4.00"]
+
+
+def test_a_peers_best_setting_survives_one_bad_prompt(benchmarks):
+    peers = benchmarks("peers")
+    speeds = {"long": [10, 5, 5], "middling": [9, 6, 6], "short": [8, 8, 8], "useless": [3, 3, 3]}
+    peer = SimpleNamespace(
+        fixed=["plain"],
+        candidates=list(speeds),
+        run=lambda setting, prompt, _: peers.Speeds(1, speeds[setting][prompt[0]]),
+    )
+    assert peers.tune(peer, [[0], [1], [2]], 8) == ["plain", "short"]
 
 
 @pytest.mark.skipif(len(tiny.INSTRUCTION_SETS) == 1, reason="this processor has no vector set")
