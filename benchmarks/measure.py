@@ -87,7 +87,7 @@ class Bandwidth:
             from specfast.backends.cpu import allocate
 
             data, native = allocate(self._bytes, huge_pages=True).fill_(1), cast("CpuBackend", backend).native
-            self._ways = [partial(native.read, data, ahead) for ahead in (0, 512, 2048)]
+            self._ways = [partial(native.read, data, ahead) for ahead in (0, 512, 2048, 8192)]
         else:
             # Several in a row, or a GPU's time to start and to report back would count as reading.
             ones, times = torch.ones(self._bytes // 4, device=backend.device), 8

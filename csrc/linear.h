@@ -5,8 +5,8 @@
 #include "tile.h"
 
 // Bytes of weights fetched before their turn. On Zen 3, 512 slows four rows by a fifth and 4096
-// slows one row by a twentieth.
-constexpr int64_t kAhead = 2048;
+// slows one row by a twentieth. Into Zen 4's second cache, 2048 slows them by up to a fifth.
+constexpr int64_t kAhead = 2048 * kFetchLevel;
 
 // Where a tile is one vector, two go side by side. They share each activation's broadcast, and on Skylake
 // two streams of memory arrive a tenth faster than one. That changes no sum.

@@ -36,7 +36,14 @@ INLINE void store_tile(BrainPair* to, Tile x) {  // drops the low bits: round fi
 }
 
 INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+  uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kFetchLevel);
+}
+
+// A template, so that a set's own function of this name comes first.
+template <class V>
+INLINE V mul_add_from(const float* a, V b, V c) {
+  return mul_add(splat(*a), b, c);
 }
 
 // Rows of numbers in each of a few tiles. The strides count elements.
@@ -57,10 +64,8 @@ INLINE void accumulate(Strided<const float> x, Strided<const T> w, int64_t n, St
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < n; k++) {
     Tile weights[Tiles];
     EACH(t, Tiles) prefetch(w.at(k, t), ahead), weights[t] = load_tile(w.at(k, t));
-    EACH(r, Rows) {
-      F32 value = splat(x.at(r, 0)[k]);
-      EACH(t, Tiles)
-      EACH_VECTOR(v) held[r][t].vector[v] = mul_add(value, weights[t].vector[v], held[r][t].vector[v]);
+    EACH(r, Rows) EACH(t, Tiles) EACH_VECTOR(v) {
+      held[r][t].vector[v] = mul_add_from(x.at(r, 0) + k, weights[t].vector[v], held[r][t].vector[v]);
     }
   }
   EACH(r, Rows) EACH(t, Tiles) EACH_VECTOR(v) store(sums.at(r, t) + v * kLanes, held[r][t].vector[v]);

@@ -8,6 +8,7 @@
 BEGIN_TARGET("avx2,fma,f16c")
 namespace specfast::avx2 {
 constexpr int kLanes = 8, kTileRows = 6, kByteOffset = 128;  // twelve sums, two weights and a broadcast
+constexpr int kFetchLevel = 1;
 #include "vectors.h"
 
 INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

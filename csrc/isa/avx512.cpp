@@ -5,6 +5,7 @@
 #if defined(__x86_64__)
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl")
 namespace specfast::avx512 {
+constexpr int kFetchLevel = 1;
 #include "avx512.h"
 
 // As in avx2.cpp.

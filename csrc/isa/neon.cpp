@@ -17,6 +17,7 @@ BEGIN_TARGET("dotprod")
 #endif
 namespace specfast::neon {
 constexpr int kLanes = 4, kTileRows = 6, kByteOffset = 0;  // 24 sums, four weights and a broadcast
+constexpr int kFetchLevel = 1;
 #include "vectors.h"
 
 INLINE F32 mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }

@@ -4,6 +4,7 @@
 
 namespace specfast::portable {
 constexpr int kLanes = 4, kTileRows = 3, kByteOffset = 0;
+constexpr int kFetchLevel = 1;
 #include "vectors.h"
 
 // a * b + c; an instruction set may round once or twice.

@@ -1,6 +1,7 @@
 // Vectors in the compiler's own notation, on which each instruction set builds.
-// The set first defines kLanes (4, 8 or 16), kTileRows, the rows of sums that its registers hold, and
-// kByteOffset, which is added to each int8 code where the set multiplies unsigned by signed bytes.
+// The set first defines kLanes (4, 8 or 16), kTileRows, the rows of sums that its registers hold,
+// kByteOffset, which is added to each int8 code where the set multiplies unsigned by signed bytes, and
+// kFetchLevel, the cache (1 or 2) into which it prefetches.
 #pragma once
 
 template <class T, int n = kLanes>
