@@ -21,6 +21,7 @@ Folder = Annotated[
 
 # What its system_info calls the instructions of each of our sets.
 _FEATURES = {
+    "zen4": ("AVX512", "AVX512_VNNI"),
     "avx512vnni": ("AVX512", "AVX512_VNNI"),
     "avx512": ("AVX512",),
     "avx2": ("AVX2", "FMA", "F16C"),

@@ -224,6 +224,7 @@ const Kernels* portable_kernels();
 const Kernels* avx2_kernels();  // these are null where the processor lacks the instructions
 const Kernels* avx512_kernels();
 const Kernels* avx512vnni_kernels();
+const Kernels* zen4_kernels();
 const Kernels* neon_kernels();
 
 struct InstructionSet {
@@ -234,7 +235,8 @@ struct InstructionSet {
 // Those that this processor has, the best first.
 inline std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
-  for (InstructionSet set : {InstructionSet{"avx512vnni", avx512vnni_kernels()},
+  for (InstructionSet set : {InstructionSet{"zen4", zen4_kernels()},
+                             {"avx512vnni", avx512vnni_kernels()},
                              {"avx512", avx512_kernels()},
                              {"avx2", avx2_kernels()},
                              {"neon", neon_kernels()},

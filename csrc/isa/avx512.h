@@ -1,4 +1,4 @@
-// The primitives that both AVX-512 sets share.
+// The primitives that the AVX-512 sets share.
 #pragma once
 
 constexpr int kLanes = 16, kTileRows = 12, kByteOffset = 128;

@@ -18,6 +18,7 @@ using Floats = std::vector<float>;
 OPTIONAL(avx2_kernels)
 OPTIONAL(avx512_kernels)
 OPTIONAL(avx512vnni_kernels)
+OPTIONAL(zen4_kernels)
 OPTIONAL(neon_kernels)
 
 int failures = 0;

@@ -73,6 +73,19 @@ def test_avx512_with_vnni_on_simde(check):
     check(["avx512vnni", "avx512"], "-DSPECFAST_EMULATED", f"-I{HERE / 'emulated'}")
 
 
+def test_the_sets_follow_the_processor_and_its_maker():
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    needs = {
+        "zen4": {*avx512, "avx512_vnni", "AuthenticAMD"},
+        "avx512vnni": {*avx512, "avx512_vnni"},
+        "avx512": avx512,
+        "avx2": {"avx2", "fma", "f16c"},
+        "portable": set(),
+    }
+    assert [name for name, needed in needs.items() if needed <= words] == INSTRUCTION_SETS
+
+
 @pytest.mark.parametrize(("chip", "sets"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])])
 def test_the_extension_runs_on_older_processors(chip, sets):
     from specfast import _native

@@ -1,0 +1,11 @@
+// The byte products that both VNNI sets share.
+#pragma once
+
+#include "avx512.h"
+
+INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
+  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)four);
+}
+INLINE I32 nibbles(U32 codes, I32 four) { return add_bytes(I32{}, codes, four); }
+INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) { return add_bytes(sum, codes, four); }
+INLINE I32 nibbles_total(I32 sum) { return sum; }

@@ -1,0 +1,26 @@
+// The sums of avx512vnni.cpp, tuned for AMD. On Ice Lake this tuning makes a prompt half as slow again.
+#include "../ops.h"
+#include "target.h"
+
+#if defined(__x86_64__)
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace specfast::zen4 {
+constexpr int kFetchLevel = 2;  // the first cache makes a few rows up to half as slow again
+#include "vnni.h"
+
+// A broadcast in an instruction of its own takes a turn from the multiplies.
+INLINE F32 mul_add_from(const float* a, F32 b, F32 c) {
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(*a));
+  return c;
+}
+
+#include "../kernels.h"
+}  // namespace specfast::zen4
+END_TARGET
+
+const specfast::Kernels* specfast::zen4_kernels() {
+  return avx512vnni_kernels() && __builtin_cpu_is("amd") ? &zen4::kKernels : nullptr;
+}
+#else
+const specfast::Kernels* specfast::zen4_kernels() { return nullptr; }
+#endif
