@@ -38,7 +38,9 @@ class _Distribution:
         if settings.top_k:
             ranked[int(settings.top_k) :] = -math.inf
         if 0 < settings.top_p < 1:
-            ranked[1:][ranked.softmax(0).cumsum(0)[:-1] >= settings.top_p] = -math.inf
+            # A float32 sum loses the long tail, and Apple's GPUs have no float64.
+            mass = ranked.cpu().double().softmax(0).cumsum(0)
+            ranked[int((mass < settings.top_p).sum()) + 1 :] = -math.inf
         if settings.min_p:
             ranked[ranked < math.log(settings.min_p)] = -math.inf
         return torch.empty_like(x).scatter(0, order, ranked)

@@ -94,6 +94,15 @@ def test_a_large_vocabulary_with_many_ties(tuned, reference, filters):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("count", [5000, 12000])
+def test_top_p_cuts_a_long_tail_at_the_right_token(backend, count):
+    logits = (torch.randn(50003) * 8).round() / 4
+    ranked, order = logits.double().sort(descending=True, stable=True)
+    top_p = ranked.softmax(0).cumsum(0)[count - 2 : count].mean().item()  # half way into the last one kept
+    kept = distribution(backend, logits, top_p=top_p).nonzero().flatten()
+    assert torch.equal(kept, order[:count].sort().values)
+
+
 def test_bias_and_penalties_count_ancestors_but_not_siblings(backend):
     sampler = make_sampler(6, repetition=2, presence=0.5, frequency=0.25)
     sampler.seen[1] = torch.tensor([0, 1, 1, 2, 0, 0])  # 1 and 2 in the prompt, 3 once in the output
