@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A process for each core, so one PyTorch thread in each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install test test-slow test-thorough test-old-triton lint clean
+.PHONY: install test test-slow test-old-triton lint clean
 
 install: .venv/installed
 
@@ -17,10 +17,7 @@ test: install
 	$(PYTEST)
 
 test-slow: install
-	$(PYTEST) -m 'slow and not thorough'
-
-test-thorough: install
-	$(PYTEST) -m thorough
+	$(PYTEST) -m slow
 
 # The oldest Triton that we support, and a NumPy that its interpreter works with.
 .venv/old-triton: | install
@@ -32,6 +29,9 @@ test-old-triton: .venv/old-triton
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache --no-logo
+	@# import-linter does not follow the link to kernels/, which belongs to the back ends' layer.
+	! grep -E '(from|import) specfast' kernels/*.py | grep -vE 'specfast\.(backends|kernels)'
 	$(BIN)/mypy
 
 clean:

@@ -12,17 +12,17 @@ from peer_transformers import Transformers
 from peers import Peer, tune
 from results import OURS, PROMPT_TOKENS
 
-from specfast import Engine, PromptError, SettingError
+from specfast import PromptError, SettingError
 from specfast.backends.select import pick_threads
-from specfast.drafters.model import DraftModel
-from specfast.prompt_files import Conversation
+from specfast.engine.core import EngineCore
+from specfast.text.prompt_files import Conversation
 
 _NAMES = ("transformers", "llama.cpp")
 _TUNING_TOKENS = 32
 
 
 class Comparison:
-    """With no peer it does nothing."""
+    """Holds the peers. Without any, its methods do nothing."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         """Checks the flags, before any model loads."""
@@ -44,7 +44,7 @@ class Comparison:
 
     def start(
         self,
-        engine: Engine,
+        engine: EngineCore,
         device: torch.device,
         settings: dict[str, Any],
         conversations: list[Conversation],
@@ -57,27 +57,27 @@ class Comparison:
             self.peers["llama.cpp"] = LlamaCpp(self._build, engine.tokenizer, self._options)
         if "transformers" in self._names:
             torch.set_num_threads(self._threads)
-            drafts = isinstance(engine._scheduler.models[1], DraftModel)
-            draft = str(engine._drafter_name) if drafts else None
+            drafts = engine.speculator and engine.speculator.runner
+            draft = str(engine.drafter_name) if drafts else None
             self.peers["transformers"] = Transformers(self._options, draft, device)
         for each in conversations:
             with suppress(PromptError):  # it is skipped with a warning when its turn comes
                 prompt = each.prompt([], engine.tokenizer)
-                self._prompts.append(engine._encoder.encode(prompt, settings["chat_template_kwargs"], room=1))
+                self._prompts.append(engine.encoder.encode(prompt, settings["chat_template_kwargs"], room=1))
         short = [each for each in self._prompts if len(each) <= median(map(len, self._prompts))]
         for name, peer in self.peers.items():
             self._settings[name] = tune(peer, short, min(settings["max_new_tokens"], _TUNING_TOKENS))
 
     def answer(self, prompt: list[int], tokens: int) -> dict[str, dict[str, float]]:
-        """Tokens per second, by peer and setting."""
+        """Returns the tokens per second by peer and setting."""
         return {
             name: {setting: peer.run(setting, prompt, tokens).answer for setting in self._settings[name]}
             for name, peer in self.peers.items()
             if tokens > 1
         }
 
-    def read_prompt(self, engine: Engine, repeats: int) -> dict[str, list[float]]:
-        """Tokens per second, by engine. The temperature changes nothing here, so only greedy runs do this."""
+    def prefill(self, engine: EngineCore, repeats: int) -> dict[str, list[float]]:
+        """Returns each engine's prefill speeds. Only greedy runs time them, as sampling changes nothing."""
         if not self.peers or self._options["temperature"] or engine.max_context < PROMPT_TOKENS + 2:
             return {}
         prompt = list(islice(cycle(token for each in self._prompts for token in each), PROMPT_TOKENS))

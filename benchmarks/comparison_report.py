@@ -16,7 +16,7 @@ Speeds = dict[str, list[float]]  # by setting, then by prompt
 
 
 def _speeds(results: Results) -> dict[str, Speeds]:
-    """By engine. Its first setting is plain decoding."""
+    """Returns the speeds by engine. Each one's first setting is plain decoding."""
     turns = [turn for turn in results.turns if turn.peers]
     ours = {name: [turn.stats[name].tokens_per_second for turn in turns] for name in turns[0].stats}
     return {
@@ -47,13 +47,13 @@ def tables(results: Results) -> Iterator[Table]:
             for other in ["plain"] if own == "plain" else theirs:
                 best = " (its best)" * (other == _best(theirs))
                 table.add_row(*_row(f"{own} over {other}{best}", ours[own], theirs[other]))
-        if reading := results.prompt_speeds:
-            table.add_row(*_row(f"a prompt of {PROMPT_TOKENS} tokens", reading[OURS], reading[peer]))
+        if prefill := results.prompt_speeds:
+            table.add_row(*_row(f"a prompt of {PROMPT_TOKENS} tokens", prefill[OURS], prefill[peer]))
         yield table
 
 
 def draw(figure: "Figure", runs: Sequence[Results]) -> None:
-    """For each run, each engine's plain decoding, and a peer's best other setting or our first."""
+    """Draws each engine's plain decoding, beside a peer's best other setting or our first."""
     figure.set_size_inches(8, 0.9 + sum(0.6 * len(_speeds(run)) + 0.4 for run in runs))
     panels = figure.subplots(len(runs), sharex=True, squeeze=False)[:, 0]
     for panel, run in zip(panels, runs, strict=True):

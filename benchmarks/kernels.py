@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import measure
 import random_model
@@ -12,22 +12,21 @@ import typer
 from measure import (
     DEFAULT_MODEL,
     Bandwidth,
-    Passes,
+    TimedPass,
     Work,
     bytes_per_pass,
     describe,
     medians,
     seconds,
-    target_of,
 )
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specfast import flags
-from specfast.backends.state import NODES, LaneSettings, write
+from specfast.backends.state import NODES, SamplingParams, write
+from specfast.cli import flags
+from specfast.runtime.target import Target
 from specfast.settings import MAX_LOGPROBS, integer
-from specfast.target import Target
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -35,8 +34,8 @@ _READING = "reading", 0  # the time for as many bytes as a pass reads, and nothi
 _UNCACHED = 1 << 29  # bytes, far more than a processor's cache holds
 
 
-def in_turn(op: Callable[[int], object], layers: int, times: int = 1) -> Callable[[], None]:
-    """As often as a pass calls it, and on each layer's own data so that none stays cached."""
+def each_layer(op: Callable[[int], object], layers: int, times: int = 1) -> Callable[[], None]:
+    """Calls an op as often as a pass does, on each layer's own data so that none stays cached."""
 
     def each() -> None:
         for index in list(range(layers)) * times:
@@ -47,49 +46,52 @@ def in_turn(op: Callable[[int], object], layers: int, times: int = 1) -> Callabl
 
 def our_ops(target: Target, count: int) -> dict[str, Work]:
     decoder, cache, sampler = target.decoder, target.pool.cache, target.sampler
-    ops, step, weights, config = decoder.backend, decoder.step, decoder.weights, decoder.config
+    ops, batch, weights, config = decoder.backend, decoder.batch, decoder.weights, decoder.config
     bucket, layers = (
         next(rows for rows in ops.buckets if rows >= count),
-        partial(in_turn, layers=config.layers),
+        partial(each_layer, layers=len(config.layers)),
     )
+
+    mlp, head = config.layers[0].mlp, weights.head
+    assert head
 
     def noise(width: int) -> torch.Tensor:
         return torch.randn(bucket, width, dtype=ops.dtype, device=ops.device)
 
-    x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [config.intermediate] * 2)
-    token = noise(config.projected or config.hidden)
+    x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [mlp.width] * 2)
+    token = noise(config.embedding_width or config.hidden)
     qkv = noise((config.heads + 2 * config.kv_heads) * config.head_dim)
     attended, logits = noise(config.heads * config.head_dim), decoder.logits[:bucket]
-    rope, layer, rows = decoder.rope, weights.layers, step.count
+    rope, layer, rows = decoder.rope_tables, weights.layers, batch.count
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
     scores, values = (torch.zeros(len(logits), MAX_LOGPROBS + n, device=ops.device) for n in (0, 1))
     work: dict[str, Callable[[], None]] = {
-        "embed": lambda: ops.embed(weights.embedding, step, token),
+        "embed": lambda: ops.embed(weights.embedding, batch, token),
         "add_norm": layers(lambda i: ops.add_norm(residual, x, layer[i].mlp_norm, y, rows), times=2),
-        "linear: qkv": layers(lambda i: ops.linear(x, layer[i].qkv, qkv, rows)),
-        "rope_store": layers(lambda i: ops.rope_store(qkv, rope, cache, i, step)),
-        "attend": layers(lambda i: ops.attend(qkv, cache, i, step, attended)),
-        "linear: attention out": layers(lambda i: ops.linear(attended, layer[i].attention_out, y, rows)),
-        "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].up, gated, rows, config.activation)),
-        "linear: down": layers(lambda i: ops.linear(wide, layer[i].down, y, rows)),
-        "linear: head": lambda: ops.linear(token, weights.head, logits, step.outputs),
-        "propose": lambda: ops.propose(logits, step, sampler, ids, scores),
-        "accept": lambda: ops.accept(logits, step, sampler),
-        "commit": lambda: ops.commit(cache, step),
-        "logprobs": lambda: ops.logprobs(logits, step, ids, values),
+        "linear: qkv": layers(lambda i: ops.linear(x, layer[i].mixer.qkv, qkv, rows)),
+        "rope_store": layers(lambda i: ops.rope_store(qkv, rope[i], cache, i, batch)),
+        "attend": layers(lambda i: ops.attend(qkv, cache, i, batch, attended)),
+        "linear: attention out": layers(lambda i: ops.linear(attended, layer[i].mixer.out, y, rows)),
+        "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].mlp.up, gated, rows, mlp.activation)),
+        "linear: down": layers(lambda i: ops.linear(wide, layer[i].mlp.down, y, rows)),
+        "linear: head": lambda: ops.linear(token, head, logits, batch.outputs),
+        "propose": lambda: ops.propose(logits, batch, sampler, ids, scores),
+        "accept": lambda: ops.accept(logits, batch, sampler),
+        "commit": lambda: ops.commit(cache, batch),
+        "logprobs": lambda: ops.logprobs(logits, batch, ids, values),
     }
     return {name: ops.capture(op) for name, op in work.items()}
 
 
 class PyTorchOps:
-    """On a GPU, cuBLAS and a fused attention. They get 16-bit numbers, and no pages, mask or activation."""
+    """Runs PyTorch's matmul and fused attention on 16-bit numbers, with no pages, mask or activation."""
 
     def __init__(self, target: Target, context: int) -> None:
         self._backend, self._config = backend, config = target.decoder.backend, target.decoder.config
         dtype = torch.bfloat16 if backend.name == "cpu" else backend.dtype
         self._noise = partial(torch.randn, dtype=dtype, device=backend.device)
 
-        def copies(*shape: int, most: int = config.layers) -> list[torch.Tensor]:
+        def copies(*shape: int, most: int = len(config.layers)) -> list[torch.Tensor]:
             first = self._noise(shape)
             return [first.clone() for _ in range(min(_UNCACHED // first.nbytes + 1, most))]
 
@@ -97,9 +99,9 @@ class PyTorchOps:
         self._matrices = {
             "linear: qkv": copies(queries + 2 * keys, config.hidden),
             "linear: attention out": copies(config.hidden, queries),
-            "linear: gate and up": copies(len(config.layout.up) * config.intermediate, config.hidden),
-            "linear: down": copies(config.hidden, config.intermediate),
-            "linear: head": copies(config.vocabulary, config.projected or config.hidden, most=1),
+            "linear: gate and up": copies(len(config.names.up) * config.layers[0].mlp.width, config.hidden),
+            "linear: down": copies(config.hidden, config.layers[0].mlp.width),
+            "linear: head": copies(config.vocabulary, config.embedding_width or config.hidden, most=1),
         }
         self._caches = copies(2, 1, config.kv_heads, context, config.head_dim)
 
@@ -114,20 +116,24 @@ class PyTorchOps:
         def linear(x: torch.Tensor, copies: list[torch.Tensor], index: int) -> None:
             F.linear(x, copies[index % len(copies)])
 
-        work = {"attend": in_turn(attend, config.layers)}
+        work = {"attend": each_layer(attend, len(config.layers))}
         for name, copies in self._matrices.items():
             op = partial(linear, self._noise(count, copies[0].shape[1]), copies)
-            work[name] = in_turn(op, 1 if name == "linear: head" else config.layers)
+            work[name] = each_layer(op, 1 if name == "linear: head" else len(config.layers))
         graphed = self._backend.name == "triton"  # the cpu back end can capture only its own ops
         return {name: self._backend.capture(op) if graphed else op for name, op in work.items()}
 
 
 def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> dict[tuple[str, int], float]:
-    passes, peer, device = Passes(target, context), PyTorchOps(target, context), target.decoder.backend.device
+    passes, peer, device = (
+        TimedPass(target, context),
+        PyTorchOps(target, context),
+        target.decoder.backend.device,
+    )
     ours: dict[tuple[str, int], Work] = {}
     theirs: dict[tuple[str, int], Work] = {}
     for count in counts:
-        ours["whole pass", count] = partial(passes.run, count, context)  # first: it writes the step
+        ours["whole pass", count] = partial(passes.run, count, context)  # It writes the batch.
         ours |= {(name, count): op for name, op in our_ops(target, count).items()}
         theirs |= {(f"{name}, PyTorch", count): op for name, op in peer.ops(count).items()}
     # PyTorch's threads spin on after their work, so its ops follow ours rather than mix with them.
@@ -137,6 +143,7 @@ def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> d
 
 
 @app.command(help=__doc__)
+@flags.shared("temperature", "quantize", "dtype", "device", "backend", "cuda_graphs", "threads", "revision")
 def main(
     arguments: typer.Context,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
@@ -146,14 +153,7 @@ def main(
     ] = None,
     context: Annotated[int, typer.Option(help="Tokens in the cache.")] = 128,
     repeats: Annotated[int, typer.Option(help="Timings behind each median.")] = 15,
-    temperature: flags.Temperature = 0.0,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = "auto",
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    cuda_graphs: flags.CudaGraphs = True,
-    threads: flags.Threads = None,
-    revision: flags.Revision = None,
+    **shared: Any,
 ) -> None:
     counts = sorted({1, *(integer("--rows", count, 1, NODES) for count in rows or (2, 4, 6, 8, 16))})
     longest, repeats = integer("--context", context, 1) + counts[-1], integer("--repeats", repeats, 1)
@@ -161,8 +161,8 @@ def main(
     with open_engine(
         {**arguments.params, "draft": "none", "max_context": longest, "prefix_cache": False}
     ) as engine:
-        target = target_of(engine)
-        write(target.sampler.settings[0], LaneSettings(temperature=temperature))
+        target = engine.target
+        write(target.sampler.settings[0], SamplingParams(temperature=shared["temperature"]))
         times = time_ops(target, counts, context, repeats)
 
     reading = times.pop(_READING)
@@ -173,7 +173,7 @@ def main(
         table.add_row(label, *(f"{times[name, count] * 1e3:.3f}" for count in counts))
     table.add_row(whole, *(f"{times[whole, count] * 1e3:.3f}" for count in counts))
     table.add_row("over one row", *(f"{times[whole, count] / times[whole, 1]:.2f}x" for count in counts))
-    print(f"{random_weights or model}, {quantize or 'as stored'}, {context} tokens of context")
+    print(f"{random_weights or model}, {shared['quantize'] or 'as stored'}, {context} tokens of context")
     print(describe(target.decoder.backend))
     Console().print(table)
     print(f"one row reads weights and cache at {reading / times[whole, 1]:.0%} of the measured bandwidth")

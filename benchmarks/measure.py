@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing, the machine's read bandwidth, and a look inside an engine."""
+"""What the benchmarks share: timing, and the machine's read bandwidth."""
 
 import platform
 import sys
@@ -15,11 +15,12 @@ import typer
 _FOLDER = Path(__file__).resolve().parent
 sys.path.append(str(_FOLDER.parent))  # for a checkout that has not been installed
 
-from specfast import Engine, flags
 from specfast.backends.base import Backend
-from specfast.cache import Holding, bytes_per_token
-from specfast.drafters.base import Draft, root_row
-from specfast.target import Target
+from specfast.cli import terminal
+from specfast.runtime.kv_pool import BlockTable, bytes_per_token
+from specfast.runtime.model_runner import SequenceInput
+from specfast.runtime.target import Target
+from specfast.runtime.tree import Draft, root_row
 
 if TYPE_CHECKING:
     from specfast.backends.cpu import CpuBackend
@@ -34,15 +35,11 @@ def run(app: typer.Typer) -> None:
     # Python puts a script's folder first on the path. There kernels.py would hide the PyPI package
     # `kernels`, which transformers imports when the first tokenizer is loaded.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _FOLDER]
-    flags.run(app)
-
-
-def target_of(engine: Engine) -> Target:
-    return engine._scheduler.models[0]
+    terminal.run(app)
 
 
 def bytes_per_pass(target: Target, context: float) -> float:
-    """What plain decoding has to read for a token: the weights and the cache."""
+    """Returns the bytes that plain decoding has to read for a token: the weights and the cache."""
     decoder = target.decoder
     return decoder.weights.bytes_per_pass + context * bytes_per_token(decoder.config, decoder.backend)
 
@@ -56,25 +53,25 @@ def seconds(work: Work, device: torch.device) -> float:
 
 
 def medians(measures: Mapping[Key, Callable[[], float]], repeats: int) -> dict[Key, float]:
-    """The measures take turns, as the machine may be noisy. The first turn only warms them up."""
+    """Returns each measure's median. They take turns, and the first turn only warms them up."""
     turns = [[measure() for measure in measures.values()] for _ in range(1 + repeats)]
     return {key: median(turn[index] for turn in turns[1:]) for index, key in enumerate(measures)}
 
 
-class Passes:
-    """The target's pass over a chain of rows, behind a context of noise that took no prompt to make."""
+class TimedPass:
+    """Runs the target over a chain of rows, behind a cache that is filled with noise instead of a prefill."""
 
     def __init__(self, target: Target, longest: int) -> None:
-        self._target, self._holding = target, Holding()
-        target.pool.reserve(self._holding, longest)
+        self._target, self._block_table = target, BlockTable()
+        target.pool.reserve(self._block_table, longest)
         for pool in (target.pool.cache.keys, target.pool.cache.values):
-            noise = torch.randn_like(pool[0, :, : len(self._holding.pages)])
-            pool[:, :, self._holding.pages] = noise
+            noise = torch.randn_like(pool[0, :, : len(self._block_table.pages)])
+            pool[:, :, self._block_table.pages] = noise
 
     def run(self, rows: int, context: int) -> None:
-        self._holding.length = context
+        self._block_table.num_computed = context
         chain = Draft.chain([0] * (rows - 1)).rows(root_row(0, context, context + 1))
-        self._target.runner.run(self._holding, [], chain)
+        self._target.runner.run([SequenceInput.of(self._block_table, [], chain)])
 
 
 class Bandwidth:
@@ -89,12 +86,12 @@ class Bandwidth:
             data, native = allocate(self._bytes, huge_pages=True).fill_(1), cast("CpuBackend", backend).native
             self._ways = [partial(native.read, data, ahead) for ahead in (0, 512, 2048, 8192)]
         else:
-            # Several in a row, or a GPU's time to start and to report back would count as reading.
+            # It reads several times, or a GPU's time to start and to report back would count as reading.
             ones, times = torch.ones(self._bytes // 4, device=backend.device), 8
             self._ways, self._bytes = [lambda: [ones.sum() for _ in range(times)]], times * self._bytes
 
     def measure(self) -> float:
-        """Bytes per second, by whichever distance of prefetching is fastest just now."""
+        """Returns bytes per second, with whichever prefetch distance is fastest just now."""
         return self._bytes / min(seconds(way, self._device) for way in self._ways)
 
 

@@ -5,17 +5,17 @@ import torch
 import typer
 from random_model import config_of
 
-from specfast.backends.base import Format
+from specfast.backends.formats import INT4, INT8
 from specfast.backends.triton import TritonBackend
-from specfast.models.families import rotary
-from specfast.models.fields import Fields
-from specfast.models.opened import Opened
-from specfast.models.shard import Shard
+from specfast.checkpoint.fields import Fields
+from specfast.loader.shard import Shard
+from specfast.loader.spec import ModelSpec
+from specfast.models.families.llama import llama
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 _RANKS = {"llama-3.1-8b": (1, 2), "llama-3.1-70b": (1, 2, 4, 8), "llama-3.1-405b": (4, 8, 16)}
-_FORMATS: tuple[Format | None, ...] = (None, "int8", "int4")
+_FORMATS = (None, INT8, INT4)
 
 
 @app.command(help=__doc__)
@@ -25,8 +25,8 @@ def main() -> None:
     print("|---" * 6 + "|")
     for name, counts in _RANKS.items():
         for count in counts:
-            shard = Shard(rotary(Fields(config_of(name), name)), 0, count)
-            models = [Opened.estimate(name, shard, format) for format in _FORMATS]
+            shard = Shard(llama(Fields(config_of(name), name)), 0, count)
+            models = [ModelSpec.estimate(name, shard, format) for format in _FORMATS]
             sizes = [
                 *(model.weight_bytes(backend) for model in models),
                 8192 * models[0].bytes_per_token(backend),

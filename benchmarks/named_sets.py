@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from specfast import PromptError
 from specfast.errors import one_line
-from specfast.prompt_files import Conversation, conversation, read_conversations
+from specfast.text.prompt_files import Conversation, conversation, read_conversations
 
 _MATHS = "{}\nWork through it step by step, and give the final answer in \\boxed{{}}."
 
@@ -46,7 +46,7 @@ def _download(name: str) -> list[Conversation]:
     try:
         rows = datasets.load_dataset(source.repository, source.config, split=source.split)
         cells = [(row[source.column], row.get("category", name)) for row in rows]
-    except Exception as error:  # its own, the hub's and the system's
+    except Exception as error:  # `datasets` raises its own errors, the hub's and the system's.
         raise PromptError(f"cannot get {source.repository}: {one_line(error)}") from error
     return [
         conversation(
@@ -61,7 +61,7 @@ def _download(name: str) -> list[Conversation]:
 
 
 def pick(dataset: str | None, count: int, seed: int) -> list[Conversation]:
-    """At random, from each category in turn."""
+    """Picks prompts at random, from each category in turn."""
     path = Path(os.path.expanduser(dataset)) if dataset else Path(__file__).with_name("prompts.jsonl")
     if dataset not in SETS and not path.exists():
         raise PromptError(f"--dataset takes a file or one of {', '.join(SETS)}, but there is no file {path}")

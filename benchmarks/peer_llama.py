@@ -1,4 +1,4 @@
-"""llama.cpp, through the programs of a build."""
+"""Runs llama.cpp as a peer, through the programs of a build."""
 
 import re
 import struct
@@ -37,7 +37,7 @@ class Build:
         self._folder, self._threads = folder / "bin" if (folder / "bin").is_dir() else folder, threads
 
     def run(self, program: str, *arguments: object, find: Sequence[str]) -> list[tuple[str, ...]]:
-        """The groups of each pattern's last match in what the program prints."""
+        """Runs a program, and returns the groups of each pattern's last match in its output."""
         if not (path := self._folder.resolve() / program).is_file():
             raise SettingError(f"there is no {path}: build that target of llama.cpp")
         command = [str(path), *map(str, arguments), "--threads", str(self._threads)]
@@ -50,7 +50,7 @@ class Build:
         return [each[-1].groups() for each in matches]
 
     def check(self, gguf: Path) -> None:
-        """Beating a build that leaves the processor's vector units idle would show nothing."""
+        """Refuses a build that leaves the processor's vector units idle: beating it would show nothing."""
         from specfast._native import instruction_sets
 
         brief = "--model", gguf, "--ctx-size", 256, "--prompt", "a", "--predict", 1, "--no-conversation"
@@ -63,7 +63,7 @@ class Build:
             )
 
     def divergence(self, gguf: Path, windows: torch.Tensor, logprobs: torch.Tensor) -> tuple[float, float]:
-        """The mean KL divergence and the perplexity. `logprobs` is float32's, as quality.py takes them."""
+        """Returns the mean KL divergence from `logprobs`, which are float32's, and the perplexity."""
         with tempfile.NamedTemporaryFile() as file:
             file.write(b"_logits_" + struct.pack("3i", windows.shape[1], logprobs.shape[1], len(windows)))
             file.write(windows.int().numpy().tobytes())
@@ -112,11 +112,11 @@ class LlamaCpp:
         }
 
     def run(self, setting: str, prompt: list[int], tokens: int) -> Speeds:
-        start = self._tokenizer.encode("")  # which llama.cpp adds by itself
+        start = self._tokenizer.encode("")  # llama.cpp adds these tokens by itself.
         text = self._tokenizer.decode(prompt[len(start) :] if prompt[: len(start)] == start else prompt)
         room = len(prompt) + tokens + 64
         with tempfile.NamedTemporaryFile() as file:
-            file.write(f"{text}\n".encode())  # it drops one line end
+            file.write(f"{text}\n".encode())  # llama.cpp drops one line end.
             file.flush()
             flags = *self._common, "--file", file.name, "--ctx-size", room, "--batch-size", room
             if setting == "plain":
@@ -126,7 +126,7 @@ class LlamaCpp:
                     "llama-completion", *flags, "--predict", tokens, "--no-conversation", find=patterns
                 )
                 parts = [(int(count), float(ms) / 1e3) for ms, count in found]
-            else:  # it goes one token past the limit
+            else:  # This program goes one token past the limit.
                 patterns = [rf"{part} +(\d+) tokens in +(\S+) seconds" for part in ("encoded", "decoded")]
                 flags = *flags, "--predict", tokens - 1, *self._drafting[setting]
                 found = self._build.run("llama-speculative-simple", *flags, find=patterns)

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 
 class Speeds(NamedTuple):
-    """In tokens per second."""
+    """Both speeds are in tokens per second."""
 
     prompt: float
-    answer: float  # after the prompt has been read
+    answer: float  # This leaves the prefill out.
 
 
 class Peer(Protocol):
@@ -22,7 +22,7 @@ class Peer(Protocol):
 
 
 def tune(peer: Peer, prompts: Sequence[list[int]], tokens: int) -> list[str]:
-    """The settings to report. After each prompt, the slowest candidate so far drops out."""
+    """Returns the settings to report. After each prompt, the slowest candidate so far drops out."""
     left = list(peer.candidates)
     seconds: dict[str, float] = defaultdict(float)
     for prompt in prompts:

@@ -8,10 +8,12 @@ import measure
 import peer_llama
 import torch
 import typer
-from measure import DEFAULT_MODEL, target_of
+from measure import DEFAULT_MODEL
 
-from specfast import Engine, PromptError, SettingError, machine
-from specfast.settings import integer
+from specfast import PromptError, SettingError
+from specfast.engine.core import EngineCore
+from specfast.settings import EngineArgs, integer
+from specfast.utils import machine
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -23,8 +25,8 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def cut(engine: Engine, text: str, count: int, length: int) -> torch.Tensor:
-    """[windows, length]. Each starts as a text does."""
+def cut(engine: EngineCore, text: str, count: int, length: int) -> torch.Tensor:
+    """Cuts the text into [windows, length] tokens. Each window starts as a text does."""
     if engine.tokenizer is None:
         raise PromptError("this model has no tokenizer to read the text with")
     if length > engine.max_context:
@@ -36,14 +38,14 @@ def cut(engine: Engine, text: str, count: int, length: int) -> torch.Tensor:
     return torch.tensor([start + ids[i * own : (i + 1) * own] for i in range(min(count, len(ids) // own))])
 
 
-def predict(engine: Engine, windows: torch.Tensor) -> torch.Tensor:
-    """[tokens, vocabulary]: log-probabilities in each window's second half, as llama.cpp scores them."""
-    target = target_of(engine)
+def predict(engine: EngineCore, windows: torch.Tensor) -> torch.Tensor:
+    """Returns the log-probabilities in each window's second half, which is what llama.cpp scores."""
+    target = engine.target
     return torch.cat(
         [
             target.decoder.logits[: stop - first].log_softmax(-1).cpu()
             for window in windows.tolist()
-            for first, stop in target.runner.sweep(window[:-1], start=len(window) // 2)
+            for first, stop in target.runner.teacher_force(window[:-1], start=len(window) // 2)
         ]
     )
 
@@ -77,9 +79,9 @@ def main(
         )
 
     for name, options in FORMATS.items():
-        with Engine(model, draft=None, prefix_cache=False, **options) as engine:
+        with EngineCore(EngineArgs(model, draft=None, prefix_cache=False, **options)) as engine:
             ids = cut(engine, contents, windows, window)
-            own, size = predict(engine, ids), target_of(engine).decoder.weights.bytes_per_pass
+            own, size = predict(engine, ids), engine.target.decoder.weights.bytes_per_pass
         if name == "float32":
             exact = own
         divergence = float((exact.exp() * (exact - own)).sum(-1).mean())

@@ -11,10 +11,11 @@ import torch
 import typer
 from torch import Tensor
 
-from specfast import Engine, flags
-from specfast.models.checkpoint import Stored
-from specfast.models.config import Config
-from specfast.models.weights import placeholders, tensor_shapes
+from specfast.checkpoint.tensors import StoredTensor
+from specfast.cli import flags
+from specfast.engine.core import EngineCore
+from specfast.models.config import ModelConfig
+from specfast.models.shapes import placeholders, tensor_shapes
 from specfast.settings import choice
 
 _KEYS = (
@@ -41,8 +42,8 @@ def config_of(shape: str) -> dict[str, Any]:
     return {"model_type": "llama", "dtype": "bfloat16", **dict(zip(_KEYS, _SHAPES[shape], strict=True))}
 
 
-def open_engine(options: dict[str, Any]) -> Engine:
-    """With no drafter. The engine loads the weights as it would a checkpoint's."""
+def open_engine(options: dict[str, Any]) -> EngineCore:
+    """Opens an engine without a drafter, which loads the random weights as it would a checkpoint's."""
     config = config_of(options["random_weights"])
     noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # a prime, so that rows do not repeat
 
@@ -52,12 +53,12 @@ def open_engine(options: dict[str, Any]) -> Engine:
         size, start = math.prod(shape), int(torch.randint(len(noise), ()))
         return noise.repeat(size // len(noise) + 2)[start : start + size].view(shape)
 
-    def tensors(_: object, config: Config) -> dict[str, Stored]:
+    def tensors(_: object, config: ModelConfig) -> dict[str, StoredTensor]:
         return placeholders(tensor_shapes(config), config, fill)
 
     context = options.get("max_context") or min(config["max_position_embeddings"], _LONGEST)
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
-    with tempfile.TemporaryDirectory() as folder, patch("specfast.models.opened.find_tensors", tensors):
+    with tempfile.TemporaryDirectory() as folder, patch("specfast.loader.spec.find_tensors", tensors):
         Path(folder, "config.json").write_text(json.dumps(config))
         return flags.open_engine(
             {**options, **sizes, "model": folder, "draft": "none", "prefix_cache": False}

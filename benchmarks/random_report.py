@@ -1,4 +1,4 @@
-"""What random weights can show: plain decoding and the cost of a pass, but no gain from speculation."""
+"""Reports plain decoding and the cost of a pass on random weights, which cannot show speculation's gain."""
 
 import copy
 from collections.abc import Callable
@@ -7,35 +7,38 @@ from typing import Any
 
 import peer_transformers
 import torch
-from measure import Bandwidth, Passes, bytes_per_pass, describe, medians, seconds, target_of
+from measure import Bandwidth, TimedPass, bytes_per_pass, describe, medians, seconds
 from random_model import config_of
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specfast import Engine, SettingError, machine
-from specfast.models.weights import tensor_shapes
-from specfast.scheduler import Scheduler
-from specfast.target import Target
+from specfast import SettingError
+from specfast.engine.core import EngineCore
+from specfast.engine.loop import EngineLoop
+from specfast.engine.scheduler import Scheduler
+from specfast.models.shapes import tensor_shapes
+from specfast.runtime.target import Target
+from specfast.utils import machine
 
 _PROMPT = list(range(128))
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _CONTEXTS = (128, 4096, 32768)
 
 
-def _without_graphs(engine: Engine) -> Engine:
-    """The same weights and cache, with each kernel launched from Python."""
+def _without_graphs(engine: EngineCore) -> EngineCore:
+    """Returns an engine with the same weights and cache, which launches each kernel from Python."""
     from specfast.backends.triton import TritonBackend
 
-    target, twin = target_of(engine), copy.copy(engine)
+    target, twin = engine.target, copy.copy(engine)
     decoder = copy.copy(target.decoder)
     decoder.backend = TritonBackend(decoder.backend.device, decoder.backend.dtype, None)
-    twin._scheduler = Scheduler(Target(decoder, target.pool, target.sampler), None)
+    twin.loop = EngineLoop(Scheduler(Target(decoder, target.pool), None))
     return twin
 
 
 def _transformers(shape: str, target: Target, tokens: int, temperature: float) -> Callable[[], float] | None:
-    """Measures its `generate`, unless there is no room for a second model."""
+    """Returns a measure of transformers' speed, or None if there is no room for a second model."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     device, config = target.decoder.backend.device, target.decoder.config
@@ -48,11 +51,11 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
     return lambda: peer_transformers.generate(model, _PROMPT, tokens, temperature).answer
 
 
-def _plain_decoding(engine: Engine, options: dict[str, Any], repeats: int) -> Table:
-    target, tokens = target_of(engine), options["max_new_tokens"]
+def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -> Table:
+    target, tokens = engine.target, options["max_new_tokens"]
     settings = {name: options[name] for name in ("max_new_tokens", "temperature", "seed")}
 
-    def speed(engine: Engine) -> float:
+    def speed(engine: EngineCore) -> float:
         return engine.generate(_PROMPT, ignore_eos=True, **settings).stats.tokens_per_second
 
     ours = {"specfast": partial(speed, engine)}
@@ -71,10 +74,10 @@ def _plain_decoding(engine: Engine, options: dict[str, Any], repeats: int) -> Ta
     return table
 
 
-def _passes(engine: Engine, repeats: int) -> Table:
-    target = target_of(engine)
+def _passes(engine: EngineCore, repeats: int) -> Table:
+    target = engine.target
     contexts = [context for context in _CONTEXTS if context + _ROWS[-1] <= engine.max_context]
-    passes, device = Passes(target, contexts[-1]), target.decoder.backend.device
+    passes, device = TimedPass(target, contexts[-1]), target.decoder.backend.device
     cases = [(rows, context) for context in contexts for rows in _ROWS]
     found = medians({case: partial(seconds, partial(passes.run, *case), device) for case in cases}, repeats)
     table = Table("ms per pass", *(f"behind {context} tokens" for context in contexts), box=box.SIMPLE)
@@ -84,7 +87,7 @@ def _passes(engine: Engine, repeats: int) -> Table:
     return table
 
 
-def report(engine: Engine, options: dict[str, Any], repeats: int, console: Console) -> None:
+def report(engine: EngineCore, options: dict[str, Any], repeats: int, console: Console) -> None:
     tokens = options["max_new_tokens"]
     needed = len(_PROMPT) + max(tokens, _ROWS[-1])
     if engine.max_context < needed:
@@ -92,7 +95,7 @@ def report(engine: Engine, options: dict[str, Any], repeats: int, console: Conso
     console.print(
         f"{options['random_weights']} with random weights, {options['quantize'] or 'not quantised'}"
     )
-    console.print(describe(target_of(engine).decoder.backend))
+    console.print(describe(engine.target.decoder.backend))
     console.print(_plain_decoding(engine, options, repeats))
     console.print(_passes(engine, repeats))
     console.print("Random weights cannot show what speculation gains, so it is not timed.")

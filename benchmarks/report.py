@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.table import Table
 
 from specfast import SettingError, SpecfastError, Stats
-from specfast.saving import staged
-from specfast.terminal import harmless
+from specfast.cli.terminal import escape_controls
+from specfast.utils.saving import staged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +56,7 @@ class Group:
         return sum(map(amount, stats)) / sum(_gained(each) + 1 for each in stats)
 
     def whole_speed_up(self) -> float:
-        """With the time to the first token."""
+        """This includes the time to the first token."""
         plain, own = (
             self.per_token(lambda s: s.time_to_first_token + _seconds(s), each) for each in (True, False)
         )
@@ -84,7 +84,7 @@ class Group:
 
 
 def _groups(results: Results) -> dict[str, dict[str, Group]]:
-    """By setting, then by category."""
+    """Returns the groups by setting, and then by category."""
     timed = [turn for turn in results.turns if all(each.round_lengths for each in turn.stats.values())]
     if not timed:
         raise SpecfastError("no answer had a second token, so there is nothing to time")
@@ -116,7 +116,7 @@ def show(results: Results) -> None:
         for name, group in groups.items():
             speeds = f"{group.plain_speed:.1f}", f"{group.speed:.1f}", f"{group.speed_up:.2f}x"
             table.add_row(
-                harmless(name), *speeds, f"{group.whole_speed_up():.2f}x", f"{fmean(group.rounds):.2f}"
+                escape_controls(name), *speeds, f"{group.whole_speed_up():.2f}x", f"{fmean(group.rounds):.2f}"
             )
         console.print(table, "tokens gained per round", sep="\n")
         for length, share in groups["all"].histogram().items():

@@ -9,9 +9,9 @@ from specfast import SpecfastError, Stats
 from specfast.errors import one_line
 
 _VERSION = 1
-PLAIN = "0"  # as --speculate spells it
-OURS = "specfast"  # among the peers
-PROMPT_TOKENS = 512  # of the prompt whose reading is compared
+PLAIN = "0"  # This is --speculate's value for plain decoding.
+OURS = "specfast"  # This is our name among the peers'.
+PROMPT_TOKENS = 512  # The prompt whose prefill is compared has this many.
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Turn:
     """One prompt under each setting."""
 
     category: str
-    place: str  # in the dataset
-    number: int  # within its conversation, from 1
+    place: str  # This is where the prompt stands in the dataset.
+    number: int  # The turns of a conversation count from 1.
     stats: dict[str, Stats]  # by the value of --speculate, PLAIN first
     changed: list[str]  # the settings whose tokens differ from plain decoding's
-    bytes_per_token: float  # that plain decoding has to read
+    bytes_per_token: float  # Plain decoding has to read this many.
     bandwidth: float  # bytes per second, measured among the runs
     peers: dict[str, dict[str, float]] = field(default_factory=dict)  # tokens/s, by peer and setting
 
@@ -34,7 +34,7 @@ class Results:
     hardware: str
     versions: dict[str, str]
     turns: list[Turn]
-    peers: dict[str, str] = field(default_factory=dict)  # what each one ran
+    peers: dict[str, str] = field(default_factory=dict)  # Each peer has a description of what it ran.
     prompt_speeds: dict[str, list[float]] = field(default_factory=dict)  # tokens/s, by engine
 
     @property

@@ -18,13 +18,15 @@ from typing import Annotated, Any, NamedTuple
 import measure
 import named_sets
 import typer
-from measure import DEFAULT_MODEL, describe, target_of
+from measure import DEFAULT_MODEL, describe
 from numpy import median  # which, unlike the standard library's, keeps a NaN
 from report import console
 from rich import box
 from rich.table import Table
 
-from specfast import Engine, SpecfastError, flags
+from specfast import SpecfastError
+from specfast.cli import flags
+from specfast.engine.core import EngineCore
 from specfast.settings import integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -38,7 +40,7 @@ class Timing(NamedTuple):
     tokens: list[list[int]]
 
 
-def at_once(engine: Engine, prompts: list[list[int]], **settings: Any) -> Timing:
+def at_once(engine: EngineCore, prompts: list[list[int]], **settings: Any) -> Timing:
     def read(prompt: list[int]) -> list[tuple[float, list[int]]]:
         return [(time.perf_counter(), chunk.token_ids) for chunk in engine.stream(prompt, **settings)]
 
@@ -58,7 +60,7 @@ def at_once(engine: Engine, prompts: list[list[int]], **settings: Any) -> Timing
 
 
 def concurrency_table(
-    engine: Engine, prompts: list[list[int]], counts: list[int], repeats: int, length: int
+    engine: EngineCore, prompts: list[list[int]], counts: list[int], repeats: int, length: int
 ) -> Table:
     found: dict[tuple[int, int | str], list[Timing]] = {}
     for repeat in range(repeats):
@@ -86,7 +88,7 @@ def concurrency_table(
 
 @contextmanager
 def server(options: dict[str, Any]) -> Iterator[str]:
-    """A second process with the same model. Gives its address."""
+    """Starts a server with the same model in a second process, and gives its address."""
     given = [f"--{name.replace('_', '-')}={options[name]}" for name in _FOR_THE_SERVER if options[name]]
     command = [sys.executable, "-m", "specfast", "serve", options["model"], "--port=0", "--no-prefix-cache"]
     root = Path(__file__).parents[1]
@@ -104,7 +106,7 @@ def server(options: dict[str, Any]) -> Iterator[str]:
 
 
 def served(address: str, prompt: list[int], length: int) -> float:
-    """Tokens/s after the first, as a client sees them."""
+    """Returns the tokens per second after the first, as a client sees them."""
     body = {"prompt": prompt, "max_tokens": length, "ignore_eos": True, "temperature": 0, "stream": True}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{address}/completions", json.dumps(body).encode(), headers)
@@ -114,6 +116,7 @@ def served(address: str, prompt: list[int], length: int) -> float:
 
 
 @app.command(help=__doc__)
+@flags.shared(*_FOR_THE_SERVER, "cache_tokens", max_new_tokens=64)
 def main(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
@@ -123,23 +126,21 @@ def main(
     repeats: Annotated[int, typer.Option(help="Timings behind each median.")] = 5,
     server_prompts: Annotated[int, typer.Option(help="To time through the server; 0 for none.")] = 12,
     dataset: Annotated[str | None, typer.Option(help="As for throughput.py.")] = None,
-    max_new_tokens: flags.MaxNewTokens = 64,
-    draft: flags.Draft = "auto",
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = "auto",
-    device: flags.Device = "auto",
-    max_context: flags.MaxContext = None,
-    cache_tokens: flags.CacheTokens = None,
-    threads: flags.Threads = None,
+    **shared: Any,
 ) -> None:
     counts = sorted({1, *(integer("--concurrency", count, 1) for count in concurrency or (2, 4, 8))})
-    length, conversations = integer("--max-new-tokens", max_new_tokens, 8), named_sets.pick(dataset, 24, 0)
+    length, conversations = (
+        integer("--max-new-tokens", shared["max_new_tokens"], 8),
+        named_sets.pick(dataset, 24, 0),
+    )
     with flags.open_engine({**context.params, "max_batch": counts[-1], "prefix_cache": False}) as engine:
         prompts = [
-            engine._encoder.encode(each.prompt([], engine.tokenizer), {}, length) for each in conversations
+            engine.encoder.encode(each.prompt([], engine.tokenizer), {}, length) for each in conversations
         ]
         engine.warmup()
-        console.print(f"{model}, {quantize or 'as stored'}\n{describe(target_of(engine).decoder.backend)}")
+        console.print(
+            f"{model}, {shared['quantize'] or 'as stored'}\n{describe(engine.target.decoder.backend)}"
+        )
         if integer("--repeats", repeats, 0):
             console.print(concurrency_table(engine, prompts, counts, repeats, length))
         if not integer("--server-prompts", server_prompts, 0):

@@ -15,28 +15,32 @@ import random_report
 import report
 import typer
 from comparison import Comparison
-from measure import DEFAULT_MODEL, Bandwidth, bytes_per_pass, describe, target_of
+from measure import DEFAULT_MODEL, Bandwidth, bytes_per_pass, describe
 from results import PLAIN, Results, Turn
 from rich.console import Console
 from rich.progress import track
 
-from specfast import Engine, PromptError, SettingError, SpecfastError, flags
-from specfast.prompt_files import Conversation
-from specfast.saving import staged
+from specfast import PromptError, SettingError, SpecfastError
+from specfast.cli import flags
+from specfast.engine.core import EngineCore
 from specfast.settings import Settings, integer
+from specfast.text.prompt_files import Conversation
+from specfast.utils.saving import staged
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def run_turns(
-    engine: Engine,
+    engine: EngineCore,
     conversations: list[Conversation],
     modes: dict[str, dict[str, Any]],
     comparison: Comparison,
 ) -> list[Turn]:
-    """The settings take turns at going first, and the peers come second. Each computes the prompt
-    afresh, and gets plain decoding's answers as its earlier ones."""
-    target, names = target_of(engine), list(modes)
+    """Answers each prompt under each setting. They take turns at going first, and the peers come second.
+
+    Each computes the prompt afresh, and gets plain decoding's answers as its earlier ones.
+    """
+    target, names = engine.target, list(modes)
     bandwidth = Bandwidth(target.decoder.backend)
     for mode in modes.values():
         engine.warmup(**mode)
@@ -76,6 +80,13 @@ def versions() -> dict[str, str]:
 
 
 @app.command(help=__doc__)
+@flags.shared(
+    "temperature",
+    "Speculation",
+    "Engine",
+    without=("speculate", "max_batch", "prefix_cache", "tensor_parallel"),
+    max_new_tokens=64,
+)
 def main(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
@@ -94,24 +105,10 @@ def main(
     draft_gguf: Annotated[Path | None, typer.Option(help="Its draft model.", exists=True)] = None,
     max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,
     seed: Annotated[int, typer.Option(help="For the order of the prompts, and for sampling.")] = 0,
-    max_new_tokens: flags.MaxNewTokens = 64,
-    temperature: flags.Temperature = 0.0,
-    draft: flags.Draft = "auto",
     speculate: Annotated[
         list[str] | None, flags.option("Speculation", flags.SPECULATE + " Can be repeated.")
     ] = None,
-    stop_threshold: flags.StopThreshold = None,
-    bound: flags.Bound = None,
-    acceptance: flags.Acceptance = "match",
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = "auto",
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    max_context: flags.MaxContext = None,
-    cache_tokens: flags.CacheTokens = None,
-    cuda_graphs: flags.CudaGraphs = True,
-    threads: flags.Threads = None,
-    revision: flags.Revision = None,
+    **shared: Any,
 ) -> None:
     common = {name: context.params[name] for name in ("seed", "max_new_tokens", "temperature", "acceptance")}
     common["chat_template_kwargs"] = {"enable_thinking": thinking}
@@ -120,7 +117,7 @@ def main(
     modes = {name: {**common, "speculate": rule} for name, rule in zip(names, rules, strict=True)}
     for mode in modes.values():
         Settings.of(mode)
-    integer("--max-new-tokens", max_new_tokens, 2)
+    integer("--max-new-tokens", shared["max_new_tokens"], 2)
     samples = integer("--max-samples", max_samples, 1)
     if random_weights:
         if dataset or as_json or plot or against:
@@ -136,17 +133,19 @@ def main(
             flags.open_engine({**context.params, "prefix_cache": False}) as engine,
         ):
             turns = run_turns(engine, conversations, modes, comparison)
-            options = {**context.params, "drafter": engine._drafter_name}
-            hardware = describe(target_of(engine).decoder.backend)
+            options = {**context.params, "drafter": engine.drafter_name}
+            hardware = describe(engine.target.decoder.backend)
             peers = {name: peer.description for name, peer in comparison.peers.items()}
-            reading = comparison.read_prompt(engine, min(samples, 3))
-            results = Results(options, hardware, versions(), turns, peers, reading)
+            prefill = comparison.prefill(engine, min(samples, 3))
+            results = Results(options, hardware, versions(), turns, peers, prefill)
             if staging:
                 results.save(staging)
         report.show(results)
         draw([results])
 
-    promised = engine.backend_name != "reference" and (acceptance == "match" or temperature == 0)
+    promised = engine.backend_name != "reference" and (
+        shared["acceptance"] == "match" or not shared["temperature"]
+    )
     if promised and any(turn.changed for turn in turns):
         raise SpecfastError("speculation changed the output, which is a bug in specfast")
 

@@ -39,8 +39,8 @@ class Arguments {
 
   const int64_t* scalar(py::handle tensor) { return matrix<const int64_t>(tensor, 1, 1).data; }
 
-  Weight weight(py::handle packed) {
-    Weight w = {packed.attr("format").cast<Format>(),
+  Weight weight(py::handle packed, Format format) {
+    Weight w = {format,
                 nullptr,
                 nullptr,
                 packed.attr("channels").cast<int64_t>(),
@@ -50,11 +50,11 @@ class Arguments {
     require(w.channels > 0 && w.columns > 0, "a weight is empty");
     int64_t tiles = ceil_div(w.channels, kTile) * w.parts;
     w.blocks =
-        matrix<uint8_t>(packed.attr("blocks"), 1, tiles * ceil_div(w.columns, kBlock) * block_bytes(w.format))
+        matrix<uint8_t>(packed.attr("values"), 1, tiles * ceil_div(w.columns, kBlock) * block_bytes(w.format))
             .data;
     require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
     if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
-    if (w.format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;
+    if (format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;
     return w;
   }
 
@@ -65,45 +65,45 @@ class Arguments {
             bias.is_none() ? nullptr : matrix<float>(bias, rows, cols).data, norm.attr("eps").cast<float>()};
   }
 
-  Step step(py::handle step) {
-    auto rows = matrix<int64_t>(step.attr("rows"), -1, sizeof(Row) / sizeof(int64_t));
-    auto chosen = matrix<int64_t>(step.attr("chosen"), 1);
-    return {scalar(step.attr("count")),
-            scalar(step.attr("outputs")),
+  ForwardBatch batch(py::handle batch) {
+    auto rows = matrix<int64_t>(batch.attr("rows"), -1, sizeof(Row) / sizeof(int64_t));
+    auto chosen = matrix<int64_t>(batch.attr("chosen"), 1);
+    return {scalar(batch.attr("count")),
+            scalar(batch.attr("outputs")),
             reinterpret_cast<Row*>(rows.data),
-            matrix<int64_t>(step.attr("drafts"), -1, kNodes),
+            matrix<int64_t>(batch.attr("drafts"), -1, kNodes),
             chosen.data,
             rows.rows,
             chosen.cols};
   }
 
-  Cache cache(py::handle cache) {
+  KVCache cache(py::handle cache) {
     py::array keys = hold(cache.attr("keys")), values = hold(cache.attr("values"));
     require(keys.ndim() == 4 && keys.shape(3) % (kPage * kTile) == 0, "a cache has the wrong shape");
     require(keys.dtype().equal(values.dtype()) && keys.size() == values.size(), "keys and values differ");
     require(keys.dtype().kind() == 'f' && keys.itemsize() <= 4, "a cache has the wrong dtype");
-    Cache c = {keys.mutable_data(),
-               values.mutable_data(),
-               keys.itemsize() == 2,
-               keys.shape(0),
-               keys.shape(1),
-               keys.shape(2),
-               cache.attr("head_dim").cast<int64_t>(),
-               keys.shape(3) / kPage,
-               matrix<const int32_t>(cache.attr("table"))};
+    KVCache c = {keys.mutable_data(),
+                 values.mutable_data(),
+                 keys.itemsize() == 2,
+                 keys.shape(0),
+                 keys.shape(1),
+                 keys.shape(2),
+                 cache.attr("head_dim").cast<int64_t>(),
+                 keys.shape(3) / kPage,
+                 matrix<const int32_t>(cache.attr("block_tables"))};
     require(c.head_dim > 0 && c.head_dim % 2 == 0 && c.head_dim <= c.width,
             "a cache has the wrong head size");
     return c;
   }
 
-  Sampler sampler(py::handle sampler, const Step& step) {
-    int64_t lanes = step.drafts.rows;
-    auto bias = matrix<const float>(sampler.attr("bias"), lanes);
-    auto settings = matrix<float>(sampler.attr("settings"), lanes, sizeof(LaneSettings) / sizeof(float));
-    return {reinterpret_cast<LaneSettings*>(settings.data),
-            matrix<int64_t>(sampler.attr("seeds"), 1, lanes).data, bias,
-            matrix<const int32_t>(sampler.attr("seen"), lanes, bias.cols),
-            matrix<float>(sampler.attr("proposals"), lanes * kNodes, bias.cols)};
+  Sampler sampler(py::handle sampler, const ForwardBatch& batch) {
+    int64_t requests = batch.drafts.rows;
+    auto bias = matrix<const float>(sampler.attr("bias"), requests);
+    auto settings = matrix<float>(sampler.attr("settings"), requests, sizeof(SamplingParams) / sizeof(float));
+    return {reinterpret_cast<SamplingParams*>(settings.data),
+            matrix<int64_t>(sampler.attr("seeds"), 1, requests).data, bias,
+            matrix<const int32_t>(sampler.attr("seen"), requests, bias.cols),
+            matrix<float>(sampler.attr("proposals"), requests * kNodes, bias.cols)};
   }
 
  private:
@@ -124,28 +124,30 @@ inline void check(const int64_t* count, int64_t capacity) {
   require(*count >= 0 && *count <= capacity, "the row count exceeds a buffer");
 }
 
-inline void check(const Step& step) {
-  check(step.count, step.max_rows);
-  check(step.outputs, std::min(*step.count, step.max_outputs));
-  for (const Row* row = step.rows; row < step.rows + *step.count; row++) {
-    require(row->lane >= 0 && row->lane < step.drafts.rows, "a row's lane does not exist");
+inline void check(const ForwardBatch& batch) {
+  check(batch.count, batch.max_rows);
+  check(batch.outputs, std::min(*batch.count, batch.max_outputs));
+  for (const Row* row = batch.rows; row < batch.rows + *batch.count; row++) {
+    require(row->req_index >= 0 && row->req_index < batch.drafts.rows, "a row's req_index does not exist");
     require(row->node >= 0 && row->node < kNodes && row->ancestors >> row->node & 1,
             "a row's node is not in its tree");
     require(row->base >= 0 && row->position >= 0, "a row's position is negative");
   }
 }
 
-inline void check(const Step& step, const Cache& cache) {
-  check(step);
-  int64_t lane = -1, checked = 0;
-  for (const Row* row = step.rows; row < step.rows + *step.count; row++) {
-    int64_t room = cache.table.cols * kPage, last_node = kNodes - 1 - __builtin_clzll(row->ancestors);
-    require(row->lane < cache.table.rows && row->base < room - last_node, "a row lies beyond the page table");
+inline void check(const ForwardBatch& batch, const KVCache& cache) {
+  check(batch);
+  int64_t req_index = -1, checked = 0;
+  for (const Row* row = batch.rows; row < batch.rows + *batch.count; row++) {
+    int64_t room = cache.block_tables.cols * kPage, last_node = kNodes - 1 - __builtin_clzll(row->ancestors);
+    require(row->req_index < cache.block_tables.rows && row->base < room - last_node,
+            "a row lies beyond the block table");
     require(row->position <= row->base + last_node, "a row's position lies beyond its tree");
-    if (row->lane != lane) lane = row->lane, checked = 0;
+    if (row->req_index != req_index) req_index = row->req_index, checked = 0;
     for (; checked * kPage <= row->base + last_node; checked++)
-      require(cache.table[lane][checked] >= 0 && cache.table[lane][checked] < cache.pages,
-              "a row lacks a page");
+      require(
+          cache.block_tables[req_index][checked] >= 0 && cache.block_tables[req_index][checked] < cache.pages,
+          "a row lacks a page");
   }
 }
 

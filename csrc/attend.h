@@ -1,4 +1,4 @@
-// Paged attention for prompts, plain decoding and trees.
+// Paged attention for prefill, plain decoding and trees.
 //
 // A query's scores are lined up by position before the softmax, and its values are added in that
 // order. So a tree node gets the bits that it would get if its ancestors were already committed.
@@ -20,7 +20,7 @@ class Attention {
   Attention(const Attend& op, int64_t head, int64_t first, int64_t rows, int64_t span, float* scratch)
       : op_(op),
         cache_(op.cache),
-        rows_(op.step.rows + first),
+        rows_(op.batch.rows + first),
         head_(head),
         first_(first),
         span_(span),
@@ -41,10 +41,9 @@ class Attention {
 
   void run() {
     int64_t d = cache_.head_dim, width = cache_.width;
-    float scale = 1 / std::sqrt(float(d));
     for (int64_t q = 0; q < count_; q++) {
       const float* query = op_.qkv[first_ + q / group_] + column(q);
-      for (int64_t i = 0; i < d; i++) queries_[q * width + i] = query[i] * scale;
+      for (int64_t i = 0; i < d; i++) queries_[q * width + i] = query[i] * op_.scale;
       std::fill_n(scores_ + q * span_, round_up(end_, kPage), 0.f);
     }
     std::fill_n(sums_, count_ * width, 0.f);
@@ -77,7 +76,7 @@ class Attention {
     return std::max<int64_t>(own + 1 - op_.window, 0);
   }
   int64_t column(int64_t q) const { return (head_ * group_ + q % group_) * cache_.head_dim; }
-  int64_t page(int64_t index) const { return cache_.page(op_.layer, head_, rows_->lane, index); }
+  int64_t page(int64_t index) const { return cache_.page(op_.layer, head_, rows_->req_index, index); }
 
   // Bytes from the page of `index` to the sequence's next one, or after the last to its first.
   int64_t to_next_page(int64_t index) const {
@@ -123,7 +122,7 @@ class Attention {
   }
 
   const Attend& op_;
-  const Cache& cache_;
+  const KVCache& cache_;
   const Row* rows_;
   const int64_t head_, first_, span_, group_, count_;
   float *const queries_, *const sums_, *const scores_, *const totals_;
@@ -134,13 +133,14 @@ class Attention {
 
 template <class T>
 void attend_as(Pool& pool, const Attend& op) {
-  const Cache& cache = op.cache;
-  const Row* rows = op.step.rows;
-  int64_t count = *op.step.count, group = op.out.cols / cache.head_dim / cache.heads;
+  const KVCache& cache = op.cache;
+  const Row* rows = op.batch.rows;
+  int64_t count = *op.batch.count, group = op.out.cols / cache.head_dim / cache.heads;
   int64_t most = ceil_div(kQueries, group), runs = 0, span = 0;
   int64_t* starts = pool.shared<int64_t>(count + 1);
   for (int64_t r = 0; r < count; r++) {
-    if (r == 0 || rows[r].lane != rows[r - 1].lane || r - starts[runs - 1] == most) starts[runs++] = r;
+    if (r == 0 || rows[r].req_index != rows[r - 1].req_index || r - starts[runs - 1] == most)
+      starts[runs++] = r;
     span = std::max(span, round_up(rows[r].base + kNodes, kPage));
   }
   starts[runs] = count;

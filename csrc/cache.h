@@ -1,4 +1,4 @@
-// The ops that write the KV cache: rope_store adds a step's rows, and commit keeps the accepted ones.
+// The ops that write the KV cache: rope_store adds a batch's rows, and commit keeps the accepted ones.
 #pragma once
 
 #include "norm.h"
@@ -28,19 +28,19 @@ INLINE void rotate(float* x, const float* angles, int64_t n) {
 
 template <class T>
 void rope_store_as(Pool& pool, const RopeStore& op) {
-  const Cache& cache = op.cache;
-  int64_t d = cache.head_dim, rows = *op.step.count;
+  const KVCache& cache = op.cache;
+  int64_t d = cache.head_dim, rows = *op.batch.count;
   int64_t query_heads = op.qkv.cols / d - 2 * cache.heads, group = query_heads / cache.heads;
   pool.run(cache.heads, ceil_div(8, rows + 1), [&](int64_t head, int) {
     for (int64_t r = 0; r < rows; r++) {
-      const Row& row = op.step.rows[r];
+      const Row& row = op.batch.rows[r];
       float *key = op.qkv[r] + (query_heads + head) * d, *value = key + cache.heads * d;
       for (int64_t g = 0; g <= group; g++) {  // the key last
         float* x = g < group ? op.qkv[r] + (head * group + g) * d : key;
         if (op.norm.gain) normalize(x, {op.norm.gain + (g == group) * d, nullptr, op.norm.eps}, x, d);
-        rotate(x, op.rope[row.position], d);
+        if (op.rope.data) rotate(x, op.rope[row.position], d);
       }
-      int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.lane, index);
+      int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.req_index, index);
       write_entry(static_cast<T*>(cache.keys) + page + index % kPage, kPage, key, d);
       write_entry(static_cast<T*>(cache.values) + page + index % kPage * cache.width, 1, value, d);
     }
@@ -54,16 +54,16 @@ inline void rope_store(Pool& pool, const RopeStore& op) {
 // Rows move towards the root and parents go first, so none is overwritten before it has moved.
 template <class T>
 void commit_as(Pool& pool, const Commit& op) {
-  const Cache& cache = op.cache;
+  const KVCache& cache = op.cache;
   T *keys = static_cast<T*>(cache.keys), *values = static_cast<T*>(cache.values);
-  for (int64_t r = 0; r < *op.step.outputs; r++) {
-    const Row& row = op.step.rows[r];
+  for (int64_t r = 0; r < *op.batch.outputs; r++) {
+    const Row& row = op.batch.rows[r];
     int64_t from = row.base + row.node, to = row.position;
-    if (op.step.chosen[r] == kOffPath || from == to) continue;
+    if (op.batch.chosen[r] == kOffPath || from == to) continue;
     pool.run(cache.layers, 1, [&](int64_t layer, int) {
       for (int64_t head = 0; head < cache.heads; head++) {
-        int64_t source = cache.page(layer, head, row.lane, from),
-                target = cache.page(layer, head, row.lane, to);
+        int64_t source = cache.page(layer, head, row.req_index, from),
+                target = cache.page(layer, head, row.req_index, to);
         for (int64_t i = 0; i < cache.head_dim; i++) {
           keys[target + i * kPage + to % kPage] = keys[source + i * kPage + from % kPage];
           values[target + to % kPage * cache.width + i] = values[source + from % kPage * cache.width + i];

@@ -33,15 +33,15 @@ class Distribution {
   static int64_t scratch_size(int64_t vocabulary) { return 2 * padded(vocabulary); }
 
   // Applies the settings to row r of the logits, which may be narrower than the sampler's vocabulary.
-  Distribution(Matrix<const float> logits, const Step& step, int64_t r, const Sampler& sampler,
+  Distribution(Matrix<const float> logits, const ForwardBatch& batch, int64_t r, const Sampler& sampler,
                float* scratch)
-      : row_(step.rows[r]),
-        settings_(sampler.settings[row_.lane]),
-        seed_(sampler.seeds[row_.lane]),
+      : row_(batch.rows[r]),
+        settings_(sampler.settings[row_.req_index]),
+        seed_(sampler.seeds[row_.req_index]),
         size_(padded(sampler.bias.cols)),
         scores_(scratch),
         weights_(scratch + size_) {
-    valid_ = adjust(logits[r], logits.cols, step.drafts[row_.lane], sampler);
+    valid_ = adjust(logits[r], logits.cols, batch.drafts[row_.req_index], sampler);
     if (!valid_) {
       std::fill_n(scores_, size_, -kInfinity);
       scores_[0] = 0;
@@ -49,10 +49,10 @@ class Distribution {
     if (settings_.temperature > 0) filter(logits.cols);
   }
 
-  // False for NaN or +inf among the logits, or no token left. Token 0 is then certain.
+  // Returns false if a logit is NaN or +inf, or if no token is left. Token 0 is then certain.
   bool valid() const { return valid_; }
   bool uses_rejection() const { return settings_.rejection != 0 && settings_.temperature > 0; }
-  Noise noise(Stream stream) const { return Noise(seed_, row_.draws_at, stream); }
+  Noise noise(Stream stream) const { return Noise(seed_, row_.noise_position, stream); }
 
   // Ranks the tokens by score plus noise, so that the first is a draw.
   void rank(Stream stream, Ranking ranking) const {
@@ -74,14 +74,14 @@ class Distribution {
     return token;
   }
 
-  // Only at a temperature above zero.
+  // Returns the softmax of the scores. The temperature must be above zero.
   const float* probabilities() {
     float total = exponentiate(scores_, 0, weights_, size_);
     for (int64_t i = 0; i < size_; i++) weights_[i] /= total;
     return weights_;
   }
 
-  // After probabilities(): becomes max(0, p - q), unless rounding has left nothing of that.
+  // Turns the distribution into max(0, p - q), unless that is all zero. probabilities() must come first.
   void subtract(const float* q, int64_t vocabulary) {
     I32 remains = {};
     for (int64_t i = 0; i < size_; i += kLanes) {
@@ -100,11 +100,11 @@ class Distribution {
     return x - select(seen > 1, to_float(seen >> 1) * settings_.frequency + settings_.presence, F32{});
   }
 
-  // Bias and penalties. The row's drafted ancestors, itself included, count as output.
+  // Applies the bias and the penalties. The row's drafted ancestors, itself included, count as output.
   bool adjust(const float* logits, int64_t n, const int64_t* drafts, const Sampler& sampler) {
-    const float* bias = sampler.bias[row_.lane];
+    const float* bias = sampler.bias[row_.req_index];
     char* seen = reinterpret_cast<char*>(weights_);
-    __builtin_memcpy(seen, sampler.seen[row_.lane], n * 4);
+    __builtin_memcpy(seen, sampler.seen[row_.req_index], n * 4);
     __builtin_memset(seen + n * 4, 0, (size_ - n) * 4);
     for (uint64_t bits = row_.ancestors & ~uint64_t(1); bits; bits &= bits - 1) {
       int64_t token = drafts[__builtin_ctzll(bits)];
@@ -120,7 +120,7 @@ class Distribution {
     return any(possible) && !any(broken);
   }
 
-  // Temperature, top-k, top-p and min-p. The best score becomes 0 and dropped ones -inf.
+  // Applies temperature, top-k, top-p and min-p. The best score becomes 0 and dropped ones -inf.
   void filter(int64_t n) {
     float peak = largest(scores_, size_), temperature = settings_.temperature;
     for (int64_t i = 0; i < size_; i++) scores_[i] = (scores_[i] - peak) / temperature;
@@ -138,7 +138,7 @@ class Distribution {
     }
   }
 
-  // In stretches, since one float sum would lose the long tail.
+  // Sums in chunks, since one float sum would lose the long tail.
   double weight_above(float cut) const {
     double total = 0;
     for (int64_t first = 0; first < size_; first += 64 * kLanes) {
@@ -179,7 +179,7 @@ class Distribution {
   }
 
   const Row& row_;
-  const LaneSettings settings_;
+  const SamplingParams settings_;
   const uint64_t seed_;
   const int64_t size_;
   float *scores_, *weights_;

@@ -1,7 +1,7 @@
 // Reads each row's token, or its position, out of a packed weight, so that a tied head is stored once.
 #pragma once
 
-#include "rotate.h"
+#include "hadamard.h"
 #include "tile.h"
 
 INLINE float lane_of(Tile tile, int channel) { return tile.vector[channel / kLanes][channel % kLanes]; }
@@ -28,10 +28,10 @@ inline float decode(const Table4Block& block, const float* table, int channel, i
 inline void embed(Pool& pool, const Embed& op) {
   const Weight& weight = op.weight;
   auto body = [&](auto* type) {
-    pool.run(*op.step.count, 1, [&](int64_t r, int) {
-      const Row& row = op.step.rows[r];
+    pool.run(*op.batch.count, 1, [&](int64_t r, int) {
+      const Row& row = op.batch.rows[r];
       int64_t token = op.by_position ? row.position
-                      : row.node     ? op.step.drafts[row.lane][row.node]
+                      : row.node     ? op.batch.drafts[row.req_index][row.node]
                                      : row.token;
       if (token < 0 || token >= weight.channels) return void(std::fill_n(op.out[r], weight.columns, 0.f));
       auto* blocks =

@@ -1,8 +1,8 @@
 // One row's activations for one block of columns, in the form that the block multiplies.
-// A row is quantised alone, so it cannot tell which rows it shares a step with.
+// A row is quantised alone, so it cannot tell which rows it shares a batch with.
 #pragma once
 
-#include "rotate.h"
+#include "hadamard.h"
 
 template <class Block>
 struct Input {
@@ -38,7 +38,7 @@ INLINE Quantized quantize(const float* x, F32 peaks, int8_t* codes) {
   return {peak / 127, int16_t(sum)};
 }
 
-// These may overwrite x.
+// The functions below may overwrite x.
 template <class Block>
 INLINE void prepare(float* x, Input<Block>& input) {
   __builtin_memcpy(input.values, x, sizeof input.values);

@@ -9,7 +9,8 @@
 constexpr int64_t kAhead = 2048 * kFetchLevel;
 
 // Where a tile is one vector, two go side by side. They share each activation's broadcast, and on Skylake
-// two streams of memory arrive a tenth faster than one. That changes no sum.
+// two streams of memory arrive a tenth faster than one. That changes no sum. Four side by side gain
+// under 5% there, and 512-bit loads of bfloat16 under 2%.
 constexpr int kTiles = kVectors == 1 ? 2 : 1;
 
 // What one call of `multiply` works on: the same block of columns in each of those tiles.
@@ -114,10 +115,11 @@ void multiply_tiles(Strip<Block> w, int64_t blocks, const Input<Block>* x) {
   for (int64_t b = 0; b < blocks; b++, x += w.rows) {
     // Near its end, each tile fetches the start of the one that will take its place.
     int64_t ahead = kAhead + (b * size + size / 2 + kAhead > tile ? (kTiles - 1) * tile : 0);
-    for_row_runs(w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-      multiply<length>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
-                       x + first);
-    });
+    for_row_runs(
+        w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
+          multiply<length>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
+                           x + first);
+        });
   }
 }
 

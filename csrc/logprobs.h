@@ -6,8 +6,8 @@
 inline void logprobs(Pool& pool, const Logprobs& op) {
   int64_t n = op.logits.cols, size = round_up(n, kLanes);
   auto scratch = pool.per_thread<float>(size);
-  pool.run(*op.step.outputs, 1, [&](int64_t r, int thread) {
-    int64_t token = op.step.chosen[r];
+  pool.run(*op.batch.outputs, 1, [&](int64_t r, int thread) {
+    int64_t token = op.batch.chosen[r];
     if (token < 0 || token >= n) return;
     float *x = scratch[thread], *values = op.values[r];
     Ranking best = {op.tokens[r], values + 1, op.tokens.cols};

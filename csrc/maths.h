@@ -46,7 +46,7 @@ INLINE void store_some(float* to, int64_t left, F32 x) {
   for (int i = 0; i < left; i++) to[i] = x[i];
 }
 
-// Zero below -87, so that no result is subnormal.
+// Returns zero below -87, so that no result is subnormal.
 INLINE F32 exp(F32 x) {
   F32 inside = clamp(x, -87.f, 88.f);
   F32 n = nearest(inside * 1.44269504f);
@@ -64,7 +64,7 @@ INLINE F32 log_ratio(F32 s) {
   return series * s;
 }
 
-// For positive, normal numbers.
+// The argument must be positive and normal.
 INLINE F32 log(F32 x) {
   I32 exponent = ((I32)x - (I32)splat(0.70710678f)) >> 23;
   F32 mantissa = (F32)((U32)x - ((U32)exponent << 23));

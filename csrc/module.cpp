@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <functional>
+#include <optional>
 
 #include "arguments.h"
 
@@ -50,7 +51,7 @@ class Device {
     const pid_t process = getpid();
   };
 
-  // After a fork they do not exist, so they can be neither woken nor joined.
+  // A forked child does not have its parent's threads, so it can neither wake nor join them.
   void forget_parents_threads() {
     if (workers_ && workers_->process != getpid()) (void)workers_.release();
   }
@@ -79,29 +80,30 @@ class Device {
 
 using Object = py::handle;
 
-Op pack(Object source, Format format, Object importance, Object weight, int part, int64_t first_channel) {
+Op pack(Object source, Format source_format, Object importance, Object weight, Format format, int part,
+        int64_t first_channel) {
   Arguments in;
-  Weight w = in.weight(weight);
-  require(format < Format::int8, "a source must hold floats");
+  Weight w = in.weight(weight, format);
+  require(source_format < Format::int8, "a source must hold floats");
   require(w.format != Format::table4, "floats cannot be packed into table4");
-  auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (format == Format::float32 ? 4 : 2));
+  auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (source_format == Format::float32 ? 4 : 2));
   require(first_channel >= 0 && first_channel % kTile == 0 && first_channel + bytes.rows <= w.channels &&
               part >= 0 && part < w.parts,
           "rows lie outside the weight");
-  Pack op = {
-      bytes.data, format, in.matrix<float>(importance, 1, w.columns).data, bytes.rows, first_channel / kTile,
-      part,       w};
+  Pack op = {bytes.data, source_format,         in.matrix<float>(importance, 1, w.columns).data,
+             bytes.rows, first_channel / kTile, part,
+             w};
   return {in, [op](const Kernels& kernels, Pool& pool) { kernels.pack(pool, op); }};
 }
 
-Op embed(Object weight, Object step, Object out, bool by_position) {
+Op embed(Object weight, Format format, Object batch, Object out, bool by_position) {
   Arguments in;
-  Weight w = in.weight(weight);
+  Weight w = in.weight(weight, format);
   require(w.parts == 1, "an embedding cannot be gated");
-  Step s = in.step(step);
+  ForwardBatch s = in.batch(batch);
   Embed op = {w, s, in.matrix<float>(out, s.max_rows, w.columns), by_position};
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step);
+            check(op.batch);
             kernels.embed(pool, op);
           }};
 }
@@ -118,9 +120,9 @@ Op add_norm(Object residual, Object delta, Object norm, Object out, Object count
           }};
 }
 
-Op linear(Object x, Object weight, Object out, Object count, Activation activation) {
+Op linear(Object x, Object weight, Format format, Object out, Object count, Activation activation) {
   Arguments in;
-  Weight w = in.weight(weight);
+  Weight w = in.weight(weight, format);
   Linear op = {in.matrix<const float>(x, -1, w.columns), w, in.matrix<float>(out, -1, w.channels),
                in.scalar(count), activation};
   return {in, [op](const Kernels& kernels, Pool& pool) {
@@ -129,87 +131,94 @@ Op linear(Object x, Object weight, Object out, Object count, Activation activati
           }};
 }
 
-// The width of the queries within a row of qkv. It is 0 if they are left out, which no tensor's is.
-int64_t query_width(int64_t qkv_width, const Cache& cache, int64_t layer) {
+// Returns the width of the queries within a row of qkv, which is 0 if the row has only keys and values.
+int64_t query_width(int64_t qkv_width, const KVCache& cache, int64_t layer) {
   int64_t keys = cache.heads * cache.head_dim;
   require(layer >= 0 && layer < cache.layers, "the cache lacks that layer");
   require(qkv_width % keys == 0 && qkv_width >= 2 * keys, "qkv does not fit the cache's heads");
   return qkv_width - 2 * keys;
 }
 
-Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object step, Object norm) {
+Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object batch, Object norm) {
   Arguments in;
-  Step s = in.step(step);
-  Cache c = in.cache(cache);
+  ForwardBatch s = in.batch(batch);
+  KVCache c = in.cache(cache);
   RopeStore op = {in.matrix<float>(qkv, s.max_rows),
-                  in.matrix<const float>(rope, -1, c.head_dim),
+                  rope.is_none() ? Matrix<const float>{} : in.matrix<const float>(rope, -1, c.head_dim),
                   in.norm(norm, 2, c.head_dim),
                   c,
                   layer,
                   s};
   query_width(op.qkv.cols, c, layer);
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step, op.cache);
-            for (int64_t r = 0; r < *op.step.count; r++)
-              require(op.step.rows[r].position < op.rope.rows, "a position lies beyond the RoPE table");
+            check(op.batch, op.cache);
+            for (int64_t r = 0; op.rope.data && r < *op.batch.count; r++)
+              require(op.batch.rows[r].position < op.rope.rows, "a position lies beyond the RoPE table");
             kernels.rope_store(pool, op);
           }};
 }
 
-Op attend(Object qkv, Object cache, int64_t layer, Object step, Object out, int64_t window) {
+Op attend(Object qkv, Object cache, int64_t layer, Object batch, Object out, int64_t window,
+          std::optional<float> scale) {
   require(window > 0, "a window must hold at least one position");
   Arguments in;
-  Step s = in.step(step);
-  Cache c = in.cache(cache);
+  ForwardBatch s = in.batch(batch);
+  KVCache c = in.cache(cache);
   auto x = in.matrix<const float>(qkv, s.max_rows);
-  Attend op = {x, c, layer, s, in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer)), window};
+  Attend op = {x,
+               c,
+               layer,
+               s,
+               in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer)),
+               window,
+               scale.value_or(1 / std::sqrt(float(c.head_dim)))};
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step, op.cache);
+            check(op.batch, op.cache);
             kernels.attend(pool, op);
           }};
 }
 
-Op commit(Object cache, Object step) {
+Op commit(Object cache, Object batch) {
   Arguments in;
-  Commit op = {in.cache(cache), in.step(step)};
+  Commit op = {in.cache(cache), in.batch(batch)};
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step, op.cache);
+            check(op.batch, op.cache);
             kernels.commit(pool, op);
           }};
 }
 
-Op propose(Object logits, Object step, Object sampler, Object tokens, Object scores) {
+Op propose(Object logits, Object batch, Object sampler, Object tokens, Object scores) {
   Arguments in;
-  Step s = in.step(step);
+  ForwardBatch s = in.batch(batch);
   auto ids = in.matrix<int64_t>(tokens, s.max_outputs);
   Propose op = {in.matrix<const float>(logits, s.max_outputs), s, in.sampler(sampler, s), ids,
                 in.matrix<float>(scores, ids.rows, ids.cols)};
   require(op.logits.cols <= op.sampler.bias.cols, "a drafter's logits are wider than the vocabulary");
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step);
+            check(op.batch);
             kernels.propose(pool, op);
           }};
 }
 
-Op accept(Object logits, Object step, Object sampler) {
+Op accept(Object logits, Object batch, Object sampler) {
   Arguments in;
-  Step s = in.step(step);
+  ForwardBatch s = in.batch(batch);
   Sampler state = in.sampler(sampler, s);
   Accept op = {in.matrix<const float>(logits, s.max_outputs, state.bias.cols), s, state};
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step);
+            check(op.batch);
             kernels.accept(pool, op);
           }};
 }
 
-Op logprobs(Object logits, Object step, Object tokens, Object values) {
+Op logprobs(Object logits, Object batch, Object tokens, Object values) {
   Arguments in;
-  Step s = in.step(step);
+  ForwardBatch s = in.batch(batch);
   auto ids = in.matrix<int64_t>(tokens, s.max_outputs);
   Logprobs op = {in.matrix<const float>(logits, s.max_outputs), s, ids,
                  in.matrix<float>(values, ids.rows, ids.cols + 1)};
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.step);
+            check(op.batch);
             kernels.logprobs(pool, op);
           }};
 }

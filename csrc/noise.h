@@ -23,7 +23,7 @@ class Noise {
     second_ = scramble(scramble(scramble(high ^ 0x85ebca6bu) + counter) ^ low);
   }
 
-  // For a vector of token ids from `id` on, strictly between 0 and 1.
+  // Returns a number strictly between 0 and 1 for each token id of the vector that starts at `id`.
   F32 uniform(int64_t id) const {
     U32 bits = scramble(scramble((U32)(lane_ids() + int32_t(id)) ^ first_) + second_);
     return min((to_float((I32)(bits >> 1)) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));

@@ -19,8 +19,8 @@ constexpr int kGroup = 32;  // columns that share an int4 scale
 constexpr int kPage = 16;   // tokens to a cache page, which makes a page of keys one tile
 constexpr int kNodes = 64;  // nodes in a tree, the root included
 
-constexpr int64_t kOffPath = -1;  // in Step::chosen: the row was not accepted
-constexpr int64_t kInvalid = -2;  // in Step::chosen: the row's logits are not numbers
+constexpr int64_t kOffPath = -1;  // in ForwardBatch::chosen: the row was not accepted
+constexpr int64_t kInvalid = -2;  // in ForwardBatch::chosen: the row's logits are not numbers
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -33,7 +33,7 @@ enum class Activation { none, silu, gelu, relu };
 struct Half {
   uint16_t bits;
 };
-struct BrainPair {
+struct Bf16x2 {
   uint32_t bits;  // two bfloat16: channel c in the low half, c + 8 in the high half
 };
 struct Float32Block {
@@ -43,16 +43,16 @@ struct Float16Block {
   Half values[kBlock][kTile];
 };
 struct Bfloat16Block {
-  BrainPair values[kBlock][kTile / 2];
+  Bf16x2 values[kBlock][kTile / 2];
 };
-struct Int8Block {  // rotated weight = scale * (code - kByteOffset); see rotate.h
+struct Int8Block {  // rotated weight = scale * (code - kByteOffset); see hadamard.h
   uint8_t codes[kBlock / 4][kTile][4];
-  BrainPair scales[kTile / 2];
+  Bf16x2 scales[kTile / 2];
 };
 struct Int4Block {  // weight = scale * (code - zero / 16)
   struct Group {
     uint8_t codes[kGroup / 8][kTile][4];  // four columns in the low nibbles, the next four above
-    BrainPair scales[kTile / 2];
+    Bf16x2 scales[kTile / 2];
   } groups[kBlock / kGroup];
   uint8_t zeros[kBlock / kGroup][kTile];
 };
@@ -99,43 +99,43 @@ struct Norm {
 };
 
 struct Row {
-  int64_t token, lane, position, base, node;
+  int64_t token, req_index, position, base, node;
   uint64_t ancestors;
-  int64_t draws_at;
+  int64_t noise_position;
 };
 
-struct Step {
+struct ForwardBatch {
   const int64_t* count;
   const int64_t* outputs;
   const Row* rows;
-  Matrix<int64_t> drafts;  // [lanes][kNodes]
+  Matrix<int64_t> drafts;  // [requests][kNodes]
   int64_t* chosen;
   int64_t max_rows, max_outputs;
 };
 
-struct Cache {
+struct KVCache {
   void* keys;                                     // [layers][heads][pages][width][kPage]
   void* values;                                   // [layers][heads][pages][kPage][width]
   bool half;                                      // float16, else float32
   int64_t layers, heads, pages, head_dim, width;  // width is head_dim rounded up to whole tiles
-  Matrix<const int32_t> table;                    // [lanes][pages of one sequence]
+  Matrix<const int32_t> block_tables;             // [requests][pages of one sequence]
 
-  // Where the page that holds a sequence's entry `index` starts, in keys and in values.
-  int64_t page(int64_t layer, int64_t head, int64_t lane, int64_t index) const {
-    return ((layer * heads + head) * pages + table[lane][index / kPage]) * width * kPage;
+  // Returns where the page that holds a request's entry `index` starts, in keys and in values.
+  int64_t page(int64_t layer, int64_t head, int64_t req_index, int64_t index) const {
+    return ((layer * heads + head) * pages + block_tables[req_index][index / kPage]) * width * kPage;
   }
 };
 
-struct LaneSettings {
+struct SamplingParams {
   float temperature, top_k, top_p, min_p, repetition, presence, frequency, rejection;
 };
 
 struct Sampler {
-  const LaneSettings* settings;
+  const SamplingParams* settings;
   const int64_t* seeds;
   Matrix<const float> bias;
   Matrix<const int32_t> seen;  // twice the count in the output, plus one if in the prompt
-  Matrix<float> proposals;     // [lanes * kNodes][vocabulary]
+  Matrix<float> proposals;     // [requests * kNodes][vocabulary]
 };
 
 struct Pack {
@@ -148,7 +148,7 @@ struct Pack {
 };
 struct Embed {
   Weight weight;
-  Step step;
+  ForwardBatch batch;
   Matrix<float> out;
   bool by_position;
 };
@@ -168,39 +168,40 @@ struct Linear {
 };
 struct RopeStore {
   Matrix<float> qkv;
-  Matrix<const float> rope;
-  Norm norm;  // its gain is [2][head_dim], for the queries and the keys
-  Cache cache;
+  Matrix<const float> rope;  // empty for a layer without RoPE
+  Norm norm;                 // its gain is [2][head_dim], for the queries and the keys
+  KVCache cache;
   int64_t layer;
-  Step step;
+  ForwardBatch batch;
 };
 struct Attend {
   Matrix<const float> qkv;
-  Cache cache;
+  KVCache cache;
   int64_t layer;
-  Step step;
+  ForwardBatch batch;
   Matrix<float> out;
   int64_t window;
+  float scale;  // multiplies the scores before the softmax
 };
 struct Commit {
-  Cache cache;
-  Step step;
+  KVCache cache;
+  ForwardBatch batch;
 };
 struct Propose {
   Matrix<const float> logits;
-  Step step;
+  ForwardBatch batch;
   Sampler sampler;
   Matrix<int64_t> tokens;
   Matrix<float> scores;
 };
 struct Accept {
   Matrix<const float> logits;
-  Step step;
+  ForwardBatch batch;
   Sampler sampler;
 };
 struct Logprobs {
   Matrix<const float> logits;
-  Step step;
+  ForwardBatch batch;
   Matrix<int64_t> tokens;
   Matrix<float> values;
 };
@@ -232,7 +233,7 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Those that this processor has, the best first.
+// Lists the instruction sets that this processor has, the best first.
 inline std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
   for (InstructionSet set : {InstructionSet{"zen4", zen4_kernels()},

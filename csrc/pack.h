@@ -2,7 +2,7 @@
 // specfast/backends/quantize.py gives the same numbers in PyTorch, but for the rotation of int8.
 #pragma once
 
-#include "rotate.h"
+#include "hadamard.h"
 #include "tile.h"
 
 // The nearest bfloat16 that is no smaller, for a scale.

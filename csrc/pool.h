@@ -94,7 +94,7 @@ class Pool {
   }
 
  private:
-  // Longer than the caller's pause between two passes, since waking a sleeper is slow.
+  // A worker spins for longer than the caller pauses between two passes, since waking it is slow.
   static constexpr std::chrono::microseconds kAwake{2000};
   static constexpr int kSpinsBeforeYield = 1000;
 

@@ -4,17 +4,17 @@
 #include "distribution.h"
 
 inline void propose(Pool& pool, const Propose& op) {
-  int64_t vocabulary = op.sampler.bias.cols, outputs = *op.step.outputs;
+  int64_t vocabulary = op.sampler.bias.cols, outputs = *op.batch.outputs;
   auto scratch = pool.per_thread<float>(Distribution::scratch_size(vocabulary));
   pool.run(outputs, 1, [&](int64_t r, int thread) {
-    const Row& row = op.step.rows[r];
-    Distribution q(op.logits, op.step, r, op.sampler, scratch[thread]);
+    const Row& row = op.batch.rows[r];
+    Distribution q(op.logits, op.batch, r, op.sampler, scratch[thread]);
     q.rank(q.uses_rejection() ? kProposal : kDraw, {op.tokens[r], op.scores[r], op.tokens.cols});
     if (q.uses_rejection())
-      std::copy_n(q.probabilities(), vocabulary, op.sampler.proposals[row.lane * kNodes + row.node]);
+      std::copy_n(q.probabilities(), vocabulary, op.sampler.proposals[row.req_index * kNodes + row.node]);
   });
   for (int64_t r = 0; r < outputs; r++) {  // only now, since the rows above read the drafts
-    const Row& row = op.step.rows[r];
-    if (row.node + 1 < kNodes) op.step.drafts[row.lane][row.node + 1] = op.tokens[r][0];
+    const Row& row = op.batch.rows[r];
+    if (row.node + 1 < kNodes) op.batch.drafts[row.req_index][row.node + 1] = op.tokens[r][0];
   }
 }

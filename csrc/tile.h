@@ -19,7 +19,7 @@ INLINE Tile load_tile(const Half* from) {
   EACH_VECTOR(v) x.vector[v] = from_half(from + v * kLanes);
   return x;
 }
-INLINE Tile load_tile(const BrainPair* from) {
+INLINE Tile load_tile(const Bf16x2* from) {
   Tile x;
   EACH_VECTOR(v) x.vector[v] = from_brain(from, v);
   return x;
@@ -29,7 +29,7 @@ INLINE void store_tile(float* to, Tile x) { store(to, x); }
 INLINE void store_tile(Half* to, Tile x) {
   EACH_VECTOR(v) to_half(to + v * kLanes, x.vector[v]);
 }
-INLINE void store_tile(BrainPair* to, Tile x) {  // drops the low bits: round first
+INLINE void store_tile(Bf16x2* to, Tile x) {  // drops the low bits: round first
   Lanes<uint32_t, kTile / 2>::Vector halves[2];
   store(halves, x);
   store(to, halves[0] >> 16 | (halves[1] & 0xffff0000));
@@ -40,7 +40,7 @@ INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kFetchLevel);
 }
 
-// A template, so that a set's own function of this name comes first.
+// This is a template so that an instruction set's own function of the same name takes precedence.
 template <class V>
 INLINE V mul_add_from(const float* a, V b, V c) {
   return mul_add(splat(*a), b, c);

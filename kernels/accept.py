@@ -5,8 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.state import Sampler, Step
-from specfast.kernels.common import ANCESTORS, DRAWS_AT, FIELDS, INVALID, LANE, NODE, NODES, OFF_PATH, launch
+from specfast.backends.state import ForwardBatch, Sampler
+from specfast.kernels.common import (
+    ANCESTORS,
+    FIELDS,
+    INVALID,
+    NODE,
+    NODES,
+    NOISE_POSITION,
+    OFF_PATH,
+    REQ_INDEX,
+    launch,
+)
 from specfast.kernels.distribution import (
     REJECTION,
     SETTINGS,
@@ -21,7 +31,7 @@ from specfast.kernels.ranking import argmax, row_tiling
 
 @triton.jit
 def _tree(rows: tl.tensor, root: tl.tensor, outputs: tl.tensor) -> tuple[tl.tensor, ...]:
-    """For each node of the tree whose rows start at `root`: whether it exists, and its parent's ancestors."""
+    """Returns which nodes of the tree at row `root` exist, and the ancestors of each one's parent."""
     nodes = tl.arange(0, NODES)
     row = rows + (root + nodes) * FIELDS
     exists = tl.load(row + NODE, root + nodes < outputs, other=-1) == nodes
@@ -66,21 +76,21 @@ def _draw(
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
         row = rows + r * FIELDS
-        lane = tl.load(row + LANE)
-        seed = tl.load(seeds + lane)
-        position = tl.load(row + DRAWS_AT)
+        req_index = tl.load(row + REQ_INDEX)
+        seed = tl.load(seeds + req_index)
+        position = tl.load(row + NOISE_POSITION)
         x = scratch + r * size
         valid = distribution(x, logits + r * width, row, drafts, settings, bias, seen, width, size, BLOCK)
 
         token = tl.full([], OFF_PATH, tl.int64)
-        if tl.load(settings + lane * SETTINGS + TEMPERATURE) > 0:
+        if tl.load(settings + req_index * SETTINGS + TEMPERATURE) > 0:
             node = tl.load(row + NODE)
             _, parents = _tree(rows, r - node, tl.load(outputs))
             child = tl.min(tl.where(parents == tl.load(row + ANCESTORS), tl.arange(0, NODES), NODES))
-            tested = (tl.load(settings + lane * SETTINGS + REJECTION) != 0) & (child < NODES)
+            tested = (tl.load(settings + req_index * SETTINGS + REJECTION) != 0) & (child < NODES)
             if tested:
-                q = proposals + (lane * NODES + node) * size
-                drafted = tl.load(drafts + lane * NODES + child)
+                q = proposals + (req_index * NODES + node) * size
+                drafted = tl.load(drafts + req_index * NODES + child)
                 total = exp_sum(x, size, 0.0, BLOCK)
                 first, second = noise_key(seed, position, TEST)
                 chance = uniform(first, second, tl.full([], 0, tl.int32))
@@ -99,13 +109,13 @@ def _draw(
 def _walk(
     drawn: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, chosen: tl.tensor
 ) -> None:
-    """The program of a root does the work for its tree."""
+    """Follows the drawn tokens down each tree. The program of a root does the work for its tree."""
     root = tl.program_id(0)
     live = tl.load(outputs)
     if tl.load(rows + root * FIELDS + NODE, root < live, other=-1) == 0:
         nodes = tl.arange(0, NODES)
         exists, parents = _tree(rows, root, live)
-        drafted = tl.load(drafts + tl.load(rows + root * FIELDS + LANE) * NODES + nodes)
+        drafted = tl.load(drafts + tl.load(rows + root * FIELDS + REQ_INDEX) * NODES + nodes)
         path = tl.full([NODES], OFF_PATH, tl.int64)
         node = tl.full([], 0, tl.int32)
         while node < NODES:
@@ -116,9 +126,9 @@ def _walk(
         tl.store(chosen + root + nodes, path, exists)
 
 
-def accept(logits: Tensor, step: Step, sampler: Sampler) -> None:
+def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
     grid, drawn = (len(logits),), torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     launch(
-        _draw, grid, *sampling_arguments(logits, step, sampler), drawn, **row_tiling(sampler.bias.shape[1])
+        _draw, grid, *sampling_arguments(logits, batch, sampler), drawn, **row_tiling(sampler.bias.shape[1])
     )
-    launch(_walk, grid, drawn, step.outputs, step.rows, step.drafts, step.chosen, num_warps=1)
+    launch(_walk, grid, drawn, batch.outputs, batch.rows, batch.drafts, batch.chosen, num_warps=1)

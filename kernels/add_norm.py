@@ -1,4 +1,4 @@
-"""residual += delta; out = its norm. A program for each row."""
+"""Adds a sublayer's output to the residual, and takes the norm of the sum. Each row has a program."""
 
 import triton
 import triton.language as tl

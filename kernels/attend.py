@@ -1,4 +1,4 @@
-"""Paged attention for prompts, plain decoding, trees and blocks.
+"""Paged attention for prefill, plain decoding, trees and blocks.
 
 A row's keys are numbered by position, ancestors included, and cut into tiles at fixed positions.
 
@@ -24,9 +24,9 @@ from specfast.kernels.common import (
     BASE,
     FIELDS,
     INF,
-    LANE,
     NODES,
     POSITION,
+    REQ_INDEX,
     dot,
     launch,
     narrow,
@@ -34,14 +34,14 @@ from specfast.kernels.common import (
     slots_of,
 )
 
-_PROGRAMS = 128  # that one sequence's body is spread over, about one for each multiprocessor
+_PROGRAMS = 128  # A sequence's body is spread over about one program for each multiprocessor.
 _FAR = tl.constexpr(1 << 30)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is a number
 
 
 @triton.jit
 def _extent(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The first position that a row sees, and the range of the tiles of its body."""
+    """Returns the first position that a row sees, and the range of the tiles of its body."""
     start = tl.maximum(position - (WINDOW - 1), 0)
     return start, (start + TILE - 1) // TILE, tl.maximum(position - (NODES - 1), 0) // TILE
 
@@ -50,7 +50,7 @@ def _extent(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tu
 def _absorb(
     scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, sums: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """One tile more of a running softmax, in base 2."""
+    """Adds one tile to an online softmax, in base 2."""
     higher = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.exp2(scores - higher[:, None])
     fade = tl.exp2(peak - higher)
@@ -62,7 +62,7 @@ def _attend_body(
     qkv: tl.tensor,  # [rows, KV_HEADS * (GROUP + 2), SIZE]
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
     values: tl.tensor,
-    table: tl.tensor,  # [lanes, pages]
+    table: tl.tensor,  # [requests, pages]
     count: tl.tensor,
     rows: tl.tensor,
     partial_sums: tl.tensor,  # [rows, KV_HEADS * GROUP, SPLITS, SPAN]
@@ -85,7 +85,7 @@ def _attend_body(
     r = query // GROUP
     head = kv_head * GROUP + query % GROUP
     live = r < tl.load(count)
-    lanes = tl.load(rows + r * FIELDS + LANE, live, other=0).to(tl.int32)
+    req_indices = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0).to(tl.int32)
     _, begin, end = _extent(tl.load(rows + r * FIELDS + POSITION, live, other=0).to(tl.int32), WINDOW, TILE)
     begin += (split + SPLITS - begin % SPLITS) % SPLITS
     live &= begin < end
@@ -97,17 +97,17 @@ def _attend_body(
     partial = (r * (KV_HEADS * GROUP) + head).to(tl.int64) * SPLITS + split
     # Nothing is masked, since a weight of zero would let a NaN through. Queries that start at the same
     # tile of the same sequence run together, and each is stored before a tile comes that it does not see.
-    lane = tl.min(tl.where(live, lanes, _FAR))
-    while lane < _FAR:
-        first = tl.min(tl.where(live & (lanes == lane), begin, _FAR))
-        running = live & (lanes == lane) & (begin == first)
+    req_index = tl.min(tl.where(live, req_indices, _FAR))
+    while req_index < _FAR:
+        first = tl.min(tl.where(live & (req_indices == req_index), begin, _FAR))
+        running = live & (req_indices == req_index) & (begin == first)
         peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
         total = tl.full([QUERIES], 0, tl.float32)
         sums = tl.full([QUERIES, SPAN], 0, tl.float32)
         stop = tl.min(tl.where(running, end, _FAR))
         while stop < _FAR:
             for tile in range(first, stop, SPLITS):
-                slot = slots_of(table + lane * pages, tile * TILE + tl.arange(0, TILE), True)
+                slot = slots_of(table + req_index * pages, tile * TILE + tl.arange(0, TILE), True)
                 at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
                 k = tl.load(keys + at, dims < SIZE, other=0)
                 v = tl.load(values + at, dims < SIZE, other=0)
@@ -119,7 +119,7 @@ def _attend_body(
             first = stop
             stop = tl.min(tl.where(running & (end > first), end, _FAR))
         live &= ~running
-        lane = tl.min(tl.where(live, lanes, _FAR))
+        req_index = tl.min(tl.where(live, req_indices, _FAR))
 
 
 @triton.jit
@@ -156,7 +156,7 @@ def _attend_edges(
         q = tl.load(qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims, inside, other=0)
 
         row = rows + r * FIELDS
-        own = table + tl.load(row + LANE) * pages
+        own = table + tl.load(row + REQ_INDEX) * pages
         base = tl.load(row + BASE).to(tl.int32)
         ancestors = ((tl.load(row + ANCESTORS) >> tl.arange(0, NODES)) & 1).to(tl.int32)
         counted = tl.cumsum(ancestors, 0)
@@ -193,10 +193,16 @@ def _attend_edges(
 
 
 def attend(
-    qkv: Tensor, cache: state.Cache, layer: int, step: state.Step, out: Tensor, window: int | None = None
+    qkv: Tensor,
+    cache: state.KVCache,
+    layer: int,
+    batch: state.ForwardBatch,
+    out: Tensor,
+    window: int | None = None,
+    scale: float | None = None,
 ) -> None:
     _, kv_heads, pool, _ = cache.keys.shape
-    size, heads, pages = cache.head_dim, out.shape[1] // cache.head_dim, cache.table.shape[1]
+    size, heads, pages = cache.head_dim, out.shape[1] // cache.head_dim, cache.block_tables.shape[1]
     group, span = heads // kv_heads, max(triton.next_power_of_2(size), 16)
     tile = min(max((16 << 10) // (span * qkv.element_size()), 16), 64)
     splits = min(max(_PROGRAMS // kv_heads, 4), 64)
@@ -204,10 +210,22 @@ def attend(
         torch.empty(len(out), heads, splits, width, dtype=torch.float32, device=out.device)
         for width in (span, 2)
     )
-    tensors = qkv, cache.keys[layer], cache.values[layer], cache.table, step.count, step.rows, sums, norms
+    tensors = (
+        qkv,
+        cache.keys[layer],
+        cache.values[layer],
+        cache.block_tables,
+        batch.count,
+        batch.rows,
+        sums,
+        norms,
+    )
     arguments = *tensors, pool * state.PAGE, pages
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "SPAN": span}
-    rule = {"SCALE": math.log2(math.e) / math.sqrt(size), "WINDOW": min(window or _FAR.value, _FAR.value)}
+    rule = {
+        "SCALE": math.log2(math.e) * (scale or size**-0.5),
+        "WINDOW": min(window or _FAR.value, _FAR.value),
+    }
     constants = {**shape, **rule, "TILE": tile, "SPLITS": splits, "num_warps": 4 if span <= 128 else 8}
 
     queries = 16 if qkv.dtype == torch.float32 else 64

@@ -1,17 +1,17 @@
-"""Moves the cache entries of the accepted path to their positions. A program for each head of each layer."""
+"""Moves the cache entries of the accepted path to their positions, with a program for each KV head."""
 
 import triton
 import triton.language as tl
 
 from specfast.backends import state
-from specfast.kernels.common import BASE, FIELDS, LANE, NODE, OFF_PATH, POSITION, launch, slots_of
+from specfast.kernels.common import BASE, FIELDS, NODE, OFF_PATH, POSITION, REQ_INDEX, launch, slots_of
 
 
 @triton.jit
 def _commit(
     keys: tl.tensor,  # [layers and heads, slots, SIZE], as are the values
     values: tl.tensor,
-    table: tl.tensor,  # [lanes, pages]
+    table: tl.tensor,  # [requests, pages]
     outputs: tl.tensor,
     rows: tl.tensor,
     chosen: tl.tensor,
@@ -31,7 +31,7 @@ def _commit(
         entry = tl.load(row + BASE, r < live, other=0) + tl.load(row + NODE, r < live, other=0)
         position = tl.load(row + POSITION, r < live, other=0)
         moves = (entry != position) & (tl.load(chosen + r, r < live, other=OFF_PATH) != OFF_PATH)
-        own = table + tl.load(row + LANE, moves, other=0) * pages
+        own = table + tl.load(row + REQ_INDEX, moves, other=0) * pages
         source = (head + slots_of(own, entry, moves)) * SIZE + dims
         target = (head + slots_of(own, position, moves)) * SIZE + dims
         inside = moves & (dims < SIZE)
@@ -42,13 +42,13 @@ def _commit(
         tl.store(values + target, value, inside)
 
 
-def commit(cache: state.Cache, step: state.Step) -> None:
+def commit(cache: state.KVCache, batch: state.ForwardBatch) -> None:
     layers, heads, pages, _ = cache.keys.shape
     launch(
         _commit,
         (layers * heads,),
-        *(cache.keys, cache.values, cache.table, step.outputs, step.rows, step.chosen),
-        *(pages * state.PAGE, cache.table.shape[1]),
+        *(cache.keys, cache.values, cache.block_tables, batch.outputs, batch.rows, batch.chosen),
+        *(pages * state.PAGE, cache.block_tables.shape[1]),
         SIZE=cache.head_dim,
         SPAN=triton.next_power_of_2(cache.head_dim),
         ROWS=16,

@@ -1,4 +1,4 @@
-"""What all kernels share: the layout of the step, page look-up, rounding, and the launch."""
+"""What all kernels share: the layout of the batch, page look-up, rounding, and the launch."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ INF = tl.constexpr(float("inf"))
 PAGE, NODES = tl.constexpr(state.PAGE), tl.constexpr(state.NODES)
 OFF_PATH, INVALID = tl.constexpr(state.OFF_PATH), tl.constexpr(state.INVALID)
 FIELDS = tl.constexpr(len(state.Row._fields))
-TOKEN, LANE, POSITION, BASE, NODE, ANCESTORS, DRAWS_AT = map(tl.constexpr, range(FIELDS.value))
+TOKEN, REQ_INDEX, POSITION, BASE, NODE, ANCESTORS, NOISE_POSITION = map(tl.constexpr, range(FIELDS.value))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -28,7 +28,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 def shared_memory(device: torch.device) -> int:
-    """The bytes that one program may have."""
+    """Returns the bytes of shared memory that one program may have."""
     if INTERPRETED:
         return 227 << 10  # an H100's
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
@@ -36,7 +36,7 @@ def shared_memory(device: torch.device) -> int:
 
 @triton.jit
 def slots_of(table: tl.tensor, entries: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Where a sequence's cache entries lie among one head's slots. `table` is that sequence's row."""
+    """Returns the slots of a request's cache entries within one head, given its block table."""
     return tl.load(table + entries // PAGE, mask, other=0).to(tl.int64) * PAGE + entries % PAGE
 
 
@@ -54,7 +54,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a b, summed in float32."""
+    """Returns total + a b, summed in float32."""
     if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
         a = a.to(tl.float32)
         b = b.to(tl.float32)

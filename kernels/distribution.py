@@ -1,4 +1,4 @@
-"""One row's logits under its lane's settings, worked out in a row of scratch."""
+"""Applies a request's sampling parameters to one row of logits, in a row of scratch."""
 
 from typing import Any
 
@@ -7,23 +7,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.state import LaneSettings, Sampler, Step
-from specfast.kernels.common import ANCESTORS, INF, LANE, NODE, NODES
+from specfast.backends.state import ForwardBatch, Sampler, SamplingParams
+from specfast.kernels.common import ANCESTORS, INF, NODE, NODES, REQ_INDEX
 from specfast.kernels.ranking import cut, key_of, least_key_of, weigh
 
-SETTINGS = tl.constexpr(len(LaneSettings._fields))
+SETTINGS = tl.constexpr(len(SamplingParams._fields))
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, REJECTION = map(
     tl.constexpr, range(SETTINGS.value)
 )
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
-def sampling_arguments(logits: Tensor, step: Step, sampler: Sampler) -> tuple[Any, ...]:
-    """What the kernels of `propose` and `accept` both start with."""
+def sampling_arguments(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> tuple[Any, ...]:
+    """Returns the arguments that the kernels of `propose` and `accept` both start with."""
     size = sampler.bias.shape[1]
     scratch = torch.empty(len(logits), size, dtype=torch.float32, device=logits.device)
-    lanes = sampler.settings, sampler.seeds, sampler.bias, sampler.seen, sampler.proposals
-    return logits, scratch, step.outputs, step.rows, step.drafts, *lanes, logits.shape[1], size
+    per_request = sampler.settings, sampler.seeds, sampler.bias, sampler.seen, sampler.proposals
+    return logits, scratch, batch.outputs, batch.rows, batch.drafts, *per_request, logits.shape[1], size
 
 
 @triton.jit
@@ -79,8 +79,8 @@ def distribution(
 
     Returns whether the `width` logits were numbers. If not, token 0 is certain.
     """
-    lane = tl.load(row + LANE)
-    own = settings + lane * SETTINGS
+    req_index = tl.load(row + REQ_INDEX)
+    own = settings + req_index * SETTINGS
     penalized = (
         (tl.load(own + REPETITION) != 1) | (tl.load(own + PRESENCE) != 0) | (tl.load(own + FREQUENCY) != 0)
     )
@@ -88,10 +88,10 @@ def distribution(
     for start in range(0, size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         score = tl.load(logits + ids, ids < width, other=-INF)
-        score += tl.load(bias + lane * size + ids, ids < size, other=0)
+        score += tl.load(bias + req_index * size + ids, ids < size, other=0)
         if penalized:
-            counts = tl.load(seen + lane * size + ids, ids < size, other=0)
-            score = _penalize(score, ids, counts, row, drafts + lane * NODES, own)
+            counts = tl.load(seen + req_index * size + ids, ids < size, other=0)
+            score = _penalize(score, ids, counts, row, drafts + req_index * NODES, own)
         tl.store(x + ids, score, ids < size)
         peaks = tl.maximum(peaks, tl.where(score == score, score, INF))
     tl.debug_barrier()

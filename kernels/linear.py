@@ -1,8 +1,8 @@
-"""out = activation(x Wᵀ + bias), or activation(gate) * up.
+"""Computes out = activation(x Wᵀ + bias), or activation(gate) * up.
 
 A program owns TILE channels and adds their terms block by block, in the order of the columns. It
 computes the transpose, W xᵀ: the weights fill the tall side of the tensor cores' instruction, which
-is therefore of the same kind for one row as for a prompt.
+is therefore of the same kind for one row as for prefill.
 """
 
 import torch
@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.base import Activation
+from specfast.backends.base import Activation, Weight
 from specfast.kernels.common import dot, launch, narrow, shared_memory
-from specfast.kernels.weights import BLOCK, TILE, Packed, unpack
+from specfast.kernels.weights import BLOCK, TILE, format_constants, unpack
 
-_FEWEST_ROWS = 16  # that tl.dot takes
-_DECODING_BYTES = 108 << 10  # of loads in flight; an H100's multiprocessor then holds two programs
+_FEWEST_ROWS = 16  # tl.dot takes no fewer.
+_DECODING_BYTES = 108 << 10  # With this many bytes in flight, an H100's multiprocessor holds two programs.
 _MOST_STAGES = 6
 
 
@@ -33,7 +33,10 @@ def _linear(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    SCALE: tl.constexpr,
     PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
@@ -49,9 +52,24 @@ def _linear(
             for group in tl.static_range(BLOCK // GROUP):
                 at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
                 inputs = tl.load(x + rows * columns + at, (rows < live) & (at < columns), other=0)
-                y = dot(unpack(values, words, table, block, within, group, GROUP, inputs.dtype), inputs, y)
+                w = unpack(
+                    values, words, table, block, within, group, inputs.dtype, BITS, GROUP, ZERO_POINT, SCALE
+                )
+                y = dot(w, inputs, y)
                 if PARTS == 2:
-                    w = unpack(values, words, table, block + 1, within, group, GROUP, inputs.dtype)
+                    w = unpack(
+                        values,
+                        words,
+                        table,
+                        block + 1,
+                        within,
+                        group,
+                        inputs.dtype,
+                        BITS,
+                        GROUP,
+                        ZERO_POINT,
+                        SCALE,
+                    )
                     up = dot(w, inputs, up)
 
         channel = tl.program_id(1) * TILE + within[:, None]
@@ -71,8 +89,8 @@ def _linear(
         tl.store(out + rows.to(tl.int64) * channels + channel, y, (rows < live) & (channel < channels))
 
 
-def _tiling(x: Tensor, weight: Packed, rows: int) -> tuple[int, int]:
-    """The rows of a program, and the blocks that it has in flight. Neither changes a sum."""
+def _tiling(x: Tensor, weight: Weight, rows: int) -> tuple[int, int]:
+    """Returns the rows of a program, and the blocks that it has in flight. Neither changes a sum."""
     room, parts = shared_memory(x.device), weight.values.shape[2]
     large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
     unpacked = weight.values.dtype != x.dtype
@@ -84,23 +102,23 @@ def _tiling(x: Tensor, weight: Packed, rows: int) -> tuple[int, int]:
         else min(max(triton.next_power_of_2(rows), _FEWEST_ROWS), most)
     )
     if unpacked:  # they may pass through shared memory a second time
-        room -= parts * TILE * weight.group * x.element_size()
+        room -= parts * TILE * (weight.format.group_size or BLOCK) * x.element_size()
     budget = min(room, _DECODING_BYTES) if tile == _FEWEST_ROWS else room
     buffers = budget // (weight.values[0, 0].nbytes + tile * BLOCK * x.element_size())
     return tile, min(max(buffers + (not large), 1), _MOST_STAGES)  # before Hopper, one stage needs no buffer
 
 
-def linear(x: Tensor, weight: Packed, out: Tensor, count: Tensor, activation: Activation = "none") -> None:
+def linear(x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none") -> None:
     tile, stages = _tiling(x, weight, len(out))
     launch(
         _linear,
         (triton.cdiv(len(out), tile), len(weight.values)),  # programs that share weights run together
-        *(x, out, weight.values, weight.words, weight.table, weight.bias, count),
+        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count),
         *(weight.channels, weight.columns),
         ROWS=tile,
         TILE=TILE,
         BLOCK=BLOCK,
-        GROUP=weight.group,
+        **format_constants(weight.format),
         PARTS=weight.values.shape[2],
         ACTIVATION=activation,
         num_warps=4,

@@ -1,10 +1,10 @@
-"""The log-probabilities of each chosen token and of the likeliest ones."""
+"""Computes the log-probabilities of each chosen token and of the likeliest ones."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.state import Step
+from specfast.backends.state import ForwardBatch
 from specfast.kernels.common import launch
 from specfast.kernels.distribution import exp_sum
 from specfast.kernels.ranking import argmax, rank, row_tiling
@@ -33,9 +33,9 @@ def _logprobs(
         rank(x, size, tokens + r * RANKS, own + 1, shift, RANKS, BLOCK, BLOCKS)
 
 
-def logprobs(logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
+def logprobs(logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:
     size = logits.shape[1]
     tiling = row_tiling(size)
     blocks = triton.next_power_of_2(triton.cdiv(size, tiling["BLOCK"]))
-    arguments = logits, step.outputs, step.chosen, tokens, values, size
+    arguments = logits, batch.outputs, batch.chosen, tokens, values, size
     launch(_logprobs, (len(logits),), *arguments, RANKS=tokens.shape[1], BLOCKS=blocks, **tiling)

@@ -1,4 +1,4 @@
-"""The generator of backends/noise.py, bit for bit."""
+"""Implements the random generator of backends/noise.py, bit for bit."""
 
 import triton
 import triton.language as tl

@@ -1,11 +1,11 @@
-"""A drafter's candidates for the token after each output row."""
+"""Ranks a drafter's candidates for the token after each output row."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.state import Sampler, Step
-from specfast.kernels.common import DRAWS_AT, FIELDS, LANE, NODE, NODES, launch
+from specfast.backends.state import ForwardBatch, Sampler
+from specfast.kernels.common import FIELDS, NODE, NODES, NOISE_POSITION, REQ_INDEX, launch
 from specfast.kernels.distribution import (
     REJECTION,
     SETTINGS,
@@ -41,19 +41,19 @@ def _propose(
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
         row = rows + r * FIELDS
-        lane = tl.load(row + LANE)
+        req_index = tl.load(row + REQ_INDEX)
         x = scratch + r * size
         distribution(x, logits + r * width, row, drafts, settings, bias, seen, width, size, BLOCK)
-        if tl.load(settings + lane * SETTINGS + TEMPERATURE) > 0:
-            rejection = tl.load(settings + lane * SETTINGS + REJECTION) != 0
+        if tl.load(settings + req_index * SETTINGS + TEMPERATURE) > 0:
+            rejection = tl.load(settings + req_index * SETTINGS + REJECTION) != 0
             if rejection:
-                q = proposals + (lane * NODES + tl.load(row + NODE)) * size
+                q = proposals + (req_index * NODES + tl.load(row + NODE)) * size
                 total = exp_sum(x, size, 0.0, BLOCK)
                 for start in range(0, size, BLOCK):
                     ids = start + tl.arange(0, BLOCK)
                     tl.store(q + ids, tl.exp(tl.load(x + ids, ids < size)) / total, ids < size)
             stream = tl.where(rejection, PROPOSAL, DRAW)
-            add_gumbel(x, tl.load(seeds + lane), tl.load(row + DRAWS_AT), stream, size, BLOCK)
+            add_gumbel(x, tl.load(seeds + req_index), tl.load(row + NOISE_POSITION), stream, size, BLOCK)
         rank(x, size, tokens + r * RANKS, scores + r * RANKS, 0.0, RANKS, BLOCK, BLOCKS)
 
 
@@ -61,19 +61,19 @@ def _propose(
 def _extend(
     tokens: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, RANKS: tl.constexpr
 ) -> None:
-    """A kernel of its own, as the other one's programs read the drafts."""
+    """Appends each best token to its draft. This is a second kernel, since `_propose` reads the drafts."""
     r = tl.program_id(0) * NODES + tl.arange(0, NODES)
     live = r < tl.load(outputs)
     child = tl.load(rows + r * FIELDS + NODE, live, other=NODES) + 1
-    lane = tl.load(rows + r * FIELDS + LANE, live, other=0)
-    tl.store(drafts + lane * NODES + child, tl.load(tokens + r * RANKS, live), child < NODES)
+    req_index = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0)
+    tl.store(drafts + req_index * NODES + child, tl.load(tokens + r * RANKS, live), child < NODES)
 
 
-def propose(logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
+def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
     size, ranks = sampler.bias.shape[1], tokens.shape[1]
     tiling = row_tiling(size)
     blocks = triton.next_power_of_2(triton.cdiv(size, tiling["BLOCK"]))
-    arguments = *sampling_arguments(logits, step, sampler), tokens, scores
+    arguments = *sampling_arguments(logits, batch, sampler), tokens, scores
     launch(_propose, (len(logits),), *arguments, RANKS=ranks, BLOCKS=blocks, **tiling)
     grid = (triton.cdiv(len(logits), NODES.value),)
-    launch(_extend, grid, tokens, step.outputs, step.rows, step.drafts, RANKS=ranks, num_warps=2)
+    launch(_extend, grid, tokens, batch.outputs, batch.rows, batch.drafts, RANKS=ranks, num_warps=2)

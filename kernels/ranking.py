@@ -14,7 +14,7 @@ _LAST_ID = tl.constexpr(2**31 - 1)
 
 
 def row_tiling(size: int) -> dict[str, int]:
-    """For a kernel whose programs each walk over a row of so many scores."""
+    """Returns the launch options of a kernel whose programs each walk over `size` scores."""
     block = min(max(triton.next_power_of_2(size), 32), 4096)
     return {"BLOCK": block, "num_warps": max(block // 256, 1), "num_stages": 1}
 
@@ -82,7 +82,7 @@ def rank(
 def weigh(
     x: tl.tensor, size: tl.tensor, pivot: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The number of keys from `pivot` up, or the sum of their exp(score); and the pivot's neighbours."""
+    """Returns the count or the summed exp(score) of the keys from `pivot` up, and its two neighbours."""
     weight = tl.full([BLOCK], 0, tl.float32)
     above = tl.full([BLOCK], -NO_KEY, tl.int64)
     below = tl.full([BLOCK], NO_KEY, tl.int64)
@@ -100,7 +100,7 @@ def weigh(
 def cut(
     x: tl.tensor, size: tl.tensor, low: tl.tensor, need: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The highest key, `low` at least, from which the weight upwards is `need` or more.
+    """Returns the highest key, `low` at least, from which the weight upwards is `need` or more.
 
     The largest score is 0. Each step of the bisection moves its bound on to a key that exists, so
     it takes about as many steps as tell the scores at the cut apart.

@@ -1,4 +1,4 @@
-"""Norms and rotates a step's queries and keys, and puts its keys and values in the cache.
+"""Norms and rotates a batch's queries and keys, and puts its keys and values in the cache.
 
 A head's part of the cache is [slots, head_dim], and a page is PAGE neighbouring slots.
 """
@@ -9,20 +9,20 @@ from torch import Tensor
 
 from specfast.backends import state
 from specfast.backends.base import Norm
-from specfast.kernels.common import BASE, FIELDS, LANE, NODE, POSITION, launch, narrow, slots_of
+from specfast.kernels.common import BASE, FIELDS, NODE, POSITION, REQ_INDEX, launch, narrow, slots_of
 
-_HEADS = 16  # of a program, whether queries, keys or values
+_HEADS = 16  # The heads that one program takes, whether of queries, keys or values.
 
 
 @triton.jit
 def _rope_store(
     qkv: tl.tensor,  # [rows, QUERIES + 2 KV_HEADS, SIZE]
-    rope: tl.tensor,  # [positions, SIZE]
+    rope: tl.tensor,  # [positions, SIZE], or None
     gains: tl.tensor,  # [2, SIZE], or None
     eps: tl.tensor,
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
     values: tl.tensor,
-    table: tl.tensor,  # [lanes, pages]
+    table: tl.tensor,  # [requests, pages]
     count: tl.tensor,
     rows: tl.tensor,
     slots: tl.tensor,
@@ -49,14 +49,18 @@ def _rope_store(
             gain = gains + tl.where(head < QUERIES, 0, SIZE) + dims
             wide_a = wide_a * scale * tl.load(gain, inside)
             wide_b = wide_b * scale * tl.load(gain + HALF, inside)
-        angles = rope + tl.load(row + POSITION) * SIZE + dims
-        cos = tl.load(angles, dims < HALF)
-        sin = tl.load(angles + HALF, dims < HALF)
-        turned_a = narrow(wide_a * cos - wide_b * sin, a.dtype)
-        turned_b = narrow(wide_b * cos + wide_a * sin, a.dtype)
+        if rope is not None:
+            angles = rope + tl.load(row + POSITION) * SIZE + dims
+            cos = tl.load(angles, dims < HALF)
+            sin = tl.load(angles + HALF, dims < HALF)
+            wide_a, wide_b = wide_a * cos - wide_b * sin, wide_b * cos + wide_a * sin
+        turned_a = narrow(wide_a, a.dtype)
+        turned_b = narrow(wide_b, a.dtype)
         tl.debug_barrier()
 
-        slot = slots_of(table + tl.load(row + LANE) * pages, tl.load(row + BASE) + tl.load(row + NODE), True)
+        slot = slots_of(
+            table + tl.load(row + REQ_INDEX) * pages, tl.load(row + BASE) + tl.load(row + NODE), True
+        )
         is_query = inside & (head < QUERIES)
         is_key = inside & (head >= QUERIES) & (head < QUERIES + KV_HEADS)
         is_value = inside & (head >= QUERIES + KV_HEADS)
@@ -70,7 +74,12 @@ def _rope_store(
 
 
 def rope_store(
-    qkv: Tensor, rope: Tensor, cache: state.Cache, layer: int, step: state.Step, norm: Norm | None = None
+    qkv: Tensor,
+    rope: Tensor | None,
+    cache: state.KVCache,
+    layer: int,
+    batch: state.ForwardBatch,
+    norm: Norm | None = None,
 ) -> None:
     gains, eps = (norm.gain, norm.eps) if norm else (None, 0)
     heads, (_, kv_heads, pages, _) = qkv.shape[1] // cache.head_dim, cache.keys.shape
@@ -84,11 +93,11 @@ def rope_store(
             float(eps),
             cache.keys[layer],
             cache.values[layer],
-            cache.table,
-            step.count,
-            step.rows,
+            cache.block_tables,
+            batch.count,
+            batch.rows,
         ),
-        *(pages * state.PAGE, cache.table.shape[1]),
+        *(pages * state.PAGE, cache.block_tables.shape[1]),
         QUERIES=heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         SIZE=cache.head_dim,

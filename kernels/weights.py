@@ -2,11 +2,14 @@
 
 It is cut into blocks of TILE channels by BLOCK columns, padded with zeros. The blocks of one tile
 of channels follow each other, so that a program reads one unbroken range.
+
+A weight's `values` are [tiles, blocks, parts, TILE, BLOCK], with half as many bytes for 4-bit codes.
+Its `scales` are int32 words, [tiles, blocks, parts, words, TILE]. A channel's words hold the scales
+of the block's groups, and then a byte for each group's zero point.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,83 +17,82 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.backends.base import FLOATS, TABLE_GROUP, Coded, Format, Source
-from specfast.backends.quantize import GROUPS, quantize
+from specfast.backends.base import QuantizedSource, Source, Weight
+from specfast.backends.formats import WeightFormat
+from specfast.backends.quantize import quantize
 from specfast.kernels.common import narrow
 
 TILE, BLOCK = 64, 128
 _TILE, _BLOCK = tl.constexpr(TILE), tl.constexpr(BLOCK)
-_SLAB = 1 << 23  # numbers read from a checkpoint at a time
-# For each channel of a block: pairs of bfloat16 scales, then four zero points; or two float32 scales.
-_WORDS = {"int8": 1, "int4": 3, "table4": 2}
+_SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
 
 
-@dataclass(frozen=True)
-class Packed:
-    format: Format
-    channels: int
-    columns: int
-    values: Tensor  # [tiles, blocks, parts, TILE, BLOCK]; half as many bytes in 4 bits
-    words: Tensor | None  # int32 [tiles, blocks, parts, words, TILE]
-    bias: Tensor | None  # float32 [parts, channels]
-    table: Tensor | None
-
-    @property
-    def group(self) -> int:
-        """The columns that `unpack` gives at a time."""
-        return {**GROUPS, "table4": TABLE_GROUP}.get(self.format, BLOCK)
+def format_constants(format: WeightFormat) -> dict[str, Any]:
+    """Returns the compile-time constants with which a kernel passes a format on to `unpack`."""
+    return {
+        "BITS": format.bits,
+        "GROUP": format.group_size or BLOCK,
+        "ZERO_POINT": format.zero_point,
+        "SCALE": getattr(tl, str(format.dtype).removeprefix("torch.")),
+    }
 
 
-def _held_as(format: Format, dtype: torch.dtype) -> torch.dtype:
-    """Tensor cores take two operands of one type, so only float32 activations leave the choice."""
-    if format in FLOATS:
-        return FLOATS[format] if dtype == torch.float32 else dtype
-    return torch.uint8
+def _held_as(format: WeightFormat, dtype: torch.dtype) -> torch.dtype:
+    """Returns the type of a weight's `values`, given that of the activations.
+
+    Tensor cores take two operands of one type, so only float32 activations leave the choice.
+    """
+    if format.group_size:
+        return torch.uint8
+    return format.dtype if dtype == torch.float32 else dtype
 
 
-def _row(format: Format) -> int:
-    """The elements that hold one channel of a block."""
-    return BLOCK // 2 if format in ("int4", "table4") else BLOCK
+def _row(format: WeightFormat) -> int:
+    """Returns the number of elements that hold one channel of a block."""
+    return BLOCK * min(format.bits, 8) // 8
 
 
-def packed_bytes(channels: int, columns: int, format: Format, dtype: torch.dtype) -> int:
+def _words(format: WeightFormat) -> int:
+    """Returns the number of words that hold one channel's scales and zero points in a block."""
+    groups = BLOCK // format.group_size if format.group_size else 0
+    return groups * (format.dtype.itemsize + format.zero_point) // 4
+
+
+def packed_bytes(channels: int, columns: int, format: WeightFormat, dtype: torch.dtype) -> int:
     row = _row(format) * _held_as(format, dtype).itemsize
-    return -(-channels // TILE) * -(-columns // BLOCK) * TILE * (row + 4 * _WORDS.get(format, 0))
+    return -(-channels // TILE) * -(-columns // BLOCK) * TILE * (row + 4 * _words(format))
 
 
 def pack(
     parts: Sequence[Source],
-    format: Format,
+    format: WeightFormat,
     bias: Tensor | None,
     importance: Tensor | None,
     dtype: torch.dtype,
     device: torch.device,
-) -> Packed:
-    """`dtype` is that of the activations."""
+) -> Weight:
+    """Lays a matrix out in blocks, for activations of type `dtype`."""
     channels, columns = parts[0].shape
     blocks = -(-channels // TILE), -(-columns // BLOCK), len(parts)
     values = torch.empty(*blocks, TILE, _row(format), dtype=_held_as(format, dtype), device=device)
     words = None
-    if format in _WORDS:
-        words = torch.empty(*blocks, _WORDS[format], TILE, dtype=torch.int32, device=device)
+    if format.group_size:
+        words = torch.empty(*blocks, _words(format), TILE, dtype=torch.int32, device=device)
     if importance is not None:
         importance = F.pad(importance, (0, -columns % BLOCK), value=1)
     slab = _SLAB // (columns * TILE) + 1
     for index, part in enumerate(parts):
         for first in range(0, len(values), slab):
             taken = slice(first * TILE, (first + slab) * TILE)
-            if format == "table4":
-                rows, grids = _regroup(*(each.to(device) for each in cast(Coded, part).codes(taken)))
-            elif format in GROUPS:
-                rows, grids = _encode(_padded(part[taken].to(device), BLOCK), format, importance)
+            if words is None:
+                rows = _padded(part[taken].to(device), BLOCK).to(format.dtype)
             else:
-                rows = _padded(part[taken].to(device), BLOCK).to(FLOATS[format])
-            if words is not None:
+                rows, grids = _encode(*_codes(part, taken, format, importance, device), format)
                 words[first : first + slab, :, index] = _blocks(grids, blocks[1]).mT
             values[first : first + slab, :, index] = _blocks(rows, blocks[1])
     bias = None if bias is None else bias.to(device, torch.float32).contiguous()
-    table = cast(Coded, parts[0]).table.to(device) if format == "table4" else None
-    return Packed(format, channels, columns, values, words, bias, table)
+    table = cast(QuantizedSource, parts[0]).table.to(device) if format.table else None
+    return Weight(format, channels, columns, len(parts) == 2, values, bias, words, table)
 
 
 def _padded(rows: Tensor, width: int) -> Tensor:
@@ -101,28 +103,47 @@ def _blocks(rows: Tensor, blocks: int) -> Tensor:
     return rows.reshape(len(rows) // TILE, TILE, blocks, -1).transpose(1, 2)
 
 
-def _encode(rows: Tensor, format: Format, importance: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each channel's bytes and words. An int4 byte has a code from each of two neighbouring groups."""
-    codes, scale, zero = quantize(rows, format, importance)
-    codes = codes.nan_to_num()  # a NaN lives on in its group's scale
-    scales = scale.bfloat16().view(len(rows), -1, BLOCK // GROUPS[format]).view(torch.int32)
-    if format == "int8":
-        return (codes + 128).to(torch.uint8), scales
-    zeros = (zero * 16).nan_to_num().to(torch.uint8).view(len(rows), -1, 4).view(torch.int32)
-    return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8), torch.cat([scales, zeros], dim=-1)
+def _codes(
+    part: Source, rows: slice, format: WeightFormat, importance: Tensor | None, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns some rows' codes, as [channels, groups, group size], and their scales and zero points."""
+    if not format.table:
+        return quantize(_padded(part[rows].to(device), BLOCK), format, importance)
+    pairs, scales = (each.to(device) for each in cast(QuantizedSource, part).codes(rows))
+    pairs, scales = _padded(pairs, BLOCK // 2), _padded(scales, BLOCK // format.group_size)
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(*scales.shape, -1)
+    return codes, scales, torch.zeros_like(scales)
 
 
-def _regroup(pairs: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for table4."""
-    pairs = _padded(pairs, BLOCK // 2)
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs), -1, TABLE_GROUP)
-    return codes[:, 0::2] + 16 * codes[:, 1::2], _padded(scales, BLOCK // TABLE_GROUP).view(torch.int32)
+def _encode(codes: Tensor, scales: Tensor, zeros: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+    """Returns each channel's bytes and words. Two neighbouring groups of 4-bit codes share their bytes."""
+    codes = codes.nan_to_num()  # A NaN lives on in its group's scale.
+    shape = len(codes), -1, BLOCK // format.group_size
+    words = [scales.to(format.dtype).view(shape).view(torch.int32)]
+    if format.zero_point:
+        words.append((zeros * 16).nan_to_num().to(torch.uint8).view(shape).view(torch.int32))
+    data = codes + 128 if format.bits == 8 else codes[:, 0::2] + 16 * codes[:, 1::2]
+    return data.to(torch.uint8), torch.cat(words, dim=-1)
 
 
 @triton.jit
 def _above_2_to_23(small: tl.tensor) -> tl.tensor:
-    """2²³ + a small integer, in float32. A real conversion has an eighth of the throughput."""
+    """Returns 2²³ + a small integer, in float32. A real conversion has an eighth of the throughput."""
     return (small | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scale(words: tl.tensor, group: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
+    """Loads one group's scale for each channel, as float32."""
+    if tl.float32 == SCALE:
+        scale = tl.load(words + group * _TILE).to(tl.float32, bitcast=True)
+    else:
+        half = tl.load(words + group // 2 * _TILE) >> (group % 2 * 16)
+        if tl.bfloat16 == SCALE:
+            scale = (half << 16).to(tl.float32, bitcast=True)
+        else:
+            scale = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return scale
 
 
 @triton.jit
@@ -133,33 +154,33 @@ def unpack(
     block: tl.tensor,
     channels: tl.tensor,
     group: tl.constexpr,
-    GROUP: tl.constexpr,
     dtype: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """[channels, GROUP]: one group of the columns of a block, whose index is 64-bit."""
-    columns = tl.arange(0, GROUP)[None, :]
+    """Returns one group of a block's columns, as [channels, GROUP]. The block's index is 64-bit."""
+    ROW: tl.constexpr = _BLOCK // 2 if BITS == 4 else _BLOCK
+    at = channels[:, None] * ROW + (group // 2 if BITS == 4 else group) * GROUP + tl.arange(0, GROUP)[None, :]
+    stored = tl.load(values + block * (_TILE * ROW) + at)
     if words is None:
-        at = channels[:, None] * _BLOCK + group * GROUP + columns
-        w = tl.load(values + block * (_TILE * _BLOCK) + at).to(dtype)
-    elif table is not None:
-        pairs = tl.load(values + block * (_TILE * _BLOCK // 2) + channels[:, None] * (_BLOCK // 2) + columns)
-        scale = tl.load(words + (block * 2 + group) * _TILE + channels).to(tl.float32, bitcast=True)
-        # Not a load for each weight, which the compiler would prefetch into shared memory.
-        entries = tl.broadcast_to(tl.load(table + tl.arange(0, 16))[None, :], pairs.shape[0], 16)
-        w = narrow(tl.gather(entries, (pairs.to(tl.int32) >> (4 * group)) & 15, 1) * scale[:, None], dtype)
+        w = stored.to(dtype)
     else:
-        if GROUP == 64:
-            grids = words + block * _TILE + channels
-            at = channels[:, None] * _BLOCK + group * GROUP + columns
-            codes = tl.load(values + block * (_TILE * _BLOCK) + at).to(tl.int32)
-            steps = _above_2_to_23(codes) - (2.0**23 + 128)
-        else:
-            grids = words + block * (3 * _TILE) + channels
-            at = channels[:, None] * (_BLOCK // 2) + group // 2 * GROUP + columns
-            pairs = tl.load(values + block * (_TILE * _BLOCK // 2) + at).to(tl.int32)
-            sixteenths = (pairs << (4 - group % 2 * 4)) & 0xF0
-            zero = (tl.load(grids + 2 * _TILE) >> (8 * group)) & 0xFF
+        SCALE_WORDS: tl.constexpr = _BLOCK // GROUP // (1 if tl.float32 == SCALE else 2)
+        own = words + block * ((SCALE_WORDS + (1 if ZERO_POINT else 0)) * _TILE) + channels
+        codes = stored.to(tl.int32)
+        scale = _scale(own, group, SCALE)
+        if table is not None:
+            # A load for each weight would be prefetched into shared memory, so the table is gathered from.
+            entries = tl.broadcast_to(tl.load(table + tl.arange(0, 16))[None, :], codes.shape[0], 16)
+            steps = tl.gather(entries, (codes >> (group % 2 * 4)) & 15, 1)
+        elif ZERO_POINT:
+            sixteenths = (codes << (4 - group % 2 * 4)) & 0xF0
+            zero = (tl.load(own + SCALE_WORDS * _TILE) >> (8 * group)) & 0xFF
             steps = _above_2_to_23(sixteenths) - _above_2_to_23(zero)[:, None]
-        scale = (tl.load(grids + group // 2 * _TILE) >> (group % 2 * 16) << 16).to(tl.float32, bitcast=True)
-        w = narrow(steps * (scale * (1.0 if GROUP == 64 else 1 / 16))[:, None], dtype)
+            scale *= 1 / 16
+        else:
+            steps = _above_2_to_23(codes) - (2.0**23 + 128)
+        w = narrow(steps * scale[:, None], dtype)
     return w

@@ -3,23 +3,24 @@
 The names in `__all__` are the public API. The modules inside the package are private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from specfast.errors import CapacityError, ModelError, PromptError, SettingError, SpecfastError
 from specfast.results import Chunk, Logprob, Result, Stats
-from specfast.settings import AcceptanceHead, Tree
+from specfast.settings import Tree
 
 if TYPE_CHECKING:
-    from specfast.engine import Engine
+    from specfast.drafters.acceptance_head import AcceptanceHead
+    from specfast.engine.api import Engine
 else:
+    _LAZY = {"AcceptanceHead": "specfast.drafters.acceptance_head", "Engine": "specfast.engine.api"}
 
     def __getattr__(name: str) -> object:
-        """Engine comes late, because PyTorch takes seconds to import and `--help` should not."""
-        if name != "Engine":
+        """Imports the names that need PyTorch on first use, so that `--help` does not wait for it."""
+        if name not in _LAZY:
             raise AttributeError(f"module 'specfast' has no attribute {name!r}")
-        from specfast.engine import Engine
-
-        return Engine
+        return getattr(import_module(_LAZY[name]), name)
 
 
 __all__ = [

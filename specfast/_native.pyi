@@ -2,15 +2,19 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from specfast.backends.base import Norm
-from specfast.backends.cpu import Packed
-from specfast.backends.state import Cache, Sampler, Step
+from specfast.backends.base import Norm, Weight
+from specfast.backends.state import ForwardBatch, KVCache, Sampler
 
 TILE: int
 BLOCK: int
 
 class Format:
-    __members__: ClassVar[dict[str, Format]]
+    float32: ClassVar[Format]
+    float16: ClassVar[Format]
+    bfloat16: ClassVar[Format]
+    int8: ClassVar[Format]
+    int4: ClassVar[Format]
+    table4: ClassVar[Format]
 
 class Activation:
     __members__: ClassVar[dict[str, Activation]]
@@ -28,18 +32,38 @@ class Device:
 def instruction_sets() -> list[str]: ...
 def block_bytes(format: Format, /) -> int: ...
 def pack(
-    source: Tensor, format: Format, importance: Tensor, weight: Packed, part: int, first_channel: int, /
+    source: Tensor,
+    source_format: Format,
+    importance: Tensor,
+    weight: Weight,
+    format: Format,
+    part: int,
+    first_channel: int,
+    /,
 ) -> Op: ...
-def embed(weight: Packed, step: Step, out: Tensor, by_position: bool, /) -> Op: ...
+def embed(weight: Weight, format: Format, batch: ForwardBatch, out: Tensor, by_position: bool, /) -> Op: ...
 def add_norm(
     residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor, /
 ) -> Op: ...
-def linear(x: Tensor, weight: Packed, out: Tensor, count: Tensor, activation: Activation, /) -> Op: ...
-def rope_store(
-    qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: Norm | None, /
+def linear(
+    x: Tensor, weight: Weight, format: Format, out: Tensor, count: Tensor, activation: Activation, /
 ) -> Op: ...
-def attend(qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int, /) -> Op: ...
-def commit(cache: Cache, step: Step, /) -> Op: ...
-def propose(logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor, /) -> Op: ...
-def accept(logits: Tensor, step: Step, sampler: Sampler, /) -> Op: ...
-def logprobs(logits: Tensor, step: Step, tokens: Tensor, values: Tensor, /) -> Op: ...
+def rope_store(
+    qkv: Tensor, rope: Tensor | None, cache: KVCache, layer: int, batch: ForwardBatch, norm: Norm | None, /
+) -> Op: ...
+def attend(
+    qkv: Tensor,
+    cache: KVCache,
+    layer: int,
+    batch: ForwardBatch,
+    out: Tensor,
+    window: int,
+    scale: float | None,
+    /,
+) -> Op: ...
+def commit(cache: KVCache, batch: ForwardBatch, /) -> Op: ...
+def propose(
+    logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor, /
+) -> Op: ...
+def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler, /) -> Op: ...
+def logprobs(logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor, /) -> Op: ...

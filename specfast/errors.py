@@ -1,4 +1,4 @@
-"""What a user can get wrong. Each message is one line that names the cause and the remedy."""
+"""The errors that specfast raises. Each message is one line that names the cause and the remedy."""
 
 
 class SpecfastError(Exception):
@@ -26,5 +26,5 @@ class CapacityError(SpecfastError):
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to quote."""
+    """Returns another library's error as one short line, to be quoted in a message."""
     return " ".join(str(error).split())[:300] or type(error).__name__

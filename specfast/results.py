@@ -1,4 +1,4 @@
-"""What the engine returns."""
+"""The types that the engine returns."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,9 +11,9 @@ class Stats:
     prompt_tokens: int
     cached_prompt_tokens: int = 0
     drafted: int = 0  # draft tokens that the target checked
-    accepted: int = 0  # those that are in the output
-    target_calls: int = 0  # the prompt counts once
-    time_to_first_token: float = 0.0  # seconds
+    accepted: int = 0  # draft tokens that are in the output
+    target_calls: int = 0  # passes of the target, of which prefill counts as one
+    time_to_first_token: float = 0.0  # in seconds
     tokens_per_second: float = 0.0  # after the first token
     round_lengths: list[int] = field(default_factory=list)  # tokens gained in each round after the first
 
@@ -34,7 +34,7 @@ class Result:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[Logprob] | None
-    seed: int  # the one used: pass it again to repeat the run
+    seed: int  # Pass it again to repeat the run.
     stats: Stats
 
     def __str__(self) -> str:
@@ -43,12 +43,12 @@ class Result:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What one round gained. Text that may yet become a character or a stop string comes later."""
+    """Holds the tokens of one round. Text that may yet become a character or a stop string comes later."""
 
     token_ids: list[int]
     pieces: list[str]  # one for each token
     from_draft: list[bool]
-    result: Result | None  # on the last chunk
+    result: Result | None  # Only the last chunk has one.
 
     @property
     def text(self) -> str:

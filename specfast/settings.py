@@ -1,4 +1,4 @@
-"""A request's settings, checked once on the way in."""
+"""The arguments of an engine and the settings of a request, which are checked once on the way in."""
 
 import math
 import os
@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from specfast.errors import SettingError
 
 if TYPE_CHECKING:
-    from specfast.heads.files import Head
+    import torch
 
 MAX_DRAFT = 63
+MAX_BATCH = 256
 MAX_LOGPROBS = 20
 MAX_HEAD_BLOCKS = 64
-_LARGE = 1e6  # keeps every adjusted logit finite in float32
+_LARGE = 1e6  # This bound keeps every adjusted logit finite in float32.
 
 
 def is_integer(value: object) -> bool:
@@ -46,7 +47,7 @@ def choice(name: str, value: object, options: Sequence[object]) -> None:
 
 
 def _several(name: str, values: Any, is_single: Callable[[Any], bool]) -> tuple[Any, ...]:
-    """A list, or one value that stands for a list of one."""
+    """Returns a list's values as a tuple. A single value stands for a list of one."""
     if values is None:
         return ()
     if is_single(values):
@@ -64,7 +65,7 @@ def _mapping(name: str, value: Any) -> dict[Any, Any]:
 
 @dataclass(frozen=True)
 class Tree:
-    """As `speculate`: draft the likeliest tree of this many tokens in each round."""
+    """A value for `speculate` that drafts the likeliest tree of `nodes` tokens in each round."""
 
     nodes: int
 
@@ -73,20 +74,12 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class AcceptanceHead:
-    """As `speculate`: draft a chain until a trained head expects a rejection in it (SpecDec++).
-
-    Args:
-        path_or_hub_id: The head, which is read at once.
-        stop_threshold: Stop once the chance of a rejection so far exceeds this. With None, stop
-            once the last token judged is more likely rejected than not.
-        bound: The fewest and the most tokens to draft.
-    """
+class HeadSettings:
+    """The arguments of `specfast.AcceptanceHead`, which adds the reading of the head's files."""
 
     path_or_hub_id: str | os.PathLike[str]
     stop_threshold: float | None = 0.7
     bound: tuple[int, int] = (2, 20)
-    _head: "Head" = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.path_or_hub_id, str | os.PathLike):
@@ -100,17 +93,56 @@ class AcceptanceHead:
             self, "bound", (fewest, integer("the upper bound", self.bound[1], fewest, MAX_DRAFT))
         )
 
-        from specfast.heads.files import load  # it imports PyTorch
-
-        object.__setattr__(self, "_head", load(self.path_or_hub_id))
-
 
 NAMED_RULES = ("auto", "heuristic", "block")
-Speculate = int | Literal["auto", "heuristic", "block"] | Tree | AcceptanceHead
+Speculate = int | Literal["auto", "heuristic", "block"] | Tree | HeadSettings
+
+
+@dataclass
+class EngineArgs:
+    """The arguments of `Engine`, whose docstring explains them.
+
+    The dtype, the device and the threads are checked when the back end is selected.
+    """
+
+    model: str | os.PathLike[str]
+    draft: str | os.PathLike[str] | None = "auto"
+    quantize: Literal["int8", "int4"] | None = None
+    dtype: "str | torch.dtype" = "auto"
+    device: "str | torch.device" = "auto"
+    backend: str = "auto"
+    max_context: int | None = None
+    cache_tokens: int | None = None
+    max_batch: int = 8
+    prefix_cache: bool = True
+    cuda_graphs: bool = True
+    tensor_parallel: int = 1
+    threads: int | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, place in (("model", self.model), ("draft", "" if self.draft is None else self.draft)):
+            if not isinstance(place, str | os.PathLike):
+                raise SettingError(f"{name} must be a hub id or a folder, not {place!r}")
+        if self.revision is not None and not isinstance(self.revision, str):
+            raise SettingError(f"revision must be a branch, tag or commit, not {self.revision!r}")
+        choice("quantize", self.quantize, (None, "int8", "int4"))
+        choice("backend", self.backend, ("auto", "cpu", "triton", "reference"))
+        for name, switch in (("cuda_graphs", self.cuda_graphs), ("prefix_cache", self.prefix_cache)):
+            if not isinstance(switch, bool):
+                raise SettingError(f"{name} must be True or False, not {switch!r}")
+        self.max_batch = integer("max_batch", self.max_batch, 1, MAX_BATCH)
+        if self.max_context is not None:
+            self.max_context = integer("max_context", self.max_context, 2)
+        if self.cache_tokens is not None:
+            self.cache_tokens = integer("cache_tokens", self.cache_tokens, 2, 2**48)
+        self.tensor_parallel = integer("tensor_parallel", self.tensor_parallel, 1)
 
 
 @dataclass
 class Settings:
+    """The settings of one request, which are the keywords of `Engine.generate`."""
+
     max_new_tokens: int = 256
     temperature: float = 0.0
     top_k: int = 0
@@ -179,7 +211,7 @@ class Settings:
         choice("acceptance", self.acceptance, ("match", "rejection"))
         if is_integer(self.speculate):
             self.speculate = integer("speculate", self.speculate, 0, MAX_DRAFT)
-        elif not isinstance(self.speculate, Tree | AcceptanceHead):
+        elif not isinstance(self.speculate, Tree | HeadSettings):
             choice(
                 "speculate, if not a draft length, a Tree or an AcceptanceHead,", self.speculate, NAMED_RULES
             )

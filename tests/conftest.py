@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-from specfast import Engine
+from specfast.engine.scheduler import RETRY_WARNING
+from specfast.utils.logging import log
 from tests import tiny
 
 
@@ -25,14 +27,31 @@ def draft(tmp_path_factory, target):
     return tiny.variant(target, tmp_path_factory.mktemp("draft") / "model", tiny.blur)
 
 
+@pytest.fixture(autouse=True)
+def retries():
+    """Lists the rounds that failed and were retried request by request.
+
+    A retry would hide a batching bug, so it fails the test unless the test takes it off this list.
+    """
+    found, warning = [], log.warning
+
+    def recording(message, *arguments):
+        found.extend(arguments if message == RETRY_WARNING else ())
+        warning(message, *arguments)
+
+    with patch.object(log, "warning", recording):
+        yield found
+    assert not found, f"a round failed and was retried, after {found}"
+
+
 @pytest.fixture(scope="session")
-def _engine(target, draft):
-    with Engine(target, draft=draft, device="cpu", prefix_cache=False) as engine:
+def shared_engine(target, draft):
+    with tiny.core(target, draft=draft, device="cpu", prefix_cache=False) as engine:
         yield engine
 
 
 @pytest.fixture
-def engine(_engine):
-    """Shared, so each test also shows that the ones before it left the engine whole."""
-    yield _engine
-    assert tiny.pages_in_use(_engine) == 0
+def engine(shared_engine):
+    """It is shared, so each test also shows that the ones before it left the engine whole."""
+    yield shared_engine
+    assert tiny.pages_in_use(shared_engine) == 0

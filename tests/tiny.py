@@ -10,6 +10,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from specfast.engine.core import EngineCore
+from specfast.engine.scheduler import RETRY_WARNING
+from specfast.settings import EngineArgs
+
 try:
     from specfast._native import instruction_sets
 except ImportError:  # a plain checkout, as `pytest -m gpu` takes; the CPU's own tests then fail
@@ -39,14 +43,16 @@ _LEARNED = {
     "num_attention_heads": 3,
     "max_position_embeddings": 320,
 }
+_TOKENS = {"bos_token_id": BOS, "eos_token_id": EOS}
 _SHAPES = {
-    "gpt2": {**_LEARNED, "hidden_size": 66, "bos_token_id": BOS, "eos_token_id": EOS},
+    "gpt2": {**_LEARNED, "hidden_size": 66, **_TOKENS},
     "opt": {**_LEARNED, "hidden_size": 66, "ffn_dim": 139},
 }
 FAMILIES = {  # arguments of save_model
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
     "mistral": {"family": "mistral", "sliding_window": 21},
+    "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **_TOKENS},
     "gpt2": {"family": "gpt2"},
     "opt": {"family": "opt"},
     "opt-350m": {"family": "opt", "do_layer_norm_before": False, "word_embed_proj_dim": 38},
@@ -65,7 +71,7 @@ def _wrap(tokenizer):
 
 
 def byte_tokenizer():
-    """As Llama 3's works. A token is a byte, so CJK and emoji take several."""
+    """Works as Llama 3's does. A token is a byte, so CJK and emoji take several."""
     tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["aä"]  # "a" and a lead byte
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("a", "ä")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -74,7 +80,7 @@ def byte_tokenizer():
 
 
 def piece_tokenizer():
-    """As Llama 2's works: a mark for the space, which is dropped at the start, and byte fallback."""
+    """Works as Llama 2's does, with byte fallback and a mark for the space, dropped at the start."""
     tokens = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a"]
     vocabulary = {token: i for i, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
@@ -101,7 +107,7 @@ def save_model(
 
 
 def variant(source, folder, tensors=None, **config):
-    """A copy with other config keys, whose dict of tensors the function `tensors` has changed."""
+    """Makes a copy with other config keys, whose dict of tensors the function `tensors` has changed."""
     shutil.copytree(source, folder)
     path = folder / "config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), **config}))
@@ -113,7 +119,7 @@ def variant(source, folder, tensors=None, **config):
 
 
 def pickled(source, folder, shards=1, **options):
-    """A copy whose weights are in pytorch_model.bin files."""
+    """Makes a copy whose weights are in pytorch_model.bin files."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     tensors = load_file(source / "model.safetensors")
     places = {name: f"pytorch_model{f'-{i % shards}' * (shards > 1)}.bin" for i, name in enumerate(tensors)}
@@ -141,18 +147,29 @@ def resize(vocabulary):
     return change
 
 
+def core(model, **arguments):
+    """Returns the engine behind the public class, whose target and speculator a test may look at."""
+    return EngineCore(EngineArgs(model, **arguments))
+
+
 def pools(engine):
-    return [model.pool for model in engine._scheduler.models if model]
+    own = getattr(engine.speculator, "pool", None)
+    return [engine.target.pool, *filter(None, [own])]
 
 
 def pages_in_use(engine):
     return sum(int(pool.held().sum()) for pool in pools(engine))
 
 
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
+def assert_no_retry(stderr):
+    """Does for another process what the fixture `retries` does for this one."""
+    assert RETRY_WARNING.partition("%")[0] not in stderr, stderr
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def outcome(result):
-    """All that speculation must not change."""
+    """Returns all that speculation must not change."""
     return result.token_ids, result.text, result.logprobs, result.finish_reason

@@ -15,7 +15,7 @@ INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any(I32 mask) { return _mm256_movemask_ps((F32)mask) != 0; }
 INLINE F32 from_half(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE void to_half(Half* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE F32 from_brain(const BrainPair* from, int v) {
+INLINE F32 from_brain(const Bf16x2* from, int v) {
   return (F32)(v ? load<U32>(from) & 0xffff0000 : load<U32>(from) << 16);
 }
 INLINE I32 from_uint8(const uint8_t* from) {

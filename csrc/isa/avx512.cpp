@@ -8,7 +8,7 @@ namespace specfast::avx512 {
 constexpr int kFetchLevel = 1;
 #include "avx512.h"
 
-// As in avx2.cpp.
+// The byte products work as those of avx2.cpp do.
 INLINE I32 nibbles(U32 codes, I32 four) { return (I32)_mm512_maddubs_epi16((__m512i)codes, (__m512i)four); }
 INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) {
   ADD_IN_PLACE("vpaddw", U16, sum, nibbles(codes, four));

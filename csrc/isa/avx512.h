@@ -8,7 +8,7 @@ INLINE F32 mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE bool any(I32 mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 INLINE F32 from_half(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE void to_half(Half* to, F32 x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE F32 from_brain(const BrainPair* from, int) {
+INLINE F32 from_brain(const Bf16x2* from, int) {
   // Four channels' bytes within their sixteen, from the low halves and from the high. 0x80 gives a zero.
   I32 bytes = {0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080,
                0x09088080, 0x0d0c8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080,

@@ -24,7 +24,7 @@ INLINE F32 mul_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 INLINE bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 INLINE F32 from_half(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE void to_half(Half* to, F32 x) { store(to, vcvt_f16_f32(x)); }
-INLINE F32 from_brain(const BrainPair* from, int v) {
+INLINE F32 from_brain(const Bf16x2* from, int v) {
   U32 pairs = load<U32>(from + v % 2 * kLanes);
   return (F32)(v / 2 ? pairs & 0xffff0000 : pairs << 16);
 }

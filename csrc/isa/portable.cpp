@@ -39,7 +39,7 @@ INLINE void to_half(Half* to, F32 x) {
 }
 
 // Vector v of a tile in bfloat16.
-INLINE F32 from_brain(const BrainPair* from, int v) {
+INLINE F32 from_brain(const Bf16x2* from, int v) {
   U32 pairs = load<U32>(from + v % 2 * kLanes);
   return (F32)(v / 2 ? pairs & 0xffff0000 : pairs << 16);
 }

@@ -26,7 +26,8 @@
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif
 
-// For x86-64. Left to itself, GCC regroups a chain of vector additions and spills, or copies each sum.
+// This is for x86-64. Left to itself, GCC regroups a chain of vector additions and spills, or copies each
+// sum.
 #if defined(SPECFAST_EMULATED)
 #define X86_HAS(feature) true
 #define ADD_IN_PLACE(instruction, Vector, sum, term) sum = (I32)((Vector)sum + (Vector)(term))

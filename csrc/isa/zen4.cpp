@@ -1,11 +1,12 @@
-// The sums of avx512vnni.cpp, tuned for AMD. On Ice Lake this tuning makes a prompt half as slow again.
+// The sums of avx512vnni.cpp, tuned for AMD. It gains 20 to 35% in Zen 4's matmul, but on Ice Lake a
+// pass of one row takes 4% longer with it, and one of 48 rows 50% longer.
 #include "../ops.h"
 #include "target.h"
 
 #if defined(__x86_64__)
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace specfast::zen4 {
-constexpr int kFetchLevel = 2;  // the first cache makes a few rows up to half as slow again
+constexpr int kFetchLevel = 2;  // prefetching into L1 makes a few rows up to 50% slower
 #include "vnni.h"
 
 // A broadcast in an instruction of its own takes a turn from the multiplies.

@@ -1,0 +1,1 @@
+"""The Backend protocol, the weight formats, and the reference, cpu and triton back ends."""

@@ -1,11 +1,10 @@
-"""The C++ kernels in csrc/. A captured pass is a list of ops that one native call runs."""
+"""The back end that runs the C++ kernels in csrc/. A captured pass is replayed by one native call."""
 
 import contextlib
 import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -15,29 +14,28 @@ import torch
 from torch import Tensor
 
 from specfast import _native
-from specfast.backends.base import FLOATS, FORMATS, Activation, Coded, Format, Norm, Source, in_turn
-from specfast.backends.state import PAGE, Cache, Sampler, Step
+from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight, run_in_order
+from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8, TABLE4, WeightFormat
+from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
 from specfast.errors import SettingError
 
-_SLAB = 1 << 23  # numbers read from a checkpoint at a time
-_ARENA = 1 << 26  # bytes mapped at a time, so that small weights share huge pages
-
-
-@dataclass(frozen=True)
-class Packed:
-    format: _native.Format
-    channels: int
-    columns: int
-    gated: bool
-    blocks: Tensor
-    bias: Tensor | None
-    table: Tensor | None
+_SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
+_ARENA = 1 << 26  # This many bytes are mapped at a time, so that small weights share huge pages.
+# Each format that the kernels can multiply has a layout of its own in csrc/ops.h.
+_LAYOUTS = {
+    FLOAT32: _native.Format.float32,
+    FLOAT16: _native.Format.float16,
+    BFLOAT16: _native.Format.bfloat16,
+    INT8: _native.Format.int8,
+    INT4: _native.Format.int4,
+    TABLE4: _native.Format.table4,
+}
 
 
 def allocate(size: int, huge_pages: bool) -> Tensor:
-    """Bytes that take no memory until they are written."""
+    """Returns bytes that take no memory until they are written."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux takes the hint, and not all of them
+    with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels take the hint.
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
@@ -54,8 +52,8 @@ def _whole_tiles(n: int) -> int:
     return n + -n % _native.TILE
 
 
-def _table4_blocks(codes: Tensor, scales: Tensor) -> np.ndarray:
-    """[tiles, blocks, words, TILE]: as Table4Block in ops.h."""
+def _table_blocks(codes: Tensor, scales: Tensor) -> np.ndarray:
+    """Lays codes and scales out as [tiles, blocks, words, TILE], which is Table4Block of ops.h."""
     words = [part.numpy().view(np.int32).reshape(*scales.shape, -1) for part in (codes, scales)]
     padded = np.pad(np.concatenate(words, axis=-1), [(0, -len(codes) % _native.TILE), (0, 0), (0, 0)])
     return padded.reshape(-1, _native.TILE, *padded.shape[1:]).transpose(0, 2, 3, 1)
@@ -65,7 +63,7 @@ class CpuBackend:
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
-    buckets: Sequence[int] = (96,)  # the kernels read the live count, and never pad
+    buckets: Sequence[int] = (96,)  # The kernels read the count of live rows, and never pad.
     max_head_dim = sys.maxsize
     cheap_rows = 4
 
@@ -77,9 +75,9 @@ class CpuBackend:
         self._recording: list[_native.Op | Callable[[], None]] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
 
-    def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
+    def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         blocks = -(-channels // _native.TILE) * -(-columns // _native.BLOCK)
-        return blocks * _native.block_bytes(_native.Format.__members__[format])
+        return blocks * _native.block_bytes(_LAYOUTS[format])
 
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * _whole_tiles(head_dim) * self._cache_dtype.itemsize
@@ -87,48 +85,45 @@ class CpuBackend:
     def pack(
         self,
         parts: Sequence[Source],
-        format: Format,
+        format: WeightFormat,
         bias: Tensor | None = None,
         importance: Tensor | None = None,
-    ) -> Packed:
+    ) -> Weight:
         channels, columns = parts[0].shape
-        formats = _native.Format.__members__
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, _whole_tiles(channels) - channels))
             bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
         blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
-        table = cast(Coded, parts[0]).table if format == "table4" else None
-        weight = Packed(formats[format], channels, columns, len(parts) == 2, blocks, bias, table)
+        table = cast(QuantizedSource, parts[0]).table if format.table else None
+        weight = Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table)
         importance = torch.ones(columns, dtype=torch.float32) if importance is None else importance
         slab = _whole_tiles(_SLAB // columns + 1)
         for index, part in enumerate(parts):
             for first in range(0, channels, slab):
                 if table is not None:
-                    tiles = _table4_blocks(*cast(Coded, part).codes(slice(first, first + slab)))
+                    tiles = _table_blocks(*cast(QuantizedSource, part).codes(slice(first, first + slab)))
                     whole = blocks.numpy().view(np.int32).reshape(-1, len(parts), *tiles.shape[1:])
                     whole[first // _native.TILE :, index][: len(tiles)] = tiles
                     continue
                 rows = part[first : first + slab]
-                if format != "float32":
-                    rows = rows.to(FLOATS.get(format, rows.dtype))
-                source = rows.contiguous().view(torch.uint8)
-                self._submit(
-                    _native.pack(source, formats[FORMATS[rows.dtype]], importance, weight, index, first)
-                )
+                if format.bits == 16:
+                    rows = rows.to(format.dtype)
+                source = rows.contiguous().view(torch.uint8), _LAYOUTS[FLOATS[rows.dtype]]
+                self._submit(_native.pack(*source, importance, weight, _LAYOUTS[format], index, first))
         return weight
 
     def _take(self, size: int) -> Tensor:
-        """Weights lie in the order of their use, so that prefetching runs on from one into the next."""
+        """Allocates a weight right behind the one before, so that prefetching runs on into it."""
         if size > len(self._arena):
             self._arena = allocate(max(size, _ARENA), huge_pages=True)
         taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
         return taken
 
-    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:
+    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
         # With huge pages, the first token of every head would make most of the pool resident.
         pool = allocate(layers * heads * pages * PAGE * self.cache_bytes(head_dim), huge_pages=False)
         keys, values = pool.view(self._cache_dtype).view(2, layers, heads, pages, -1)
-        return Cache(keys, values, table, head_dim)
+        return KVCache(keys, values, block_tables, head_dim)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         self._recording = []
@@ -138,7 +133,7 @@ class CpuBackend:
             for in_python, run in groupby(self._recording, callable):
                 members: list[Any] = list(run)
                 parts += members if in_python else [partial(self.native.run, _native.Program(members))]
-            return in_turn(parts)
+            return run_in_order(parts)
         finally:
             self._recording = None
 
@@ -154,8 +149,8 @@ class CpuBackend:
         else:
             self._recording.append(op)
 
-    def embed(self, weight: Packed, step: Step, out: Tensor, by_position: bool = False) -> None:
-        self._submit(_native.embed(weight, step, out, by_position))
+    def embed(self, weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = False) -> None:
+        self._submit(_native.embed(weight, _LAYOUTS[weight.format], batch, out, by_position))
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
@@ -163,28 +158,44 @@ class CpuBackend:
         self._submit(_native.add_norm(residual, delta, norm, out, count))
 
     def linear(
-        self, x: Tensor, weight: Packed, out: Tensor, count: Tensor, activation: Activation = "none"
+        self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
-        self._submit(_native.linear(x, weight, out, count, _native.Activation.__members__[activation]))
+        function = _native.Activation.__members__[activation]
+        self._submit(_native.linear(x, weight, _LAYOUTS[weight.format], out, count, function))
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: Norm | None = None
+        self,
+        qkv: Tensor,
+        rope: Tensor | None,
+        cache: KVCache,
+        layer: int,
+        batch: ForwardBatch,
+        norm: Norm | None = None,
     ) -> None:
-        self._submit(_native.rope_store(qkv, rope, cache, layer, step, norm))
+        self._submit(_native.rope_store(qkv, rope, cache, layer, batch, norm))
 
     def attend(
-        self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        layer: int,
+        batch: ForwardBatch,
+        out: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> None:
-        self._submit(_native.attend(qkv, cache, layer, step, out, window or sys.maxsize))
+        self._submit(_native.attend(qkv, cache, layer, batch, out, window or sys.maxsize, scale))
 
-    def propose(self, logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
-        self._submit(_native.propose(logits, step, sampler, tokens, scores))
+    def propose(
+        self, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+    ) -> None:
+        self._submit(_native.propose(logits, batch, sampler, tokens, scores))
 
-    def accept(self, logits: Tensor, step: Step, sampler: Sampler) -> None:
-        self._submit(_native.accept(logits, step, sampler))
+    def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
+        self._submit(_native.accept(logits, batch, sampler))
 
-    def commit(self, cache: Cache, step: Step) -> None:
-        self._submit(_native.commit(cache, step))
+    def commit(self, cache: KVCache, batch: ForwardBatch) -> None:
+        self._submit(_native.commit(cache, batch))
 
-    def logprobs(self, logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
-        self._submit(_native.logprobs(logits, step, tokens, values))
+    def logprobs(self, logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:
+        self._submit(_native.logprobs(logits, batch, tokens, values))

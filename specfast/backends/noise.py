@@ -14,14 +14,14 @@ _Bits = TypeVar("_Bits", int, Tensor)
 
 
 class Stream(IntEnum):
-    DRAW = 0  # the target's draw, which a drafter shares in order to match it
-    PROPOSAL = 1  # the rejection rule's three independent sources
+    DRAW = 0  # The target draws with this stream, and a drafter shares it in order to match.
+    PROPOSAL = 1  # Rejection sampling needs three independent streams, from here on.
     TEST = 2
     REDRAW = 3
 
 
 def _scramble(x: _Bits) -> _Bits:
-    """A bijection of 32-bit words, with the constants of the public-domain hash lowbias32."""
+    """Applies a bijection of 32-bit words, with the constants of the public-domain hash lowbias32."""
     x = x & _WORD
     x = (x ^ x >> 16) * 0x7FEB352D & _WORD
     x = (x ^ x >> 15) * 0x846CA68B & _WORD
@@ -29,7 +29,7 @@ def _scramble(x: _Bits) -> _Bits:
 
 
 def uniform(seed: int, position: int, stream: Stream, size: int, device: torch.device) -> Tensor:
-    """A number strictly between 0 and 1 for each token id below `size`."""
+    """Returns a number strictly between 0 and 1 for each token id below `size`."""
     low, high, counter = seed & _WORD, seed >> 32 & _WORD, position * 4 + stream
     first = _scramble(_scramble(_scramble(low ^ 0x9E3779B9) + high) ^ counter)
     second = _scramble(_scramble(_scramble(high ^ 0x85EBCA6B) + counter) ^ low)
@@ -38,5 +38,5 @@ def uniform(seed: int, position: int, stream: Stream, size: int, device: torch.d
 
 
 def gumbel(seed: int, position: int, stream: Stream, size: int, device: torch.device) -> Tensor:
-    """Added to logits, this makes their argmax a draw from their softmax."""
+    """Returns noise that, added to logits, makes their argmax a draw from their softmax."""
     return -(-torch.log1p(-uniform(seed, position, stream, size, device))).log()

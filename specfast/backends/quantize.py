@@ -1,4 +1,4 @@
-"""The quantised formats in PyTorch: the values that a weight has once it is stored in one."""
+"""Quantises a matrix in PyTorch. This defines the values that the back ends store."""
 
 import itertools
 from typing import NamedTuple
@@ -6,33 +6,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from specfast.backends.formats import WeightFormat
+
 _TINY = 1e-30
-_LEAST_VARIANCE = 1e-6  # of a grid's codes; below it, a fit is rounding noise
-GROUPS = {"int8": 64, "int4": 32}  # columns that share a scale
+_LEAST_VARIANCE = 1e-6  # If a grid's codes vary by less than this, a fit is rounding noise.
 
 
 class Codes(NamedTuple):
-    """Float32 [channels, groups, 1 or the group's size]. A weight is (code - zero) * scale."""
+    """A weight is (code - zero) * scale. Each tensor is float32 [channels, groups, 1 or group size]."""
 
     codes: Tensor
     scale: Tensor
     zero: Tensor
 
 
-def quantize(weight: Tensor, format: str, importance: Tensor | None = None) -> Codes:
-    size, columns = GROUPS[format], weight.shape[1]
+def quantize(weight: Tensor, format: WeightFormat, importance: Tensor | None = None) -> Codes:
+    size, columns = format.group_size, weight.shape[1]
 
     def grouped(x: Tensor, fill: float) -> Tensor:
         padded = torch.nn.functional.pad(x.to(weight.device, torch.float32), (0, -columns % size), value=fill)
         return padded.reshape(*x.shape[:-1], -1, size)
 
-    if format == "int8":
+    if not format.zero_point:
         return _int8(grouped(weight, 0))
     return _int4(grouped(weight, 0), grouped(torch.ones(columns) if importance is None else importance, 1))
 
 
-def quantized(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
-    """The float32 matrix that stands for `weight` in "int8" or "int4"."""
+def quantized(weight: Tensor, format: WeightFormat, importance: Tensor | None = None) -> Tensor:
+    """Returns the float32 values that `weight` has after a round trip through a quantised format."""
     codes, scale, zero = quantize(weight, format, importance)
     return ((codes - zero) * scale).flatten(1)[:, : weight.shape[1]]
 
@@ -42,13 +43,13 @@ def _bfloat16_ceiling(x: Tensor) -> Tensor:
 
 
 def _int8(w: Tensor) -> Codes:
-    """A bfloat16 scale for each 64 weights: 8.25 bits a weight."""
+    """Rounds each group to signed 8-bit codes, with a bfloat16 scale."""
     scale = _bfloat16_ceiling(w.abs().amax(-1, keepdim=True).clamp(min=_TINY) / 127)
     return Codes((w * (1 / scale)).round(), scale, torch.zeros_like(scale))
 
 
 def _int4(w: Tensor, importance: Tensor) -> Codes:
-    """A bfloat16 scale and a zero point in sixteenths for each 32 weights: 4.75 bits a weight.
+    """Fits each group with 4-bit codes, a bfloat16 scale and a zero point in sixteenths.
 
     Grids that span the weights, or a little less, are each refitted by weighted least
     squares to the codes that they give, and the one with the smallest error is kept.

@@ -1,19 +1,19 @@
-"""Eager PyTorch on any device: the definition that the other back ends are tested against."""
+"""The back end in eager PyTorch, for any device. It defines the ops that the others are tested against."""
 
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from specfast.backends import reference_sampling
-from specfast.backends.base import FLOATS, Activation, Format, Norm, Source
-from specfast.backends.quantize import GROUPS, quantized
-from specfast.backends.state import NODES, OFF_PATH, PAGE, Cache, Row, Step
+from specfast.backends.base import Activation, Norm, Source, Weight
+from specfast.backends.formats import WeightFormat
+from specfast.backends.quantize import quantized
+from specfast.backends.state import NODES, OFF_PATH, PAGE, ForwardBatch, KVCache, Row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda y: y,
@@ -23,20 +23,14 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Dense(NamedTuple):
-    values: Tensor  # [parts * channels, columns]
-    bias: Tensor | None
-    gated: bool
-
-
-def _entries(cache: Cache, pool: Tensor) -> Tensor:
-    """Keys or values as [layers, heads, slots, head_dim]."""
+def _entries(cache: KVCache, pool: Tensor) -> Tensor:
+    """Views keys or values as [layers, heads, slots, head_dim]."""
     return pool.view(*pool.shape[:2], -1, cache.head_dim)
 
 
-def _slots(cache: Cache, lanes: Sequence[int] | int, indices: Sequence[int]) -> Tensor:
-    index = torch.tensor(indices, dtype=torch.int64, device=cache.table.device)
-    return cache.table[lanes, index // PAGE].long() * PAGE + index % PAGE
+def _slots(cache: KVCache, requests: Sequence[int] | int, indices: Sequence[int]) -> Tensor:
+    index = torch.tensor(indices, dtype=torch.int64, device=cache.block_tables.device)
+    return cache.block_tables[requests, index // PAGE].long() * PAGE + index % PAGE
 
 
 def _visible(row: Row) -> list[int]:
@@ -54,7 +48,7 @@ class ReferenceBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
-    def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
+    def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return channels * columns * self.dtype.itemsize
 
     def cache_bytes(self, head_dim: int) -> int:
@@ -63,29 +57,28 @@ class ReferenceBackend:
     def pack(
         self,
         parts: Sequence[Source],
-        format: Format,
+        format: WeightFormat,
         bias: Tensor | None = None,
         importance: Tensor | None = None,
-    ) -> Dense:
+    ) -> Weight:
         channels, columns = parts[0].shape
         values = torch.empty(len(parts), channels, columns, dtype=self.dtype, device=self.device)
         for part, out in zip(parts, values, strict=True):
             for first in range(0, channels, 1024):
                 rows = part[first : first + 1024].to(self.device)
-                out[first : first + 1024] = (
-                    quantized(rows, format, importance)
-                    if format in GROUPS
-                    else rows.to(FLOATS.get(format, rows.dtype))
-                )
-        return Dense(
-            values.flatten(0, 1), None if bias is None else bias.flatten().to(values), len(parts) == 2
-        )
+                if not format.group_size:
+                    rows = rows.to(format.dtype)
+                elif not format.table:
+                    rows = quantized(rows, format, importance)
+                out[first : first + 1024] = rows
+        bias = None if bias is None else bias.flatten().to(values)
+        return Weight(format, channels, columns, len(parts) == 2, values.flatten(0, 1), bias)
 
-    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:
+    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
         keys, values = torch.empty(
             2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device
         )
-        return Cache(keys, values, table, head_dim)
+        return KVCache(keys, values, block_tables, head_dim)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         return ops
@@ -93,9 +86,9 @@ class ReferenceBackend:
     def host(self, work: Callable[[], None]) -> None:
         work()
 
-    def embed(self, weight: Dense, step: Step, out: Tensor, by_position: bool = False) -> None:
-        for r, row in enumerate(step.read()):
-            token = int(step.drafts[row.lane, row.node]) if row.node else row.token
+    def embed(self, weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = False) -> None:
+        for r, row in enumerate(batch.read()):
+            token = int(batch.drafts[row.req_index, row.node]) if row.node else row.token
             index = row.position if by_position else token
             out[r] = weight.values[index] if index < len(weight.values) else 0
 
@@ -115,36 +108,53 @@ class ReferenceBackend:
         out[:n] = x
 
     def linear(
-        self, x: Tensor, weight: Dense, out: Tensor, count: Tensor, activation: Activation = "none"
+        self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         first, *up = F.linear(x[: int(count)], weight.values, weight.bias).chunk(1 + weight.gated, dim=-1)
         y = _ACTIVATIONS[activation](first)
         out[: len(y)] = y * up[0] if up else y
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, cache: Cache, layer: int, step: Step, norm: Norm | None = None
+        self,
+        qkv: Tensor,
+        rope: Tensor | None,
+        cache: KVCache,
+        layer: int,
+        batch: ForwardBatch,
+        norm: Norm | None = None,
     ) -> None:
-        rows, kv_heads = step.read(), cache.keys.shape[1]
+        rows, kv_heads = batch.read(), cache.keys.shape[1]
         heads = qkv.unflatten(1, (-1, cache.head_dim))[: len(rows)]
-        cos, sin = rope[[row.position for row in rows], None].chunk(2, dim=-1)
-        turning = heads[:, :-kv_heads].float()
+        rotated = heads[:, :-kv_heads].float()
         if norm:
-            gains = norm.gain[[0] * (turning.shape[1] - kv_heads) + [1] * kv_heads]
-            turning = F.rms_norm(turning, [cache.head_dim], eps=norm.eps) * gains
-        a, b = turning.chunk(2, dim=-1)
-        heads[:, :-kv_heads] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-        slots = _slots(cache, [row.lane for row in rows], [row.base + row.node for row in rows])
+            gains = norm.gain[[0] * (rotated.shape[1] - kv_heads) + [1] * kv_heads]
+            rotated = F.rms_norm(rotated, [cache.head_dim], eps=norm.eps) * gains
+        if rope is not None:
+            cos, sin = rope[[row.position for row in rows], None].chunk(2, dim=-1)
+            a, b = rotated.chunk(2, dim=-1)
+            rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        heads[:, :-kv_heads] = rotated
+        slots = _slots(cache, [row.req_index for row in rows], [row.base + row.node for row in rows])
         keys, values = heads[:, -2 * kv_heads :].transpose(0, 1).chunk(2)
         _entries(cache, cache.keys)[layer][:, slots] = keys
         _entries(cache, cache.values)[layer][:, slots] = values
 
     def attend(
-        self, qkv: Tensor, cache: Cache, layer: int, step: Step, out: Tensor, window: int | None = None
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        layer: int,
+        batch: ForwardBatch,
+        out: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> None:
         shape = (cache.keys.shape[1], -1, cache.head_dim)
-        for lane, members in groupby(enumerate(step.read()), key=lambda member: member[1].lane):
+        for req_index, members in groupby(enumerate(batch.read()), key=lambda member: member[1].req_index):
             rows = list(members)
-            slots = _slots(cache, lane, range(max(row.base + row.ancestors.bit_length() for _, row in rows)))
+            slots = _slots(
+                cache, req_index, range(max(row.base + row.ancestors.bit_length() for _, row in rows))
+            )
             keys, values = (
                 _entries(cache, pool)[layer][:, slots].float() for pool in (cache.keys, cache.values)
             )
@@ -152,16 +162,16 @@ class ReferenceBackend:
                 start = max(row.position + 1 - window, 0) if window else 0
                 seen = slice(start, row.base + 1) if row.ancestors == 1 else _visible(row)[start:]
                 queries = qkv[r, : out.shape[1]].view(shape).float()
-                scores = queries @ keys[:, seen].mT * cache.head_dim**-0.5
+                scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
     propose = staticmethod(reference_sampling.propose)
     accept = staticmethod(reference_sampling.accept)
     logprobs = staticmethod(reference_sampling.logprobs)
 
-    def commit(self, cache: Cache, step: Step) -> None:
-        for row, token in zip(step.read(), step.chosen[: int(step.outputs)].tolist(), strict=False):
+    def commit(self, cache: KVCache, batch: ForwardBatch) -> None:
+        for row, token in zip(batch.read(), batch.chosen[: int(batch.outputs)].tolist(), strict=False):
             if token != OFF_PATH and row.base + row.node != row.position:
-                source, target = _slots(cache, row.lane, [row.base + row.node, row.position]).tolist()
+                source, target = _slots(cache, row.req_index, [row.base + row.node, row.position]).tolist()
                 for pool in (cache.keys, cache.values):
                     _entries(cache, pool)[:, :, target] = _entries(cache, pool)[:, :, source]

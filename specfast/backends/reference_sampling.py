@@ -7,22 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfast.backends.noise import Stream, gumbel, uniform
-from specfast.backends.state import INVALID, NODES, OFF_PATH, LaneSettings, Row, Sampler, Step
+from specfast.backends.state import INVALID, NODES, OFF_PATH, ForwardBatch, Row, Sampler, SamplingParams
 
 
 class _Distribution:
-    """One row's logits under its lane's settings."""
+    """Applies a request's sampling parameters to one row of logits."""
 
-    def __init__(self, logits: Tensor, row: Row, step: Step, sampler: Sampler) -> None:
-        self.settings = settings = LaneSettings(*sampler.settings[row.lane].tolist())
-        self.key = int(sampler.seeds[row.lane]), row.draws_at
+    def __init__(self, logits: Tensor, row: Row, batch: ForwardBatch, sampler: Sampler) -> None:
+        self.settings = settings = SamplingParams(*sampler.settings[row.req_index].tolist())
+        self.key = int(sampler.seeds[row.req_index]), row.noise_position
         self.uses_rejection = bool(settings.rejection and settings.temperature)
 
-        seen = sampler.seen[row.lane].clone()
+        seen = sampler.seen[row.req_index].clone()
         for node in range(1, row.node + 1):
             if row.ancestors >> node & 1:
-                seen[step.drafts[row.lane, node]] += 2
-        x = F.pad(logits, (0, len(seen) - len(logits)), value=-math.inf) + sampler.bias[row.lane]
+                seen[batch.drafts[row.req_index, node]] += 2
+        x = F.pad(logits, (0, len(seen) - len(logits)), value=-math.inf) + sampler.bias[row.req_index]
         x = torch.where(seen > 0, torch.where(x > 0, x / settings.repetition, x * settings.repetition), x)
         x = x - torch.where(seen > 1, (seen >> 1) * settings.frequency + settings.presence, 0)
 
@@ -57,20 +57,20 @@ def _rank(x: Tensor, tokens: Tensor, scores: Tensor) -> None:
     tokens.copy_(order[: len(tokens)].masked_fill(scores == -math.inf, 0))
 
 
-def propose(logits: Tensor, step: Step, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
-    rows = step.read()[: int(step.outputs)]
+def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
+    rows = batch.read()[: int(batch.outputs)]
     for r, row in enumerate(rows):
-        q = _Distribution(logits[r], row, step, sampler)
+        q = _Distribution(logits[r], row, batch, sampler)
         _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
         if q.uses_rejection:
-            sampler.proposals[row.lane, row.node] = q.scores.softmax(0)
+            sampler.proposals[row.req_index, row.node] = q.scores.softmax(0)
     for r, row in enumerate(rows):
         if row.node + 1 < NODES:
-            step.drafts[row.lane, row.node + 1] = tokens[r, 0]
+            batch.drafts[row.req_index, row.node + 1] = tokens[r, 0]
 
 
 def _ratio_test(target: _Distribution, q: Tensor, token: int) -> int:
-    """The drafted token with probability min(1, p / q), else a draw from max(0, p - q)."""
+    """Returns the drafted token with probability min(1, p / q), and else a draw from max(0, p - q)."""
     p = target.scores.softmax(0)
     if uniform(*target.key, Stream.TEST, 1, p.device) * q[token] < p[token]:
         return token
@@ -79,32 +79,32 @@ def _ratio_test(target: _Distribution, q: Tensor, token: int) -> int:
     return int(target.with_noise(Stream.REDRAW).argmax())
 
 
-def accept(logits: Tensor, step: Step, sampler: Sampler) -> None:
-    rows = step.read()[: int(step.outputs)]
-    drafts = step.drafts.tolist()
-    step.chosen[: len(rows)] = OFF_PATH
+def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
+    rows = batch.read()[: int(batch.outputs)]
+    drafts = batch.drafts.tolist()
+    batch.chosen[: len(rows)] = OFF_PATH
     reached = {r for r, row in enumerate(rows) if row.node == 0}
     for r, row in enumerate(rows):
         if r not in reached:
             continue
-        p = _Distribution(logits[r], row, step, sampler)
+        p = _Distribution(logits[r], row, batch, sampler)
         children = [
-            (drafts[row.lane][other.node], c)
+            (drafts[row.req_index][other.node], c)
             for c, other in enumerate(rows)
-            if other.lane == row.lane and other.ancestors ^ row.ancestors == 1 << other.node
+            if other.req_index == row.req_index and other.ancestors ^ row.ancestors == 1 << other.node
         ]
         if not p.valid:
             token = INVALID
         elif p.uses_rejection and children:
-            token = _ratio_test(p, sampler.proposals[row.lane, row.node], children[0][0])
+            token = _ratio_test(p, sampler.proposals[row.req_index, row.node], children[0][0])
         else:
             token = int(p.with_noise(Stream.DRAW).argmax())
-        step.chosen[r] = token
+        batch.chosen[r] = token
         reached.update([c for drafted, c in children if drafted == token][:1])
 
 
-def logprobs(logits: Tensor, step: Step, tokens: Tensor, values: Tensor) -> None:
-    for r, token in enumerate(step.chosen[: int(step.outputs)].tolist()):
+def logprobs(logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:
+    for r, token in enumerate(batch.chosen[: int(batch.outputs)].tolist()):
         if token >= 0:
             _rank(logits[r], tokens[r], values[r, 1:])
             values[r, 0] = logits[r, token]

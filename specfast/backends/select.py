@@ -1,26 +1,27 @@
-"""From the engine's arguments to a back end."""
+"""Selects a back end by the engine's arguments."""
 
 import torch
 
-from specfast import machine
-from specfast.backends.base import FLOATS, FORMATS, Backend, Format
-from specfast.backends.graphs import Graphs
+from specfast.backends.base import Backend
+from specfast.backends.cuda_graphs import CudaGraphs
 from specfast.backends.reference import ReferenceBackend
+from specfast.distributed import launch
 from specfast.errors import SettingError, SpecfastError, one_line
-from specfast.notices import log
-from specfast.parallel import launch
 from specfast.settings import choice, integer
+from specfast.utils import machine
+from specfast.utils.logging import log
 
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _MAX_THREADS = 1024
 _OLDEST_TRITON = (3, 6)
 _SLOW_WAY = "or choose the slow backend='reference'"
 
 
-def pick_dtype(dtype: str | torch.dtype) -> Format | None:
-    """None for "auto"."""
-    name = FORMATS.get(dtype, dtype) if isinstance(dtype, torch.dtype) else dtype
-    choice("dtype", name, ("auto", *FLOATS))
-    return next((format for format in FLOATS if format == name), None)
+def pick_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
+    """Returns the type that the argument names, or None for "auto"."""
+    name = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
+    choice("dtype", name, ("auto", *_DTYPES))
+    return _DTYPES.get(name)
 
 
 def pick_device(device: str | torch.device, backend: str, parallel: bool = False) -> torch.device:
@@ -41,50 +42,50 @@ def pick_device(device: str | torch.device, backend: str, parallel: bool = False
         raise SettingError(f"PyTorch finds no device {str(picked)!r} that specfast can use: try device='cpu'")
     if (backend, picked.type) in (("cpu", "cuda"), ("cpu", "mps"), ("triton", "mps")):
         raise SettingError(f"the {backend} back end cannot run on {str(picked)!r}: leave backend on 'auto'")
-    if picked.type == "cuda" and picked.index is None:  # another thread may have another current device
+    if picked.type == "cuda" and picked.index is None:  # Another thread may have another current device.
         return torch.device("cuda", torch.cuda.current_device())
     return picked
 
 
 def pick_threads(threads: int | None, parallel: bool) -> int:
     if threads is None:
-        return max(machine.cores() // (launch.local_count() if parallel else 1), 1)
+        return max(machine.cores() // (launch.local_world_size() if parallel else 1), 1)
     return integer("threads", threads, 1, _MAX_THREADS)
 
 
 def make_backend(
-    name: str, device: torch.device, dtype: Format | None, claimed: str, threads: int, cuda_graphs: bool
+    name: str, device: torch.device, dtype: torch.dtype | None, claimed: str, threads: int, cuda_graphs: bool
 ) -> Backend:
-    """`claimed` is the dtype in the model's config."""
+    """Builds the back end. `dtype` is the one asked for, and `claimed` the one in the model's config."""
     if name == "auto":
         name = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
         if name == "reference":
             log.warning("there are no tuned kernels for %s: running the reference back end", device.type)
     if name == "cpu":
         return _cpu(dtype, threads)
-    activations = FLOATS[_activations(device, dtype, claimed)]
+    activations = _activations(device, dtype, claimed)
     if name == "triton":
         return _triton(device, activations, cuda_graphs)
     return ReferenceBackend(device, activations)
 
 
-def _activations(device: torch.device, asked: Format | None, claimed: str) -> Format:
-    stored = next((format for format in FLOATS if format == claimed), None)
+def _activations(device: torch.device, asked: torch.dtype | None, claimed: str) -> torch.dtype:
+    stored = _DTYPES.get(claimed)
     if device.type != "cuda":
-        return asked or stored or "float32"
-    dtype = asked or stored or "bfloat16"
-    # Not torch.cuda.is_bf16_supported(), which counts emulation and looks at the current device only.
-    if dtype == "bfloat16" and torch.cuda.get_device_capability(device) < (8, 0):
+        return asked or stored or torch.float32
+    dtype = asked or stored or torch.bfloat16
+    # torch.cuda.is_bf16_supported() would count emulation, and looks at the current device only.
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
         if asked:
             raise SettingError("this GPU has no bfloat16: leave dtype on 'auto', or set it to 'float16'")
         log.info("this GPU has no bfloat16: running in float16")
-        return "float16"
-    if dtype == "float32" and not asked:
+        return torch.float16
+    if dtype == torch.float32 and not asked:
         log.info("running in float32, as the model is stored: dtype='float16' would use the tensor cores")
     return dtype
 
 
-def _cpu(dtype: Format | None, threads: int) -> Backend:
+def _cpu(dtype: torch.dtype | None, threads: int) -> Backend:
     try:
         from specfast.backends.cpu import CpuBackend
     except ImportError as error:
@@ -92,7 +93,7 @@ def _cpu(dtype: Format | None, threads: int) -> Backend:
             f"the C++ kernels are not built ({one_line(error)}): run `pip install -e .` in the checkout,"
             f" {_SLOW_WAY}"
         ) from error
-    return CpuBackend(float32_cache=dtype == "float32", threads=threads)
+    return CpuBackend(float32_cache=dtype == torch.float32, threads=threads)
 
 
 def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Backend:
@@ -115,4 +116,4 @@ def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Back
 
     if interpreted:
         log.warning("TRITON_INTERPRET is set: the kernels run in Triton's interpreter, very slowly")
-    return TritonBackend(device, dtype, Graphs(device) if cuda_graphs and not interpreted else None)
+    return TritonBackend(device, dtype, CudaGraphs(device) if cuda_graphs and not interpreted else None)

@@ -9,42 +9,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PAGE = 16  # tokens to a cache page
-NODES = 64  # nodes in a tree, the root included: one bit each in Row.ancestors
-OFF_PATH = -1  # in Step.chosen: the row was not accepted
-INVALID = -2  # in Step.chosen: the row's logits are not numbers
+PAGE = 16  # A page of the KV cache holds this many tokens.
+NODES = 64  # A tree has at most this many nodes, its root included: one for each bit of Row.ancestors.
+OFF_PATH = -1  # In ForwardBatch.chosen, this marks a row that was not accepted.
+INVALID = -2  # In ForwardBatch.chosen, this marks a row whose logits are not numbers.
 _NUMPY = {torch.int64: np.int64, torch.float32: np.float32}
 
 
 class Row(NamedTuple):
-    """One token of a pass: a node of its sequence's tree. A committed token is a root.
+    """A row is one token of a pass, and a node of its request's tree. A committed token is a root.
 
     The row's keys go to cache entry `base + node`. It sees the entries below `base`, and entry
     `base + i` for each bit i of `ancestors`. Its position is the number of those that precede its
     own. The rows of a non-causal block have the bits of the later nodes too.
     """
 
-    token: int  # read for a root; any other node takes its token from Step.drafts
-    lane: int  # the sequence: an index into the page table, the drafts and the sampler
+    token: int  # Only a root's is read. Other nodes take their tokens from ForwardBatch.drafts.
+    req_index: int  # The request's slot indexes the block tables, the drafts and the sampler.
     position: int
     base: int
     node: int = 0
-    ancestors: int = 1  # the node's own bit included
-    draws_at: int = 0  # keys the noise: where in the text the token after this row would stand
+    ancestors: int = 1  # The node's own bit is included.
+    noise_position: int = 0  # The position of the next token in the request's text keys the noise.
 
 
-class Step:
-    """The rows of a pass, as a flat list over all sequences.
+class ForwardBatch:
+    """Holds the rows of a forward pass, as a flat list over all requests.
 
     The first `outputs` rows get logits. Among those a tree's rows are neighbours, parents first.
     """
 
-    def __init__(self, max_rows: int, lanes: int, device: torch.device) -> None:
+    def __init__(self, max_rows: int, max_batch: int, device: torch.device) -> None:
+        self.max_rows, self.max_batch = max_rows, max_batch
+        self.max_outputs = min(max_rows, max_batch * NODES)
         self.table = torch.zeros(2 + max_rows * len(Row._fields), dtype=torch.int64, device=device)
         self.count, self.outputs = self.table[0:1], self.table[1:2]
         self.rows = self.table[2:].view(max_rows, -1)
-        self.drafts = torch.zeros(lanes, NODES, dtype=torch.int64, device=device)
-        self.chosen = torch.full((min(max_rows, lanes * NODES),), OFF_PATH, device=device)
+        self.drafts = torch.zeros(max_batch, NODES, dtype=torch.int64, device=device)
+        self.chosen = torch.full((self.max_outputs,), OFF_PATH, device=device)
 
     def write(self, outputs: Sequence[Row], others: Sequence[Row] = ()) -> None:
         values = [len(outputs) + len(others), len(outputs)]
@@ -56,8 +58,8 @@ class Step:
         return [Row(*row) for row in rows.tolist()]
 
 
-class LaneSettings(NamedTuple):
-    """A lane's row of Sampler.settings."""
+class SamplingParams(NamedTuple):
+    """One request's row of Sampler.settings."""
 
     temperature: float = 0.0
     top_k: float = 0.0
@@ -66,29 +68,29 @@ class LaneSettings(NamedTuple):
     repetition: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
-    rejection: float = 0.0  # 1 where drafts are sampled from Sampler.proposals and put to the ratio test
+    rejection: float = 0.0  # This is 1 if drafts are drawn from Sampler.proposals for rejection sampling.
 
 
 class Sampler:
-    """Each lane's sampling state."""
+    """Holds the sampling state of each request slot."""
 
-    def __init__(self, vocabulary: int, lanes: int, device: torch.device) -> None:
-        self.settings = torch.tensor([LaneSettings()] * lanes, dtype=torch.float32, device=device)
-        self.seeds = torch.zeros(lanes, dtype=torch.int64, device=device)
-        self.bias = torch.zeros(lanes, vocabulary, dtype=torch.float32, device=device)
-        # Twice a token's count in the output, plus one if it is in the prompt.
-        self.seen = torch.zeros(lanes, vocabulary, dtype=torch.int32, device=device)
-        # The distribution that each node's child was drawn from.
-        self.proposals = torch.empty(lanes, NODES, vocabulary, dtype=torch.float32, device=device)
+    def __init__(self, vocabulary: int, max_batch: int, device: torch.device) -> None:
+        self.settings = torch.tensor([SamplingParams()] * max_batch, dtype=torch.float32, device=device)
+        self.seeds = torch.zeros(max_batch, dtype=torch.int64, device=device)
+        self.bias = torch.zeros(max_batch, vocabulary, dtype=torch.float32, device=device)
+        # An entry is twice the token's count in the output, plus one if it is in the prompt.
+        self.seen = torch.zeros(max_batch, vocabulary, dtype=torch.int32, device=device)
+        # Each node has the distribution that its child was drawn from.
+        self.proposals = torch.empty(max_batch, NODES, vocabulary, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True)
-class Cache:
-    """One model's pool of pages. The order within a page is the back end's own."""
+class KVCache:
+    """Holds one model's keys and values, in pages. The order within a page is the back end's own."""
 
     keys: Tensor  # [layers, KV heads, pages, numbers in a page]
     values: Tensor
-    table: Tensor  # int32 [lanes, pages of one sequence]
+    block_tables: Tensor  # int32 [requests, pages of one request]
     head_dim: int
 
 
@@ -96,12 +98,12 @@ def write(tensor: Tensor, values: Sequence[float] | np.ndarray, start: int = 0) 
     """Copies numbers from the host into part of a vector, without waiting for a GPU."""
     source = torch.from_numpy(np.asarray(values))
     if tensor.is_cuda:
-        source = source.to(tensor.dtype).pin_memory()  # a copy, which PyTorch keeps until it has been sent
+        source = source.to(tensor.dtype).pin_memory()  # PyTorch keeps this copy until it has been sent.
     tensor[start : start + len(values)].copy_(source, non_blocking=tensor.is_cuda)
 
 
 def read(*tensors: Tensor) -> list[Any]:
-    """Several int64 or float32 tensors as lists, in one wait for the device."""
+    """Returns several int64 or float32 tensors as lists, and waits for the device only once."""
     if len(tensors) == 1:
         return [tensors[0].tolist()]
     # Split in NumPy: after a pass has emptied the caches, each PyTorch op takes tens of microseconds.

@@ -1,13 +1,14 @@
-"""The Triton kernels in kernels/. A captured pass is a CUDA graph."""
+"""The back end that runs the Triton kernels in kernels/. A captured pass is a CUDA graph."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Format, Source
-from specfast.backends.graphs import Graphs
-from specfast.backends.state import PAGE, Cache
+from specfast.backends.base import Source, Weight
+from specfast.backends.cuda_graphs import CudaGraphs
+from specfast.backends.formats import WeightFormat
+from specfast.backends.state import PAGE, KVCache
 from specfast.kernels import (
     accept,
     add_norm,
@@ -25,13 +26,13 @@ from specfast.kernels import (
 class TritonBackend:
     name = "triton"
     buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
-    max_head_dim = 256  # a wider one would outgrow the registers
+    max_head_dim = 256  # A wider head would outgrow the registers.
     cheap_rows = 64
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, graphs: Graphs | None) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
         self.device, self.dtype, self.graphs = device, dtype, graphs
 
-    def weight_bytes(self, channels: int, columns: int, format: Format) -> int:
+    def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return weights.packed_bytes(channels, columns, format, self.dtype)
 
     def cache_bytes(self, head_dim: int) -> int:
@@ -40,18 +41,18 @@ class TritonBackend:
     def pack(
         self,
         parts: Sequence[Source],
-        format: Format,
+        format: WeightFormat,
         bias: Tensor | None = None,
         importance: Tensor | None = None,
-    ) -> weights.Packed:
+    ) -> Weight:
         return weights.pack(parts, format, bias, importance, self.dtype, self.device)
 
-    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, table: Tensor) -> Cache:
+    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
         pool = torch.empty(2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device)
-        return Cache(pool[0], pool[1], table, head_dim)
+        return KVCache(pool[0], pool[1], block_tables, head_dim)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
-        """The first call runs the ops directly, which compiles their kernels, and then records them."""
+        """Returns a replay whose first call runs the ops directly, to compile them, and records them."""
         graphs, replay = self.graphs, None
         if graphs is None:
             return ops

@@ -1,0 +1,1 @@
+"""The kinds of drafter, their registry, and the choice that draft="auto" makes."""

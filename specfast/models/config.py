@@ -1,59 +1,98 @@
 """The description of a decoder. Each family fills it in from its own config.json."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from specfast.backends.base import Activation
+from specfast.backends.formats import WeightFormat
 from specfast.models.rope import Rope
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a family calls its tensors. The defaults are Llama's."""
-
-    base: str = "model."  # before every name but the head's, in checkpoints that have it
-    embedding: str = "embed_tokens"
-    positions: str | None = None  # a learned table, in place of RoPE
-    first_position: int = 0  # that table's row for position 0
-    projections: tuple[str, str] = ("project_in", "project_out")  # around an embedding of another width
-    norm: str = "norm"
-    layers: str = "layers"
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one for all
-    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one, for an MLP without a gate
-    down: str = "mlp.down_proj"
-    transposed: bool = False  # a layer's matrices are [columns, channels]
-    buffers: tuple[str, ...] = (".rotary_emb.inv_freq",)  # the endings of tensors that are no weights
+class NormConfig:
+    kind: Literal["rms", "layer"]
+    eps: float
+    affine: bool = True  # Without this, the norm has no weights.
 
 
 @dataclass(frozen=True)
-class Config:
+class Attention:
+    """A mixer that attends to the KV cache. Its head counts are the model's, since one pool serves all."""
+
+    rope: Rope | None
+    window: int | None = None  # A sliding layer sees only this many keys, the row's own included.
+    scale: float | None = None  # By default the scores are multiplied by 1 / sqrt(head_dim).
+    qk_norm: NormConfig | None = None  # This norms each head of the queries and the keys.
+    qkv_bias: bool = False
+    out_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A dense feed-forward network. It is gated if the family names two up projections."""
+
+    width: int
+    activation: Activation
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer mixes the rows and then transforms each alone. Both results are added to the residual."""
+
+    mixer_norm: NormConfig
+    mixer: Attention
+    mlp_norm: NormConfig
+    mlp: Mlp
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """Says what a family calls its tensors. The defaults are Llama's."""
+
+    base: str = "model."  # Some checkpoints have this before every name but the head's.
+    embedding: str = "embed_tokens"
+    positions: str | None = None  # This is a table of learned positions, in place of RoPE.
+    first_position: int = 0  # This row of that table is position 0.
+    projections: tuple[str, str] = ("project_in", "project_out")  # See ModelConfig.embedding_width.
+    norm: str = "norm"
+    layers: str = "layers"
+    mixer_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or one, if fused.
+    qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # An MLP without a gate has one.
+    down: str = "mlp.down_proj"
+    transposed: bool = False  # The layers' matrices are stored as [columns, channels].
+    buffers: tuple[str, ...] = (".rotary_emb.inv_freq",)  # Tensors with these endings are no weights.
+
+
+@dataclass(frozen=True)
+class ModelConfig:
     vocabulary: int
     hidden: int
-    intermediate: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
     context: int
-    eps: float
-    rope: Rope
+    layers: tuple[Layer, ...]
+    final_norm: NormConfig | None
+    post_norm: bool = False  # Each norm follows its sublayer, and its output becomes the residual.
     tied: bool = False
-    layout: Layout = field(default_factory=Layout)
-    activation: Activation = "silu"
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    norm: Literal["rms", "layer", "layer without weights"] = "rms"
-    norm_first: bool = True  # else each norm follows its sublayer, and its output is the residual
-    final_norm: bool = True
-    head_norm: bool = False  # an RMS norm over each head of the queries and the keys
-    windows: dict[int, int] = field(default_factory=dict)  # for each sliding layer, the keys that a row sees
-    projected: int | None = None  # the width of the embedding and the head, where it is not `hidden`
+    embedding_width: int | None = None  # An embedding of another width is projected to and from `hidden`.
+    names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
-    dtype: str = ""  # what the config claims; the weights themselves may differ
-    four_bit: bool = False  # it claims to be quantised by bitsandbytes
+    dtype: str = ""  # This is what config.json claims. The weights themselves may differ.
+    quantization: WeightFormat | None = None  # This is the format that config.json claims, if any.
+
+    @property
+    def mixers(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers]
+
+    def with_mixers(self, mixers: Sequence[Attention]) -> "ModelConfig":
+        """Returns the same decoder with a new mixer in each layer."""
+        pairs = zip(self.layers, mixers, strict=True)
+        return replace(self, layers=tuple(replace(layer, mixer=mixer) for layer, mixer in pairs))

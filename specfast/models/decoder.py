@@ -1,118 +1,126 @@
-"""The forward pass, written once for prompts, plain decoding and trees, and for every back end."""
+"""The forward pass, written once for prefill, plain decoding and trees, and for every back end."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend, Weight
-from specfast.backends.state import Cache, Step
-from specfast.models.config import Config
-from specfast.parallel.group import Group
-
-# Gets the hidden states of a pass, numbered as transformers does: n is the input of layer n, and the
-# last is the final norm's output. They last only until the next op.
-Tap = Callable[[int, Tensor], None]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """Until they are packed, the fields here and in Weights are those of packing.py."""
-
-    attention_norm: Any
-    qkv: Weight
-    head_norm: Any
-    attention_out: Weight
-    mlp_norm: Any
-    up: Weight
-    down: Weight
-
-
-@dataclass(frozen=True)
-class Weights:
-    embedding: Weight
-    layers: list[Layer]
-    norm: Any
-    head: Weight | None  # only rank 0 has one
-    positions: Weight | None = None
-    project_in: Weight | None = None
-    project_out: Weight | None = None
-    bytes_per_pass: int = 0  # all but the tables that are only looked up
+from specfast.backends.base import Backend, Norm, Weight
+from specfast.backends.state import ForwardBatch, KVCache
+from specfast.distributed.group import TensorParallelGroup
+from specfast.models.config import Mlp, ModelConfig
+from specfast.models.weights import AttentionWeights, MlpWeights, PackedWeights
 
 
 class Decoder:
-    """Owns the buffers of one model. `forward` reads `step` and leaves its result in `logits`."""
+    """Owns the buffers of one model. `forward` reads `batch` and leaves its result in `logits`.
+
+    Args:
+        layer_masks: For each layer, the rows of `batch` with the ancestors that this layer lets
+            them see. By default every layer uses those of `batch`.
+        group: Under tensor parallelism, the config and the weights are this rank's shard.
+    """
 
     def __init__(
         self,
-        config: Config,
-        weights: Weights,
+        config: ModelConfig,
+        weights: PackedWeights,
         backend: Backend,
-        step: Step,
+        batch: ForwardBatch,
         context: int,
-        sights: Sequence[Step] = (),
-        group: Group | None = None,
+        layer_masks: Sequence[ForwardBatch] = (),
+        group: TensorParallelGroup | None = None,
     ) -> None:
-        """`sights` gives each layer the same rows with ancestors of its own. With a group, the
-        config and the weights are this rank's share."""
         self.config, self.weights, self.backend = config, weights, backend
-        self.step, self.context, self.group = step, context, group
-        self.rope = config.rope.table(context).to(backend.device)
-        self._sights = sights or [step] * config.layers
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        widths = [config.hidden] * 3 + [queries + 2 * keys, queries, config.intermediate]
-        new = partial(torch.empty, dtype=backend.dtype, device=backend.device)
-        self._buffers = [new(len(step.rows), width) for width in (*widths, config.projected or 0)]
-        if not config.norm_first:
-            self._buffers[1] = self._buffers[0]
-        self._terms = new(group.count if group else 0, len(step.rows), config.hidden).flatten(0, 1)
-        self.hidden = self._buffers[1]  # after a pass, each output row's last hidden state
-        self.logits = new(len(step.chosen), config.vocabulary, dtype=torch.float32)
+        self.batch, self.context, self.group = batch, context, group
+        self._masks = layer_masks or [batch] * len(config.layers)
+        ropes = {mixer.rope for mixer in config.mixers}
+        tables = {rope: rope.table(context).to(backend.device) for rope in ropes if rope}
+        self.rope_tables = [tables[mixer.rope] if mixer.rope else None for mixer in config.mixers]
 
-    def forward(self, cache: Cache, rows: int, tap: Tap | None = None) -> Tensor:
-        """A pass with room for so many rows, of which the step says how many are live."""
-        ops, step, count, weights = self.backend, self.step, self.step.count, self.weights
-        residual, normed, own, qkv, attended, inner, projected = (buffer[:rows] for buffer in self._buffers)
+        new = partial(torch.empty, batch.max_rows, dtype=backend.dtype, device=backend.device)
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self._residual, self._delta = new(config.hidden), new(config.hidden)
+        # After a pass, this holds each output row's last hidden state.
+        self.hidden = self._residual if config.post_norm else new(config.hidden)
+        self._qkv, self._attended = new(queries + 2 * keys), new(queries)
+        self._inner = {width: new(width) for width in {layer.mlp.width for layer in config.layers}}
+        self._projected = new(config.embedding_width or 0)
+        self._terms = new(group.count if group else 0, config.hidden).flatten(0, 1)
+        self.logits = torch.empty(
+            batch.max_outputs, config.vocabulary, dtype=torch.float32, device=backend.device
+        )
+
+    def forward(self, cache: KVCache, rows: int, aux: Mapping[int, Tensor] | None = None) -> Tensor:
+        """Runs a pass with room for `rows` rows, of which the batch says how many are live.
+
+        `aux` has a buffer for each auxiliary hidden state to keep. They are numbered as in
+        transformers: n is the input of layer n, and the last is the output of the final norm.
+        """
+        ops, batch, count, weights = self.backend, self.batch, self.batch.count, self.weights
+        residual, x, own, projected = (
+            buffer[:rows] for buffer in (self._residual, self.hidden, self._delta, self._projected)
+        )
         delta: Tensor | None = None
 
-        ops.embed(weights.embedding, step, projected if weights.project_in else residual)
+        def keep(number: int, hidden: Tensor) -> None:
+            if aux and number in aux:
+                ops.add_norm(hidden, None, None, aux[number], count)
+
+        ops.embed(weights.embedding, batch, projected if weights.project_in else residual)
         if weights.project_in:
             ops.linear(projected, weights.project_in, residual, count)
         if weights.positions:
-            ops.embed(weights.positions, step, delta := own, by_position=True)
+            ops.embed(weights.positions, batch, delta := own, by_position=True)
         for index, layer in enumerate(weights.layers):
-            ops.add_norm(residual, delta, layer.attention_norm, normed, count)
-            if tap:
-                tap(index, residual)
-            ops.linear(normed, layer.qkv, qkv, count)
-            ops.rope_store(qkv, self.rope, cache, index, step, layer.head_norm)
-            ops.attend(qkv, cache, index, self._sights[index], attended, self.config.windows.get(index))
-            if layer is weights.layers[-1] and not (tap or self.group):
-                count = step.outputs  # of the other rows, only the keys and values were wanted
-            ops.linear(attended, layer.attention_out, own, count)
-            ops.add_norm(residual, self._gathered(own), layer.mlp_norm, normed, count)
-            ops.linear(normed, layer.up, inner, count, self.config.activation)
-            ops.linear(inner, layer.down, own, count)
-            delta = self._gathered(own)
-        ops.add_norm(residual, delta, weights.norm, normed, count)
-        if tap:
-            tap(len(weights.layers), normed)
+            ops.add_norm(residual, delta, layer.mixer_norm, x, count)
+            keep(index, residual)
+            if index == len(weights.layers) - 1 and not (aux or self.group):
+                count = batch.outputs  # The other rows only need their keys and values stored.
+            self._attention(index, layer.mixer, cache, x, own, count)
+            ops.add_norm(residual, self._all_gather(own), layer.mlp_norm, x, count)
+            self._mlp(self.config.layers[index].mlp, layer.mlp, x, own, count)
+            delta = self._all_gather(own)
+        ops.add_norm(residual, delta, weights.norm, x, count)
+        keep(len(weights.layers), x)
         if weights.project_out:
-            ops.linear(normed, weights.project_out, projected, step.outputs)
+            ops.linear(x, weights.project_out, projected, batch.outputs)
         if weights.head:
             ops.linear(
-                projected if weights.project_out else normed, weights.head, self.logits[:rows], step.outputs
+                projected if weights.project_out else x, weights.head, self.logits[:rows], batch.outputs
             )
         return self.logits[:rows]
 
-    def _gathered(self, own: Tensor) -> Tensor:
-        """All ranks' terms of a sum, for add_norm to add in their order. An all-reduce would choose
-        its order by the number of rows."""
+    def _attention(
+        self,
+        index: int,
+        weights: AttentionWeights[Weight, Norm],
+        cache: KVCache,
+        x: Tensor,
+        out: Tensor,
+        count: Tensor,
+    ) -> None:
+        """Stores the keys and values of all rows, and writes the results of the first `count`."""
+        ops, batch, config = self.backend, self.batch, self.config.layers[index].mixer
+        qkv, attended = self._qkv[: len(x)], self._attended[: len(x)]
+        ops.linear(x, weights.qkv, qkv, batch.count)
+        ops.rope_store(qkv, self.rope_tables[index], cache, index, batch, weights.qk_norm)
+        ops.attend(qkv, cache, index, self._masks[index], attended, config.window, config.scale)
+        ops.linear(attended, weights.out, out, count)
+
+    def _mlp(self, config: Mlp, weights: MlpWeights[Weight], x: Tensor, out: Tensor, count: Tensor) -> None:
+        inner = self._inner[config.width][: len(x)]
+        self.backend.linear(x, weights.up, inner, count, config.activation)
+        self.backend.linear(inner, weights.down, out, count)
+
+    def _all_gather(self, own: Tensor) -> Tensor:
+        """Returns all ranks' terms of a sum, for `add_norm` to add in the order of the ranks.
+
+        An all-reduce would choose its order by the number of rows, and so change a row's bits.
+        """
         if self.group is None:
             return own
         terms = self._terms[: self.group.count * len(own)]
-        self.backend.host(partial(self.group.gather, own, terms, self.step.count))
+        self.backend.host(partial(self.group.gather, own, terms, self.batch.count))
         return terms

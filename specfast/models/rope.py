@@ -1,4 +1,4 @@
-"""Rotary position embeddings: from a config's keys to a table of cosines and sines."""
+"""Reads the settings of rotary position embeddings, and turns them into cosines and sines."""
 
 import math
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specfast.models.fields import Fields
+from specfast.checkpoint.fields import Fields
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor
     magnitude: float = 1.0
 
     def table(self, positions: int) -> Tensor:
-        """[positions, head_dim]. The angles are rounded to float32, as they were in training."""
+        """Returns [positions, head_dim]. The angles are rounded to float32, as they were in training."""
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies).double()
         return torch.cat([angles.cos().float(), angles.sin().float()], dim=1) * self.magnitude
 
@@ -45,7 +45,7 @@ def read_rope(config: Fields, head_dim: int, context: int) -> Rope:
 
 def _yarn(rope: Fields, plain: Tensor, theta: float, trained: int, factor: float) -> Rope:
     def channel(turns: float) -> float:
-        """The one that turns so many times over the trained context."""
+        """Returns the channel that turns this many times over the trained context."""
         return len(plain) * math.log(trained / (2 * math.pi * turns)) / math.log(theta)
 
     def magnitude(weight: float) -> float:

@@ -1,0 +1,1 @@
+"""Decides how much each round drafts."""

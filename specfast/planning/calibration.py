@@ -1,4 +1,4 @@
-"""Turns a drafter's confidence and the length of a repeat into chances, learnt from the text so far.
+"""Turns a drafter's confidence and the length of an n-gram match into acceptance probabilities.
 
 Each token that the target chooses marks all candidates for it right or wrong, whether or not they
 were in the draft. So learning costs no rows.
@@ -10,68 +10,80 @@ from typing import NamedTuple
 
 from specfast.drafters.base import Ranking
 
-_MATCHES = (1, 2, 3, 4, 6, 8, 12, 20)  # the longest repeat in each class but the last
-_SLOWLY, _QUICKLY = 0.03, 0.5  # rates of learning
-_SUREST = 0.98  # of a repeat: every copy ends somewhere, and a long draft across its end is wasted
-_BAD_LUCK = 2  # misses in a row that a good drafter may have
+_MATCH_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 20)  # Matches up to each of these lengths share their statistics.
+_SLOW_RATE = 0.03
+_FAST_RATE = 0.5
+_MAX_MATCH_CHANCE = 0.98
+_TOLERATED_MISSES = 2
 
 
-class Repeat(NamedTuple):
-    token: int  # what followed last time
-    match: int  # the length of the repeat
+class NgramMatch(NamedTuple):
+    token: int  # This token followed the suffix last time.
+    length: int
 
 
-def _kind(repeat: Repeat) -> int:
-    return bisect_left(_MATCHES, repeat.match)
+def _bucket(match: NgramMatch) -> int:
+    return bisect_left(_MATCH_BUCKETS, match.length)
 
 
 class Calibration:
-    """The drafter's chances are a softmax over its candidates and "none of them". Beside a repeat,
-    the text either copies or follows those."""
+    """Learns the chance of each candidate from the text so far.
+
+    The drafter's chances are a softmax over its candidates and "none of them". Beside an n-gram match,
+    the text either copies the match or follows those chances.
+    """
 
     def __init__(self) -> None:
-        self._sharpness, self._miss = 1.0, -3.0
-        self._misses = 0  # tokens in a row that were none of the drafter's candidates
-        self._repeats = [0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]  # how often one goes on, by class
-        self._counts = [8] * len(self._repeats)  # the cases behind each, a first guess counting as eight
-        self._copies = [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]  # whatever the drafter says
+        self._sharpness, self._miss_logit = 1.0, -3.0
+        self._misses = 0  # This many tokens in a row were none of the drafter's candidates.
+        # For each bucket: how often a match goes on, and how many cases that rests on, the prior as eight.
+        self._continues = [0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]
+        self._counts = [8] * len(self._continues)
+        # For each bucket: how often the text copies the match, whatever the drafter says.
+        self._copies = [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]
 
     @property
-    def drought(self) -> int:
-        """The drafter's misses in a row, beyond bad luck."""
-        return max(self._misses - _BAD_LUCK, 0)
+    def consecutive_misses(self) -> int:
+        """The drafter's misses in a row, beyond the few that a good drafter may have."""
+        return max(self._misses - _TOLERATED_MISSES, 0)
 
-    def chances(self, ranking: Ranking | None, repeat: Repeat | None = None) -> dict[int, float]:
-        if ranking is None:
-            return {repeat.token: self._repeats[_kind(repeat)]} if repeat else {}
-        weights = {token: math.exp(self._sharpness * lead) for token, lead in ranking.items()}
+    def chances(self, ranking: Ranking | None, match: NgramMatch | None = None) -> dict[int, float]:
+        """Returns the chance of each candidate to be the target's next token."""
+        if not ranking:
+            return {match.token: self._continues[_bucket(match)]} if match else {}
+        weights = {token: math.exp(self._sharpness * logit) for token, logit in ranking.items()}
         total = sum(weights.values())
-        copies = self._copies[_kind(repeat)] if repeat else 0
-        outsiders = math.exp(self._miss) * total**2  # the closer the race, the more of them
-        scale = (1 - copies) / (total + outsiders)
+        copies = self._copies[_bucket(match)] if match else 0
+        unranked = math.exp(self._miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
+        scale = (1 - copies) / (total + unranked)
         chances = {token: weight * scale for token, weight in weights.items()}
-        if repeat:
-            chances[repeat.token] = chances.get(repeat.token, 0) + copies
+        if match:
+            chances[match.token] = chances.get(match.token, 0) + copies
         return chances
 
-    def learn(self, token: int, ranking: Ranking | None, repeat: Repeat | None) -> None:
-        if repeat:
-            kind, right = _kind(repeat), token == repeat.token
-            self._counts[kind] += 1
-            self._repeats[kind] += max(1 / self._counts[kind], _SLOWLY) * (right - self._repeats[kind])
-            self._repeats[kind] = min(self._repeats[kind], _SUREST)
-        if ranking is None:
+    def learn(self, token: int, ranking: Ranking | None, match: NgramMatch | None) -> None:
+        """Takes in that the target chose `token` where these were the candidates."""
+        if match:
+            bucket, right = _bucket(match), token == match.token
+            self._counts[bucket] += 1
+            rate = max(1 / self._counts[bucket], _SLOW_RATE)
+            self._continues[bucket] = min(
+                self._continues[bucket] + rate * (right - self._continues[bucket]), _MAX_MATCH_CHANCE
+            )
+        if not ranking:
             return
-        copied = 0.0  # the chance that the token was a copy, and says nothing about the drafter
-        if repeat:
-            copied = self._copies[kind] / self.chances(ranking, repeat)[token] if right else 0
-            self._copies[kind] = max(self._copies[kind] + 2 * _SLOWLY * (copied - self._copies[kind]), 0.01)
+        copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
+        if match:
+            copied = self._copies[bucket] / self.chances(ranking, match)[token] if right else 0
+            self._copies[bucket] = max(
+                self._copies[bucket] + 2 * _SLOW_RATE * (copied - self._copies[bucket]), 0.01
+            )
         self._misses = 0 if token in ranking else self._misses + 1
         chances = self.chances(ranking)
         covered = sum(chances.values())
-        pace = _QUICKLY * (1 - copied) * (1 + self.drought)
-        self._miss = min(max(self._miss + pace * (covered - (token in ranking)), -6), 3)
+        rate = _FAST_RATE * (1 - copied) * (1 + self.consecutive_misses)
+        self._miss_logit = min(max(self._miss_logit + rate * (covered - (token in ranking)), -6), 3)
         if token in ranking:
             expected = sum(chance * ranking[each] for each, chance in chances.items()) / covered
             slope = min(max(ranking[token] - expected, -3), 3)
-            self._sharpness = min(max(self._sharpness + _SLOWLY * (1 - copied) * slope, 0.05), 4)
+            self._sharpness = min(max(self._sharpness + _SLOW_RATE * (1 - copied) * slope, 0.05), 4)

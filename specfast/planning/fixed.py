@@ -1,49 +1,45 @@
-"""Every `speculate` but "auto": one drafter, and a rule that times nothing."""
+"""Drafts for every value of `speculate` but "auto": with one drafter, by a rule that times nothing."""
 
-from typing import cast
-
-from specfast.drafters.base import NO_DRAFT, Draft, Ranker, Work
-from specfast.drafters.lookup import Repeats
-from specfast.drafters.model import ModelDrafter
-from specfast.planning.guesses import likeliest_tree
-from specfast.settings import MAX_DRAFT, AcceptanceHead, Speculate, Tree
+from specfast.drafters.base import Drafting, Proposer
+from specfast.drafters.ngram import SuffixAutomaton
+from specfast.planning.candidate_tree import likeliest_tree
+from specfast.runtime.tree import NO_DRAFT, Draft
+from specfast.settings import MAX_DRAFT, HeadSettings, Speculate, Tree
 
 _HEURISTIC_START = 10
 
 
 class FixedRule:
-    def __init__(self, speculate: Speculate, tokens: list[int], model: Ranker | None) -> None:
-        self._speculate, self._tokens, self._model, self._repeats = speculate, tokens, model, Repeats()
+    def __init__(self, speculate: Speculate, tokens: list[int], proposer: Proposer | None) -> None:
+        """Without a proposer, the drafts come from n-gram lookup in `tokens`."""
+        self._speculate, self._tokens, self._proposer = speculate, tokens, proposer
+        self._ngrams = SuffixAutomaton()
         self._length = speculate if isinstance(speculate, int) else _HEURISTIC_START
         if isinstance(speculate, Tree):
             self._length = speculate.nodes
-        if isinstance(speculate, AcceptanceHead):
+        if isinstance(speculate, HeadSettings):
             self._length = speculate.bound[1]
 
-    def most_rows(self, room: int) -> int:
-        """In any pass of the next round."""
-        if not room:
+    def reserved_rows(self, max_draft: int) -> int:
+        """Returns the most output rows that the request needs in any pass of the next round."""
+        if not max_draft:
             return 1
-        if self._model and isinstance(self._speculate, Tree):  # a block drafter runs a whole block for it
-            return max(1 + self._length, self._model.usual_rows)
+        if self._proposer and isinstance(self._speculate, Tree):  # A block drafter runs a whole block for it.
+            return max(1 + self._length, self._proposer.first_pass_rows)
         return 1 + self._length
 
-    def draft(self, room: int) -> Work[Draft]:
-        """`room` is the most draft tokens that the request could still use."""
-        if not (depth := min(self._length, room)):
+    def draft(self, max_draft: int) -> Drafting[Draft]:
+        """Returns the round's draft, which is at most `max_draft` tokens deep."""
+        if not (depth := min(self._length, max_draft)):
             return NO_DRAFT
-        if self._model is None:
-            self._repeats.follow(self._tokens)
-            return Draft.chain(self._repeats.sequel(depth))
+        if self._proposer is None:
+            self._ngrams.sync(self._tokens)
+            return Draft.chain(self._ngrams.continuation(depth))
         if isinstance(self._speculate, Tree):
-            return (yield from likeliest_tree(self._model, self._length, depth))
-        if isinstance(self._speculate, AcceptanceHead):
-            return (yield from cast(ModelDrafter, self._model).judged_chain(self._speculate, depth))
-        return (yield from self._model.chain(depth))
+            return (yield from likeliest_tree(self._proposer, self._length, depth))
+        return (yield from self._proposer.chain(depth))
 
     def advance(self, draft: Draft, accepted: int) -> None:
-        if self._model:
-            self._model.advance(accepted)
         if self._speculate == "heuristic" and draft.parents:
             whole = accepted == len(draft.parents)
             self._length = min(self._length + 2, MAX_DRAFT) if whole else max(self._length - 1, 1)

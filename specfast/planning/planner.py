@@ -1,8 +1,8 @@
-"""`speculate="auto"`: each round drafts what gives the batch the most tokens per second, if anything.
+"""Implements `speculate="auto"`: each round drafts what gives the batch the most tokens per second.
 
-Time is counted in plain rounds of this batch. At the going rate of tokens per plain round, every pass
-and row has a price in tokens, and is made if it is expected to gain more. No decision here can
-change a token.
+Time is counted in rounds of plain decoding for this batch. At the current rate of tokens per plain
+round, every pass and every row has a price in tokens, and is run if it is expected to gain more. No
+decision here can change a token.
 """
 
 from collections import Counter
@@ -11,171 +11,200 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import cast
 
-from specfast.drafters.base import NO_DRAFT, Draft, Ranker, Work, together
-from specfast.planning.guesses import Node, draft_of
-from specfast.planning.outlook import FLOOR, Experience, Outlook
+from specfast.drafters.base import Drafting, Proposer, batched
+from specfast.planning.candidate_tree import Node, draft_of
+from specfast.planning.request_plan import RequestPlan
+from specfast.planning.stats import PlannerStats
+from specfast.runtime.tree import NO_DRAFT, Draft
 from specfast.settings import MAX_DRAFT
 
-_PROBING = 0.02  # the share of the time in which a drafter that does not pay may show that it would
-_HOPELESS = 8  # misses in a row, beyond bad luck, at which that share is halved
-_PROBE_ROWS, _PROBE_PASSES = 16, 4  # the least context, and the fewest passes, worth waking it for
-# Ahead of earning it, a drafter may spend on catching up what it saves in so many tokens, up to a bound.
-_TRUST, _MOST_TRUST = 12, 3.5
-_REINVESTED = 0.25  # of the time that drafting has saved, for a longer look at the context
-_CAUTION = 1.2  # on the price of a drafter's pass: acting on every hopeful estimate loses on average
-_DOUBT = 0.1  # likewise, the share of a drafted row's price that its chance must beat it by
-_STEADINESS = 0.85  # of the going rate
+_MIN_CHANCE = 0.01
+_PROBE_SHARE = 0.02
+_PROBE_HALVING_MISSES = 8
+_PROBE_ROWS = 16
+_PROBE_PASSES = 4
+_CATCH_UP_TOKENS = 12
+_MAX_CATCH_UP = 3.5
+_REINVESTED_SHARE = 0.25
+_DRAFT_MARGIN = 1.2
+_ROW_MARGIN = 0.1
+_RATE_SMOOTHING = 0.85
 _ROOT = Node(1, (), 0)
 
-Batch = dict[Outlook, list[Node]]  # for a pass of the drafter
+Expansion = dict[RequestPlan, list[Node]]  # One pass of the drafter ranks the children of these nodes.
 
 
 class Planner:
-    """Of one round."""
+    """Chooses the draft trees of one round.
 
-    def __init__(self, experience: Experience, rooms: Mapping[Outlook, int], others: int, spare: int) -> None:
-        """The target's pass has `others` rows that are not ours, and room for `spare` drafted ones."""
-        self._known, self._members, self._size = experience, list(rooms), len(rooms)
-        self._others, self._spare = others, min(spare, MAX_DRAFT * len(rooms))
-        for member, room in rooms.items():
-            member.open(room)
+    Args:
+        max_drafts: The requests to plan for, each with the most draft tokens that it can still use.
+        others: The rows of the target's pass that belong to prefills and to fixed rules.
+        spare: The most draft tokens that the pass has room for.
+    """
+
+    def __init__(
+        self, stats: PlannerStats, max_drafts: Mapping[RequestPlan, int], others: int, spare: int
+    ) -> None:
+        self._stats, self._plans, self._size = stats, list(max_drafts), len(max_drafts)
+        self._others, self._spare = others, min(spare, MAX_DRAFT * len(max_drafts))
+        for plan, max_draft in max_drafts.items():
+            plan.start_round(max_draft)
         self._spent = 0.0
 
-    def drafts(self) -> Work[list[Draft]]:
-        known, size = self._known, self._size
-        if not known.costs.known or not any(member.room for member in self._members):
-            for member in self._members:
-                member.spent = 1
+    def drafts(self) -> Drafting[list[Draft]]:
+        stats, size = self._stats, self._size
+        stats.costs.update()
+        if not stats.costs.prices or not any(plan.max_draft for plan in self._plans):
+            for plan in self._plans:
+                plan.spent = 1
             return [NO_DRAFT] * size
-        self._prices = prices = known.costs.prices().of_batch(size, self._others, self._spare)
-        self._trees = {member: member.guesses.best(MAX_DRAFT, FLOOR) for member in self._members}
-        # A repeat shows at once how fast the text could go here.
+        self._prices = prices = stats.costs.prices.of_batch(size, self._others, self._spare)
+        self._nodes = {plan: plan.tree.best(MAX_DRAFT, _MIN_CHANCE) for plan in self._plans}
+        # An n-gram match shows at once how fast the text could go here.
         at_once = (total / price for total, price in zip(self._merged()[1], prices.verify, strict=False))
-        self._rate = max(size * known.speed_ups[size], *at_once)
-        self._choose()
-        batch = self._wake()
-        while batch:
-            yield from self._rank(batch)
-            self._choose()
-            batch = self._next_batch(batch)
+        self._rate = max(size * stats.speed_ups[size], *at_once)
+        self._select_nodes()
+        expansion = self._start_proposers()
+        while expansion:
+            yield from self._expand(expansion)
+            self._select_nodes()
+            expansion = self._next_expansion(expansion)
 
-        chosen = [self._chosen[member] for member in self._members]
-        self._spent += prices.verify[sum(map(len, chosen)) - size]
-        expected = sum(node.chance for nodes in chosen for node in nodes) / size / self._spent
-        known.speed_ups[size] = max(_STEADINESS * known.speed_ups[size] + (1 - _STEADINESS) * expected, 1)
-        known.probes += _PROBING * self._spent / (1 + min(known.calibration.drought / _HOPELESS, 1))
-        for member in self._members:
-            member.share, member.spent = 1 / size, self._spent
-        return [draft_of(nodes) for nodes in chosen]
+        selected = [self._selected[plan] for plan in self._plans]
+        self._spent += prices.verify[sum(map(len, selected)) - size]
+        expected = sum(node.chance for nodes in selected for node in nodes) / size / self._spent
+        stats.speed_ups[size] = max(
+            _RATE_SMOOTHING * stats.speed_ups[size] + (1 - _RATE_SMOOTHING) * expected, 1
+        )
+        stats.probe_budget += (
+            _PROBE_SHARE
+            * self._spent
+            / (1 + min(stats.calibration.consecutive_misses / _PROBE_HALVING_MISSES, 1))
+        )
+        for plan in self._plans:
+            plan.share, plan.spent = 1 / size, self._spent
+        return [draft_of(nodes) for nodes in selected]
 
     @contextmanager
     def verifying(self, rows: Callable[[], int]) -> Iterator[None]:
         """Times the target's pass. `rows` gives its size afterwards, or 0 if it is no guide to others."""
-        started = self._known.clock()
+        started = self._stats.clock()
         yield
-        if self._members and rows():
-            self._known.costs.observe(rows(), self._known.clock() - started)
+        if self._plans and rows():
+            self._stats.costs.observe(rows(), self._stats.clock() - started)
 
-    def _merged(self) -> tuple[list[Outlook], list[float]]:
-        """The owners of all nodes, the likeliest first, and the tokens expected of 0, 1, ... nodes."""
-        nodes = [(node.chance, member) for member, tree in self._trees.items() for node in tree[1:]]
+    def _merged(self) -> tuple[list[RequestPlan], list[float]]:
+        """Returns the nodes' owners, the likeliest first, and the tokens expected of 0, 1, ... nodes."""
+        nodes = [(node.chance, plan) for plan, own in self._nodes.items() for node in own[1:]]
         nodes.sort(key=lambda node: -node[0])
-        return [member for _, member in nodes], list(accumulate((c for c, _ in nodes), initial=self._size))
+        return [plan for _, plan in nodes], list(accumulate((c for c, _ in nodes), initial=self._size))
 
-    def _choose(self) -> None:
-        """The nodes to verify, and the chance that one more would have to beat."""
-        (owners, totals), rate, verify = self._merged(), self._rate * (1 + _DOUBT), self._prices.verify
+    def _select_nodes(self) -> None:
+        """Selects the nodes to verify, and finds the chance that one more node would have to beat."""
+        (owners, totals), rate, verify = self._merged(), self._rate * (1 + _ROW_MARGIN), self._prices.verify
         net = [total - rate * price for total, price in zip(totals, verify, strict=False)]
         one_more = (total - rate * price for total, price in zip(totals, verify[1:], strict=False))
         self._row_price = max(max(net) - max(one_more, default=max(net) - 1), 0)
         counts = Counter(owners[: net.index(max(net))])
-        self._chosen = {member: tree[: 1 + counts[member]] for member, tree in self._trees.items()}
+        self._selected = {plan: own[: 1 + counts[plan]] for plan, own in self._nodes.items()}
 
-    def _paying(self, worths: list[float], rows: int) -> tuple[int, float]:
-        """How many nodes one pass of the drafter should take, at so many rows each, and the time it gains."""
-        totals = accumulate(worths[: (self._size + self._spare) // rows])
+    def _best_pass(self, gains: list[float], rows: int) -> tuple[int, float]:
+        """Returns how many nodes of `rows` rows a pass of the drafter should take, and the time it saves."""
+        totals = accumulate(gains[: (self._size + self._spare) // rows])
         net = [0.0]
         for count, total in enumerate(totals, start=1):
-            net.append(total / self._rate - _CAUTION * self._prices.draft(count * rows))
+            net.append(total / self._rate - _DRAFT_MARGIN * self._prices.draft(count * rows))
         return net.index(max(net)), max(net)
 
-    def _wake(self) -> Batch:
-        """The roots whose drafters take part in this round."""
+    def _start_proposers(self) -> Expansion:
+        """Decides whose drafters take part in this round, begins their trees, and returns the roots."""
         able = [
-            (each.worth(_ROOT, self._row_price), each) for each in self._members if each.drafter and each.room
+            (plan.expected_gain(_ROOT, self._row_price), plan)
+            for plan in self._plans
+            if plan.proposer and plan.max_draft
         ]
         if not able:
             return {}
         able.sort(key=lambda pair: -pair[0])
         best = able[0][1]
-        count, gain = self._paying([worth for worth, _ in able], _drafter(best).usual_rows)
-        allowed = {each: self._allowance(each, gain / self._size) for _, each in able[:count]} or {
-            best: self._probe(best)
-        }
-        woken: Batch = {}
-        for member, rows in allowed.items():
+        count, saving = self._best_pass([gain for gain, _ in able], _proposer(best).first_pass_rows)
+        budgets = {plan: self._catch_up_rows(plan, saving / self._size) for _, plan in able[:count]}
+        for plan in budgets:
+            plan.probing = False
+        roots: Expansion = {}
+        for plan, rows in (budgets or {best: self._start_probe(best)}).items():
             if rows:
-                drafter, guesses, price = _drafter(member), member.guesses, self._prices.draft
-                catching_up = price(max(min(drafter.behind(), rows), drafter.usual_rows)) - price(
-                    drafter.usual_rows
-                )
-                member.saved -= catching_up / _REINVESTED  # it is no part of the going rate
-                guesses.ranked_depth, woken[member] = drafter.begin(guesses.depth, rows), [_ROOT]
-        return woken
+                proposer, price = _proposer(plan), self._prices.draft
+                usual = proposer.first_pass_rows
+                catching_up = price(max(min(proposer.pending_rows, rows), usual)) - price(usual)
+                plan.saved -= catching_up / _REINVESTED_SHARE  # It is no part of the current rate.
+                plan.tree.ranked_depth, roots[plan] = proposer.begin(plan.tree.depth, rows), [_ROOT]
+        return roots
 
-    def _allowance(self, member: Outlook, gain: float) -> int:
-        """The rows that a drafter which pays may take to catch up, or 0 if those are too few."""
-        drafter, prices, member.probing = _drafter(member), self._prices, False
-        saving = max(gain, (1 - 1 / self._known.speed_ups[self._size]) / self._size)  # for each token to come
-        advance = min(_TRUST * saving, _MOST_TRUST / self._size)
-        budget = min(max(advance, _REINVESTED * member.saved), _REINVESTED * saving * member.room)
-        rows = max(prices.draft_rows(prices.draft(drafter.usual_rows) + budget), drafter.usual_rows)
-        return rows if rows >= _fewest(drafter) else 0
-
-    def _probe(self, member: Outlook) -> int:
-        """Only if the drafter's record is what keeps it out, and not its cost or a good repeat."""
-        known, drafter = self._known, _drafter(member)
-        usual = self._prices.draft(drafter.usual_rows)
-        at_best = member.guesses.unexplained(()) * max(drafter.usual_rows - 1, 1) * (1 - self._row_price)
-        if at_best < self._rate * usual or drafter.usual_rows > self._size + self._spare:
-            return 0
-        price = self._prices.draft(_fewest(drafter))
-        burst = price + _PROBE_PASSES * usual
-        member.probing = known.probes >= (price if member.probing else burst)
-        if not member.probing:
-            return 0
-        known.probes = min(known.probes, 2 * burst) - price
-        return _fewest(drafter)
-
-    def _rank(self, batch: Batch) -> Work[None]:
-        known, started = self._known, self._known.clock()
-        found = yield from together(
-            [each.guesses.rank(_drafter(each), nodes) for each, nodes in batch.items()]
+    def _catch_up_rows(self, plan: RequestPlan, saving: float) -> int:
+        """Returns the rows that a drafter which pays may take to catch up, or 0 if those are too few."""
+        proposer, prices = _proposer(plan), self._prices
+        per_token = max(saving, (1 - 1 / self._stats.speed_ups[self._size]) / self._size)
+        advance = min(_CATCH_UP_TOKENS * per_token, _MAX_CATCH_UP / self._size)
+        budget = min(
+            max(advance, _REINVESTED_SHARE * plan.saved), _REINVESTED_SHARE * per_token * plan.max_draft
         )
-        drafter, nodes = _drafter(next(iter(batch))), [node for some in batch.values() for node in some]
-        if drafter.last_rows:
-            known.costs.observe(drafter.last_rows, known.clock() - started, drafter=True)
-        known.record_yield(found[0][0])
-        usual = len(nodes) * (1 if nodes[0].path else drafter.usual_rows)
-        self._spent += self._prices.draft(min(drafter.last_rows or usual, usual))
-        self._trees |= {member: member.guesses.best(MAX_DRAFT, FLOOR) for member in batch}
+        rows = max(
+            prices.draft_rows(prices.draft(proposer.first_pass_rows) + budget), proposer.first_pass_rows
+        )
+        return rows if rows >= _fewest_rows(proposer) else 0
 
-    def _next_batch(self, last: Batch) -> Batch:
+    def _start_probe(self, plan: RequestPlan) -> int:
+        """Spends from the probe budget on a drafter that seems not to pay, and returns the rows it gets.
+
+        A drafter is only probed if its record is what keeps it out, and not its cost or a good match.
+        """
+        stats, proposer = self._stats, _proposer(plan)
+        usual = self._prices.draft(proposer.first_pass_rows)
+        at_best = plan.tree.unexplained(()) * max(proposer.first_pass_rows - 1, 1) * (1 - self._row_price)
+        if at_best < self._rate * usual or proposer.first_pass_rows > self._size + self._spare:
+            return 0
+        price = self._prices.draft(_fewest_rows(proposer))
+        burst = price + _PROBE_PASSES * usual
+        plan.probing = stats.probe_budget >= (price if plan.probing else burst)
+        if not plan.probing:
+            return 0
+        stats.probe_budget = min(stats.probe_budget, 2 * burst) - price
+        return _fewest_rows(proposer)
+
+    def _expand(self, expansion: Expansion) -> Drafting[None]:
+        """Runs one pass of the drafter, and learns from its time and its candidates."""
+        stats, started = self._stats, self._stats.clock()
+        found = yield from batched(
+            [plan.tree.expand(_proposer(plan), nodes) for plan, nodes in expansion.items()]
+        )
+        assert stats.speculator
+        if rows := stats.speculator.last_rows:
+            stats.costs.observe(rows, stats.clock() - started, drafter=True)
+        stats.record_yield(found[0][0])
+        plan, nodes = next(iter(expansion)), [node for some in expansion.values() for node in some]
+        usual = len(nodes) * (1 if nodes[0].path else _proposer(plan).first_pass_rows)
+        self._spent += self._prices.draft(min(rows or usual, usual))
+        self._nodes |= {plan: plan.tree.best(MAX_DRAFT, _MIN_CHANCE) for plan in expansion}
+
+    def _next_expansion(self, last: Expansion) -> Expansion:
         frontier = [
-            (member.worth(node, self._row_price), member, node)
-            for member in last
-            for node in member.guesses.frontier(self._chosen[member])
+            (plan.expected_gain(node, self._row_price), plan, node)
+            for plan in last
+            for node in plan.tree.frontier(self._selected[plan])
         ]
         frontier.sort(key=lambda entry: -entry[0])
-        batch: Batch = {}
-        for _, member, node in frontier[: self._paying([worth for worth, *_ in frontier], 1)[0]]:
-            batch.setdefault(member, []).append(node)
-        return batch
+        expansion: Expansion = {}
+        for _, plan, node in frontier[: self._best_pass([gain for gain, *_ in frontier], 1)[0]]:
+            expansion.setdefault(plan, []).append(node)
+        return expansion
 
 
-def _drafter(member: Outlook) -> Ranker:
-    return cast(Ranker, member.drafter)
+def _proposer(plan: RequestPlan) -> Proposer:
+    return cast(Proposer, plan.proposer)
 
 
-def _fewest(drafter: Ranker) -> int:
-    return max(min(drafter.behind(), max(_PROBE_ROWS, drafter.usual_rows)), 1)
+def _fewest_rows(proposer: Proposer) -> int:
+    """Returns the least context that is worth running a drafter on."""
+    return max(min(proposer.pending_rows, max(_PROBE_ROWS, proposer.first_pass_rows)), 1)

@@ -1,4 +1,4 @@
-"""The routes, and the guard in front of them."""
+"""Defines the routes, and checks the API key in front of them."""
 
 import hmac
 import json
@@ -115,7 +115,7 @@ class _Answer(Response):
             try:
                 self._service.start(self._job)
                 if self._stream:
-                    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                    headers = {"KVCache-Control": "no-cache", "X-Accel-Buffering": "no"}
                     await StreamingResponse(
                         self._events(), 200, headers, "text/event-stream"
                     ).stream_response(send)

@@ -1,4 +1,4 @@
-"""What clients may ask for, and the engine's settings for it."""
+"""Validates request bodies, and turns them into the engine's prompts and settings."""
 
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,11 +10,10 @@ from specfast.server.errors import ApiError
 from specfast.settings import MAX_LOGPROBS
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 16, 16, 256
-MAX_ENTRIES = 1024  # of any object, and of stop_token_ids
+MAX_ENTRIES = 1024  # No object, and no stop_token_ids, may have more entries.
 
-_LACKING: dict[
-    str, tuple[object, ...]
-] = {  # OpenAI's features that we lack, and the values that ask for none
+# These features of OpenAI's are not supported. Each has the values that do not ask for it.
+_LACKING: dict[str, tuple[object, ...]] = {
     "annotations": ([],),
     "audio": (),
     "best_of": (1,),
@@ -42,7 +41,7 @@ _NO_VARIABLES = {
 }
 
 Item = TypeVar("Item")
-Items = Annotated[list[Item], Field(fail_fast=True)]  # or a million bad ones would each get an error
+Items = Annotated[list[Item], Field(fail_fast=True)]  # Only the first bad item gets an error.
 Limit = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -88,7 +87,7 @@ class Body(_Object):
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
-    # Beyond OpenAI's:
+    # OpenAI does not have the following.
     top_k: int = 0
     min_p: float = 0
     repetition_penalty: float = 1
@@ -103,16 +102,16 @@ class Body(_Object):
 
     @abstractmethod
     def prompts(self) -> list[Any]:
-        """As the engine takes them."""
+        """Returns the prompts in the form that the engine takes."""
 
     def settings(self, context: int) -> dict[str, Any]:
-        """All but the seed."""
+        """Returns the engine's settings, except for the seed."""
         same = "temperature", "stop", "presence_penalty", "frequency_penalty", "top_k", "min_p"
         same_too = "repetition_penalty", "stop_token_ids", "ignore_eos"
         return {
             **{name: getattr(self, name) for name in (*same, *same_too)},
             "max_new_tokens": self.max_completion_tokens or self.max_tokens or context,
-            "top_p": max(self.top_p, 1e-30),  # here 0 keeps the likeliest token, and is not "off"
+            "top_p": max(self.top_p, 1e-30),  # In this API, 0 keeps the likeliest token.
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
         }
 

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Turns errors into responses of OpenAI's shape."""
 
 import traceback
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 
 from specfast.errors import PromptError, PromptTooLong, SettingError, SpecfastError
-from specfast.notices import log
+from specfast.utils.logging import log
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -23,7 +23,7 @@ class ApiError(Exception):
         if isinstance(error, PromptError | SettingError):
             too_long = isinstance(error, PromptTooLong)
             return cls(400, str(error), code="context_length_exceeded" if too_long else None)
-        # Without the message, which could quote a prompt.
+        # The log leaves the message out, because it could quote a prompt.
         log.error(
             "a request failed: %s\n%s",
             type(error).__name__,

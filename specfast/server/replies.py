@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shapes."""
+"""Builds responses and stream events in OpenAI's shapes."""
 
 import re
 import secrets
@@ -7,19 +7,19 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from specfast.request import Request
+from specfast.engine.request import Request
 from specfast.results import Chunk, Logprob, Result
 from specfast.server.bodies import Body, ChatBody
 
 Json = dict[str, Any]
 
-_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # as byte-level tokenizers spell them
-_NEVER = -9999.0  # for a log-probability that JSON cannot hold
+_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # Byte-level BPE spells bytes so.
+_NEVER = -9999.0  # This stands for a log-probability of -inf, which JSON cannot hold.
 
 
 def _token_bytes(tokenizer: Any, token: int) -> bytes:
-    """A token need not be whole characters."""
-    if not (piece := tokenizer.convert_ids_to_tokens(token)):  # the vocabulary's padding
+    """Returns a token's bytes, which need not be whole characters."""
+    if not (piece := tokenizer.convert_ids_to_tokens(token)):  # The id only pads the vocabulary.
         return b""
     text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
     if found := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
@@ -30,7 +30,7 @@ def _token_bytes(tokenizer: Any, token: int) -> bytes:
 
 
 class Reply:
-    """Collects a request's chunks. Each becomes an event of a stream, and all together the whole."""
+    """Turns a request's chunks into the events of a stream, or collects them into one response."""
 
     def __init__(self, body: Body, requests: list[Request], model: str, tokenizer: Any) -> None:
         self._body, self._requests, self._tokenizer = body, requests, tokenizer
@@ -42,7 +42,7 @@ class Reply:
         self._entries: list[list[Json]] = [[] for _ in requests]
 
     def add(self, index: int, chunk: Chunk) -> Json | None:
-        """The event, if there is anything to tell."""
+        """Takes a chunk, and returns its event if the request streams and there is anything to send."""
         request, first, entries = self._requests[index], self._tokens[index], []
         for logprob, piece in zip(
             request.logprobs[first : first + len(chunk.pieces)], chunk.pieces, strict=False
@@ -104,7 +104,7 @@ class Reply:
         return entry if self._chat else {**entry, "offset": offset}
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Returns the usage, in which a prompt counts once however many choices it has."""
         stats = [result.stats for _, result in sorted(self._results.items())]
         prompts, accepted = stats[:: self._body.n], sum(each.accepted for each in stats)
         prompt, completion = sum(each.prompt_tokens for each in prompts), sum(self._tokens)
@@ -121,7 +121,7 @@ class Reply:
 
 
 def _columns(entries: list[Json]) -> Json:
-    """The older shape of log-probabilities, whose alternatives include the chosen token."""
+    """Returns log-probabilities in the older shape, whose alternatives include the chosen token."""
     return {
         "tokens": [entry["token"] for entry in entries],
         "token_logprobs": [entry["logprob"] for entry in entries],

@@ -1,4 +1,4 @@
-"""`specfast serve`: the main thread runs the engine's rounds, and a second one the event loop."""
+"""Runs the server. The main thread runs the engine's rounds, and a second one the event loop."""
 
 import asyncio
 import ipaddress
@@ -11,17 +11,17 @@ from typing import Any
 
 import uvicorn
 
-from specfast.engine import Engine
+from specfast.engine.core import EngineCore
 from specfast.errors import ModelError, SettingError, SpecfastError
-from specfast.notices import log
 from specfast.server.app import make_app
 from specfast.server.service import Service
+from specfast.utils.logging import log
 
-_FLUSH = 2  # seconds in which clients may read that their requests were cut short
+_FLUSH = 2  # Clients get this many seconds to read that their requests were cut short.
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Ahead of loading, so that a port in use is known at once. It does not listen yet."""
+    """Binds the socket without listening. It precedes loading, so a port in use is known at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -64,7 +64,7 @@ def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
 
 
 def serve(
-    engine: Engine,
+    engine: EngineCore,
     name: str,
     bound: socket.socket | None,
     speculation: dict[str, Any],
@@ -73,33 +73,33 @@ def serve(
     max_queue: int,
     grace: int,
 ) -> None:
-    """To the other ranks, which have no socket, this is one long call. They leave signals to rank 0."""
+    """Serves until a signal comes. Other ranks than 0 have no socket, and ignore the signals."""
 
     def lead() -> None:
         assert bound
-        if engine.tokenizer is None:
-            raise ModelError(f"{name} has no tokenizer, so it cannot be served")
-        engine._warm_up(speculation)
         server = _Server(Service(engine, name, speculation, max_queue), api_key, grace)
-        scheduler, ended = engine._scheduler, threading.Event()
+        loop, ended = engine.loop, threading.Event()
 
         def listen() -> None:
             try:
                 server.run([bound])
             finally:
                 ended.set()
-                scheduler.notify()
+                loop.notify()
 
         thread = threading.Thread(target=listen, name="specfast server")
         with _on_signals(server.handle_exit):
             thread.start()
             try:
-                scheduler.drive(ended.is_set)
+                loop.run_until(ended.is_set)
             finally:
                 asked, server.should_exit, server.grace = server.should_exit, True, 0
                 thread.join()
         if not asked:
             raise SpecfastError("the server has stopped by itself; see the log above")
 
+    if engine.tokenizer is None:
+        raise ModelError(f"{name} has no tokenizer, so it cannot be served")
     with nullcontext() if bound else _on_signals(lambda *_: None):
-        engine._calls.call(lead)
+        engine.warmup(**speculation)
+        engine.executor.call(lead)  # To the other ranks, all of serving is this one call.

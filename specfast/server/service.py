@@ -1,4 +1,4 @@
-"""The event loop's side of the engine: which requests are open, and the metrics."""
+"""Connects the event loop to the engine, and keeps the open requests and the metrics."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from specfast.engine import Engine
-from specfast.request import Request
+from specfast.engine.core import EngineCore
+from specfast.engine.request import Request
 from specfast.results import Chunk, Stats
 from specfast.server.bodies import Body
 from specfast.server.errors import ApiError
@@ -19,33 +19,42 @@ from specfast.server.errors import ApiError
 _CLOSED = "the server is shutting down"
 _COUNTERS = {
     "prompt_tokens": "Tokens of the prompts.",
-    "cached_prompt_tokens": "Those that were found in the cache.",
+    "cached_prompt_tokens": "Prompt tokens that were found in the prefix cache.",
     "generated_tokens": "Tokens of the answers.",
     "drafted_tokens": "Draft tokens that the target checked.",
-    "accepted_tokens": "Those that are in the answers.",
+    "accepted_tokens": "Draft tokens that are in the answers.",
 }
 
 
 class Service:
-    def __init__(self, engine: Engine, name: str, speculation: dict[str, Any], max_queue: int) -> None:
+    def __init__(self, engine: EngineCore, name: str, speculation: dict[str, Any], max_queue: int) -> None:
         self.engine, self.name, self._speculation = engine, name, speculation
-        self._scheduler, batch = engine._scheduler, engine._scheduler.batch
-        self._most = len(batch.target.decoder.step.drafts) + max_queue
+        scheduler, pool = engine.loop.scheduler, engine.target.pool
+        self._most = engine.target.decoder.batch.max_batch + max_queue
         self._open: dict[Request, Job] = {}
         self._closed = False
 
         self.metrics = CollectorRegistry()
         ProcessCollector(registry=self.metrics)
         ours: dict[str, Any] = {"namespace": "specfast", "registry": self.metrics}
-        self.responses = Counter("responses", "By their HTTP status.", ["status"], **ours)
+        self.responses = Counter("responses", "Responses, by their HTTP status.", ["status"], **ours)
         self._counters = [Counter(name, text, **ours) for name, text in _COUNTERS.items()]
         seconds = [0.01 * 2**step for step in range(15)]
-        self._first = Histogram("time_to_first_token_seconds", "With the wait.", buckets=seconds, **ours)
+        self._first = Histogram(
+            "time_to_first_token_seconds",
+            "Time to the first token, with the time in the queue.",
+            buckets=seconds,
+            **ours,
+        )
         for name, text, function in (
-            ("sequences_running", "In the batch.", lambda: len(batch.running)),
-            ("sequences_waiting", "For a place in it.", lambda: len(batch.waiting)),
-            ("cache_pages", "In the target's pool.", lambda: batch.target.pool.size),
-            ("cache_pages_held", "By running sequences.", lambda: batch.target.pool.held().sum()),
+            ("sequences_running", "Requests in the batch.", lambda: len(scheduler.running)),
+            (
+                "sequences_waiting",
+                "Requests that wait for a place in the batch.",
+                lambda: len(scheduler.waiting),
+            ),
+            ("cache_pages", "Pages in the target's KV pool.", lambda: pool.size),
+            ("cache_pages_held", "Pages that running requests hold.", lambda: pool.held().sum()),
         ):
             Gauge(name, text, **ours).set_function(function)
 
@@ -60,34 +69,34 @@ class Service:
             raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
 
     def requests(self, body: Body) -> list[Request]:
-        """Each prompt's choices, which count up from the seed. It tokenizes, so it is not for the loop."""
+        """Returns a request for each choice of each prompt. It tokenizes, so it must not run on the loop."""
         self.check_model(body.model)
         engine, seed = self.engine, secrets.randbits(32) if body.seed is None else body.seed
-        settings = engine._settings({**body.settings(engine.max_context), **self._speculation})
+        settings = engine.check_settings({**body.settings(engine.max_context), **self._speculation})
         prompts = [
-            engine._encoder.encode(each, settings.chat_template_kwargs, room=1) for each in body.prompts()
+            engine.encoder.encode(each, settings.chat_template_kwargs, room=1) for each in body.prompts()
         ]
         choices = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n)]
-        return [engine._request(prompt, choice) for prompt in prompts for choice in choices]
+        return [engine.make_request(prompt, choice) for prompt in prompts for choice in choices]
 
     def start(self, job: "Job") -> None:
         self.check_room(len(job.requests))
         loop = asyncio.get_running_loop()
 
-        def deliver(index: int, news: Chunk | Exception) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._arrive, job, index, news)
+        def deliver(index: int, output: Chunk | Exception) -> None:
+            with contextlib.suppress(RuntimeError):  # It is raised once the event loop has closed.
+                loop.call_soon_threadsafe(self._arrive, job, index, output)
 
         for index, request in enumerate(job.requests):
             self._open[request] = job
-            self._scheduler.submit(request, partial(deliver, index))
+            self.engine.loop.submit(request, partial(deliver, index))
 
-    def _arrive(self, job: "Job", index: int, news: Chunk | Exception) -> None:
-        if isinstance(news, Exception) or news.result:  # its place is free, however slowly it is read
+    def _arrive(self, job: "Job", index: int, output: Chunk | Exception) -> None:
+        if isinstance(output, Exception) or output.result:  # Its place is free before it is read.
             self._open.pop(job.requests[index], None)
-        if isinstance(news, Chunk) and news.result:
-            self._count(news.result.stats)
-        job.inbox.put_nowait((index, news))
+        if isinstance(output, Chunk) and output.result:
+            self._count(output.result.stats)
+        job.inbox.put_nowait((index, output))
 
     def _count(self, stats: Stats) -> None:
         amounts = stats.prompt_tokens, stats.cached_prompt_tokens, 1 + sum(stats.round_lengths)
@@ -98,7 +107,7 @@ class Service:
     def stop(self, job: "Job") -> None:
         for request in job.requests:
             if self._open.pop(request, None):
-                self._scheduler.cancel(request)
+                self.engine.loop.cancel(request)
 
     def abort(self) -> None:
         self._closed = True
@@ -108,7 +117,7 @@ class Service:
 
 
 class Job:
-    """The choices of one HTTP request."""
+    """Holds the engine's requests for the choices of one HTTP request, and their outputs."""
 
     def __init__(self, requests: list[Request]) -> None:
         self.requests = requests
@@ -117,8 +126,8 @@ class Job:
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
         left = len(self.requests)
         while left:
-            index, news = await self.inbox.get()
-            if isinstance(news, Exception):
-                raise ApiError.of(news)
-            left -= news.result is not None
-            yield index, news
+            index, output = await self.inbox.get()
+            if isinstance(output, Exception):
+                raise ApiError.of(output)
+            left -= output.result is not None
+            yield index, output

@@ -1,6 +1,5 @@
 """Fixtures for each back end: `backend` is any, `tuned` any but the reference, `cpu` the C++ kernels."""
 
-from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -10,17 +9,6 @@ from specfast.backends.reference import ReferenceBackend
 from tests.backends.guarded import Guarded
 from tests.backends.helpers import CPU, INSTRUCTION_SETS, TUNED
 from tests.kernels.interpreter import interpreting, watching_memory
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of each attention test's cases in the interpreter, CI has time for every third."""
-    seen = Counter()
-    for item in reversed(items):
-        if item.path.name == "test_attention.py" and item.get_closest_marker("slow"):
-            if seen[item.originalname] % 3:
-                item.add_marker(pytest.mark.thorough)
-            seen[item.originalname] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from specfast.backends.state import Cache, Step
+from specfast.backends.state import ForwardBatch, KVCache
 
 _GUARD, _PATTERN = 1024, 0xFF  # bytes on each side; they read as NaN, or as -1
 _ACTIVATIONS = {"x", "residual", "delta", "qkv", "out"}
@@ -22,7 +22,7 @@ class Guarded:
 
     def new_cache(self, *arguments):
         cache = self._backend.new_cache(*arguments)
-        return Cache(cache.keys.cpu(), cache.values.cpu(), cache.table, cache.head_dim)
+        return KVCache(cache.keys.cpu(), cache.values.cpu(), cache.block_tables, cache.head_dim)
 
     def __getattr__(self, name):
         op = getattr(self._backend, name)
@@ -40,13 +40,13 @@ class Guarded:
                     dtype = self.dtype if name in _ACTIVATIONS else value.dtype
                     copies.append((value, empty(*value.shape, dtype=dtype).copy_(value)))
                     return copies[-1][1]
-                if hasattr(value, "__dict__"):  # a step, a sampler, a cache, a norm or a weight
+                if hasattr(value, "__dict__"):  # a batch, a sampler, a cache, a norm or a weight
                     value = copy.copy(value)
                     vars(value).update(
                         {
                             k: move(k, v)
                             for k, v in vars(value).items()
-                            if k != "table" or not isinstance(value, Step)
+                            if k != "table" or not isinstance(value, ForwardBatch)
                         }
                     )
                 return value

@@ -3,15 +3,15 @@ import math
 import pytest
 import torch
 
-from specfast.backends.state import Step
-from specfast.drafters.base import Draft, root_row
+from specfast.backends.state import ForwardBatch
+from specfast.runtime.tree import Draft, root_row
 from tests.tiny import INSTRUCTION_SETS
 
 CPU = torch.device("cpu")
 GPU = pytest.param("gpu-bfloat16", marks=pytest.mark.gpu)
 INTERPRETED = [
     pytest.param("interpreter-float32", marks=pytest.mark.slow),
-    pytest.param("interpreter-bfloat16", marks=pytest.mark.thorough),
+    pytest.param("interpreter-bfloat16", marks=pytest.mark.slow),
 ]
 TUNED = [*INSTRUCTION_SETS, *INTERPRETED, GPU]
 ONE_DTYPE = [*INSTRUCTION_SETS, INTERPRETED[0], GPU]  # float32 shows a wrong index best
@@ -19,7 +19,7 @@ in_one_dtype = pytest.mark.parametrize("backend", [*ONE_DTYPE, "reference"], ind
 
 
 def rounded(backend, x):
-    """To the back end's activations, and back."""
+    """Rounds to the type of the back end's activations, and returns float32."""
     return x.to(backend.dtype).float()
 
 
@@ -40,16 +40,16 @@ def poisoned(*shape):
     return torch.full(shape, math.nan)
 
 
-def tree_rows(parents, base, lane=0):
+def tree_rows(parents, base, req_index=0):
     rows = Draft(parents, []).rows(root_row(0, base, base + 1))
-    return [row._replace(lane=lane) for row in rows]
+    return [row._replace(req_index=req_index) for row in rows]
 
 
 def random_parents(nodes):
     return [int(torch.randint(max(0, node - 4), node, ())) for node in range(1, nodes)]
 
 
-def make_step(outputs, others=(), max_rows=None, lanes=2):
-    step = Step(max_rows or len(outputs) + len(others), lanes, CPU)
-    step.write(outputs, others)
-    return step
+def make_batch(outputs, others=(), max_rows=None, max_batch=2):
+    batch = ForwardBatch(max_rows or len(outputs) + len(others), max_batch, CPU)
+    batch.write(outputs, others)
+    return batch

@@ -12,7 +12,7 @@ from specfast.backends.state import OFF_PATH, Row
 from tests.backends.helpers import (
     activations,
     in_one_dtype,
-    make_step,
+    make_batch,
     poisoned,
     random_parents,
     rounded,
@@ -34,23 +34,23 @@ class Rig:
         self.cache = backend.new_cache(2, kv_heads, size, 71, table)
         self.cache.keys.fill_(math.nan)
         self.cache.values.fill_(math.nan)
-        self.angles, self.norm = torch.rand(512, size // 2) * 7, None
+        self.angles, self.norm, self.scale = torch.rand(512, size // 2) * 7, None, None
 
     def random(self, rows):
         return activations(self.backend, rows, sum(self.split) * self.size)
 
     def store(self, qkv, outputs=(), others=()):
-        """With a row of padding, which must stay as it is."""
-        self.step = make_step(outputs, others, max_rows=len(qkv) + 1)
+        """Runs rope_store with an extra row of padding, which must stay as it is."""
+        self.batch = make_batch(outputs, others, max_rows=len(qkv) + 1)
         qkv = torch.cat([qkv, torch.ones(1, qkv.shape[1])])
-        rope = torch.cat([self.angles.cos(), self.angles.sin()], 1)
-        self.backend.rope_store(qkv, rope, self.cache, LAYER, self.step, self.norm)
+        rope = torch.cat([self.angles.cos(), self.angles.sin()], 1) if self.angles.any() else None
+        self.backend.rope_store(qkv, rope, self.cache, LAYER, self.batch, self.norm)
         assert (qkv[-1] == 1).all()
         return qkv
 
     def run(self, qkv, outputs=(), others=()):
         qkv, out = self.store(qkv, outputs, others), poisoned(len(qkv) + 1, self.split[0] * self.size)
-        self.backend.attend(qkv, self.cache, LAYER, self.step, out, self.window)
+        self.backend.attend(qkv, self.cache, LAYER, self.batch, out, self.window, self.scale)
         assert out[-1].isnan().all()
         return out[:-1]
 
@@ -68,7 +68,9 @@ class Rig:
         q, k, v = rounded(self.backend, q), *(x.to(self.dtype).float() for x in (k, v))
         behind = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
         seen = ((behind >= 0) | (not causal)) & (behind < (self.window or math.inf))
-        out = F.scaled_dot_product_attention(q[None], k[None], v[None], seen, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            q[None], k[None], v[None], seen, scale=self.scale, enable_gqa=True
+        )
         return out[0].transpose(0, 1).flatten(1)
 
     def check(self, found, expected):
@@ -77,8 +79,8 @@ class Rig:
         assert_close(found, expected, rtol=1.3e-6 + half, atol=1e-5 + 4 * half)
 
 
-def prompt(start, stop, lane=0):
-    return [Row(0, lane, position, position) for position in range(start, stop)]
+def prompt(start, stop, req_index=0):
+    return [Row(0, req_index, position, position) for position in range(start, stop)]
 
 
 def path_to(row):
@@ -90,7 +92,7 @@ def path_to(row):
 def test_two_prompts_in_chunks(backend, shape):
     rig = Rig(backend, *shape)
     a, b = rig.random(70), rig.random(37)
-    first = rig.run(torch.cat([a[:17], b]), others=prompt(0, 17) + prompt(0, 37, lane=1))
+    first = rig.run(torch.cat([a[:17], b]), others=prompt(0, 17) + prompt(0, 37, req_index=1))
     last_first = rig.run(a[17:].roll(1, 0), prompt(69, 70), prompt(17, 69))
     rig.check(torch.cat([first[:17], last_first.roll(-1, 0)]), rig.dense(a))
     rig.check(first[17:], rig.dense(b))
@@ -101,8 +103,12 @@ def test_two_prompts_in_chunks(backend, shape):
 @pytest.mark.parametrize(("base", "nodes"), [(0, 5), (15, 64), (32, 19)])
 def test_a_node_sees_the_prefix_and_its_ancestors(backend, shape, base, nodes):
     rig = Rig(backend, *shape)
-    prefix, tree, rows = rig.random(base), rig.random(nodes), tree_rows(random_parents(nodes), base, lane=1)
-    out = rig.run(torch.cat([tree, prefix]), rows, prompt(0, base, lane=1))
+    prefix, tree, rows = (
+        rig.random(base),
+        rig.random(nodes),
+        tree_rows(random_parents(nodes), base, req_index=1),
+    )
+    out = rig.run(torch.cat([tree, prefix]), rows, prompt(0, base, req_index=1))
     for row in rows:
         rig.check(out[row.node], rig.dense(torch.cat([prefix, tree[path_to(row)]]))[-1])
 
@@ -116,8 +122,8 @@ def test_long_sequences_side_by_side(backend, shape, window, monkeypatch):
         monkeypatch.setattr("specfast.kernels.attend._PROGRAMS", 10)  # so that a split gets several tiles
     rig = Rig(backend, *shape, window, pages=32)
     a, b, tree, rows = rig.random(447), rig.random(193), rig.random(4), tree_rows([0, 0, 2], 447)
-    rig.store(torch.cat([a, b[:190]]), others=prompt(0, 447) + prompt(0, 190, lane=1))
-    out = rig.run(torch.cat([tree, b[190:]]), rows, prompt(190, 193, lane=1))
+    rig.store(torch.cat([a, b[:190]]), others=prompt(0, 447) + prompt(0, 190, req_index=1))
+    out = rig.run(torch.cat([tree, b[190:]]), rows, prompt(190, 193, req_index=1))
     rig.check(out[[0, 2, 3]], rig.dense(torch.cat([a, tree[[0, 2, 3]]]))[447:])
     rig.check(out[4:], rig.dense(b)[190:])
 
@@ -135,14 +141,14 @@ def test_a_block_sees_all_of_itself(backend, base, nodes, window):
 def test_a_row_gets_the_same_bits_alone_in_a_prompt_and_in_a_tree(tuned, window):
     rig = Rig(tuned, 4, 1, 64, window, pages=23)
     qkv, other = rig.random(330), rig.random(200)
-    rig.store(torch.cat([qkv[:280], other]), others=prompt(0, 280) + prompt(0, 200, lane=1))
+    rig.store(torch.cat([qkv[:280], other]), others=prompt(0, 280) + prompt(0, 200, req_index=1))
     whole = rig.run(qkv[280:], others=prompt(280, 330))
     for at in (280, 318, 319, 320):  # at 319 a tile moves from the edge to the body
         assert torch.equal(rig.run(qkv[at : at + 1], prompt(at, at + 1))[0], whole[at - 280])
     # The odd nodes are wrong branches, so each even one lies away from its position's entry.
     rows, tree = tree_rows([node // 2 * 2 for node in range(62)], 295), rig.random(63)
     tree[::2] = qkv[295:327]
-    out = rig.run(torch.cat([other[-1:], tree]), prompt(199, 200, lane=1) + rows)
+    out = rig.run(torch.cat([other[-1:], tree]), prompt(199, 200, req_index=1) + rows)
     assert torch.equal(out[1::2], whole[15:47])
 
 
@@ -151,8 +157,8 @@ def test_nan_behind_the_window_or_in_another_sequence_stays_there(backend):
     rig = Rig(backend, 2, 1, 20, window=200, pages=19)
     clean, spoilt = rig.random(300), rig.random(300) * math.nan
     expected, clean[:100] = rig.dense(clean)[-1], math.nan
-    rig.store(torch.cat([clean, spoilt]), others=prompt(0, 300) + prompt(0, 300, lane=1))
-    out = rig.run(torch.cat([clean[-2:], spoilt[-1:]]), prompt(298, 300) + prompt(299, 300, lane=1))
+    rig.store(torch.cat([clean, spoilt]), others=prompt(0, 300) + prompt(0, 300, req_index=1))
+    out = rig.run(torch.cat([clean[-2:], spoilt[-1:]]), prompt(298, 300) + prompt(299, 300, req_index=1))
     rig.check(out[1], expected)
     assert out[[0, 2]].isnan().all()
 
@@ -163,6 +169,12 @@ def test_head_norms_and_a_context_stored_without_queries(backend, shape):
     rig.norm, qkv = Norm(torch.rand(2, shape[2]) + 0.5, 0.3), rig.random(21)
     rig.store(qkv[:18, shape[0] * shape[2] :], others=prompt(0, 18))
     rig.check(rig.run(qkv[18:], prompt(18, 21)), rig.dense(qkv)[18:])
+
+
+def test_a_layer_without_rope_and_with_a_scale_of_its_own(backend):
+    rig = Rig(backend, 6, 2, 20)
+    rig.angles, rig.scale, qkv = 0 * rig.angles, 0.07, rig.random(21)
+    rig.check(rig.run(qkv, others=prompt(0, 21)), rig.dense(qkv))
 
 
 def test_nan_in_a_sibling_stays_there(backend):
@@ -179,9 +191,9 @@ def test_commit_keeps_the_accepted_path(backend, shape):
     prefix, tree, rows = rig.random(13), rig.random(40), tree_rows(random_parents(40), 13)
     rig.store(torch.cat([tree, prefix]), rows, prompt(0, 13))
     path = path_to(rows[-1])
-    rig.step.chosen[:] = OFF_PATH
-    rig.step.chosen[path] = 0
-    backend.commit(rig.cache, rig.step)
+    rig.batch.chosen[:] = OFF_PATH
+    rig.batch.chosen[path] = 0
+    backend.commit(rig.cache, rig.batch)
     sequence = torch.cat([prefix, tree[path], rig.random(1)])
     out = rig.run(sequence[-1:], prompt(len(sequence) - 1, len(sequence)))
     rig.check(out[0], rig.dense(sequence)[-1])

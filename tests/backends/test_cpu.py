@@ -7,14 +7,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specfast import Engine, SettingError
+from specfast import SettingError
+from specfast.backends.formats import FLOAT32, INT8
 from specfast.backends.state import Row
-from tests.backends.helpers import count, make_step, poisoned
+from tests import tiny
+from tests.backends.helpers import count, make_batch, poisoned
 
 
 def test_a_capture_runs_nothing_and_a_replay_reads_the_tensors(cpu):
     w, x, out, rows = torch.randn(20, 30), torch.randn(5, 30), poisoned(5, 20), count(1)
-    weight = cpu.pack([w], "float32")
+    weight = cpu.pack([w], FLOAT32)
     replay = cpu.capture(lambda: cpu.linear(x, weight, out, rows))
     assert out.isnan().all()
     weight = None  # the recording keeps it alive
@@ -25,15 +27,15 @@ def test_a_capture_runs_nothing_and_a_replay_reads_the_tensors(cpu):
 
 def test_the_environment_forces_an_instruction_set(target, monkeypatch):
     monkeypatch.setenv("SPECFAST_ISA", "portable")
-    assert Engine(target, device="cpu")._scheduler.models[0].decoder.backend.isa == "portable"
+    assert tiny.core(target, device="cpu").target.decoder.backend.isa == "portable"
     monkeypatch.setenv("SPECFAST_ISA", "mmx")
     with pytest.raises(SettingError, match=r"SPECFAST_ISA is 'mmx'.* only .*portable"):
-        Engine(target, device="cpu")
+        tiny.core(target, device="cpu")
 
 
 def test_more_threads_than_cores_that_fall_asleep_and_wake(cpu):
     one, many = (type(cpu)(True, threads) for threads in (1, 9))
-    weight, x, expected = one.pack([torch.randn(999, 64)], "int8"), torch.randn(3, 64), poisoned(3, 999)
+    weight, x, expected = one.pack([torch.randn(999, 64)], INT8), torch.randn(3, 64), poisoned(3, 999)
     one.linear(x, weight, expected, count(3))
     for turn in range(300):
         time.sleep(0.004 * (turn % 10 == 0))
@@ -54,15 +56,15 @@ def test_more_threads_than_cores_that_fall_asleep_and_wake(cpu):
 )
 def test_wrong_buffers_are_refused(cpu, x, rows, cause):
     with pytest.raises(ValueError, match=cause):
-        cpu.linear(x, cpu.pack([torch.zeros(20, 30)], "int8"), torch.zeros(2, 20), count(rows))
+        cpu.linear(x, cpu.pack([torch.zeros(20, 30)], INT8), torch.zeros(2, 20), count(rows))
 
 
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        (Row(0, 2, 0, 0), "lane"),
+        (Row(0, 2, 0, 0), "req_index"),
         (Row(0, 0, 16, 16), "lacks a page"),
-        (Row(0, 0, 32, 32), "beyond the page table"),
+        (Row(0, 0, 32, 32), "beyond the block table"),
         (Row(0, 0, 9, 9), "RoPE table"),
         (Row(0, 0, 0, 0, node=3), "not in its tree"),
     ],
@@ -70,7 +72,7 @@ def test_wrong_buffers_are_refused(cpu, x, rows, cause):
 def test_wrong_rows_are_refused(cpu, row, cause):
     cache = cpu.new_cache(1, 1, 4, 2, torch.tensor([[0, -1]], dtype=torch.int32))
     with pytest.raises(ValueError, match=cause):
-        cpu.rope_store(torch.zeros(1, 12), torch.zeros(8, 4), cache, 0, make_step([row]))
+        cpu.rope_store(torch.zeros(1, 12), torch.zeros(8, 4), cache, 0, make_batch([row]))
 
 
 def test_the_bandwidth_probe_reads_every_word(cpu):

@@ -1,23 +1,35 @@
 """pack, embed, linear and add_norm against eager PyTorch."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specfast.backends.base import FLOATS, Norm
+from specfast.backends.base import Norm
+from specfast.backends.formats import FLOAT32, FLOATS, INT4, INT8, TABLE4
 from specfast.backends.quantize import quantized
 from specfast.backends.state import Row
-from tests.backends.helpers import activations, count, make_step, one_rounding, poisoned, rounded, tree_rows
+from tests.backends.helpers import (
+    GPU,
+    INTERPRETED,
+    activations,
+    count,
+    make_batch,
+    one_rounding,
+    poisoned,
+    rounded,
+    tree_rows,
+)
 
-FORMATS = [*FLOATS, "int8", "int4"]
+FORMATS = [*FLOATS.values(), INT8, INT4]
 
 
 def unpack(backend, weight, channels, columns):
     out = poisoned(channels, columns)
-    backend.embed(weight, make_step([], [Row(token, 0, 0, 0) for token in range(channels)]), out)
+    backend.embed(weight, make_batch([], [Row(token, 0, 0, 0) for token in range(channels)]), out)
     return out
 
 
@@ -31,31 +43,31 @@ def rotated(x):
 
 
 def rotates(backend, format):
-    return (backend.name, format) == ("cpu", "int8")
+    return (backend.name, format) == ("cpu", INT8)
 
 
 def values_of(w, backend, format):
     if rotates(backend, format):
         return rotated(quantized(rotated(w), format))[:, : w.shape[1]]
-    return w.to(FLOATS[format]).float() if format in FLOATS else quantized(w, format)
+    return quantized(w, format) if format.group_size else w.to(format.dtype).float()
 
 
 def as_the_kernel_sees(x, backend, format):
     """For quantised weights, the C++ kernels round the activations to 8 bits."""
-    if backend.name != "cpu" or format in FLOATS:
+    if backend.name != "cpu" or not format.group_size:
         return x
-    if format == "int8":
+    if format == INT8:
         groups = rotated(x).unflatten(1, (-1, 64))
         peak = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], -1)
     else:
         peak = groups = F.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     peak = peak.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     seen = ((groups * (torch.tensor(127) / peak)).round() * (peak / 127)).flatten(1)
-    return seen if format == "int8" else seen[:, : x.shape[1]]
+    return seen if format == INT8 else seen[:, : x.shape[1]]
 
 
-@pytest.mark.parametrize("source", FLOATS.values())
-@pytest.mark.parametrize("format", [*FLOATS, "int8"])
+@pytest.mark.parametrize("source", FLOATS)
+@pytest.mark.parametrize("format", [*FLOATS.values(), INT8])
 def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatch):
     if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
         monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
@@ -66,14 +78,14 @@ def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatc
 
 def test_int8_is_within_half_a_step():
     w = torch.randn(20, 64)
-    assert ((quantized(w, "int8") - w).abs() <= w.abs().amax(1, keepdim=True) / 254 * 1.01).all()
+    assert ((quantized(w, INT8) - w).abs() <= w.abs().amax(1, keepdim=True) / 254 * 1.01).all()
 
 
 def test_int4_follows_its_definition_and_beats_plain_rounding(tuned):
     w, importance = torch.randn(200, 150), torch.rand(150) * 10 + 0.1
-    stored = unpack(tuned, tuned.pack([w], "int4", None, importance), 200, 150)
+    stored = unpack(tuned, tuned.pack([w], INT4, None, importance), 200, 150)
     assert (
-        stored == rounded(tuned, quantized(w, "int4", importance))
+        stored == rounded(tuned, quantized(w, INT4, importance))
     ).float().mean() > 0.99  # near ties may differ
 
     groups = w[:, :128].reshape(200, 4, 32)
@@ -86,18 +98,18 @@ def test_int4_follows_its_definition_and_beats_plain_rounding(tuned):
 def test_int4_favours_important_columns(backend):
     w, importance = torch.randn(64, 64), torch.ones(64)
     importance[[5, 40]] = 1e4
-    error = (unpack(backend, backend.pack([w], "int4", None, importance), 64, 64) - w).abs().mean(0)
+    error = (unpack(backend, backend.pack([w], INT4, None, importance), 64, 64) - w).abs().mean(0)
     assert error[[5, 40]].max() < error.median() / 5
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", [INT8, INT4])
 def test_quantising_flat_groups(backend, format):
     w = torch.tensor([0.0, 1.0, -3.0, 1e-12, 1e12])[:, None].repeat(1, 64)
     assert_close(unpack(backend, backend.pack([w], format), 5, 64), w, rtol=0.01, atol=1e-20)
 
 
 def test_int4_takes_less_than_five_bits(tuned):
-    assert tuned.weight_bytes(1024, 1024, "int4") * 8 / 1024**2 == 4.75
+    assert tuned.weight_bytes(1024, 1024, INT4) * 8 / 1024**2 == 4.75
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -106,7 +118,7 @@ def test_int4_takes_less_than_five_bits(tuned):
 def test_linear(backend, format, channels, columns, parts):
     matrices, bias = list(torch.randn(parts, channels, columns) / columns**0.5), torch.randn(parts, channels)
     weight = backend.pack(matrices, format, bias)
-    if format == "int4":  # where near ties may fall either way
+    if format == INT4:  # where near ties may fall either way
         stored = [unpack(backend, backend.pack([w], format), channels, columns) for w in matrices]
     elif rotates(backend, format):
         stored = [quantized(rotated(w), format) for w in matrices]
@@ -123,7 +135,7 @@ def test_linear(backend, format, channels, columns, parts):
         assert out[rows:].isnan().all()
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", [INT8, INT4])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_integer_sums_do_not_overflow(cpu, format, sign):
     """The largest codes throughout: in every column, and in every other one."""
@@ -138,7 +150,7 @@ def test_integer_sums_do_not_overflow(cpu, format, sign):
 def test_an_outlier_among_the_activations_does_not_drown_the_rest(cpu):
     w, x, out = torch.randn(64, 64), torch.randn(8, 64), poisoned(8, 64)
     x[:, 5] = 300  # unrotated, 8 bits would leave the others an error of 0.7 each, and a product 5
-    weight = cpu.pack([w], "int8")
+    weight = cpu.pack([w], INT8)
     cpu.linear(x, weight, out, count(8))
     assert (out - x @ unpack(cpu, weight, 64, 64).T).std() < 2
 
@@ -150,37 +162,46 @@ def test_an_outlier_among_the_activations_does_not_drown_the_rest(cpu):
 def test_activations(backend, name, function):
     values = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-3e4, 3e4, math.nan])])
     x, out = rounded(backend, values)[:, None], poisoned(100, 1)
-    backend.linear(x, backend.pack([torch.ones(1, 1)], "float32"), out, count(100), name)
+    backend.linear(x, backend.pack([torch.ones(1, 1)], FLOAT32), out, count(100), name)
     assert_close(out, function(x), equal_nan=True, **one_rounding(backend))
 
 
-class Coded:
+class QuantizedSource:
     def __init__(self, table, channels, columns):
         self.table, self.shape = table, (channels, columns)
-        self._codes, self._scales = torch.randint(16, self.shape), torch.rand(channels, columns // 64) / 8
+        self._codes, self.scales = torch.randint(16, self.shape), torch.rand(channels, columns // 64) / 8
 
     def __getitem__(self, rows):
-        return (self.table[self._codes] * self._scales.repeat_interleave(64, 1))[rows]
+        return (self.table[self._codes] * self.scales.repeat_interleave(64, 1))[rows]
 
     def codes(self, rows):
-        return (16 * self._codes[rows, ::2] + self._codes[rows, 1::2]).to(torch.uint8), self._scales[rows]
+        return (16 * self._codes[rows, ::2] + self._codes[rows, 1::2]).to(torch.uint8), self.scales[rows]
 
 
 def test_table4_keeps_its_values_in_four_and_a_half_bits(backend, monkeypatch):
     if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
         monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
-        assert backend.weight_bytes(1024, 1024, "table4") * 8 / 1024**2 == 4.5
+        assert backend.weight_bytes(1024, 1024, TABLE4) * 8 / 1024**2 == 4.5
     table, x = torch.randn(16), activations(backend, 30, 192)
-    parts = [Coded(table, 75, 192) for _ in range(2)]
+    parts = [QuantizedSource(table, 75, 192) for _ in range(2)]
     gate, up = (rounded(backend, part[:]) for part in parts)
-    assert torch.equal(unpack(backend, backend.pack(parts[:1], "table4"), 75, 192), gate)
-    weight, whole = backend.pack(parts, "table4"), poisoned(30, 75)
+    assert torch.equal(unpack(backend, backend.pack(parts[:1], TABLE4), 75, 192), gate)
+    weight, whole = backend.pack(parts, TABLE4), poisoned(30, 75)
     backend.linear(x, weight, whole, count(30), "relu")
     expected = F.linear(x.double(), gate.double()).relu() * F.linear(x.double(), up.double())
     assert_close(whole, expected.float(), **one_rounding(backend))
     for rows in {"cpu": range(1, 14), "triton": (1, 17)}.get(backend.name, ()):
         backend.linear(x[-rows:], weight, out := poisoned(rows, 75), count(rows), "relu")
         assert torch.equal(out, whole[-rows:])
+
+
+@pytest.mark.parametrize("tuned", [*INTERPRETED, GPU], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_triton_reads_the_type_of_the_scales_from_the_format(tuned, dtype):
+    source = QuantizedSource(torch.randn(16), 20, 192)
+    source.scales = source.scales.to(dtype).float()
+    found = unpack(tuned, tuned.pack([source], replace(TABLE4, dtype=dtype)), 20, 192)
+    assert torch.equal(found, rounded(tuned, source[:]))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -207,22 +228,24 @@ def test_nan_is_neither_lost_nor_spread(backend, format):
 
 def test_embed_reads_nodes_from_the_drafts_and_gives_zeros_for_unknown_ids(backend):
     table, out = activations(backend, 21, 9), poisoned(5, 9)
-    root, *nodes = tree_rows([0, 0, 1], base=3, lane=1)
-    step = make_step([root._replace(token=20), *nodes], max_rows=5)
-    step.drafts[1, 1:4] = torch.tensor([7, 21, 0])
-    backend.embed(backend.pack([table], "float32"), step, out)
+    root, *nodes = tree_rows([0, 0, 1], base=3, req_index=1)
+    batch = make_batch([root._replace(token=20), *nodes], max_rows=5)
+    batch.drafts[1, 1:4] = torch.tensor([7, 21, 0])
+    backend.embed(backend.pack([table], FLOAT32), batch, out)
     assert torch.equal(out[:4], torch.stack([table[20], table[7], torch.zeros(9), table[0]]))
     assert out[4].isnan().all()
 
 
 def test_embed_by_position(backend):
     table, out = activations(backend, 5, 9), poisoned(4, 9)
-    backend.embed(backend.pack([table], "float32"), make_step(tree_rows([0, 0, 1], base=3)), out, True)
+    backend.embed(backend.pack([table], FLOAT32), make_batch(tree_rows([0, 0, 1], base=3)), out, True)
     assert torch.equal(out, torch.stack([table[3], table[4], table[4], torch.zeros(9)]))
 
 
 @pytest.mark.parametrize("width", [1, 70, 576])
-@pytest.mark.parametrize(("terms", "kind"), [(0, "rms"), (1, "rms"), (1, "layer"), (3, "layer"), (2, None)])
+@pytest.mark.parametrize(
+    ("terms", "kind"), [(0, None), (0, "rms"), (1, "rms"), (1, "layer"), (3, "layer"), (2, None)]
+)
 def test_add_norm(backend, width, terms, kind):
     start, deltas = rounded(backend, torch.randn(9, width) + 2), activations(backend, terms, 9, width)
     (gain, bias), residual, out = torch.randn(2, width), start.clone(), poisoned(9, width)

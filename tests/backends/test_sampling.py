@@ -9,11 +9,11 @@ from torch.testing import assert_close
 from transformers import generation
 
 from specfast.backends.noise import Stream, uniform
-from specfast.backends.state import INVALID, OFF_PATH, LaneSettings, Sampler
+from specfast.backends.state import INVALID, OFF_PATH, Sampler, SamplingParams
 from tests.backends.helpers import (
     CPU,
     ONE_DTYPE,
-    make_step,
+    make_batch,
     poisoned,
     random_parents,
     tree_rows,
@@ -28,21 +28,21 @@ def backend(request, make):
 
 def make_sampler(vocabulary, seed=0, **settings):
     sampler = Sampler(vocabulary, 2, CPU)
-    sampler.settings[:] = torch.tensor(LaneSettings(**settings))
+    sampler.settings[:] = torch.tensor(SamplingParams(**settings))
     sampler.seeds[:] = seed
     sampler.proposals.zero_()
     return sampler
 
 
-def propose(backend, logits, step, sampler, candidates=8):
+def propose(backend, logits, batch, sampler, candidates=8):
     tokens, scores = torch.full((len(logits), candidates), -7), poisoned(len(logits), candidates)
-    backend.propose(logits, step, sampler, tokens, scores)
+    backend.propose(logits, batch, sampler, tokens, scores)
     return tokens, scores
 
 
 def distribution(backend, logits, **settings):
     sampler = make_sampler(len(logits), rejection=1, **{"temperature": 1, **settings})
-    propose(backend, logits[None], make_step(tree_rows([], 5)), sampler)
+    propose(backend, logits[None], make_batch(tree_rows([], 5)), sampler)
     return sampler.proposals[0, 0]
 
 
@@ -87,10 +87,10 @@ def test_edges_of_the_filters_and_ties_to_the_lowest_id(backend, settings, kept)
 def test_a_large_vocabulary_with_many_ties(tuned, reference, filters):
     logits, results = (torch.randn(1, 9001) * 8).round() / 4, []
     for backend in (tuned, reference):
-        sampler, step = make_sampler(9001, -5, temperature=0.9, **filters), make_step(tree_rows([], 70))
-        backend.accept(logits, step, sampler)
+        sampler, batch = make_sampler(9001, -5, temperature=0.9, **filters), make_batch(tree_rows([], 70))
+        backend.accept(logits, batch, sampler)
         kept = distribution(backend, logits[0], **filters) > 0
-        results.append((step.chosen, kept, *propose(backend, logits, step, sampler)))
+        results.append((batch.chosen, kept, *propose(backend, logits, batch, sampler)))
     assert_close(*results)
 
 
@@ -107,10 +107,10 @@ def test_bias_and_penalties_count_ancestors_but_not_siblings(backend):
     sampler = make_sampler(6, repetition=2, presence=0.5, frequency=0.25)
     sampler.seen[1] = torch.tensor([0, 1, 1, 2, 0, 0])  # 1 and 2 in the prompt, 3 once in the output
     sampler.bias[1, 1] = 2
-    step = make_step(tree_rows([0, 0, 2], 5, lane=1))
-    step.drafts[1, 1:4] = torch.tensor([5, 3, 4])
+    batch = make_batch(tree_rows([0, 0, 2], 5, req_index=1))
+    batch.drafts[1, 1:4] = torch.tensor([5, 3, 4])
     logits = torch.tensor([4.0, 4, -4, 4, 4, 4]).repeat(4, 1)
-    tokens, scores = propose(backend, logits, step, sampler, candidates=6)
+    tokens, scores = propose(backend, logits, batch, sampler, candidates=6)
     assert tokens[3].tolist() == [0, 5, 1, 4, 3, 2]
     assert scores[3].tolist() == [4, 4, 3, 1.25, 1, -8]
 
@@ -125,10 +125,10 @@ def random_case(seed):
     torch.manual_seed(seed)
     vocabulary, rejection = rng.choice([3, 33, 1003]), rng.random() < 0.4
     rows, sampler = [], make_sampler(vocabulary)
-    for lane in range(2):
+    for req_index in range(2):
         nodes = rng.choice([1, 5, 20, 64])
         rows += tree_rows(
-            list(range(nodes - 1)) if rejection else random_parents(nodes), rng.randrange(999), lane
+            list(range(nodes - 1)) if rejection else random_parents(nodes), rng.randrange(999), req_index
         )
         choices = [
             [0, 0.6, 1.5],
@@ -140,15 +140,15 @@ def random_case(seed):
             [0, -0.2],
             [rejection],
         ]
-        sampler.settings[lane] = torch.tensor([rng.choice(options) for options in choices])
-        sampler.seeds[lane] = rng.randrange(-(2**63), 2**63)
+        sampler.settings[req_index] = torch.tensor([rng.choice(options) for options in choices])
+        sampler.seeds[req_index] = rng.randrange(-(2**63), 2**63)
     sampler.bias.normal_(0, 0.3)
     sampler.seen.random_(0, 5)
     logits = torch.randn(len(rows), vocabulary)
     logits[:, :3] += 3 * math.log10(vocabulary)
-    step = make_step(rows)
-    step.drafts.random_(0, 3)
-    return logits, step, sampler
+    batch = make_batch(rows)
+    batch.drafts.random_(0, 3)
+    return logits, batch, sampler
 
 
 @pytest.mark.parametrize("tuned", ONE_DTYPE, indirect=True)
@@ -156,9 +156,9 @@ def test_propose_equals_the_reference(tuned, reference):
     for seed in seeds(tuned, 25):
         results = []
         for backend in (tuned, reference):
-            logits, step, sampler = random_case(seed)
+            logits, batch, sampler = random_case(seed)
             narrower = logits[:, : logits.shape[1] - seed % 2].contiguous()
-            results.append((*propose(backend, narrower, step, sampler), step.drafts, sampler.proposals))
+            results.append((*propose(backend, narrower, batch, sampler), batch.drafts, sampler.proposals))
         assert_close(*results)
 
 
@@ -168,10 +168,10 @@ def test_accept_equals_the_reference(tuned, reference):
     for seed in seeds(tuned, 80):
         results = []
         for backend in (tuned, reference):
-            logits, step, sampler = random_case(seed)
+            logits, batch, sampler = random_case(seed)
             sampler.proposals[:] = torch.rand(sampler.proposals.shape).softmax(-1)
-            backend.accept(logits, step, sampler)
-            results.append(step.chosen.tolist())
+            backend.accept(logits, batch, sampler)
+            results.append(batch.chosen.tolist())
         assert results[0] == results[1]
         accepted += sum(token >= 0 for token in results[0]) - 2
     assert accepted > len(seeds(tuned, 80))
@@ -180,25 +180,25 @@ def test_accept_equals_the_reference(tuned, reference):
 @pytest.mark.parametrize("temperature", [0, 0.1])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_the_walk_and_logits_that_are_not_numbers(backend, temperature, bad):
-    step, sampler = make_step(tree_rows([0, 0, 1, 2, 2], 9)), make_sampler(10, temperature=temperature)
-    step.drafts[0, 1:6] = torch.tensor([4, 7, 8, 3, 8])
+    batch, sampler = make_batch(tree_rows([0, 0, 1, 2, 2], 9)), make_sampler(10, temperature=temperature)
+    batch.drafts[0, 1:6] = torch.tensor([4, 7, 8, 3, 8])
     logits = 50 * torch.eye(10)[[7, 8, 8, 0, 0, 2]]
     logits[[1, 3, 4], 9] = bad
-    backend.accept(logits, step, sampler)
-    assert step.chosen.tolist() == [7, OFF_PATH, 8, OFF_PATH, OFF_PATH, 2]
+    backend.accept(logits, batch, sampler)
+    assert batch.chosen.tolist() == [7, OFF_PATH, 8, OFF_PATH, OFF_PATH, 2]
     logits[2, 9] = bad
-    backend.accept(logits, step, sampler)
-    assert step.chosen.tolist() == [7, OFF_PATH, INVALID, OFF_PATH, OFF_PATH, OFF_PATH]
-    tokens, scores = propose(backend, logits, step, sampler)
+    backend.accept(logits, batch, sampler)
+    assert batch.chosen.tolist() == [7, OFF_PATH, INVALID, OFF_PATH, OFF_PATH, OFF_PATH]
+    tokens, scores = propose(backend, logits, batch, sampler)
     assert tokens[2, 0] == 0 and scores[2].isfinite().tolist() == [True] + [False] * 7
 
 
 @pytest.mark.parametrize("vocabulary", [5, 50003])
 def test_logprobs(backend, vocabulary):
-    logits, step = torch.randn(3, vocabulary) * 4, make_step(tree_rows([0, 0], 2))
-    step.chosen[:] = torch.tensor([4, OFF_PATH, 0])
+    logits, batch = torch.randn(3, vocabulary) * 4, make_batch(tree_rows([0, 0], 2))
+    batch.chosen[:] = torch.tensor([4, OFF_PATH, 0])
     tokens, values = torch.zeros(3, 5, dtype=torch.int64), poisoned(3, 6)
-    backend.logprobs(logits, step, tokens, values)
+    backend.logprobs(logits, batch, tokens, values)
     expected = logits.double().log_softmax(1).float()
     assert torch.equal(tokens[::2], expected[::2].topk(5).indices)
     assert_close(values[::2, 1:], expected[::2].topk(5).values)

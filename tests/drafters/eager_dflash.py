@@ -10,19 +10,19 @@ from transformers import LlamaForCausalLM
 HEADS, KV_HEADS, SIZE, WIDTH, THETA, EPS, MASK = 4, 2, 12, 50, 300.0, 1e-2, 200
 
 
-def save(folder, target, taps=(1, 0), layers=2, section=(), **more):
+def save(folder, target, layer_ids=(1, 0), layers=2, section=(), **more):
     shape = json.loads((target / "config.json").read_text())
     mask = min(MASK, shape["vocab_size"] - 1)
     hidden, config = shape["hidden_size"], {
         "architectures": ["DFlashDraftModel"], "model_type": "qwen3", "block_size": 6,
-        "dflash_config": {"mask_token_id": mask, "target_layer_ids": list(taps), **dict(section)},
+        "dflash_config": {"mask_token_id": mask, "target_layer_ids": list(layer_ids), **dict(section)},
         "hidden_size": shape["hidden_size"], "vocab_size": shape["vocab_size"],
         "num_target_layers": shape["num_hidden_layers"], "num_hidden_layers": layers,
         "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": SIZE,
         "intermediate_size": WIDTH, "rope_theta": THETA, "rms_norm_eps": EPS, **more,
     }  # fmt: skip
     shapes = {
-        "fc.weight": (hidden, len(taps) * hidden),
+        "fc.weight": (hidden, len(layer_ids) * hidden),
         "hidden_norm.weight": [hidden],
         "norm.weight": [hidden],
     }
@@ -48,7 +48,7 @@ def save(folder, target, taps=(1, 0), layers=2, section=(), **more):
 
 
 def logits(folder, target, text, length, sees=lambda layer, behind: behind == behind):
-    """For the `length` tokens after the text. `sees` masks keys by how far they lie behind the query."""
+    """Returns the logits of `length` more tokens. `sees` masks keys by their distance behind the query."""
     w, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     model = LlamaForCausalLM.from_pretrained(target).requires_grad_(False)
     positions = torch.arange(len(text) + length)
@@ -68,7 +68,7 @@ def logits(folder, target, text, length, sees=lambda layer, behind: behind == be
         return torch.cat([z.real, z.imag], -1)
 
     states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
-    features = torch.cat([states[tap + 1][0] for tap in config["dflash_config"]["target_layer_ids"]], -1)
+    features = torch.cat([states[layer + 1][0] for layer in config["dflash_config"]["target_layer_ids"]], -1)
     context = norm(linear(features, "fc"), "hidden_norm")
     x = model.model.embed_tokens(torch.tensor(text[-1:] + [MASK] * length))
     for index in range(config["num_hidden_layers"]):
@@ -89,7 +89,7 @@ def check(engine, folder, target, prompt, rounds, *sees, **settings):
     for chunk in engine.stream(prompt, max_new_tokens=100, ignore_eos=True, **settings):
         if chunks:
             length = settings["speculate"] if isinstance(settings["speculate"], int) else 5
-            found = engine._scheduler.models[1].decoder.logits[:length].cpu()
+            found = engine.speculator.decoder.logits[:length].cpu()
             torch.testing.assert_close(found, logits(folder, target, text, length, *sees), atol=2e-4, rtol=0)
         text += chunk.token_ids
         chunks.append(chunk)

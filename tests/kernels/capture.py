@@ -22,7 +22,7 @@ class CaptureError(RuntimeError):
 
 
 class _OnHost(torch.Tensor):
-    """What has been fetched, and anything made from it."""
+    """Marks a tensor that has been fetched from the device, and anything made from it."""
 
 
 class HostReads(TorchFunctionMode):
@@ -99,7 +99,7 @@ class StrictGraph:
 
 @contextmanager
 def strict_graphs():
-    """Under this, the engine's own `Graphs` records into the stand-in."""
+    """Under this, the engine's own `CudaGraphs` records into the stand-in."""
     with patch.multiple(
         torch.cuda, CUDAGraph=StrictGraph, Stream=str, stream=nullcontext, graph_pool_handle=object
     ):

@@ -12,53 +12,58 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specfast.backends.state import Sampler, Step
+from specfast.backends import formats
+from specfast.backends.state import ForwardBatch
 from specfast.backends.triton import TritonBackend
-from specfast.cache import PagePool
-from specfast.drafters.block import BlockModel
-from specfast.drafters.model import DraftModel
+from specfast.checkpoint.fields import Fields
+from specfast.drafters.dflash import DFlash, DFlashSpec
+from specfast.drafters.dflash_config import DFlashConfig
+from specfast.drafters.draft_model import DraftModel
 from specfast.kernels import weights as layout
-from specfast.models.config import Config, Layout
+from specfast.loader.packing import convert
+from specfast.loader.shard import Shard
+from specfast.loader.spec import ModelSpec
 from specfast.models.decoder import Decoder
-from specfast.models.dflash import BlockConfig, ContextWeights
-from specfast.models.packing import Matrix, StoredNorm
-from specfast.models.rope import Rope
-from specfast.models.shard import Shard
-from specfast.models.weights import Reader, placeholders, tensor_shapes
-from specfast.target import Target
+from specfast.models.families import gpt2, llama
+from specfast.runtime.kv_pool import KVPool, pages_for
+from specfast.runtime.target import Target
 
 META = torch.device("meta")
 BUCKETS = TritonBackend.buckets
 layout._SLAB = 1 << 40  # there is nothing to read
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # of a block
-LLAMA_3_1_8B = Config(
-    **{"vocabulary": 128256, "hidden": 4096, "intermediate": 14336, "context": 131072, "eps": 1e-5},
-    **{"heads": 32, "kv_heads": 8, "head_dim": 128, "rope": Rope(torch.ones(64)), "dtype": "bfloat16"},
-    layers=2,  # more launch nothing new
-)
+LLAMA_3_1_8B = {
+    **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "rms_norm_eps": 1e-5},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "num_hidden_layers": 2,  # More layers launch nothing new.
+}
+QWEN3 = {
+    "vocab_size": 151936,
+    "intermediate_size": 12288,
+    "max_position_embeddings": 40960,
+    "rms_norm_eps": 1e-6,
+}
+OPT = {
+    "ffn_dim": 14336,
+    "word_embed_proj_dim": 512,
+    "activation_function": "gelu_new",
+    "max_position_embeddings": 2048,
+}
 SHAPES = {
-    "llama-3.1-8b": LLAMA_3_1_8B,
-    "qwen3-8b": replace(
-        LLAMA_3_1_8B, vocabulary=151936, intermediate=12288, context=40960, eps=1e-6, head_norm=True
-    ),
-    "head-64": replace(LLAMA_3_1_8B, head_dim=64, rope=Rope(torch.ones(32)), windows={0: 2048, 1: 2048}),
-    "opt": replace(
-        LLAMA_3_1_8B,
-        layout=Layout(positions="p", up=("up",)),
-        context=2048,
-        activation="gelu",
-        norm="layer",
-        mlp_bias=True,
-        projected=512,
-    ),
-    "head-256": replace(LLAMA_3_1_8B, head_dim=256, rope=Rope(torch.ones(128))),
+    name: family(Fields(LLAMA_3_1_8B | changes, name))
+    for name, family, changes in [
+        ("llama-3.1-8b", llama.llama, {}),
+        ("qwen3-8b", llama.qwen3, QWEN3),
+        ("head-64", llama.mistral, {"head_dim": 64, "sliding_window": 2048}),
+        ("head-256", llama.llama, {"head_dim": 256}),
+        ("opt", gpt2.opt, OPT),
+    ]
 }
 
 
@@ -72,7 +77,7 @@ def driver_for(chip):
 
 
 class Absent:
-    """A source of any format."""
+    """Stands in for a source of any format, and has no storage."""
 
     table = torch.empty(16, device=META)
 
@@ -87,35 +92,23 @@ class Absent:
 
 
 def models(config, dtype, format):
-    """A target and its drafter, as the loader builds them. One of Qwen3's layout gets a DFlash drafter."""
+    """Builds a target and its drafter as the loader does. Qwen3 gets a DFlash drafter."""
     backend = TritonBackend(META, dtype, None)
 
-    def load(stored):
-        if isinstance(stored, StoredNorm):
-            return stored.load(backend)
+    def pack(stored):
         bias = torch.stack([part[:] for part in stored.bias]) if stored.bias else None
         return backend.pack([Absent(*part.shape) for part in stored.parts], stored.format, bias)
 
-    def packed(owner):
-        return replace(
-            owner, **{k: load(v) for k, v in vars(owner).items() if isinstance(v, Matrix | StoredNorm)}
-        )
+    def packed(stored):
+        return convert(stored, pack, lambda norm: norm.load(backend))
 
-    reader = Reader(placeholders(tensor_shapes(config), config), Shard(config), format)
-    weights = packed(reader.weights(config.vocabulary))
-    weights = replace(weights, layers=[packed(layer) for layer in weights.layers])
-    decoder = Decoder(config, weights, backend, Step(backend.buckets[-1], 1, META), config.context)
-    pool, sampler = (
-        PagePool(config, backend, config.context, config.context),
-        Sampler(config.vocabulary, 1, META),
-    )
-    target = Target(decoder, pool, sampler)
-    if not config.head_norm:
-        return target, DraftModel(decoder, pool, sampler)
-    widths = config.hidden, 2 * config.kv_heads * config.head_dim
-    feature, entry = (backend.pack([Absent(width, config.hidden)], format) for width in widths)
-    context = ContextWeights([feature] * 2, weights.norm, [entry] * 2)
-    return target, BlockModel(BlockConfig(config, 16, 0, [1, 2], [False, True]), weights, context, target)
+    weights = packed(ModelSpec.estimate("", Shard(config), format).weights(config.vocabulary))
+    decoder = Decoder(config, weights, backend, ForwardBatch(backend.buckets[-1], 1, META), config.context)
+    target = Target(decoder, KVPool(config, backend, pages_for(config.context), config.context))
+    if not config.mixers[0].qk_norm:
+        return target, DraftModel(decoder, target.pool, target)
+    block = DFlashConfig(config, 16, 0, [1, 2], [False, True])
+    return target, DFlash(block, packed(DFlashSpec.of("", block, format).stored()), 0, target)
 
 
 def describe(kernel):
@@ -153,7 +146,7 @@ def main(cases):
         chip, shape, dtype, format, *only = case.split(":")
         TritonBackend.buckets = [*map(int, only)] or BUCKETS
         triton.runtime.driver.set_active(driver_for(int(chip)))
-        target, draft = models(SHAPES[shape], getattr(torch, dtype), format)
+        target, draft = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
         target.warm_up()
         draft.warm_up()
 

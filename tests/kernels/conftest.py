@@ -2,9 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from specfast import Engine
 from specfast.backends import select
-from specfast.backends.graphs import Graphs
+from specfast.backends.cuda_graphs import CudaGraphs
 from tests import tiny
 from tests.kernels.capture import strict_graphs
 from tests.kernels.interpreter import interpreting
@@ -24,7 +23,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
-    """Smaller than the other tests', since the interpreter's time goes by the number of programs."""
+    """This model is smaller than the other tests', as the interpreter's time grows with the programs."""
     shape = {"hidden_size": 42, "intermediate_size": 59, "num_attention_heads": 3, "num_key_value_heads": 1}
     return tiny.save_model(tmp_path_factory.mktemp("target"), **shape, max_position_embeddings=140)
 
@@ -41,9 +40,9 @@ def open_engine(device, monkeypatch):
     def with_graphs(name, place, dtype, claimed, threads, cuda_graphs):
         backend = make_backend(name, place, dtype, claimed, threads, cuda_graphs)
         if name == "triton" and cuda_graphs:
-            backend.graphs = backend.graphs or Graphs(place)
+            backend.graphs = backend.graphs or CudaGraphs(place)
         return backend
 
     if device == "cpu":
         monkeypatch.setattr(select, "make_backend", with_graphs)
-    return lambda model, **options: Engine(model, backend="triton", device=device, **options)
+    return lambda model, **options: tiny.core(model, backend="triton", device=device, **options)

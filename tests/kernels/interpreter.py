@@ -19,7 +19,7 @@ def _dot_in_order(a, b, total, *_):
 
 
 def _remembering(owner, name):
-    """For a pure function of Triton's types, which the interpreter would build anew for each op."""
+    """Caches a pure function of Triton's types, which the interpreter would build anew for each op."""
     function, results = getattr(owner, name), {}
 
     def remembered(*types):
@@ -56,7 +56,7 @@ def interpreting():
 
 
 class _Launch:
-    """Who has touched each element of a launch's tensors: which program, and after how many barriers."""
+    """Records which program has touched each element of a launch's tensors, after how many barriers."""
 
     MANY = -1
 

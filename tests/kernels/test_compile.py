@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import thorough
-
 pytestmark = pytest.mark.slow
 
 CHIPS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and their tensor cores
@@ -36,12 +34,9 @@ def compiled(cases):
     return kernels
 
 
-@pytest.mark.parametrize(
-    ("chip", "models"),
-    [(90, [f"{model}:1:512" for model in MODELS[:2]]), *(thorough(chip, MODELS) for chip in CHIPS)],
-)
-def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip, models):
-    kernels, instructions = compiled(f"{chip}:{model}" for model in models), defaultdict(set)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
+    kernels, instructions = compiled(f"{chip}:{model}" for model in MODELS), defaultdict(set)
     assert {kernel["name"] for kernel in kernels} == KERNELS
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     for kernel in kernels:
@@ -52,19 +47,16 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip, models):
     assert instructions["_attend_edges"] == {("mma.sync",)}
 
 
-@pytest.mark.thorough
 @pytest.mark.oldest
 def test_quantised_weights_compile_for_hopper():
     assert {kernel["name"] for kernel in compiled(["90:qwen3-8b:bfloat16:int4:1:512"])} == KERNELS
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("chip", [89, 90])
 def test_layer_norms_gelu_and_4_bit_checkpoints(chip):
     assert [k for k in compiled([f"{chip}:opt:bfloat16:table4:512"]) if k["spilled"]] == []
 
 
-@pytest.mark.thorough
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
     cases = ["89:head-256:bfloat16:bfloat16", "89:head-64:float32:float32", "75:head-64:float16:float16"]
     assert {kernel["case"] for kernel in compiled(cases)} == set(cases)

@@ -8,14 +8,16 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from specfast import CapacityError, Engine, SettingError, SpecfastError, machine
+from specfast import CapacityError, Engine, SettingError, SpecfastError
 from specfast.backends import select
-from specfast.backends.graphs import Graphs
+from specfast.backends.cuda_graphs import CudaGraphs
 from specfast.backends.reference import ReferenceBackend
-from specfast.cache import bytes_per_token
-from specfast.loading import Loader
+from specfast.checkpoint.files import ModelFiles
+from specfast.loader.loader import Loader
 from specfast.models.families import read_config
-from specfast.models.files import ModelFiles
+from specfast.runtime.kv_pool import bytes_per_token
+from specfast.settings import EngineArgs
+from specfast.utils import machine
 from tests import tiny
 
 CUDA = torch.device("cuda", 0)
@@ -46,7 +48,7 @@ def test_a_missing_or_old_triton_is_an_error_and_no_fallback(target, monkeypatch
         ((8, 0), None, "bfloat16", torch.bfloat16),
         ((9, 0), None, "float16", torch.float16),
         ((9, 0), None, "None", torch.bfloat16),
-        ((9, 0), "float32", "bfloat16", torch.float32),
+        ((9, 0), torch.float32, "bfloat16", torch.float32),
         ((7, 5), None, "bfloat16", torch.float16),
     ],
 )
@@ -61,7 +63,7 @@ def test_a_gpu_gets_triton_in_a_type_that_it_has(monkeypatch, caplog, capability
 def test_bfloat16_by_name_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(SettingError, match="no bfloat16"):
-        select.make_backend("auto", CUDA, "bfloat16", "bfloat16", 1, False)
+        select.make_backend("auto", CUDA, torch.bfloat16, "bfloat16", 1, False)
 
 
 def test_mps_runs_the_reference_and_says_so(caplog):
@@ -78,9 +80,8 @@ def plan(tmp_path, target, monkeypatch):
     def planned(room, max_context=None, cache_tokens=None):
         free = (1 << 30) + 4 * 267 * (4 * 64 + 2) + room * bytes_per_token(config, backend)
         monkeypatch.setattr(machine, "free_memory", lambda _: free)
-        loader = Loader(files, config, None, backend, max_context=max_context, cache_tokens=cache_tokens)
-        found = loader.plan(None, None)
-        return found.context, found.cache_tokens
+        args = EngineArgs(files.name, max_context=max_context, cache_tokens=cache_tokens, max_batch=1)
+        return tuple(Loader(args, files, config, None, backend).size_cache())
 
     return planned
 
@@ -103,7 +104,7 @@ def test_a_size_by_name_may_take_all_of_a_gpu(plan):
 def test_graphs_keep_to_pytorchs_signatures_share_a_pool_and_end_a_failed_capture(monkeypatch):
     for name in ("CUDAGraph", "Stream", "stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
-    graphs, graph = Graphs(CUDA), torch.cuda.CUDAGraph.return_value
+    graphs, graph = CudaGraphs(CUDA), torch.cuda.CUDAGraph.return_value
     with pytest.raises(ZeroDivisionError):
         graphs.record(lambda: 1 / 0)
     graphs.record(lambda: None)()

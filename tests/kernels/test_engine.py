@@ -11,8 +11,8 @@ from specfast import Engine, ModelError, Tree
 from specfast.backends.triton import TritonBackend
 from tests import tiny
 from tests.drafters import eager_dflash
-from tests.drafters.test_block import FEW, SLIDING
-from tests.heads.test_heads import lengths_follow_the_rule
+from tests.drafters.test_acceptance_head import lengths_follow_the_rule
+from tests.drafters.test_dflash import FEW, SLIDING
 from tests.kernels.capture import CaptureError, HostReads
 from tests.models.test_decoder import transformers_scores
 from tests.tiny import outcome
@@ -23,12 +23,12 @@ COMMON = {"max_new_tokens": 8, "ignore_eos": True}
 
 
 def graphs_of(engine):
-    return engine._scheduler.models[0].decoder.backend.graphs._graphs
+    return engine.target.decoder.backend.graphs.graphs
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, pytest.param(SAMPLED, marks=[pytest.mark.oldest, pytest.mark.thorough])],
+    [{}, pytest.param(SAMPLED, marks=pytest.mark.oldest)],
     ids=["greedy", "sampled"],
 )
 def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
@@ -44,10 +44,10 @@ def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
     ("options", "error"),
     [
         ({"dtype": "float32"}, 1e-4),
-        tiny.thorough({"dtype": "float32", "quantize": "int8"}, 1e-4),
-        tiny.thorough({"dtype": "float16"}, 0.02),
+        ({"dtype": "float32", "quantize": "int8"}, 1e-4),
+        ({"dtype": "float16"}, 0.02),
         ({"dtype": "bfloat16"}, 0.1),
-        tiny.thorough({"dtype": "bfloat16", "quantize": "int4"}, 0.8),
+        ({"dtype": "bfloat16", "quantize": "int4"}, 0.8),
     ],
     ids=str,
 )
@@ -62,9 +62,7 @@ def test_scores_stay_close_to_the_references(open_engine, tmp_path, options, err
     assert (torch.tensor(found) - torch.tensor(exact)).abs().mean() < error
 
 
-@pytest.mark.parametrize(
-    "family", [name if name == "opt-350m" else tiny.thorough(name) for name in tiny.FAMILIES]
-)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family(open_engine, tmp_path, family):
     model = tiny.save_model(tmp_path, tokenizer=None, **tiny.FAMILIES[family])
     engine = open_engine(model, draft=model, dtype="float32", max_context=48)
@@ -74,7 +72,6 @@ def test_every_family(open_engine, tmp_path, family):
     assert result.stats.accepted == 2
 
 
-@pytest.mark.thorough
 def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft):
     """The same graphs serve requests of other lengths, pages, trees and settings, bit for bit."""
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16")
@@ -98,7 +95,6 @@ def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, targ
     assert accepted > 10 and graphs_of(engine) and tiny.pages_in_use(engine) == 0
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("quantize", ["int8", pytest.param("int4", marks=pytest.mark.oldest)])
 def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, target, quantize):
     engine = open_engine(target, draft=target, dtype="bfloat16", quantize=quantize, max_context=32)
@@ -106,7 +102,6 @@ def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, t
     assert outcome(fast) == outcome(plain) and fast.stats.accepted
 
 
-@pytest.mark.thorough
 def test_a_batch_with_a_shared_start_equals_each_alone(open_engine, target, draft):
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16", prefix_cache=False)
     engine = open_engine(target, draft=draft, dtype="bfloat16", cache_tokens=400)
@@ -126,14 +121,13 @@ def test_a_batch_with_a_shared_start_equals_each_alone(open_engine, target, draf
     assert results[1].stats.cached_prompt_tokens == 16
 
 
-@pytest.mark.thorough
 def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, target, draft, monkeypatch):
     monkeypatch.setattr(TritonBackend, "buckets", (1, 8, 64))
     engine = open_engine(target, draft=draft, dtype="bfloat16")
     stream = engine.stream(IDS[:9], speculate=2, logprobs=1, **COMMON)
     next(stream)
     before = [pool.cache.keys.view(torch.int16).clone() for pool in tiny.pools(engine)]
-    engine._scheduler.warm_up()
+    engine.loop.warm_up()
     assert_close([pool.cache.keys.view(torch.int16) for pool in tiny.pools(engine)], before)
     assert len(graphs_of(engine)) == 3 + 3 + 1
     *_, last = stream
@@ -160,7 +154,7 @@ def test_a_round_of_fixed_shape_is_replays_and_one_read(open_engine, target, dra
 def test_the_stand_in_catches_a_planted_host_read(open_engine, target, read, monkeypatch):
     commit = TritonBackend.commit
     monkeypatch.setattr(
-        TritonBackend, "commit", lambda _, cache, step: (read(step.count), commit(cache, step))
+        TritonBackend, "commit", lambda _, cache, batch: (read(batch.count), commit(cache, batch))
     )
     with pytest.raises(CaptureError):
         open_engine(target, draft=None).generate([5])
@@ -170,9 +164,9 @@ def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypat
     """The position that keys the noise comes from Python, which is right only without graphs."""
     accept, position = TritonBackend.accept, [0]
 
-    def planted(_, logits, step, sampler):
-        step.rows[:, -1].fill_(position[0])
-        accept(logits, step, sampler)
+    def planted(_, logits, batch, sampler):
+        batch.rows[:, -1].fill_(position[0])
+        accept(logits, batch, sampler)
 
     def tokens(**options):
         position[0], found = 1, []

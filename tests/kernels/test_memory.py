@@ -5,8 +5,8 @@ import mmap
 import pytest
 import torch
 
-from specfast.backends.state import PAGE, Cache, Step, write
-from specfast.runner import committed
+from specfast.backends.state import PAGE, ForwardBatch, KVCache, write
+from specfast.runtime.tree import committed_rows
 from tests.backends.helpers import tree_rows
 from tests.kernels.interpreter import interpreting, watching_memory
 
@@ -28,17 +28,21 @@ def test_a_pool_of_more_than_two_billion_numbers(device):
         else:
             pool = torch.empty(shape, dtype=torch.float16, device=device)
         table = torch.arange(pages - 10, pages, dtype=torch.int32, device=device)[None]
-        cache, step, outs = Cache(*pool, table, size), Step(140, 1, backend.device), []
+        cache, batch, outs = KVCache(*pool, table, size), ForwardBatch(140, 1, backend.device), []
         generator, rope = torch.Generator().manual_seed(0), torch.ones(160, size, device=device)
-        for rows in (committed([0] * 140, 0, 140), tree_rows([0, 0], 140), committed([0] * 143, 142, 143)):
-            step.write(rows[:3], rows[3:])
+        for rows in (
+            committed_rows([0] * 140, 0, 140),
+            tree_rows([0, 0], 140),
+            committed_rows([0] * 143, 142, 143),
+        ):
+            batch.write(rows[:3], rows[3:])
             qkv = torch.randn(len(rows), 6 * size, generator=generator).to(device, torch.float16)
             outs.append(torch.empty(len(rows), 2 * size, dtype=torch.float16, device=device))
-            backend.rope_store(qkv, rope, cache, 0, step)
+            backend.rope_store(qkv, rope, cache, 0, batch)
             if len(rows) < 140:
-                backend.attend(qkv, cache, 0, step, outs[-1])
-            write(step.chosen, [5, -1, 5])
-            backend.commit(cache, step)
+                backend.attend(qkv, cache, 0, batch, outs[-1])
+            write(batch.chosen, [5, -1, 5])
+            backend.commit(cache, batch)
         return torch.cat(outs[1:])
 
     assert torch.equal(attended(2**31 // (PAGE * size) // 2 + 100), attended(10))

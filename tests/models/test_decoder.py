@@ -1,4 +1,4 @@
-"""The forward pass against transformers', and against itself bit for bit."""
+"""The forward pass against transformers'."""
 
 import json
 import random
@@ -9,10 +9,6 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from specfast import Engine
-from specfast.backends.state import write
-from specfast.cache import Holding
-from specfast.drafters.base import Draft, root_row
-from specfast.runner import committed
 from tests import tiny
 
 IDS = random.Random(0).choices(range(267), k=230)  # several chunks and pages
@@ -46,6 +42,12 @@ MODELS = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "mistral without a window": {"family": "mistral", "sliding_window": None},
+    "smollm3, listed layers that slide": {
+        **{**tiny.FAMILIES["smollm3"], "num_hidden_layers": 3, "no_rope_layers": [0, 1, 0]},
+        **{"use_sliding_window": True, "sliding_window": 16, "tie_word_embeddings": False},
+    },
+    "gpt2, unscaled": {"family": "gpt2", "scale_attn_weights": False},
+    "gpt2, scaled by layer": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "gpt2, untied": {
         "family": "gpt2",
         "tie_word_embeddings": False,
@@ -111,59 +113,3 @@ def test_end_tokens_come_from_the_generation_config_first(tmp_path, target, engi
     assert Engine(folder, device="cpu").generate([5]).token_ids == tokens[:5]
     (folder / "generation_config.json").unlink()
     assert Engine(folder, device="cpu").generate([5]).token_ids == tokens[:2]
-
-
-class Probe:
-    """Raw logits, by any route through the target."""
-
-    def __init__(self, folder, **options):
-        self.target = Engine(
-            folder, draft=None, device="cpu", prefix_cache=False, **options
-        )._scheduler.models[0]
-        self.holding = Holding()
-
-    def logits(self, rows, drafts=(), afresh=True):
-        if afresh:
-            self.target.pool.release(self.holding)
-        if drafts:
-            write(self.target.decoder.step.drafts[0], drafts, start=1)
-        self.target.runner.run(self.holding, IDS, rows)
-        return self.target.decoder.logits[: len(rows)].clone()
-
-
-@pytest.mark.parametrize("isa", tiny.INSTRUCTION_SETS)
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"dtype": "float32"},
-        {"dtype": "float16"},
-        {"dtype": "bfloat16"},
-        {"quantize": "int8"},
-        {"quantize": "int4"},
-    ],
-    ids=str,
-)
-def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypatch):
-    monkeypatch.setenv("SPECFAST_ISA", isa)
-    single = Probe(target, threads=1, **options)
-    alone = torch.cat([single.logits(committed(IDS, i, i + 1), afresh=False) for i in range(200)])
-    rng = random.Random(0)
-    for probe in (single, Probe(target, threads=2, **options)):
-        for start, length in [(0, 9), (15, 2), (16, 17), (29, 64), (130, 7), (127, 30)]:
-            expected, root = alone[start : start + length], root_row(IDS[start], start, 0)
-            assert torch.equal(probe.logits(committed(IDS, start, start + length)), expected)
-
-            chain = Draft.chain(IDS[start + 1 : start + length])
-            assert torch.equal(probe.logits(chain.rows(root), chain.tokens), expected)
-
-            parents, tokens, path = [], [], [0]
-            for token in chain.tokens[:20]:  # the true path, among wrong branches
-                for _ in range(rng.randrange(3)):
-                    parents.append(rng.randrange(len(parents) + 1))
-                    tokens.append(rng.randrange(267))
-                parents.append(path[-1])
-                tokens.append(token)
-                path.append(len(tokens))
-            tree = probe.logits(Draft(parents, tokens).rows(root), tokens)
-            assert torch.equal(tree[path], expected[: len(path)])

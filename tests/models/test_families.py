@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from specfast import Engine, ModelError
-from specfast.models.families import _FAMILIES, read_config
-from specfast.models.fields import unsupported
-from specfast.models.files import ModelFiles
+from specfast.checkpoint.fields import unsupported
+from specfast.checkpoint.files import ModelFiles
+from specfast.models.families import FAMILIES, read_config
 from tests import tiny
 from tests.models.test_decoder import scores
 
@@ -22,7 +22,7 @@ def saved(tmp_path_factory):
 
 def test_a_refusal_lists_every_family():
     listed = str(unsupported("model", "it")).lower().replace("-", "")
-    assert [family for family in _FAMILIES if family not in listed] == []
+    assert [family for family in FAMILIES if family not in listed] == []
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,10 @@ def test_a_tied_head_stands_in_for_the_embedding(saved, tmp_path):
 @pytest.mark.parametrize(
     ("family", "config", "cause"),
     [
-        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("smollm3", {"no_rope_layers": [1, 2]}, "no_rope_layers"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 2}, "use_sliding_window is off"),
+        ("qwen3", {"num_hidden_layers": 2**30}, "num_hidden_layers"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
         ("gpt2", {"n_head": 4}, "66 does not divide into 4"),
@@ -75,7 +77,14 @@ def test_the_defaults_of_absent_keys(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(config))
         return read_config(ModelFiles(tmp_path))
 
-    assert (read("mistral").kv_heads, read("mistral").windows) == (8, dict.fromkeys(range(30), 4096))
+    def each_layer(field, family, **more):
+        return [getattr(mixer, field) for mixer in read(family, **more).mixers]
+
+    assert (read("mistral").kv_heads, each_layer("window", "mistral")) == (8, [4096] * 30)
     assert (read("qwen3").head_dim, read("qwen2").head_dim) == (128, 4)
-    assert read("qwen2", use_sliding_window=True).windows == {28: 4096, 29: 4096}
-    assert read("llama", sliding_window=4096).windows == {}  # it holds the whole context
+    assert each_layer("window", "qwen2", use_sliding_window=True) == [None] * 28 + [4096] * 2
+    assert each_layer("window", "llama", sliding_window=4096) == [None] * 30  # It holds the whole context.
+    ropes = each_layer("rope", "smollm3")
+    assert [index for index, rope in enumerate(ropes) if rope is None] == list(range(3, 30, 4))
+    assert (read("smollm3").kv_heads, read("smollm3").tied) == (4, True)
+    assert float(ropes[0].frequencies[1]) == pytest.approx(2e6**-0.5)

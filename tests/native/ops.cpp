@@ -53,7 +53,7 @@ class Run {
   }
 
   // Each row is an output.
-  Step step(const std::vector<Row>& rows) {
+  ForwardBatch batch(const std::vector<Row>& rows) {
     rows_ = rows, count_ = rows.size(), chosen_.assign(count_, 0);
     return {&count_, &count_, rows_.data(), view<int64_t>(drafts_, kNodes), chosen_.data(), count_, count_};
   }
@@ -94,7 +94,7 @@ class Run {
       pack(kernels_);
       if (parts == 1) {
         Floats& out = results["embed" + label] = Floats((channels + 1) * columns);
-        kernels_.embed(pool_, {weight, step(text(0, channels + 1)), view<float>(out, columns), false});
+        kernels_.embed(pool_, {weight, batch(text(0, channels + 1)), view<float>(out, columns), false});
       }
       if (format == Format::int4) pack(*portable_kernels());  // a near tie of grids may fall either way
 
@@ -132,20 +132,20 @@ class Run {
     const int64_t heads = 3, group = 2, d = 22, width = 32, base = 37, wide = heads * (group + 2) * d;
     std::vector<int32_t> pages = {2, 0, 1};
     std::vector<T> keys(heads * pages.size() * width * kPage), values(keys.size());
-    Cache cache = {
+    KVCache cache = {
         keys.data(), values.data(), sizeof(T) == 2, 1, heads, 3, d, width, view<const int32_t>(pages, 3)};
     Floats rope = noise((base + 4) * d), gains = noise(2 * d);
     auto pass = [&](const std::vector<Row>& rows, Floats qkv) {
       Floats out(rows.size() * heads * group * d);
-      Step now = step(rows);
+      ForwardBatch now = batch(rows);
       kernels_.rope_store(pool_, {view<float>(qkv, wide),
                                   view<const float>(rope, d),
                                   {gains.data(), nullptr, 1e-5f},
                                   cache,
                                   0,
                                   now});
-      kernels_.attend(pool_,
-                      {view<const float>(qkv, wide), cache, 0, now, view<float>(out, heads * group * d), 30});
+      kernels_.attend(pool_, {view<const float>(qkv, wide), cache, 0, now,
+                              view<float>(out, heads * group * d), 30, 0.2f});
       return out;
     };
     results["a prompt, " + label] = pass(text(0, base), noise(base * wide));
@@ -163,16 +163,16 @@ class Run {
     Floats logits = noise(4 * vocabulary), bias = noise(vocabulary), proposals(kNodes * vocabulary);
     std::vector<int32_t> seen(vocabulary);
     for (int32_t& each : seen) each = random_() % 4;
-    LaneSettings cases[] = {
+    SamplingParams cases[] = {
         {0, 0, 0, 0, 1, 0, 0, 0}, {0.8f, 50, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, 0}, {1.5f, 0, 0, 0, 1, 0, 0, 1}};
-    for (const LaneSettings& settings : cases) {
+    for (const SamplingParams& settings : cases) {
       Sampler sampler = {&settings, &seed, view<const float>(bias, vocabulary),
                          view<const int32_t>(seen, vocabulary), view<float>(proposals, vocabulary)};
       std::vector<int64_t> tokens(4 * top);
       Floats scores(4 * top), values(4 * (top + 1));
       Floats& all = results["sampling at " + std::to_string(settings.temperature)];
       auto rows = view<const float>(logits, vocabulary);
-      Step now = step(tree(3));
+      ForwardBatch now = batch(tree(3));
       kernels_.propose(pool_, {rows, now, sampler, view<int64_t>(tokens, top), view<float>(scores, top)});
       all.insert(all.end(), tokens.begin(), tokens.end());
       kernels_.accept(pool_, {rows, now, sampler});

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import INSTRUCTION_SETS, thorough
+from tests.tiny import INSTRUCTION_SETS
 
 HERE = Path(__file__).parent
 SETS = HERE.parents[1] / "csrc/isa"
@@ -63,7 +63,7 @@ def test_thread_sanitizer(check):
     check([], "-fsanitize=thread", through=FIXED)
 
 
-@pytest.mark.parametrize("level", ["-O0", thorough("-O3")])
+@pytest.mark.parametrize("level", ["-O0", "-O3"])
 def test_neon_in_qemu(check, level):
     qemu = "qemu-aarch64", "-cpu", "neoverse-n1"
     check(["neon"], level, "-static", compiler="aarch64-linux-gnu-g++", through=qemu)

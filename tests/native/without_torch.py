@@ -17,13 +17,15 @@ w, x = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
 size = 4 * _native.block_bytes(_native.Format.int8)
 memory = np.zeros(size + 64, np.uint8)
 blocks = tensor(memory[-memory.ctypes.data % 64 :][:size])
-weight = SimpleNamespace(
-    format=_native.Format.int8, channels=64, columns=64, gated=False, blocks=blocks, bias=None
-)
+weight = SimpleNamespace(channels=64, columns=64, gated=False, values=blocks, bias=None)
 for name in _native.instruction_sets():
     out, ones = np.zeros_like(x), tensor(np.ones(64, np.float32))
-    pack = _native.pack(tensor(w.view(np.uint8)), _native.Format.float32, ones, weight, 0, 0)
-    linear = _native.linear(tensor(x), weight, tensor(out), tensor(np.array([64])), _native.Activation.none)
+    pack = _native.pack(
+        tensor(w.view(np.uint8)), _native.Format.float32, ones, weight, _native.Format.int8, 0, 0
+    )
+    linear = _native.linear(
+        tensor(x), weight, _native.Format.int8, tensor(out), tensor(np.array([64])), _native.Activation.none
+    )
     _native.Device(name, 2).run(_native.Program([pack, linear]))
     assert np.abs(out - x @ w.T).max() < 0.5
     print(name)

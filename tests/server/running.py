@@ -11,6 +11,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests import tiny
+
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
 
@@ -84,3 +86,4 @@ def serving(folder, model, *flags, launcher=()):
             process.wait(40)
         finally:
             process.kill()
+    tiny.assert_no_retry((folder / "log").read_text())

@@ -12,7 +12,7 @@ import pytest
 
 from specfast import Engine
 from tests import tiny
-from tests.parallel.test_parallel import free_port
+from tests.distributed.test_tensor_parallel import free_port
 from tests.server.running import HEADERS, openai, serving, until
 
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "a secret, twice: a secret"}]
@@ -182,7 +182,7 @@ def test_a_client_that_does_not_read_holds_nobody_up(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_sigterm_lets_requests_finish_within_a_bound(tmp_path, model, engine, ranks):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"] * (
         ranks > 1
@@ -247,7 +247,7 @@ def soak(server, solo, count, clients=32):
     return memory
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_soak(tmp_path, target, draft):
     with serving(tmp_path, target, f"--draft={draft}", "--cache-tokens=700", "--threads=1") as server:
         memory = soak(server, Engine(target, draft=None, device="cpu"), 2000)

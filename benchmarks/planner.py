@@ -1,0 +1,162 @@
+"""Replays recorded answers through the planner, and prints its speed-up over plain decoding.
+
+With --ablate it takes each of the planner's constants out in turn, and prints what that changes.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Annotated, Any
+from unittest.mock import patch
+
+import measure
+import numpy as np
+import record
+import typer
+from replay import Answer, Machine, Replay
+from report import console
+from rich import box
+from rich.table import Table
+
+from specfast.settings import choice, integer
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+RECORDING = Path(__file__).with_name("recordings") / "smollm2-1.7b.json.gz"
+_LONG = 256  # A prompt of more tokens counts as long.
+# With these values, each constant of specfast/planning/ no longer has any effect.
+ABLATIONS: dict[str, Any] = {
+    "calibration._MATCH_BUCKETS": (0, 0, 0, 10**9),
+    "calibration._SLOW_RATE": 0,
+    "calibration._FAST_RATE": 0,
+    "calibration._MAX_MATCH_CHANCE": 1,
+    "calibration._TOLERATED_MISSES": 0,
+    "costs._TIMING_SD": 1e-3,
+    "costs._DRIFT_SD": 0,
+    "costs._REQUEST_SD": 0,
+    "costs._SLOPE_SD": 0,
+    "costs._LOCAL_SD": 0,
+    "costs._DRAFT_SHARE_SD": 0,
+    "costs._RETENTION": 1,
+    "costs._UPDATE_INTERVAL": 1,
+    "costs._EXPLORATION": 0,
+    "planner._MIN_CHANCE": 0,
+    "planner._PROBE_SHARE": 0,
+    "planner._PROBE_HALVING_MISSES": math.inf,
+    "planner._PROBE_ROWS": 0,
+    "planner._PROBE_PASSES": 0,
+    "planner._CATCH_UP_TOKENS": 1e9,
+    "planner._MAX_CATCH_UP": math.inf,
+    "planner._REINVESTED_SHARE": 1,
+    "planner._DRAFT_MARGIN": 1,
+    "planner._ROW_MARGIN": 0,
+    "planner._RATE_SMOOTHING": 0,
+}
+
+Engines = list[list[list[Answer]]]  # Each engine is new, and runs its batches one after the other.
+Case = tuple[str, str]  # These are the names of a workload and of a machine.
+
+
+def _interpolated(rows: list[int], times: list[float]) -> Callable[[int], float]:
+    """Returns the time by rows. Beyond the largest pass that was timed, each row costs the same."""
+    return lambda count: float(np.interp(count, rows, times)) * max(count / rows[-1], 1)
+
+
+def _machines(passes: dict[str, Any]) -> dict[str, Machine]:
+    """Returns the recorded machine for each format, and a made-up one on which rows are almost free."""
+    machines = {
+        name: Machine(
+            _interpolated(each["rows"], each["target"]),
+            _interpolated(each["rows"], each["drafter"]),
+            *(each[key] for key in ("draft_share", "cheap_rows", "max_rows")),
+        )
+        for name, each in passes.items()
+    }
+    flat = _interpolated([1, 128, 512], [1, 1.5, 4])
+    return {**machines, "made up": Machine(flat, lambda rows: 0.2 * flat(rows), 0.08, 64, 512)}
+
+
+def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, Machine, Engines]]:
+    def alone(some: list[Answer], length: int | None = None) -> list[list[Answer]]:
+        return [[replace(each, tokens=each.tokens[:length])] for each in some]
+
+    short = [each for each in answers if len(each.prompt) <= _LONG] or answers
+    long = [each for each in answers if len(each.prompt) > _LONG] or answers
+    # With the rankings of another answer, a drafter is as confident as ever and hardly ever right.
+    wrong = [replace(each, rankings=short[index - 1].rankings) for index, each in enumerate(short)]
+    mixed = [(wrong if index // 2 % 2 == 0 else short)[index] for index in range(len(short))]
+    yield "one at a time", machine, [alone(short)]
+    yield "new engine, 12 tokens", machine, [alone(short[at : at + 2], 12) for at in range(0, len(short), 2)]
+    yield "long prompts", machine, [alone(short[:2] + long)]
+    yield "long prompts, 6 tokens", machine, [alone(short[:2], 24) + 4 * alone(long, 6)]
+    yield "8 at once", machine, [[short[at : at + 8] for at in range(0, len(short), 8)]]
+    yield "lookup only", replace(machine, drafter=None), [alone(short)]
+    yield "useless drafter", machine, [alone(wrong[:12])]
+    yield "useless half the time", machine, [alone(mixed[:16])]
+    yield "drafter as slow as target", replace(machine, drafter=machine.target), [alone(short[:12])]
+
+
+def speed_ups(path: Path, seeds: int, chain: int | None = None, ablated: str = "") -> dict[Case, float]:
+    """Returns plain decoding's time after the prefill over the planner's, or over a fixed chain's."""
+    passes, recorded = record.load(path)
+    times: dict[Case, np.ndarray] = {}
+    with ExitStack() as stack:
+        for name in filter(None, ablated.split(",")):
+            stack.enter_context(patch(f"specfast.planning.{name}", ABLATIONS[name]))
+        for seed in range(seeds):
+            answers = random.Random(seed).sample(recorded, len(recorded))
+            for name, base in _machines(passes).items():
+                for workload, machine, engines in _workloads(answers, base):
+                    for batches in engines if chain is None or machine.drafter else ():
+                        replay = Replay(machine, seed)
+                        for batch in batches:
+                            own = np.array([replay.plain(batch), replay.generate(batch, chain).decode])
+                            times[workload, name] = times.get((workload, name), 0) + own
+    return {case: plain / own for case, (plain, own) in times.items()}
+
+
+def _by_case(title: str, found: dict[Case, float]) -> Table:
+    workloads, machines = (dict.fromkeys(names) for names in zip(*found, strict=True))
+    table = Table(title, *machines, box=box.SIMPLE)
+    for workload in workloads:
+        table.add_row(workload, *(f"{found[workload, machine]:.2f}" for machine in machines))
+    return table
+
+
+@app.command(help=__doc__)
+def main(
+    recording: Annotated[Path, typer.Option(help="What record.py wrote.", exists=True)] = RECORDING,
+    seeds: Annotated[int, typer.Option(help="Runs with other noise and another order of prompts.")] = 2,
+    chain: Annotated[int | None, typer.Option(help="Also replay chains of this length.")] = None,
+    ablate: Annotated[
+        list[str] | None, typer.Option(help="all, or constants joined by commas. Can be repeated.")
+    ] = None,
+) -> None:
+    ablations = list(ABLATIONS) if ablate == ["all"] else ablate or []
+    for name in (name for names in ablations for name in names.split(",")):
+        choice("--ablate", name, tuple(ABLATIONS))
+    run = partial(speed_ups, recording, integer("--seeds", seeds, 1))
+    console.print(_by_case("auto over plain", usual := run()))
+    if chain is not None:
+        console.print(_by_case(f"chains of {chain} over plain", run(integer("--chain", chain, 1, 63))))
+    if not ablations:
+        return
+    table = Table("without", "mean", "worst", "in the case", "best", box=box.SIMPLE)
+    with ProcessPoolExecutor() as processes:
+        for names, found in zip(ablations, processes.map(partial(run, None), ablations), strict=True):
+            ratios = {case: found[case] / usual[case] for case in usual}
+            worst = min(ratios, key=ratios.__getitem__)
+            figures = geometric_mean(ratios.values()), ratios[worst], max(ratios.values())
+            mean, least, most = (f"{figure - 1:+.1%}" for figure in figures)
+            table.add_row(names.replace(",", "\n"), mean, least, "; ".join(worst), most)
+    console.print(table)
+
+
+if __name__ == "__main__":
+    measure.run(app)

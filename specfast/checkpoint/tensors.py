@@ -1,0 +1,186 @@
+"""Presents a checkpoint's tensors as views, which are read a part at a time."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, WeightFormat
+from specfast.checkpoint.files import ModelFiles
+from specfast.errors import ModelError, one_line
+
+_FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
+
+Index = tuple[slice, ...]
+
+
+class QuantState(Protocol):
+    """Gives the codes of a matrix that the checkpoint has already quantised."""
+
+    @property
+    def format(self) -> WeightFormat: ...
+
+    @property
+    def table(self) -> Tensor: ...
+
+    def fits_format(self, columns: range) -> bool:
+        """Returns whether the scales of these columns fall where the format has its groups."""
+
+    def codes(self, index: Index) -> tuple[Tensor, Tensor]:
+        """Returns a rectangle's codes and scales, in the form of `QuantizedSource.codes`."""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor on disk, or a rectangle of one."""
+
+    read: Callable[[Index], Tensor]
+    dtype: str  # This is the name that safetensors has for it.
+    spans: tuple[range, ...]  # There is one for each dimension of `shape`.
+    transposed: bool = False
+    quant_state: QuantState | None = None
+
+    @classmethod
+    def whole(cls, read: Callable[[Index], Tensor], dtype: str, shape: Sequence[int]) -> "StoredTensor":
+        return cls(read, dtype, tuple(map(range, shape)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.spans))
+
+    def cut(self, dimension: int, part: range | slice) -> "StoredTensor":
+        spans = list(self.spans)
+        spans[dimension] = spans[dimension][part.start : part.stop]
+        return replace(self, spans=tuple(spans))
+
+    def transpose(self) -> "StoredTensor":
+        return replace(self, spans=self.spans[::-1], transposed=not self.transposed)
+
+    def _index(self, rows: slice) -> Index:
+        index = tuple(slice(span.start, span.stop) for span in self.cut(0, rows).spans)
+        return index[::-1] if self.transposed else index
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        values = self.read(self._index(rows))
+        return (values.T if self.transposed else values).contiguous()
+
+    def codes(self, rows: slice) -> tuple[Tensor, Tensor]:
+        assert self.quant_state
+        return self.quant_state.codes(self._index(rows))
+
+
+class StackedTensor:
+    """Presents several stored tensors as one, joined along their rows."""
+
+    def __init__(self, *parts: StoredTensor) -> None:
+        self.parts = parts
+        self.shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+    def _pieces(self, rows: slice) -> Iterator[tuple[StoredTensor, slice]]:
+        start, stop, _ = rows.indices(self.shape[0])
+        for part in self.parts:
+            if start < part.shape[0] and stop > 0:
+                yield part, slice(max(start, 0), stop)
+            start, stop = start - part.shape[0], stop - part.shape[0]
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return _joined([part[some] for part, some in self._pieces(rows)])
+
+    @property
+    def table(self) -> Tensor:
+        assert self.parts[0].quant_state
+        return self.parts[0].quant_state.table
+
+    def codes(self, rows: slice) -> tuple[Tensor, Tensor]:
+        codes, scales = zip(*(part.codes(some) for part, some in self._pieces(rows)), strict=True)
+        return _joined(codes), _joined(scales)
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0]
+    # The threads of torch.cat would go on spinning afterwards, on the cores that packing needs.
+    dtype = reduce(torch.promote_types, (piece.dtype for piece in pieces))
+    joined = np.concatenate([piece.to(dtype).view(torch.uint8).numpy() for piece in pieces])
+    return torch.from_numpy(joined).view(dtype)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path} is truncated or damaged; get it again ({one_line(error)})") from error
+
+
+def _safetensors(path: Path) -> dict[str, StoredTensor]:
+    def read(name: str, index: Index) -> Tensor:
+        """Maps the file afresh, so what was read does not stay resident."""
+        with _opened(path) as file:
+            values: Tensor = file.get_slice(name)[index]
+        return values
+
+    with _opened(path) as file:
+        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return {
+            n: StoredTensor.whole(partial(read, n), v.get_dtype(), v.get_shape()) for n, v in views.items()
+        }
+
+
+def _pickled(path: Path) -> dict[str, StoredTensor]:
+    """Opens a pickled checkpoint. One from before PyTorch 1.6 cannot be mapped, and is read whole."""
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        places = {name: (t.data_ptr(), t.shape, t.stride(), t.dtype) for name, t in tensors.items()}
+    except Exception as error:  # Unpickling can raise anything.
+        # The error is not quoted, because it advises switching the protection off.
+        raise ModelError(
+            f"{path} is truncated or damaged, or holds more than tensors ({type(error).__name__})"
+        ) from error
+    stored = {  # A tied head is the embedding under a second name.
+        places[name]: StoredTensor.whole(t.detach().__getitem__, _NAMES.get(t.dtype, str(t.dtype)), t.shape)
+        for name, t in tensors.items()
+    }
+    return {name: stored[place] for name, place in places.items()}
+
+
+def read_file(path: Path) -> dict[str, StoredTensor]:
+    return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+
+
+def read_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    return {name: tensor for path in files.weights() for name, tensor in read_file(path).items()}
+
+
+def check_tensors(
+    model: str, tensors: Mapping[str, StoredTensor], shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    """Checks that the checkpoint has exactly these tensors. One left over would mean other maths."""
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise ModelError(f"{model} lacks the tensor {name}; the checkpoint is incomplete")
+        tensor = tensors[name]
+        if tensor.shape != shape:
+            found, wanted = (list(each[:: -1 if tensor.transposed else 1]) for each in (tensor.shape, shape))
+            raise ModelError(f"{model}: {name} has the shape {found}, but config.json implies {wanted}")
+        if tensor.dtype not in _FORMATS:
+            raise ModelError(f"{model}: {name} is stored as {tensor.dtype}, not as F32, F16 or BF16")
+    for name in tensors:
+        if name not in shapes:
+            raise ModelError(f"{model} has a tensor that its config.json does not account for: {name}")
+
+
+def stored_format(tensors: Mapping[str, StoredTensor]) -> WeightFormat:
+    """Returns the narrowest format that holds every unquantised matrix without loss."""
+    formats = {_FORMATS[t.dtype] for t in tensors.values() if len(t.shape) == 2 and not t.quant_state}
+    return formats.pop() if len(formats) == 1 else FLOAT32

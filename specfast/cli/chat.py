@@ -1,0 +1,69 @@
+"""Holds a conversation in the terminal, for `specfast chat`."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from specfast.cli.terminal import Printer, say, summary
+from specfast.errors import ModelError, PromptError, SpecfastError
+
+if TYPE_CHECKING:
+    from specfast.engine.core import EngineCore
+
+_HELP = "/reset forgets the conversation, /exit or Ctrl-D ends it, and Ctrl-C stops an answer"
+
+
+def chat(engine: "EngineCore", system: str | None, settings: dict[str, Any]) -> None:
+    if engine.tokenizer is None or not engine.tokenizer.chat_template:
+        raise ModelError(
+            "this model has no chat template: take its instruct version, or use `specfast generate`"
+        )
+    typed = sys.stdin.isatty()
+    if typed:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives input() editing and history)
+        say(_HELP)
+    start = [{"role": "system", "content": system}] if system else []
+    messages = list(start)
+    while True:
+        try:
+            line = input("> " if typed else "").strip()
+        except EOFError:
+            return print(end="\n" if typed else "")
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            print()
+            continue
+        if line in ("/exit", "/quit"):
+            return None
+        if line == "/reset":
+            messages = list(start)
+            say("the conversation is forgotten")
+        elif line.startswith("/") and line[1:].isalpha():
+            say(_HELP)
+        elif line:
+            messages = _turn(engine, messages, line, settings)
+
+
+def _turn(
+    engine: "EngineCore", earlier: list[dict[str, str]], line: str, settings: dict[str, Any]
+) -> list[dict[str, str]]:
+    """Answers one line, and returns the conversation with as much of the answer as was given."""
+    messages, printer, answer = [*earlier, {"role": "user", "content": line}], Printer(sys.stdout), ""
+    try:
+        with contextlib.closing(engine.stream(messages, **settings)) as chunks:
+            for chunk in chunks:
+                answer += chunk.text
+                printer.show(chunk)
+        assert chunk.result
+        note = summary(chunk.result, sampled=settings["temperature"] > 0)
+    except KeyboardInterrupt:
+        note = "stopped"
+    except SpecfastError as error:
+        printer.end_line()
+        say(f"error: {error}" + (", or /reset" if isinstance(error, PromptError) and earlier else ""))
+        return earlier
+    printer.end_line()
+    print(note, file=sys.stderr)
+    return [*messages, {"role": "assistant", "content": answer}]

@@ -1,0 +1,198 @@
+"""Defines the subcommands. Nothing here imports PyTorch before the arguments have been checked."""
+
+import dataclasses
+import io
+import json
+import os
+import re
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specfast.cli import chat as chatting
+from specfast.cli import flags, terminal
+from specfast.cli.flags import option
+from specfast.cli.terminal import Printer, say, summary
+from specfast.distributed import launch
+from specfast.errors import PromptError, SettingError, SpecfastError
+from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer
+from specfast.text.prompt_files import decode, read_conversations
+from specfast.utils.saving import staged
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def _specfast() -> None:
+    """Speculative decoding that is exact, fast and needs no tuning."""
+
+
+@app.command()
+@flags.shared("Prompt", "Output", "Sampling", "Speculation", "Engine")
+def generate(
+    context: typer.Context,
+    model: flags.Model,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    raw: Annotated[bool, option("Prompt", "Do not apply the model's chat template.", "--raw")] = False,
+    stop: Annotated[list[str] | None, option("Output", "End before this text. Can be repeated.")] = None,
+    stop_token_ids: Annotated[
+        list[int] | None, option("Output", "End at this token. Can be repeated.")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, option("Output", "Go on past the model's end token.", "--ignore-eos")
+    ] = False,
+    skip_special_tokens: Annotated[bool, option("Output", "Leave special tokens out of the text.")] = True,
+    as_json: Annotated[
+        bool, option("Output", "Print the whole result as one JSON object.", "--json")
+    ] = False,
+    logprobs: Annotated[
+        int | None, option("Output", "With --json: log-probabilities, and N alternatives.")
+    ] = None,
+    logit_bias: Annotated[list[str] | None, option("Sampling", "Can be repeated.", metavar="ID=BIAS")] = None,
+    **shared: Any,
+) -> None:
+    """Answer one prompt. On a terminal, tokens accepted from a draft are green."""
+    settings = flags.request_settings(context.params)
+    if logprobs is not None and not as_json:
+        raise SettingError("--logprobs are only shown with --json")
+    text, is_driver = prompt, launch.is_driver(shared["tensor_parallel"])
+    if prompt == "-" and is_driver:
+        text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin")
+    if not text:
+        raise PromptError("the prompt is empty: give at least one token")
+
+    with flags.open_engine(context.params) as engine:
+        templated = not raw and engine.tokenizer is not None and engine.tokenizer.chat_template
+        printer = Printer(sys.stdout)
+        try:
+            for chunk in engine.stream(
+                [{"role": "user", "content": text}] if templated else text, **settings
+            ):
+                if is_driver and not as_json:
+                    printer.show(chunk)
+        finally:
+            printer.end_line()
+    assert chunk.result
+    if not is_driver:
+        return
+    if as_json:
+        print(json.dumps(dataclasses.asdict(chunk.result)), flush=True)
+    print(summary(chunk.result, sampled=shared["temperature"] > 0), file=sys.stderr)
+
+
+@app.command()
+@flags.shared(
+    "Prompt",
+    "Sampling",
+    "Speculation",
+    "Engine",
+    without=("max_batch", "tensor_parallel"),
+    max_new_tokens=2048,
+)
+def chat(
+    context: typer.Context,
+    model: flags.Model,
+    system: Annotated[str | None, option("Prompt", "A system prompt.")] = None,
+    **shared: Any,
+) -> None:
+    """Talk to a model. /reset starts afresh, and Ctrl-C stops an answer."""
+    settings = flags.request_settings(context.params)
+    with flags.open_engine({**context.params, "max_batch": 1}) as engine:
+        chatting.chat(engine, system, settings)
+
+
+@app.command()
+@flags.shared("Speculation", "Engine")
+def serve(
+    context: typer.Context,
+    model: flags.Model,
+    host: Annotated[str, option("Server", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("Server", "0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, option("Server", "Guards all but /health.", envvar="SPECFAST_API_KEY")
+    ] = None,
+    max_queue: Annotated[int, option("Server", "The most requests that wait beside the batch.")] = 128,
+    grace: Annotated[int, option("Server", "Seconds that requests get to finish after SIGTERM.")] = 25,
+    **shared: Any,
+) -> None:
+    """Run an OpenAI-compatible server."""
+    speculation = flags.request_settings(context.params)
+    for name, value, most in (
+        ("--port", port, 65535),
+        ("--max-queue", max_queue, 10**6),
+        ("--grace", grace, 10**6),
+    ):
+        integer(name, value, 0, most)
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise SettingError("--api-key must be ASCII without spaces, and not empty")
+    try:
+        from specfast.server import run
+    except ModuleNotFoundError as error:
+        raise SpecfastError(f"the server needs {error.name}: pip install 'specfast[serve]'") from error
+    with (
+        run.bind(host, port) if launch.is_driver(shared["tensor_parallel"]) else nullcontext() as socket,
+        flags.open_engine(context.params) as engine,
+    ):
+        run.serve(engine, model, socket, speculation, api_key=api_key, max_queue=max_queue, grace=grace)
+
+
+@app.command()
+@flags.shared("quantize", "dtype", "device", "backend", "max_context", "threads", "revision")
+def train_head(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="The target: a hub id or a folder.")],
+    prompts: Annotated[Path, typer.Option(help="JSONL, JSON, or text with a prompt on each line.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder for the head.")],
+    draft: Annotated[str, typer.Option(help="The draft model: auto, a hub id or a folder.")] = "auto",
+    max_samples: Annotated[int | None, option("Training", "Take only the first so many prompts.")] = None,
+    max_new_tokens: Annotated[int, option("Training", "The longest answer.")] = 256,
+    temperature: Annotated[float, option("Training", "The one that you will generate at.")] = 1.0,
+    layers: Annotated[int, option("Training", "How often the head applies its block.")] = 3,
+    epochs: Annotated[int, option("Training", "GraphRunner over the examples.")] = 3,
+    seed: Annotated[int, option("Training", "For the answers, the labels and the order.")] = 0,
+    **shared: Any,
+) -> None:
+    """Train an acceptance head for --speculate head:PATH, on the target's answers to your prompts."""
+    recipe = {name: context.params[name] for name in ("max_new_tokens", "temperature", "seed")}
+    Settings.of(recipe)
+    recipe["layers"] = integer("--layers", layers, 0, MAX_HEAD_BLOCKS)
+    recipe["epochs"] = integer("--epochs", epochs, 1)
+    if draft.lower() in ("lookup", "none"):
+        raise SettingError("a head is trained for a draft model: name one with --draft")
+    conversations = read_conversations(prompts)
+    if max_samples is not None:
+        del conversations[integer("--max-samples", max_samples, 2) :]
+    if len(conversations) < 2:
+        raise PromptError(f"{prompts} has one prompt, but at least one more is needed to score the head on")
+    out = Path(os.path.expanduser(out))
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise SettingError(f"{out} already exists: give --out a new or empty folder")
+
+    with staged(out) as folder, flags.open_engine(context.params) as engine:
+        from specfast.checkpoint import acceptance_head
+        from specfast.training import train
+
+        head, score = train.train(engine, conversations, **recipe)
+        acceptance_head.save(
+            head, folder, {"target": model, "draft": engine.drafter_name, **recipe, **score._asdict()}
+        )
+    print(
+        f"trained on {score.examples} examples; the loss on {score.held_out_examples} held-out ones is"
+        f" {score.held_out_loss:.3f}, against {score.constant_loss:.3f} for a constant\nsaved in {out}"
+    )
+    if score.held_out_loss >= score.constant_loss:
+        say("warning: the head has learnt nothing that holds on other prompts: give it more of them")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A terminal's encoding may lack what the model writes.
+    terminal.run(app, "specfast")

@@ -1,0 +1,137 @@
+"""Declares once the flags that several commands and benchmarks share, and turns them into settings."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+
+import typer
+
+import specfast
+from specfast.errors import SettingError
+from specfast.settings import NAMED_RULES, EngineArgs, Settings, Speculate, Tree
+
+if TYPE_CHECKING:
+    from specfast.engine.core import EngineCore
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_HEAD = "head:"
+SPECULATE = "auto, a draft length (0 is plain), heuristic, block, tree:NODES or head:PATH."
+
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+
+# Each panel of the help has its flags, with their types and their help.
+_PANELS: dict[str, dict[str, tuple[Any, str]]] = {
+    "Prompt": {"chat_template_kwargs": (str, "Variables for the template, as JSON.")},
+    "Output": {"max_new_tokens": (int, "The most tokens to generate.")},
+    "Sampling": {
+        "temperature": (float, "0 always takes the likeliest token."),
+        "top_k": (int, "Keep the K likeliest tokens. 0 is off."),
+        "top_p": (float, "Keep the likeliest tokens up to this much probability."),
+        "min_p": (float, "Drop tokens below this share of the likeliest one."),
+        "seed": (int | None, "Repeats a sampled run."),
+        "repetition_penalty": (float, "Above 1, discourages any token seen so far."),
+        "presence_penalty": (float, "Taken off each token that is in the output."),
+        "frequency_penalty": (float, "Taken off for each time that it is there."),
+    },
+    "Speculation": {
+        "draft": (str, "auto, lookup, none, or a drafter's hub id or folder."),
+        "speculate": (str, SPECULATE),
+        "stop_threshold": (float | None, "For a head: the risk at which a draft ends. By default 0.7."),
+        "bound": (tuple[int, int] | None, "For a head: the fewest and the most tokens. By default 2 20."),
+        "acceptance": (str, "match (the same text as plain decoding) or rejection."),
+    },
+    "Engine": {
+        "quantize": (str | None, "int8 or int4. Without it, the weights stay as stored."),
+        "dtype": (str, "auto, bfloat16, float16 or float32."),
+        "device": (str, "auto, cpu, cuda, cuda:N or mps."),
+        "backend": (str, "auto, cpu (C++), triton (GPU) or reference (eager PyTorch)."),
+        "max_context": (int | None, "The most tokens of prompt and output together."),
+        "cache_tokens": (int | None, "Tokens in the KV cache. By default, a context or more."),
+        "max_batch": (int, "The most requests that run at once."),
+        "prefix_cache": (bool, "Reuse the start of a prompt that is still cached."),
+        "cuda_graphs": (bool, "On a GPU, replay each pass as a CUDA graph."),
+        "tensor_parallel": (int, "Share the model among N processes of torchrun."),
+        "threads": (int | None, "By default, one for each core."),
+        "revision": (str | None, "The model's branch, tag or commit on the hub."),
+    },
+}
+_DEFAULTS = {field.name: field.default for field in (*fields(EngineArgs), *fields(Settings))}
+_DEFAULTS |= {"chat_template_kwargs": "{}", "stop_threshold": None, "bound": None}
+
+
+def option(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+def shared(*names: str, without: Iterable[str] = (), **defaults: Any) -> Callable[[Command], Command]:
+    """Gives a command the named flags and panels of flags, which it receives in its `**` parameter.
+
+    A flag's default is the library's, unless a keyword here sets another.
+    """
+    added = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=defaults.get(name, _DEFAULTS[name]),
+            annotation=Annotated[kind, option(panel, help)],
+        )
+        for panel, members in _PANELS.items()
+        for name, (kind, help) in members.items()
+        if (panel in names or name in names or name in defaults) and name not in without
+    ]
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        cast(Any, command).__signature__ = inspect.Signature([*own, *added])
+        return command
+
+    return decorate
+
+
+def open_engine(flags: dict[str, Any]) -> "EngineCore":
+    from specfast.engine.core import EngineCore
+
+    given = {field.name: flags[field.name] for field in fields(EngineArgs) if field.name in flags}
+    needless = flags["draft"] == "auto" and flags.get("speculate") == "0"
+    if needless or flags["draft"].lower() == "none":
+        given["draft"] = None
+    return EngineCore(EngineArgs(**given))
+
+
+def parse_speculate(texts: Sequence[str], flags: dict[str, Any]) -> list[Speculate]:
+    for_heads = {name: flags[name] for name in ("stop_threshold", "bound") if flags[name] is not None}
+    if for_heads and not any(text.startswith(_HEAD) for text in texts):
+        raise SettingError("--stop-threshold and --bound go with --speculate head:PATH")
+
+    def parse(text: str) -> Speculate:
+        if text in NAMED_RULES:
+            return cast(Speculate, text)
+        if text.startswith(_HEAD):
+            return specfast.AcceptanceHead(text.removeprefix(_HEAD), **for_heads)
+        if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", text):
+            return Tree(int(found[2])) if found[1] else int(found[2])
+        raise SettingError(f"--speculate takes {SPECULATE} Not {text!r}.")
+
+    return [parse(text) for text in texts]
+
+
+def request_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of a request's settings that the command has flags for."""
+    settings = {field.name: flags[field.name] for field in fields(Settings) if field.name in flags}
+    (settings["speculate"],) = parse_speculate([flags["speculate"]], flags)
+    try:
+        if pairs := [pair.split("=") for pair in settings.pop("logit_bias", None) or ()]:
+            settings["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
+    except ValueError as error:
+        raise SettingError("--logit-bias takes ID=BIAS, such as 504=-2.5") from error
+    try:
+        if "chat_template_kwargs" in flags:
+            settings["chat_template_kwargs"] = json.loads(flags["chat_template_kwargs"])
+    except ValueError as error:
+        raise SettingError(f"--chat-template-kwargs is not JSON: {error}") from error
+    Settings.of(settings)  # A mistake is reported before the model loads.
+    return settings

@@ -1,0 +1,1 @@
+"""The ranks of tensor parallelism and their exchanges."""

@@ -1,0 +1,125 @@
+"""The process group of one engine. Tensors on GPUs travel by NCCL, and all else by gloo."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from specfast.distributed.watchdog import Watchdog
+from specfast.errors import SpecfastError, one_line
+
+_FOREVER = timedelta(days=20)  # The watchdog decides when a rank is gone.
+
+Value = TypeVar("Value")
+
+
+class RankLost(SpecfastError):
+    """A rank has ended or cannot be reached, so the group can no longer be used."""
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLost(f"another rank has ended or cannot be reached ({one_line(error)})") from error
+
+
+def attempt(work: Callable[[], Value]) -> Value | SpecfastError:
+    """Returns the result of `work`, or its error if the ranks are still in sync and can share it."""
+    try:
+        return work()
+    except RankLost:
+        raise
+    except SpecfastError as error:
+        return error
+
+
+class TensorParallelGroup:
+    def __init__(self, device: torch.device) -> None:
+        with _reported():
+            if not dist.is_initialized():
+                dist.init_process_group("gloo")
+            self.rank, self.count = dist.get_rank(), dist.get_world_size()
+            backends = ["gloo", "nccl"] if device.type == "cuda" else ["gloo"]
+            # The first group is for the host's tensors, and the last for the device's.
+            self._groups: list[Any] = [dist.new_group(backend=name, timeout=_FOREVER) for name in backends]
+            self._watchdog = Watchdog(self._groups[0].group_name, self.rank, self.count)
+        self._stop = weakref.finalize(self, self._watchdog.stop)  # It also runs at exit.
+        self.mid_pass = False  # On rank 0, this is True while the others are inside a forward pass.
+
+    @contextmanager
+    def synchronized(self) -> Iterator[None]:
+        """Encloses any exchange. An exception leaves the other ranks waiting, so it closes the group."""
+        if not self._groups:
+            raise SpecfastError("this engine is closed, or has lost a rank: make a new one")
+        self._watchdog.waiting = True
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._watchdog.waiting = False
+
+    def close(self) -> None:
+        self._stop()
+        while self._groups and dist.is_initialized():
+            dist.destroy_process_group(self._groups.pop())
+
+    def broadcast_object(self, value: Any = None) -> Any:
+        """Returns rank 0's value on every rank."""
+        values = [value]
+        with _reported():
+            dist.broadcast_object_list(values, 0, self._groups[0])
+        return values[0]
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Returns the values of all ranks, in their order."""
+        values: list[Any] = [None] * self.count
+        with _reported():
+            dist.all_gather_object(values, value, self._groups[0])
+        return values
+
+    def run_on_all(self, work: Callable[[], Value]) -> Value:
+        """Returns this rank's result. If the work fails on any rank, all raise that error."""
+        own = attempt(work)
+        for error in filter(None, self.all_gather_object(own if isinstance(own, SpecfastError) else None)):
+            raise error
+        return cast(Value, own)
+
+    def _broadcast(self, *tensors: Tensor) -> None:
+        """Overwrites the tensors with those of rank 0."""
+        with _reported():
+            for tensor in tensors:
+                dist.broadcast(tensor, 0, self._groups[-1])
+
+    def broadcast_inputs(self, inputs: list[Tensor], bucket: int = 0) -> int:
+        """Sends the inputs of rank 0's next pass to all ranks. Returns its bucket, or 0 if there is none."""
+        header, self.mid_pass = torch.tensor([bucket], device="cpu"), bool(bucket)
+        with _reported():
+            dist.broadcast(header, 0, self._groups[0])
+        if int(header):
+            self._broadcast(*inputs)
+        return int(header)
+
+    def broadcast_sampled(self, chosen: Tensor) -> None:
+        """Sends the tokens that rank 0 has sampled to all ranks, which ends a pass."""
+        self._broadcast(chosen)
+        self.mid_pass = False
+
+    def gather(self, own: Tensor, every: Tensor, count: Tensor) -> None:
+        """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""
+        live = len(own) if own.is_cuda else int(count)
+        with _reported():
+            if live == len(own):
+                dist.all_gather_into_tensor(every, own, self._groups[-1])
+            elif live:
+                dist.all_gather(
+                    [part[:live] for part in every.chunk(self.count)], own[:live], self._groups[-1]
+                )

@@ -1,0 +1,70 @@
+"""Acceptance heads (SpecDec++, arXiv 2405.19715), which end a draft model's chain."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from specfast.backends.base import Weight
+from specfast.backends.formats import FLOAT32
+from specfast.checkpoint.acceptance_head import Head, load
+from specfast.errors import SettingError
+from specfast.models.decoder import Decoder
+from specfast.runtime.model_runner import ModelRunner
+from specfast.settings import HeadSettings
+
+
+@dataclass(frozen=True)
+class AcceptanceHead(HeadSettings):
+    """A value for `speculate` that drafts a chain until a trained head expects a rejection in it.
+
+    Args:
+        path_or_hub_id: The head, which is read at once.
+        stop_threshold: Stop once the chance of a rejection so far exceeds this. With None, stop
+            once the last token judged is more likely rejected than not.
+        bound: The fewest and the most tokens to draft.
+    """
+
+    _head: Head = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "_head", load(self.path_or_hub_id))
+
+
+def check_head(setting: AcceptanceHead, draft_model: ModelRunner | None) -> None:
+    """Raises a SettingError unless the head fits the draft model."""
+    if draft_model is None:
+        raise SettingError("an AcceptanceHead needs the draft model that it was trained for as draft")
+    if setting._head.hidden != (hidden := draft_model.decoder.config.hidden):
+        raise SettingError(
+            f"the head {setting.path_or_hub_id} was trained for another draft model: its"
+            f" hidden_size is {setting._head.hidden}, not {hidden}"
+        )
+
+
+class HeadRunner:
+    """Runs acceptance heads on a draft model's last hidden state."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        backend = decoder.backend
+        self._decoder = decoder
+        self._term = torch.empty(1, decoder.config.hidden, dtype=backend.dtype, device=backend.device)
+        self._logits = torch.empty(1, 2, dtype=torch.float32, device=backend.device)
+        self._one = torch.ones(1, dtype=torch.int64, device=backend.device)
+        self._packed: WeakKeyDictionary[Head, list[Weight]] = WeakKeyDictionary()
+
+    def run(self, setting: AcceptanceHead, row: int) -> Tensor:
+        """Returns the logits of rejection and acceptance for a row, and overwrites its hidden state."""
+        decoder, head = self._decoder, setting._head
+        ops, x, count = decoder.backend, decoder.hidden[row : row + 1], self._one
+        if head not in self._packed:
+            layers = filter(None, (head.block, head.output))
+            self._packed[head] = [ops.pack([weight], FLOAT32, bias[None]) for weight, bias in layers]
+        weights = self._packed[head]
+        for _ in range(head.blocks):
+            ops.linear(x, weights[0], self._term, count, "silu")
+            ops.add_norm(x, self._term, None, x, count)
+        ops.linear(x, weights[-1], self._logits, count)
+        return self._logits[0]

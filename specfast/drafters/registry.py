@@ -1,0 +1,48 @@
+"""Picks the kind of a drafter by its config.json. Every module of this package can register one."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+from specfast import drafters
+from specfast.checkpoint.fields import Fields
+from specfast.checkpoint.files import ModelFiles
+from specfast.drafters.base import Speculator
+from specfast.loader.loader import Loader
+from specfast.runtime.target import Target
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    """A drafter that has been checked and sized. `load` is called once the target is in memory."""
+
+    load: Callable[[Target], Speculator]
+    weight_bytes: int = 0
+    bytes_per_token: int = 0  # Its cache takes this much for each token of the target's pool.
+
+
+Opener = Callable[[ModelFiles, Loader], DrafterSpec]
+Matcher = Callable[[Fields], bool]
+
+_KINDS: dict[Matcher | None, Opener] = {}
+
+
+def register(matches: Matcher | None) -> Callable[[Opener], Opener]:
+    """Decorates the function that opens a kind of drafter, for the configs that `matches` accepts.
+
+    The kind that is registered with None gets the configs that no other accepts.
+    """
+
+    def add(opener: Opener) -> Opener:
+        _KINDS[matches] = opener
+        return opener
+
+    return add
+
+
+def open_drafter(files: ModelFiles, loader: Loader) -> DrafterSpec:
+    for module in pkgutil.iter_modules(drafters.__path__):
+        import_module(f"{drafters.__name__}.{module.name}")
+    config = Fields(files.json("config.json"), files.name)
+    return _KINDS[next((matches for matches in _KINDS if matches and matches(config)), None)](files, loader)

@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the engine loop and the public Engine."""

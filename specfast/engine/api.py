@@ -1,0 +1,100 @@
+"""The public entry point."""
+
+import os
+from collections.abc import Generator, Sequence
+from typing import Any, Literal, overload
+
+import torch
+
+from specfast.engine.core import EngineCore
+from specfast.results import Chunk, Result
+from specfast.settings import EngineArgs
+from specfast.text.prompts import Prompt
+
+
+class Engine:
+    """A model, its drafter and their cache. Requests from any number of threads run as one batch.
+
+    Args:
+        model: A hub id or a folder.
+        draft: "auto" for a drafter that is known to suit, "lookup" for n-gram lookup in the text, the
+            hub id or folder of a draft model or a DFlash drafter, or None for no speculation.
+        quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
+        dtype: "bfloat16" or "float16" round the weights to that. "float32" keeps the cache and
+            the draft model in full precision too. A GPU also computes in it.
+        device: "cpu", "cuda", "cuda:1" or "mps".
+        backend: "cpu" for the C++ kernels, "triton" for the GPU kernels, "reference" for eager PyTorch.
+        max_context: The most tokens of prompt and output together. By default the model's own,
+            or less where memory is short.
+        cache_tokens: The size of the pool that all requests share; by default one full context,
+            or more on a GPU with room.
+        max_batch: The most requests that run at once. Others wait.
+        prefix_cache: False computes every prompt afresh, rather than reuse a start that is still cached.
+        cuda_graphs: False launches each GPU kernel from Python, which is slower.
+        tensor_parallel: How many processes, started by torchrun, share the model. All make the same
+            calls in the same order, from one thread, and get rank 0's results.
+        threads: For the C++ kernels; by default one for each core that may be used.
+        revision: A branch, tag or commit of the model on the hub.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        draft: str | os.PathLike[str] | None = "auto",
+        quantize: Literal["int8", "int4"] | None = None,
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        max_batch: int = 8,
+        prefix_cache: bool = True,
+        cuda_graphs: bool = True,
+        tensor_parallel: int = 1,
+        threads: int | None = None,
+        revision: str | None = None,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._core = core = EngineCore(EngineArgs(**arguments))
+        self.backend_name: str = core.backend_name
+        self.tokenizer: Any = core.tokenizer
+        self.max_context: int = core.max_context
+
+    @overload
+    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **settings: Any) -> list[Result]: ...
+    def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
+        """Continues text, token ids or chat messages. A list of those gives a list of results.
+
+        The settings, with their defaults:
+            max_new_tokens=256, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, seed=None,
+            repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=None,
+            stop=(), stop_token_ids=(), ignore_eos=False, logprobs=None, skip_special_tokens=True,
+            chat_template_kwargs=None, speculate="auto", acceptance="match"
+        """
+        result: Result | list[Result] = self._core.generate(prompt, **settings)
+        return result
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Chunk, None, None]:
+        """Works like `generate` for one prompt, and yields each round's chunk. The last has the result."""
+        return self._core.stream(prompt, **settings)
+
+    def score(self, prompt: str | Sequence[int]) -> list[float]:
+        """Returns the log-probability of each token after the first."""
+        return self._core.score(prompt)
+
+    def warmup(self, **settings: Any) -> None:
+        """Compiles and captures every pass, and runs a few rounds with these settings."""
+        self._core.warmup(**settings)
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads."""
+        self._core.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

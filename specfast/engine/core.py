@@ -1,0 +1,131 @@
+"""Assembles an engine from its layers. The public Engine, the server and the tools all stand on it."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, overload
+
+import torch
+
+from specfast.backends import select
+from specfast.distributed import launch
+from specfast.distributed.group import TensorParallelGroup
+from specfast.drafters.acceptance_head import AcceptanceHead, check_head
+from specfast.drafters.base import Speculator
+from specfast.engine.executor import DistributedExecutor, LocalExecutor, Worker
+from specfast.engine.loop import EngineLoop
+from specfast.engine.request import Request
+from specfast.engine.scheduler import Scheduler
+from specfast.engine.startup import plan_models
+from specfast.errors import PromptError, SettingError
+from specfast.results import Chunk, Result
+from specfast.runtime.target import Target
+from specfast.settings import EngineArgs, Settings, Speculate
+from specfast.text.detokenizer import Detokenizer
+from specfast.text.prompts import Prompt, PromptEncoder, is_batch
+
+_REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
+
+
+class EngineCore:
+    """Has the methods of `Engine`, and beside them the parts that the public class keeps private."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        ranks, worker = args.tensor_parallel, None
+        device = select.pick_device(args.device, args.backend, ranks > 1)
+        group = TensorParallelGroup(device) if 1 < ranks == launch.world_size() else None
+        # Tensors made in inference mode could not be written outside it.
+        with group.synchronized() if group else nullcontext(), torch.inference_mode(False):
+            loader, drafter = plan_models(args, device, group)
+            decoder, pool = loader.load_target(drafter.cache)
+            if loader.is_driver:
+                target = Target(decoder, pool)
+                self.loop = EngineLoop(Scheduler(target, drafter.spec.load(target) if drafter.spec else None))
+            else:
+                worker = Worker(decoder, pool)
+        self.executor = DistributedExecutor(group, worker) if group else LocalExecutor()
+        self.config, self.backend_name, self.drafter_name = loader.config, loader.backend.name, drafter.name
+        self.tokenizer: Any = loader.tokenizer
+        self.max_context, self._is_driver = drafter.cache.context, loader.is_driver
+        self.encoder = PromptEncoder(self.tokenizer, self.config.vocabulary, self.max_context)
+
+    @property
+    def target(self) -> Target:
+        return self.loop.scheduler.target
+
+    @property
+    def speculator(self) -> Speculator | None:
+        return self.loop.scheduler.speculator
+
+    @overload
+    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **settings: Any) -> list[Result]: ...
+    def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
+        def work() -> Result | list[Result]:
+            checked = self.check_settings(settings)
+            if not is_batch(prompt):
+                return self.loop.generate([self.make_request(prompt, checked)])[0]
+            return self.loop.generate([self.make_request(each, checked) for each in prompt])
+
+        return self.executor.call(work)
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Chunk, None, None]:
+        def start() -> Generator[Chunk, None, None]:
+            if is_batch(prompt):
+                raise PromptError("stream takes one prompt: call it once for each, or use generate")
+            return self.loop.stream(self.make_request(prompt, self.check_settings(settings)))
+
+        return self.executor.stream(start)
+
+    def score(self, prompt: str | Sequence[int]) -> list[float]:
+        return self.executor.call(lambda: self.loop.score(self.encoder.encode(prompt, {}, room=0)))
+
+    def warmup(self, **settings: Any) -> None:
+        def work() -> None:
+            checked = self.check_settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
+            self.loop.warm_up()
+            self.loop.generate([self.make_request([0], checked)])
+
+        self.executor.call(work)
+
+    def close(self) -> None:
+        self.executor.close()
+        if self._is_driver:  # The other ranks have no loop.
+            self.loop.close()
+
+    def __enter__(self) -> "EngineCore":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def check_settings(self, given: Mapping[str, Any]) -> Settings:
+        """Returns a request's settings, checked against this model and its drafter."""
+        settings = Settings.of(given)
+        settings.check_token_ids(self.config.vocabulary)
+        if settings.stop and self.tokenizer is None:
+            raise SettingError("this model has no tokenizer to find stop strings with: use stop_token_ids")
+        settings.speculate = self._resolve(settings.speculate, settings.acceptance)
+        return settings
+
+    def _resolve(self, speculate: Speculate, acceptance: str) -> Speculate:
+        """Checks that the drafter can draft in this way, and returns a length where a name stands for one."""
+        speculator = self.speculator
+        if not self.drafter_name:
+            if speculate not in (0, "auto"):
+                raise SettingError(f"speculate={speculate!r} needs a drafter, but draft is None")
+            return 0
+        block = speculator.block_size if speculator else 0
+        if speculate == "block" and not block:
+            raise SettingError("speculate='block' needs a block drafter: set draft to one, or give a length")
+        if isinstance(speculate, AcceptanceHead):
+            check_head(speculate, speculator.runner if speculator else None)
+        # Under the rejection rule, a draft's length must not depend on its tokens.
+        if speculate == "block" or (speculate == "auto" and acceptance == "rejection"):
+            return block or _REJECTION_CHAIN
+        return speculate
+
+    def make_request(self, prompt: Any, settings: Settings) -> Request:
+        ids = self.encoder.encode(prompt, settings.chat_template_kwargs, room=1)
+        text = Detokenizer(self.tokenizer, ids, settings.skip_special_tokens)
+        return Request(ids, settings, text, self.config.end_tokens, self.max_context)

@@ -1,0 +1,163 @@
+"""Lets any number of threads submit requests to one scheduler.
+
+The loop has no thread of its own. A caller that waits for tokens runs rounds for everybody, unless
+another is doing so. So a stream that nobody reads holds nobody up: its chunks pile up until it ends.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from specfast.engine.request import Request, Stopwatch
+from specfast.engine.scheduler import Scheduler
+from specfast.engine.sequence import Deliver
+from specfast.errors import SpecfastError
+from specfast.results import Chunk, Result
+
+_CLOSED = "this engine is closed: make a new one"
+
+
+class EngineLoop:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler: Scheduler | None = scheduler
+        self._clock = Stopwatch()
+        self._changed = threading.Condition()
+        self._owner: object = None  # Only the owner may use the scheduler.
+        self._urgent = 0  # This many callers wait for the scheduler to do something other than a round.
+        self._inbox: deque[tuple[Request, Deliver | None]] = deque()  # With None, a request is cancelled.
+
+    @property
+    def scheduler(self) -> Scheduler:
+        if (scheduler := self._scheduler) is None:
+            raise SpecfastError(_CLOSED)
+        return scheduler
+
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        """Queues a request. `deliver` is called by whichever thread runs a round, and must not block."""
+        request.start(self._clock)
+        self._inbox.append((request, deliver))
+        self._drain_inbox()
+
+    def cancel(self, request: Request) -> None:
+        self._inbox.append((request, None))
+        self._drain_inbox()
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Runs rounds, or waits for another thread's, until `done` returns true."""
+
+        def ready() -> bool:
+            scheduler = self._scheduler
+            return not self._urgent and bool(scheduler is None or scheduler.running or scheduler.waiting)
+
+        while not done():
+            with self._acquire(ready, done) as acquired:
+                if acquired:
+                    with self._clock.running():
+                        self.scheduler.step()
+
+    def notify(self) -> None:
+        """Makes a waiting `run_until` call its `done` again."""
+        with self._changed:
+            self._changed.notify_all()
+
+    def generate(self, requests: list[Request]) -> list[Result]:
+        results: dict[Request, Result] = {}
+        errors: list[Exception] = []
+
+        def keep(request: Request, output: Chunk | Exception) -> None:
+            if isinstance(output, Exception):
+                errors.append(output)
+            elif output.result:
+                results[request] = output.result
+
+        try:
+            for request in requests:
+                self.submit(request, partial(keep, request))
+            self.run_until(lambda: errors or len(results) == len(requests))
+        finally:
+            for request in set(requests) - results.keys():
+                self.cancel(request)
+        if errors:
+            raise errors[0]
+        return [results[request] for request in requests]
+
+    def stream(self, request: Request) -> Generator[Chunk, None, None]:
+        outputs: deque[Chunk | Exception] = deque()
+        try:
+            self.submit(request, outputs.append)
+            while True:
+                self.run_until(lambda: outputs)
+                if isinstance(output := outputs.popleft(), Exception):
+                    raise output
+                yield output
+                if output.result:
+                    return
+        finally:
+            self.cancel(request)
+
+    def score(self, tokens: list[int]) -> list[float]:
+        with self._between_rounds():
+            return self.scheduler.score(tokens)
+
+    def warm_up(self) -> None:
+        with self._between_rounds():
+            self.scheduler.target.warm_up()
+            if speculator := self.scheduler.speculator:
+                speculator.warm_up()
+
+    def close(self) -> None:
+        with self._between_rounds():
+            if self._scheduler:
+                self._scheduler.fail_all(SpecfastError(_CLOSED))
+            self._scheduler = None
+
+    @contextmanager
+    def _between_rounds(self) -> Iterator[None]:
+        """Owns the scheduler as soon as the running round has ended, ahead of the next one."""
+        with self._changed:
+            self._urgent += 1
+        try:
+            with self._acquire(lambda: True, lambda: False):
+                yield
+        finally:
+            with self._changed:
+                self._urgent -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def _acquire(self, ready: Callable[[], bool], needless: Callable[[], object]) -> Iterator[bool]:
+        """Gives True once it owns the scheduler and `ready` holds, or False once `needless` holds."""
+        token = object()
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: needless() or (self._owner is None and ready()))
+                if not needless():
+                    self._owner = token
+            yield self._owner is token
+        finally:
+            if self._owner is token:
+                self._owner = None
+                self._drain_inbox()
+
+    def _drain_inbox(self) -> None:
+        """Passes the inbox on to the scheduler, unless that has an owner, who will do so on leaving.
+
+        It never waits for the owner, because the garbage collector can end a stream in the middle of
+        a round, even on the owner's thread.
+        """
+        with self._changed:
+            if self._owner is not None:
+                return
+            try:
+                self._owner = self
+                while self._inbox:
+                    request, deliver = self._inbox.popleft()
+                    if self._scheduler:
+                        self._scheduler.add(request, deliver) if deliver else self._scheduler.remove(request)
+                    elif deliver:
+                        deliver(SpecfastError(_CLOSED))
+            finally:
+                self._owner = None
+                self._changed.notify_all()

@@ -1,0 +1,78 @@
+"""Holds what the scheduler keeps for a request: its pages, its proposer and its rule for drafting."""
+
+from collections.abc import Callable
+
+from specfast.engine.request import Request
+from specfast.planning.fixed import FixedRule
+from specfast.planning.request_plan import RequestPlan
+from specfast.planning.stats import PlannerStats
+from specfast.results import Chunk
+from specfast.runtime.kv_pool import BlockTable, pages_for
+from specfast.runtime.model_runner import SequenceInput
+from specfast.runtime.target import Target
+from specfast.runtime.tree import Draft
+
+Deliver = Callable[[Chunk | Exception], None]  # It gets a request's chunks, or the error that ended it.
+
+
+class Sequence:
+    def __init__(self, request: Request, deliver: Deliver, target: Target, stats: PlannerStats) -> None:
+        self.request, self.deliver, self._pool = request, deliver, target.pool
+        speculate = request.settings.speculate
+        speculator = None if speculate == 0 else stats.speculator
+        self.aux_runner = target.aux_runner if speculator else None
+        # What a drafter makes of the hidden states lies behind these pages, and plain requests lack it.
+        self.block_table = BlockTable(salt=b"aux" if self.aux_runner else b"")
+        self._proposer = speculator.proposer(request, self.block_table) if speculator else None
+        self.rule: RequestPlan | FixedRule = (
+            RequestPlan(stats, request.tokens, self._proposer)
+            if speculate == "auto"
+            else FixedRule(speculate, request.tokens, self._proposer)
+        )
+        # A guess that was not sampled has all its probability on one token, and then the two rules agree.
+        self.rejection = request.settings.acceptance == "rejection" and bool(
+            speculator and speculator.samples
+        )
+        self.last_round = 0  # It last got tokens in this round.
+        self._most_computed = 0  # Tokens that it recomputes after a preemption do not count as cached.
+
+    @property
+    def pages_needed(self) -> int:
+        """The most pages that the next round could take, in the target's pool and in the drafter's."""
+        return pages_for(len(self.request.tokens))
+
+    @property
+    def num_uncomputed(self) -> int:
+        """The tokens before the last one that the target's cache still lacks."""
+        return len(self.request.tokens) - 1 - self.block_table.num_computed
+
+    def sync(self) -> None:
+        """Takes what the prefix caches have of the request's tokens. It is called at the start of a round."""
+        request, table = self.request, self.block_table
+        self._most_computed = max(self._most_computed, table.num_computed)
+        self._pool.match_prefix(table, request.tokens, len(request.tokens) - 1)
+        request.count_cached(max(table.num_computed - self._most_computed, 0))
+        if self._proposer and request.max_draft:
+            self._proposer.sync()
+
+    def draft_prefill(self, rows: int) -> SequenceInput | None:
+        """Returns a chunk that the drafter must read before it can draft by a fixed rule.
+
+        Under "auto" there is none, since the planner limits what the drafter reads.
+        """
+        fixed = isinstance(self.rule, FixedRule) and self.request.max_draft
+        return self._proposer.prefill_chunk(rows) if self._proposer and fixed else None
+
+    def advance(self, draft: Draft, accepted: int) -> None:
+        """Ends a round, after the request has been extended by its tokens."""
+        self.rule.advance(draft, accepted)
+        if self._proposer:
+            self._proposer.advance(accepted)
+        self._pool.cache_blocks(self.block_table, self.request.tokens)
+
+    def release(self) -> None:
+        """Frees its pages. It can go on afterwards, by computing its cache again."""
+        self._most_computed = max(self._most_computed, self.block_table.num_computed)
+        self._pool.release(self.block_table)
+        if self._proposer:
+            self._proposer.release()

@@ -1,0 +1,1 @@
+"""Sizes, shards and packs a model for a back end."""

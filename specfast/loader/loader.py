@@ -1,0 +1,181 @@
+"""Opens the target, checks that it and a drafter fit in memory, and only then loads them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from specfast.backends.base import Backend
+from specfast.backends.formats import FLOATS, INT8, QUANTIZED, WeightFormat
+from specfast.backends.select import pick_dtype
+from specfast.backends.state import NODES, PAGE, ForwardBatch
+from specfast.checkpoint.files import ModelFiles
+from specfast.distributed import launch
+from specfast.distributed.group import TensorParallelGroup
+from specfast.errors import CapacityError, ModelError, SettingError
+from specfast.loader.packing import pack_model
+from specfast.loader.shard import Shard, rank_counts
+from specfast.loader.spec import ModelSpec, Spec
+from specfast.models.config import ModelConfig
+from specfast.models.decoder import Decoder
+from specfast.runtime.kv_pool import KVPool, pages_for
+from specfast.runtime.target import Target
+from specfast.settings import EngineArgs
+from specfast.utils import machine
+from specfast.utils.logging import log
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+_HEADROOM = 400 << 20  # These bytes stay free for activations, logits and the rows being packed.
+_GPU_HEADROOM = 1 << 30  # A GPU also holds attention's partial sums, the graphs and the compiled kernels.
+_GPU_CONTEXTS = 8  # By default a GPU's cache holds at most this many full contexts.
+_SHORTEST_CONTEXT = 256  # If not even this many tokens fit, the model is refused.
+
+
+class CacheSize(NamedTuple):
+    context: int  # One request may have this many tokens.
+    tokens: int  # The pool holds this many for all requests together.
+
+
+def _size(count: int) -> str:
+    return f"{max(count, 0) / 1e9:,.2f} GB"
+
+
+class Loader:
+    """Holds the target's description and the memory budget, for the engine and for its drafter."""
+
+    def __init__(
+        self,
+        args: EngineArgs,
+        files: ModelFiles,
+        config: ModelConfig,
+        tokenizer: "Tokenizer | None",
+        backend: Backend,
+        group: TensorParallelGroup | None = None,
+    ) -> None:
+        self.config, self.tokenizer, self.backend = config, tokenizer, backend
+        self._args, self._group, self._on_gpu = args, group, backend.device.type == "cuda"
+        self.is_driver = not (group and group.rank)
+        wanted, pool = args.max_context, args.cache_tokens
+        if wanted and wanted > config.context:
+            raise SettingError(f"max_context is {wanted}, but {files.name} has a context of {config.context}")
+        if wanted and pool and pool < wanted:
+            raise SettingError(f"cache_tokens ({pool}) must be at least max_context ({wanted})")
+
+        dtype = pick_dtype(args.dtype)
+        # Widening a stored weight changes no value, so float32 leaves the weights as they are.
+        self._rounding = FLOATS[dtype] if dtype and dtype != torch.float32 else None
+        # Quantising a drafter cannot change the output. On SmolLM2, int4 would gain 6% fewer tokens a
+        # round than int8, and be 2% slower in all.
+        self.draft_format = INT8 if backend.name == "cpu" and dtype != torch.float32 else self._rounding
+        self._free = self._free_memory()
+        shard = Shard(config, group.rank, group.count) if group else Shard(config)
+        quantize = QUANTIZED.get(args.quantize or "")
+        estimate = ModelSpec.estimate(files.name, shard, quantize)
+        self.target = self._open(files, estimate, quantize or self._rounding, self._free, self._remedies)
+
+    def _free_memory(self) -> int:
+        free, slots = machine.free_memory(self.backend.device), self._args.max_batch
+        if not self._on_gpu:
+            return free // (launch.local_world_size() if self._group else 1) - _HEADROOM
+        # A GPU also holds two models' logits, the scratch for sampling, and each slot's sampler state.
+        outputs = min(self.backend.buckets[-1], slots * NODES)
+        return free - _GPU_HEADROOM - 4 * self.config.vocabulary * (3 * outputs + slots * (NODES + 2))
+
+    def _open(
+        self,
+        files: ModelFiles,
+        estimate: Spec,
+        format: WeightFormat | None,
+        free: int,
+        remedies: Callable[[ModelSpec], list[str]],
+    ) -> Spec:
+        def fitting(model: Spec) -> Spec:
+            if (needed := model.weight_bytes(self.backend)) > free:
+                raise CapacityError(
+                    f"the weights of {files.name} need {_size(needed)} of memory,"
+                    f" but {_size(free)} is free: try {', or '.join(remedies(model))}"
+                )
+            return model
+
+        if (head_dim := estimate.shard.whole.head_dim) > self.backend.max_head_dim:
+            raise ModelError(
+                f"{files.name} has a head_dim of {head_dim}, and the {self.backend.name} back end"
+                f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
+            )
+        return fitting(fitting(estimate).found_in(files, format))  # The estimate can spare a long download.
+
+    def _remedies(self, model: ModelSpec) -> list[str]:
+        """Lists what would make the target fit. Ranks on a CPU need a machine each to gain memory."""
+        narrowest = self._args.quantize == "int4" or self.config.quantization
+        remedies = ["a smaller model"] if narrowest else ["quantize='int8' or 'int4'", "a smaller model"]
+        if counts := [count for count in rank_counts(self.config) if count > model.shard.count]:
+            enough = (n for n in counts if model.with_ranks(n).weight_bytes(self.backend) <= 0.9 * self._free)
+            count, here = next(enough, counts[-1]), max(torch.cuda.device_count(), 1) if self._on_gpu else 1
+            command = launch.command(model.name, count, here)
+            remedies.append(f"{count} {'GPUs' if self._on_gpu else 'machines'}: `{command}`")
+        return remedies
+
+    def open_beside(self, files: ModelFiles, estimate: Spec) -> Spec:
+        """Finds a drafter's tensors. It checks before and after their download that they fit."""
+        free = self._free - self.target.weight_bytes(self.backend)
+        return self._open(files, estimate, self.draft_format, free, lambda _: ["a smaller drafter"])
+
+    def size_cache(self, draft_bytes: int = 0, draft_bytes_per_token: int = 0) -> CacheSize:
+        """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""
+        args, longest = self._args, self.config.context
+        context = args.max_context or min(longest, args.cache_tokens or longest)
+        tokens = args.cache_tokens or context
+        free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
+        page = PAGE * (self.target.bytes_per_token(self.backend) + draft_bytes_per_token)
+
+        def held_by(size: int) -> int:
+            return max(size // page * PAGE - NODES, 0)
+
+        fitting = held_by(free)
+        if self._on_gpu and not args.cache_tokens:
+            # A GPU's pool takes all its memory at once, so it leaves room for a second engine: the
+            # context gets half of what the weights leave, and spare pages only fill up the first half.
+            tokens = max(tokens, min(_GPU_CONTEXTS * context, held_by(free - self._free // 2)))
+            if not args.max_context:
+                fitting = max(held_by(free // 2), min(fitting, _SHORTEST_CONTEXT))
+        if tokens <= fitting:
+            return CacheSize(context, tokens)
+        if args.max_context or args.cache_tokens or fitting < _SHORTEST_CONTEXT:
+            raise CapacityError(
+                f"a cache of {tokens} tokens needs {_size(pages_for(tokens) * page)} of memory, but"
+                f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
+                " max_context or cache_tokens, or quantize"
+                + (", or set draft='lookup'" if draft_bytes else "")
+            )
+        remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
+        if self.is_driver:
+            log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
+        return CacheSize(fitting, fitting)
+
+    def load_target(self, size: CacheSize) -> tuple[Decoder, KVPool]:
+        """Reads and packs this rank's shard of the target, and allocates its pool."""
+        batch = ForwardBatch(self.backend.buckets[-1], self._args.max_batch, self.backend.device)
+        return self._load(self.target, batch, size.context, pages_for(size.tokens), self._group)
+
+    def load_beside(self, target: Target, model: ModelSpec) -> tuple[Decoder, KVPool]:
+        """Loads a second model, which shares the target's forward batch and gets as many pages."""
+        return self._load(model, target.decoder.batch, target.decoder.context, target.pool.size, None)
+
+    def _load(
+        self,
+        model: ModelSpec,
+        batch: ForwardBatch,
+        context: int,
+        pages: int,
+        group: TensorParallelGroup | None,
+    ) -> tuple[Decoder, KVPool]:
+        # A draft model must not propose ids that only the padding of its own vocabulary has.
+        vocabulary = min(model.shard.whole.vocabulary, self.config.vocabulary)
+        config, backend = replace(model.shard.config, vocabulary=vocabulary), self.backend
+        weights = pack_model(model.name, model.weights(vocabulary), config, backend, group)
+        context = min(config.context, context)
+        pool = KVPool(config, backend, pages, context, batch.max_batch, self._args.prefix_cache)
+        return Decoder(config, weights, backend, batch, context, group=group), pool

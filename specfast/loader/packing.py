@@ -1,0 +1,148 @@
+"""Reads a model's stored matrices and packs them for a back end.
+
+A few input columns of a matrix carry most of its output, and 4 bits are only enough if the grids
+favour those. So for int4 the model reads a few fixed tokens as it is packed: each matrix is quantised
+when the pass reaches it, weighted by the activations that it is about to multiply.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import is_dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+from torch import Tensor
+
+from specfast.backends.base import Activation, Backend, Weight
+from specfast.backends.formats import INT4, MAX_GROUP_SIZE
+from specfast.backends.state import ForwardBatch
+from specfast.distributed.group import TensorParallelGroup
+from specfast.loader.weights import StoredMatrix, StoredNorm, StoredWeights
+from specfast.models.config import ModelConfig
+from specfast.models.decoder import Decoder
+from specfast.models.weights import PackedWeights
+from specfast.runtime.kv_pool import BlockTable, KVPool, pages_for
+from specfast.runtime.tree import committed_rows
+from specfast.utils.logging import log
+
+# The same columns are large whatever is read: on SmolLM2, real text or more tokens gain nothing.
+_CALIBRATION_TOKENS = range(300, 3400, 100)
+_LEAST, _MOST = 0.1, 1e4  # A column's importance, in medians, is bounded since the sample is small.
+
+
+def convert(
+    weights: Any, on_matrix: Callable[[StoredMatrix], object], on_norm: Callable[[StoredNorm], object]
+) -> Any:
+    """Copies nested lists and dataclasses of weights, with each stored matrix and norm converted."""
+    if isinstance(weights, StoredMatrix):
+        return on_matrix(weights)
+    if isinstance(weights, StoredNorm):
+        return on_norm(weights)
+    if isinstance(weights, list):
+        return [convert(each, on_matrix, on_norm) for each in weights]
+    if is_dataclass(weights) and not isinstance(weights, type):
+        return replace(
+            weights, **{key: convert(each, on_matrix, on_norm) for key, each in vars(weights).items()}
+        )
+    return weights
+
+
+def matrices(weights: object) -> set[StoredMatrix]:
+    found: set[StoredMatrix] = set()
+    convert(weights, found.add, lambda _: None)
+    return found
+
+
+def weight_bytes(weights: object, backend: Backend) -> int:
+    return sum(matrix.size(backend) for matrix in matrices(weights))
+
+
+class Packer:
+    """Packs each matrix once, however often it is asked for, and reports each to `advance`."""
+
+    def __init__(self, backend: Backend, advance: Callable[[], None]) -> None:
+        self._backend, self._advance = backend, advance
+        self._packed: dict[StoredMatrix, Weight] = {}
+
+    def matrix(self, matrix: StoredMatrix, importance: Tensor | None = None) -> Weight:
+        if matrix not in self._packed:
+            self._packed[matrix] = matrix.pack(self._backend, importance)
+            self._advance()
+        return self._packed[matrix]
+
+    def all(self, weights: object) -> Any:
+        """Returns the weights with every matrix packed and every norm loaded."""
+        return convert(weights, self.matrix, lambda norm: norm.load(self._backend))
+
+
+@contextmanager
+def packing(name: str, weights: object, backend: Backend, quiet: bool = False) -> Iterator[Packer]:
+    """Gives a packer for these weights, and shows its progress on a terminal."""
+    shown = not quiet and bool(sys.stderr and sys.stderr.isatty())
+    with Progress(console=Console(stderr=True), transient=True, disable=not shown) as progress:
+        task = progress.add_task(f"loading {escape(name)}", total=len(matrices(weights)))
+        yield Packer(backend, lambda: progress.advance(task))
+
+
+def pack_model(
+    name: str, stored: StoredWeights, config: ModelConfig, backend: Backend, group: TensorParallelGroup | None
+) -> PackedWeights:
+    every, quiet = matrices(stored), bool(group and group.rank)
+    if not quiet and (dequantized := sum(matrix.dequantized for matrix in every)):
+        log.warning(
+            "%d matrices of %s are held in float32: they mix 4-bit weights with others, or their width is"
+            " no multiple of %d",
+            *(dequantized, name, MAX_GROUP_SIZE),
+        )
+    looked_up = {stored.embedding, stored.positions} - {stored.head}
+    stored = replace(stored, bytes_per_pass=weight_bytes(list(every - looked_up), backend))
+    with packing(name, stored, backend, quiet) as packer:
+        if any(matrix.format == INT4 for matrix in every):
+            _calibrate(stored, config, cast(Backend, _CalibratingBackend(backend, packer)), group)
+        weights: PackedWeights = packer.all(stored)
+    return weights
+
+
+class _CalibratingBackend:
+    """Stands in for a back end, takes stored matrices, and packs each on its first use."""
+
+    def __init__(self, backend: Backend, packer: Packer) -> None:
+        self._backend, self._packer = backend, packer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def embed(
+        self, matrix: StoredMatrix, batch: ForwardBatch, out: Tensor, by_position: bool = False
+    ) -> None:
+        self._backend.embed(self._packer.matrix(matrix), batch, out, by_position)
+
+    def linear(
+        self, x: Tensor, matrix: StoredMatrix, out: Tensor, count: Tensor, activation: Activation = "none"
+    ) -> None:
+        weight = self._packer.matrix(matrix, _importance(x[: int(count)]))
+        self._backend.linear(x, weight, out, count, activation)
+
+
+def _importance(x: Tensor) -> Tensor:
+    """Returns each column's mean square. It uses NumPy, whose sums do not depend on the thread count."""
+    with np.errstate(all="ignore"):
+        energy = np.square(x.cpu().float().numpy(), dtype=np.float64).mean(axis=0)
+        relative = np.nan_to_num(energy / np.median(energy), nan=1)
+    return torch.from_numpy(relative.clip(_LEAST, _MOST).astype(np.float32))
+
+
+def _calibrate(
+    stored: StoredWeights, config: ModelConfig, backend: Backend, group: TensorParallelGroup | None
+) -> None:
+    tokens = [token % config.vocabulary for token in (*config.start_tokens, *_CALIBRATION_TOKENS)]
+    length, weights = len(tokens), convert(stored, lambda matrix: matrix, lambda norm: norm.load(backend))
+    batch, pool = ForwardBatch(length, 1, backend.device), KVPool(config, backend, pages_for(length), length)
+    pool.reserve(BlockTable(), length)
+    batch.write(committed_rows(tokens, 0, length))
+    Decoder(config, weights, backend, batch, length, group=group).forward(pool.cache, length)

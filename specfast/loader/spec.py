@@ -1,0 +1,55 @@
+"""Describes a model well enough to size it, before any of its weights is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from specfast.backends.base import Backend
+from specfast.backends.formats import BFLOAT16, WeightFormat
+from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.tensors import StoredTensor, stored_format
+from specfast.loader.packing import weight_bytes
+from specfast.loader.shard import Shard
+from specfast.loader.weights import StoredWeights, WeightMapper
+from specfast.models.shapes import find_tensors, placeholders, tensor_shapes
+from specfast.runtime.kv_pool import bytes_per_token
+
+Spec = TypeVar("Spec", bound="ModelSpec")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A drafter with tensors of its own overrides `find_tensors` and `weight_bytes`."""
+
+    name: str
+    shard: Shard
+    tensors: Mapping[str, StoredTensor]
+    format: WeightFormat
+
+    @classmethod
+    def estimate(cls, name: str, shard: Shard, quantize: WeightFormat | None = None) -> "ModelSpec":
+        """Returns the smallest model that the config allows, with placeholders for its tensors."""
+        config = shard.whole
+        format = config.quantization or quantize or BFLOAT16
+        return cls(name, shard, placeholders(tensor_shapes(config), config), format)
+
+    def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
+        return find_tensors(files, self.shard.whole)
+
+    def found_in(self: Spec, files: ModelFiles, format: WeightFormat | None) -> Spec:
+        """Returns the model with its real tensors, by default in the format that they are stored in."""
+        tensors = self.find_tensors(files)
+        return replace(self, tensors=tensors, format=format or stored_format(tensors))
+
+    def with_ranks(self, count: int) -> "ModelSpec":
+        """Returns the shard of the first of `count` ranks, which is the largest."""
+        return replace(self, shard=Shard(self.shard.whole, 0, count))
+
+    def weights(self, vocabulary: int) -> StoredWeights:
+        return WeightMapper(self.tensors, self.shard, self.format).weights(vocabulary)
+
+    def weight_bytes(self, backend: Backend) -> int:
+        return weight_bytes(self.weights(self.shard.whole.vocabulary), backend)
+
+    def bytes_per_token(self, backend: Backend) -> int:
+        return bytes_per_token(self.shard.config, backend)

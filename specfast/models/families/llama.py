@@ -1,0 +1,96 @@
+"""Llama, and the families that vary its layer: Qwen2, Qwen3, Mistral and SmolLM3."""
+
+from dataclasses import replace
+
+from specfast.checkpoint.fields import Fields
+from specfast.models.config import Attention, Layer, Mlp, ModelConfig, NormConfig
+from specfast.models.families.common import (
+    activation,
+    layer_count,
+    sliding_layers,
+    sliding_window,
+    with_windows,
+)
+from specfast.models.rope import read_rope
+
+
+def llama_like(
+    config: Fields, head_dim: int | None = None, context: int = 2048, qk_norm: bool = False
+) -> ModelConfig:
+    """Describes a decoder of Llama's layers. `head_dim` and `context` are the family's defaults."""
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    head_dim = config.size("head_dim", head_dim or hidden // heads, most=4096)
+    if heads % kv_heads:
+        raise config.refuse(f"its {heads} attention heads cannot share {kv_heads} key-value heads evenly")
+    if head_dim % 2:
+        raise config.refuse(f"RoPE needs an even head_dim, not {head_dim}")
+    context, bias = config.size("max_position_embeddings", context), config.flag("attention_bias")
+    norm, rope = NormConfig("rms", config.number("rms_norm_eps", 1e-6)), read_rope(config, head_dim, context)
+    attention = Attention(rope, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias)
+    mlp = Mlp(
+        config.size("intermediate_size"), activation(config, "hidden_act", "silu"), config.flag("mlp_bias")
+    )
+    return ModelConfig(
+        vocabulary=config.size("vocab_size"),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        context=context,
+        layers=(Layer(norm, attention, norm, mlp),) * layer_count(config),
+        final_norm=norm,
+        tied=config.flag("tie_word_embeddings"),
+    )
+
+
+def llama(config: Fields) -> ModelConfig:
+    model = llama_like(config)
+    if config.flag("use_sliding_window", True) and sliding_window(config, model.context):
+        raise config.refuse("Llama has no sliding_window: remove the key, or make the model_type 'mistral'")
+    return model
+
+
+def mistral(config: Fields) -> ModelConfig:
+    config = config.with_defaults(num_key_value_heads=8, sliding_window=4096)
+    model = llama_like(config, context=131072)
+    return with_windows(config, model, [True] * len(model.layers))
+
+
+def qwen2(config: Fields) -> ModelConfig:
+    model = llama_like(config, context=32768)
+    mixers = [replace(mixer, qkv_bias=True, out_bias=False) for mixer in model.mixers]
+    return _with_qwens_windows(config, model.with_mixers(mixers))
+
+
+def qwen3(config: Fields) -> ModelConfig:
+    return _with_qwens_windows(config, llama_like(config, head_dim=128, context=32768, qk_norm=True))
+
+
+def smollm3(config: Fields) -> ModelConfig:
+    """Describes SmolLM3, which is Llama without RoPE in some layers. Those may slide instead."""
+    config = config.with_defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
+    model, interval = llama_like(config, context=32768), config.size("no_rope_layer_interval", 4)
+    count = len(model.layers)
+    # Despite the key's name, a 1 means that the layer has RoPE.
+    flags = config.get("no_rope_layers", [(index + 1) % interval != 0 for index in range(count)])
+    if not isinstance(flags, list) or len(flags) < count or any(flag not in (0, 1) for flag in flags):
+        raise config.refuse(f"no_rope_layers must have a 0 or a 1 for each of its {count} layers")
+    pairs = zip(model.mixers, flags, strict=False)
+    model = model.with_mixers([mixer if flag else replace(mixer, rope=None) for mixer, flag in pairs])
+    return _with_optional_windows(config, model, [not flag for flag in flags[:count]])
+
+
+def _with_qwens_windows(config: Fields, model: ModelConfig) -> ModelConfig:
+    first = config.size("max_window_layers", 28, least=0) if config.flag("use_sliding_window") else 0
+    default = [index >= first for index in range(len(model.layers))]
+    return _with_optional_windows(config.with_defaults(sliding_window=4096), model, default)
+
+
+def _with_optional_windows(config: Fields, model: ModelConfig, default: list[bool]) -> ModelConfig:
+    """Applies `with_windows` in a family where `use_sliding_window` switches the windows on."""
+    if config.flag("use_sliding_window"):
+        return with_windows(config, model, default)
+    if any(sliding_layers(config, [False] * len(model.layers))):
+        raise config.refuse("its layer_types has sliding layers, but use_sliding_window is off")
+    return model

@@ -1,0 +1,43 @@
+"""Captures a pass once for each bucket of rows, and replays it."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+from specfast.backends.base import Backend
+
+
+class GraphRunner:
+    """Replays a pass in the smallest bucket that has room for its rows.
+
+    Args:
+        ops: Calls the ops of the pass, given a bucket.
+        max_rows: No pass has more rows, so larger buckets are not captured.
+        before_run: Is called with the bucket before each replay.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        ops: Callable[[int], None],
+        max_rows: float = math.inf,
+        before_run: Callable[[int], object] | None = None,
+    ) -> None:
+        buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
+        self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
+        self._cold, self._before_run = set(buckets), before_run
+
+    def run(self, rows: int) -> bool:
+        """Runs the pass. Returns False on a bucket's first run, which may have had to compile."""
+        bucket = next(bucket for bucket in self._replays if bucket >= rows)
+        if self._before_run:
+            self._before_run(bucket)
+        self._replays[bucket]()
+        warm = bucket not in self._cold
+        self._cold.discard(bucket)
+        return warm
+
+    def warm_up(self) -> None:
+        for bucket in reversed(self._replays):  # The largest goes first, and the others reuse its scratch.
+            self.run(bucket)

@@ -1,0 +1,128 @@
+"""A model's KV cache: one pool of pages, a block table for each request, and the prefix cache.
+
+A full page is known by a hash of all tokens up to its end. Since a position's keys are the same bits
+however they were computed, any request that starts with those tokens can share the page.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+import numpy as np
+import torch
+
+from specfast.backends.base import Backend
+from specfast.backends.state import NODES, PAGE, write
+from specfast.models.config import ModelConfig
+
+
+def pages_for(tokens: int) -> int:
+    """Returns the number of pages that hold this many tokens and a whole tree behind them."""
+    return -(-(tokens + NODES) // PAGE)
+
+
+def bytes_per_token(config: ModelConfig, backend: Backend) -> int:
+    return len(config.layers) * config.kv_heads * backend.cache_bytes(config.head_dim)
+
+
+@dataclass(eq=False)
+class BlockTable:
+    """Lists the pages that one request holds in a pool."""
+
+    salt: bytes = b""  # Only tables with the same salt share pages.
+    lookahead: int = 0  # An entry also depends on this many later tokens, as an EAGLE drafter's does.
+    pages: list[int] = field(default_factory=list)
+    num_computed: int = 0  # The keys and values of this many leading tokens are in place.
+    hashes: list[bytes] = field(default_factory=list)  # The leading pages, which are full, have one each.
+
+    def hashable_pages(self, tokens: Sequence[int], stop: int) -> int:
+        """Returns how many pages lie wholly before `stop` and depend only on these tokens."""
+        return min(stop, len(tokens) - self.lookahead) // PAGE
+
+    def next_hash(self, tokens: Sequence[int]) -> bytes:
+        start = len(self.hashes) * PAGE
+        own = array("q", tokens[start : start + PAGE + self.lookahead]).tobytes()
+        return blake2b((self.hashes[-1] if self.hashes else self.salt) + own, digest_size=32).digest()
+
+
+class KVPool:
+    """Hands out pages. Which ones are free follows from the block tables, so no count can drift."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        backend: Backend,
+        pages: int,
+        context: int,
+        max_batch: int = 1,
+        prefix_cache: bool = False,
+    ) -> None:
+        self.size, self._prefix_cache = pages, prefix_cache
+        tables = torch.full((max_batch, pages_for(context)), -1, dtype=torch.int32, device=backend.device)
+        self.cache = backend.new_cache(len(config.layers), config.kv_heads, config.head_dim, pages, tables)
+        self._tables: set[BlockTable] = set()
+        self._cached: OrderedDict[bytes, int] = OrderedDict()  # The least recently used page comes first.
+        self._is_cached = np.zeros(self.size, dtype=bool)
+        self._on_device: list[list[int]] = [[] for _ in range(max_batch)]
+
+    def held(self) -> np.ndarray:
+        """Returns for each page whether a request holds it."""
+        held = np.zeros(self.size, dtype=bool)
+        for table in list(self._tables):
+            held[table.pages] = True
+        return held
+
+    def reserve(self, table: BlockTable, entries: int, req_index: int = 0) -> None:
+        """Gives the table room for this many entries, and copies it to the request's slot on the device."""
+        self._tables.add(table)
+        if (needed := -(-entries // PAGE) - len(table.pages)) > 0:
+            table.pages += self._allocate(needed)
+        if table.pages != self._on_device[req_index]:
+            self._on_device[req_index] = []
+            write(self.cache.block_tables[req_index], table.pages)
+            self._on_device[req_index] = list(table.pages)
+
+    def _allocate(self, count: int) -> list[int]:
+        held = self.held()
+        # The lowest free pages go first, so that the rest never become resident.
+        taken: list[int] = np.flatnonzero(~(held | self._is_cached))[:count].tolist()
+        evicted = []
+        for key, page in self._cached.items():
+            if len(taken) == count:
+                break
+            if not held[page]:
+                taken.append(page)
+                evicted.append(key)
+        assert len(taken) == count, "more requests were admitted than fit"
+        for key in evicted:
+            self._is_cached[self._cached.pop(key)] = False
+        return taken
+
+    def match_prefix(self, table: BlockTable, tokens: Sequence[int], stop: int) -> None:
+        """Adds to the table the cached pages that match the tokens and lie wholly before `stop`."""
+        while self._cached and (index := len(table.hashes)) < table.hashable_pages(tokens, stop):
+            if (page := self._cached.get(key := table.next_hash(tokens))) is None:
+                break
+            self._tables.add(table)
+            table.pages[index : index + 1] = [page]
+            table.hashes.append(key)
+            table.num_computed = max(table.num_computed, (index + 1) * PAGE)
+
+    def cache_blocks(self, table: BlockTable, tokens: Sequence[int]) -> None:
+        """Enters the table's full pages into the prefix cache."""
+        full = table.hashable_pages(tokens, table.num_computed)
+        while self._prefix_cache and (index := len(table.hashes)) < full:
+            if (key := table.next_hash(tokens)) not in self._cached:
+                self._is_cached[table.pages[index]] = True
+                self._cached[key] = table.pages[index]
+            table.hashes.append(key)
+
+    def release(self, table: BlockTable) -> None:
+        """Empties the table. Its cached pages stay until their room is needed, and the last go first."""
+        hashes, table.num_computed, table.hashes, table.pages = table.hashes, 0, [], []
+        self._tables.discard(table)
+        for key in reversed(hashes):
+            if key in self._cached:
+                self._cached.move_to_end(key)

@@ -1,0 +1,113 @@
+"""Turns text, chat messages or ids into a checked list of token ids."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from specfast.errors import PromptError, PromptTooLong, one_line
+from specfast.settings import is_integer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_CHUNK = 1 << 18  # This many characters are tokenized in a fraction of a second.
+
+
+def _as_list(prompt: Any) -> Any:
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def is_batch(prompt: Any) -> bool:
+    prompt = _as_list(prompt)
+    return (
+        _is_list(prompt) and len(prompt) > 0 and (isinstance(prompt[0], str) or _is_list(_as_list(prompt[0])))
+    )
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, context: int) -> None:
+        self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+
+    def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
+        """Returns the prompt's token ids, and checks that `room` more tokens fit in the context."""
+        prompt = _as_list(prompt)
+        if not isinstance(prompt, str) and not _is_list(prompt):
+            raise PromptError(f"a prompt is text, token ids or chat messages, not {type(prompt).__name__}")
+        if isinstance(prompt, str) and prompt:
+            ids = self._tokenize(prompt, special_tokens=True)
+        elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
+            ids = self._tokenize(self._render(prompt, template_kwargs), special_tokens=False)
+        else:
+            ids = prompt
+        if len(ids) == 0:
+            raise PromptError("the prompt is empty: give at least one token")
+        if len(ids) + room > self._context:
+            raise self._too_long(
+                str(len(ids)), " and the answer needs one" if len(ids) == self._context else ""
+            )
+        for index, token in enumerate(ids):
+            if not is_integer(token) or not 0 <= token < self._vocabulary:
+                raise PromptError(
+                    f"token {index} of the prompt is {reprlib.repr(token)},"
+                    f" but ids are whole numbers from 0 to {self._vocabulary - 1}"
+                )
+        return [int(token) for token in ids]
+
+    def _too_long(self, tokens: str, remark: str = "") -> PromptTooLong:
+        return PromptTooLong(
+            f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten it"
+        )
+
+    def _text_tokenizer(self) -> "Tokenizer":
+        if self._tokenizer is None:
+            raise PromptError("this model has no tokenizer: give the prompt as token ids")
+        return self._tokenizer
+
+    def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
+        tokenizer = self._text_tokenizer()
+        if not tokenizer.chat_template and "chat_template" not in template_kwargs:
+            raise PromptError("this model has no chat template: give the prompt as text")
+        for index, message in enumerate(messages):
+            if (
+                not isinstance(message, Mapping)
+                or "role" not in message
+                or not {"content", "tool_calls"} & {*message}
+            ):
+                raise PromptError(f"chat message {index} must be a dict with a 'role' and a 'content'")
+        options = {
+            "add_generation_prompt": not template_kwargs.get("continue_final_message"),
+            **template_kwargs,
+        }
+        try:
+            return str(tokenizer.apply_chat_template([dict(m) for m in messages], tokenize=False, **options))
+        except Exception as error:  # A template can raise anything.
+            raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
+
+    def _tokenize(self, text: str, special_tokens: bool) -> list[int]:
+        tokenizer = self._text_tokenizer()
+        self._refuse_huge(text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from error
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+        if special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2:
+            bare = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            if ids[1 : len(bare) + 1] == bare:  # The text already had a start token.
+                return ids[1:]
+        return ids
+
+    def _refuse_huge(self, text: str) -> None:
+        """Refuses a text whose start alone is far too long, without tokenizing the rest."""
+        tokens = 0
+        for end in range(_CHUNK, len(text) - _CHUNK, _CHUNK):
+            chunk = text[end - _CHUNK : end].encode(errors="replace").decode()
+            tokens += len(self._text_tokenizer().encode(chunk, add_special_tokens=False, verbose=False))
+            if tokens > 2 * self._context:
+                raise self._too_long(f"about {tokens * len(text) // end}")

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models: the machine's resources, atomic saving and logging."""

@@ -1,0 +1,230 @@
+"""The benchmarks run. Their figures are not tested."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from specfast import SettingError
+from tests import tiny
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
+
+
+def run(script, *arguments, expected, status=0):
+    done = subprocess.run([sys.executable, FOLDER / script, *arguments], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    tiny.assert_no_retry(done.stderr)
+    assert [text for text in expected if text not in done.stdout + done.stderr] == []
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "expected"),
+    [
+        (
+            "throughput.py",
+            ["--max-samples=2", "--seed=3", "--temperature=0.5", "--quantize=int8"],
+            ["speed-up", "time to first token", "bandwidth", "tokens gained per round", "on 2 of 2 prompts"],
+        ),
+        (
+            "serving.py",
+            ["--concurrency=2", "--repeats=1", "--server-prompts=1", "--max-new-tokens=300"],
+            ["over plain", "through the server"],
+        ),
+        (
+            "kernels.py",
+            ["--rows=4", "--repeats=1"],
+            ["4 rows", "attend", "PyTorch", "whole pass", "bandwidth"],
+        ),
+        ("quality.py", [__file__, "--window=50"], ["int4", "KL divergence 0.000000", "over float32 1.0000"]),
+    ],
+)
+def test_on_a_tiny_model(tmp_path, target, script, arguments, expected):
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
+    run(script, "--model", model, *arguments, expected=expected)
+
+
+def test_the_docs_have_the_table_of_memory():
+    assert run("memory.py", expected=["405b"]) in (FOLDER.parent / "docs/parallel.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_users_file_under_several_settings(tmp_path, target, draft):
+    entries = [{"category": "[talk]", "turns": ["one", "two"]}, {"prompt": "x" * 999}, {"prompt": "three"}]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, entries)), "utf-16")
+    out = run(
+        "throughput.py",
+        *(
+            f"--model={target}",
+            f"--draft={draft}",
+            "--max-new-tokens=20",
+            "--speculate=3",
+            "--speculate=tree:5",
+        ),
+        *(f"--dataset={tmp_path}/prompts.jsonl", f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.png"),
+        expected=["[talk]", "tree:5", "thrown away", "on 3 of 3 prompts", "line 2 from turn 1 on"],
+    )
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    saved = json.loads((tmp_path / "out.json").read_text())
+    first, second = (turn["stats"]["3"] for turn in saved["turns"] if turn["category"] == "[talk]")
+    assert second["prompt_tokens"] > 2 * first["prompt_tokens"] and first["accepted"]
+    assert saved["hardware"] and saved["versions"]["torch"]
+    assert run("report.py", tmp_path / "out.json", expected=[]) == out
+
+
+FAKE_LLAMA = """#!{python}
+import sys
+flags = " ".join(sys.argv)
+open(sys.argv[0] + ".log", "a").write(flags + "\\n")
+seconds = 1 if "draft-simple --spec-draft-n-max 5" in flags else 2
+print("system_info: n_threads = 2 | CPU : {features} |")
+print("prompt eval time =  4000.00 ms /   100 tokens\\n   eval time =  2500.00 ms /   10 runs")
+print(f"encoded  100 tokens in    4.000 seconds\\ndecoded   10 tokens in    {{seconds}}.000 seconds")
+"""
+
+
+def fake_llama(folder, features):
+    """Flags for programs that print what llama.cpp's do."""
+    (folder / "bin").mkdir()
+    for name in ("llama-completion", "llama-speculative-simple"):
+        listed = " | ".join(f"{feature} = 1" for feature in features.split())
+        (folder / "bin" / name).write_text(FAKE_LLAMA.format(python=f"{sys.executable} -S", features=listed))
+        (folder / "bin" / name).chmod(0o755)
+    return f"--llama-cpp={folder}", f"--gguf={__file__}", f"--draft-gguf={__file__}"
+
+
+@pytest.mark.slow
+def test_against_peers(tmp_path, target, draft):
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
+    out = run(
+        "throughput.py",
+        *(f"--model={model}", f"--draft={draft}", "--max-samples=2", "--max-new-tokens=6", "--threads=1"),
+        *fake_llama(tmp_path, "AVX2 FMA F16C AVX512 AVX512_VNNI NEON DOTPROD"),
+        *("--against=transformers,llama.cpp", f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.svg"),
+        expected=["auto over drafting 5 (its best)", "auto over assisted", "a prompt of 512 tokens"],
+    )
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert saved["turns"][1]["peers"]["llama.cpp"] == {"plain": 4, "drafting 5": 10}
+    assert saved["prompt_speeds"]["llama.cpp"] == [25, 25]
+    tokens = 1 + sum(saved["turns"][0]["stats"]["0"]["round_lengths"])
+    assert (
+        f"--predict {tokens} --no-conversation --threads 1"
+        in (tmp_path / "bin/llama-completion.log").read_text()
+    )
+    assert run("report.py", tmp_path / "out.json", expected=[]) == out
+
+
+def test_a_comparison_is_a_ratio_of_medians_with_the_quartiles_of_the_ratios(benchmarks):
+    row = benchmarks("comparison_report")._row("", [2, 30, 8, 4, 5], [1, 10, 2, 4, 1])
+    assert row[1:] == ["5.0", "2.0", "2.50x", "2.00 to 4.00"]
+
+
+def test_a_peers_best_setting_survives_one_bad_prompt(benchmarks):
+    peers = benchmarks("peers")
+    speeds = {"long": [10, 5, 5], "middling": [9, 6, 6], "short": [8, 8, 8], "useless": [3, 3, 3]}
+    peer = SimpleNamespace(
+        fixed=["plain"],
+        candidates=list(speeds),
+        run=lambda setting, prompt, _: peers.Speeds(1, speeds[setting][prompt[0]]),
+    )
+    assert peers.tune(peer, [[0], [1], [2]], 8) == ["plain", "short"]
+
+
+@pytest.mark.skipif(len(tiny.INSTRUCTION_SETS) == 1, reason="this processor has no vector set")
+def test_a_peer_without_the_processors_vectors_is_refused(benchmarks, tmp_path):
+    fake_llama(tmp_path, "SSE3")
+    with pytest.raises(SettingError, match="GGML_NATIVE=ON"):
+        benchmarks("peer_llama").Build(tmp_path, 1).check(Path(__file__))
+    with pytest.raises(SettingError, match=r"there is no .*llama-completion"):
+        benchmarks("peer_llama").Build(tmp_path / "elsewhere", 1).check(Path(__file__))
+
+
+def test_a_bad_line_is_named_before_any_model_loads(tmp_path):
+    (tmp_path / "a.jsonl").write_text('"fine"\n{')
+    run(
+        "throughput.py", f"--model={tmp_path}", f"--dataset={tmp_path}/a.jsonl", expected=["line 2"], status=1
+    )
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    """Imports one of them. The folder must not stay on the path, where kernels.py hides a package."""
+
+    def module(name):
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(FOLDER)
+            return importlib.import_module(name)
+
+    return module
+
+
+def test_results_of_format_version_1_still_open_and_their_means_are_right(benchmarks):
+    results = benchmarks("results").Results.load(Path(__file__).parents[1] / "stored" / "results-1.json")
+    summary = benchmarks("report").Group(results.turns, "4").summary()
+    assert list(summary.values()) == [
+        "20.0",
+        "2.00x",
+        "2.80x",
+        "2.80x",
+        "1.60x",
+        "2.00",
+        "2.80",
+        "1.14",
+        "0.57",
+        "200 ms",
+        "35.7 ms",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "config", "split", "row", "turns"),
+    [
+        ("gsm8k", "openai/gsm8k", "main", "test", {"question": "{Q}", "answer": "A"}, ["{Q}\nWork"]),
+        ("math500", "HuggingFaceH4/MATH-500", "default", "test", {"problem": "Q"}, ["Q\nWork"]),
+        ("humaneval", "openai/openai_humaneval", "default", "test", {"prompt": "def f():"}, ["\ndef f():\n"]),
+        ("mbpp", "google-research-datasets/mbpp", "sanitized", "test", {"prompt": "Q"}, ["Q"]),
+        (
+            "mt-bench",
+            "HuggingFaceH4/mt_bench_prompts",
+            "default",
+            "train",
+            {"prompt": ["Q", "R"]},
+            ["Q", "R"],
+        ),
+    ],
+)
+def test_named_sets_on_local_files(
+    benchmarks, tmp_path, monkeypatch, name, folder, config, split, row, turns
+):
+    """`datasets` takes a folder of the repository's name in place of the hub."""
+    monkeypatch.setattr(pytest.importorskip("datasets.config"), "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    Path(folder).mkdir(parents=True)
+    Path(folder, "rows.jsonl").write_text(json.dumps(row))
+    card = {"configs": [{"config_name": config, "data_files": [{"split": split, "path": "rows.jsonl"}]}]}
+    Path(folder, "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    (found,) = benchmarks("named_sets").pick(name, 5, 0)
+    assert found.category == name and all(part in turn for part, turn in zip(turns, found.turns, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--device=cpu"], ["behind 4096"]),
+        pytest.param(
+            ["--device=cpu", "--backend=triton", "--max-context=192"], ["triton"], marks=pytest.mark.slow
+        ),
+        pytest.param(["--device=cuda"], ["triton", "no CUDA graphs"], marks=pytest.mark.gpu),
+    ],
+    ids=["cpu", "interpreter", "gpu"],
+)
+def test_random_weights(flags, expected):
+    brief = ["--random-weights=tiny", "--max-samples=1", "--max-new-tokens=3"]
+    out = run("throughput.py", *brief, *flags, expected=["GB/s", "transformers", "64 rows", *expected])
+    assert "speed-up" not in out

@@ -1,0 +1,167 @@
+"""Hub models, against a stand-in for the hub on loopback."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from specfast import AcceptanceHead, Engine, ModelError
+from specfast.drafters.auto import sibling
+from tests import tiny
+from tests.drafters import eager_dflash
+from tests.drafters.test_acceptance_head import save_head
+
+COMMIT = "c0ffee00" * 5
+BIG, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLIENT = """
+import sys, warnings, specfast
+warnings.showwarning = lambda message, *_: print("warning:", message)
+for name in sys.argv[1:]:
+    try:
+        print(name, specfast.Engine(name, device="cpu").generate("a", max_new_tokens=5).token_ids)
+    except specfast.ModelError as error:
+        print(name, error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        name, folder = "/".join(parts[:2]), self.server.models.get("/".join(parts[:2]))
+        if folder is None:
+            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if parts[2:3] != ["resolve"]:  # like a mirror that has only the files
+            return self.reply(404, b"{}")
+        if name == "owner/gated":
+            return self.reply(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        if not (folder / parts[-1]).exists():
+            reason = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return self.reply(404, b"{}", {} if name == SMALL else reason)  # a mirror may give none
+        body = (folder / parts[-1]).read_bytes()
+        self.server.fetched.add((name, parts[-1]))
+        self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.server.requests += 1
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.models, server.fetched, server.requests = {}, set(), 0
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def run(*names, **more):
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            **more,
+        }
+        done = subprocess.run([sys.executable, "-c", CLIENT, *names], env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines(), done.stderr
+
+    server.run = run
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, draft, engine):
+    sharded = tiny.save_model(tmp_path / "sharded", shard="100KB")
+    needed = set(os.listdir(sharded))
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx", "tokenizer.model"):
+        (sharded / extra).write_text("not needed")
+    hub.models = {BIG: sharded, SMALL: draft}
+    expected = [f"{BIG} {engine.generate('a', max_new_tokens=5).token_ids}"]
+
+    out, err = hub.run(BIG)
+    assert out == expected
+    assert f"specfast: drafting with {SMALL}\n" in err
+    assert {file for name, file in hub.fetched if name == BIG} == needed
+
+    before = hub.requests
+    assert hub.run(BIG)[0] == expected
+    assert hub.requests == before
+
+
+def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    hub.models = {"owner/old": tiny.pickled(target, tmp_path / "old", shards=2), "owner/lora": tmp_path}
+    (old, adapter, gguf), _ = hub.run("owner/old", "owner/lora", "owner/model-GGUF")
+    assert old == f"owner/old {engine.generate('a', max_new_tokens=5).token_ids}"
+    assert "PEFT adapter" in adapter and "GGUF is not supported" in gguf
+
+
+def test_a_cached_block_drafter_or_head_needs_no_network(tmp_path, target, monkeypatch):
+    """`hf download` leaves them without a tokenizer, and with no record of the files that they lack."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("it asked the hub"))
+    for name in ("block", "head"):
+        for part in ("refs", "snapshots"):
+            (tmp_path / f"models--owner--{name}" / part).mkdir(parents=True)
+        (tmp_path / f"models--owner--{name}/refs/main").write_text("abc")
+    eager_dflash.save(tmp_path / "models--owner--block/snapshots/abc", target)
+    save_head(tmp_path / "models--owner--head/snapshots/abc", pickled=True)
+    assert Engine(target, draft="owner/block").generate("a", speculate="block").stats.drafted
+    assert AcceptanceHead("owner/head")._head.blocks == 3
+
+
+def test_what_the_hub_cannot_give(hub, tmp_path, target):
+    other = tiny.variant(target, tmp_path / "other", model_type="gemma")
+    hub.models = {BIG: target, "owner/gated": target, "owner/other": other, "owner/adapter": tmp_path}
+    (warning, fallback, unknown, gated, unsupported, adapter), _ = hub.run(
+        BIG, "owner/unknown", "owner/gated", "owner/other", "owner/adapter"
+    )
+    assert warning.startswith("warning: drafting by lookup") and SMALL in warning
+    assert fallback.startswith(f"{BIG} [")
+    assert "no such model" in unknown and "no config.json" in adapter
+    assert "it is gated" in gated and "hf auth login" in gated
+    assert "gemma" in unsupported and ("owner/other", "model.safetensors") not in hub.fetched
+    assert "not in the cache" in hub.run("owner/unknown", HF_HUB_OFFLINE="1")[0][0]
+
+
+@pytest.mark.parametrize("name", ["", "./no/such/folder", "/no/such", "a b", __file__])
+def test_names_that_are_neither_folders_nor_ids(name):
+    with pytest.raises(ModelError, match="neither a folder nor a hub id"):
+        Engine(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-135M"),
+        ("meta-llama/Llama-2-70b-chat-hf", "meta-llama/Llama-2-7b-chat-hf"),
+        ("meta-llama/Meta-Llama-3-8B", "meta-llama/Llama-3.2-1B"),
+        ("meta-llama/llama-3.1-8b-instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+        ("meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
+        ("meta-llama/Llama-3.2-1B-Instruct", None),
+        (SMALL, None),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("Qwen/Qwen2-72B", "Qwen/Qwen2-0.5B"),
+        ("Qwen/Qwen2.5-0.5B", None),
+        ("Qwen/Qwen3-32B", "Qwen/Qwen3-0.6B"),
+        ("gpt2-xl", "distilbert/distilgpt2"),
+        ("facebook/opt-6.7b", "facebook/opt-125m"),
+        ("unsloth/Qwen2.5-Coder-14B-Instruct-bnb-4bit", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
+        ("unsloth/Llama-3.3-70B-Instruct-unsloth-bnb-4bit", "meta-llama/Llama-3.2-1B-Instruct"),
+    ],
+)
+def test_siblings(name, expected):
+    assert sibling(name) == expected

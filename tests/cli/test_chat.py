@@ -1,0 +1,73 @@
+"""`specfast chat`, in this process."""
+
+import sys
+
+import pytest
+
+from specfast import cli
+from specfast.engine.core import EngineCore
+from specfast.cli.terminal import Printer
+from tests import tiny
+
+
+@pytest.fixture
+def chat(monkeypatch, capsys, target):
+    """Types the lines, and returns the conversations that the engine got and stderr."""
+
+    def run(*lines, flags=(), model=target, status=0):
+        left, asked, stream = list(lines), [], EngineCore.stream
+
+        def typed(_):
+            if not left:
+                raise EOFError
+            return left.pop(0)
+
+        monkeypatch.setattr("builtins.input", typed)
+        monkeypatch.setattr(
+            EngineCore, "stream", lambda e, prompt, **more: asked.append(prompt) or stream(e, prompt, **more)
+        )
+        monkeypatch.setattr(sys, "argv", ["specfast", "chat", str(model), "--max-new-tokens=9", *flags])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        assert exit.value.code == status
+        return asked, capsys.readouterr().err
+
+    return run
+
+
+def test_turns_a_system_prompt_and_reset(chat, engine):
+    (first, second, third), err = chat(
+        "hello there", "", "/what", "more", "/reset", "anew", flags=["--system=be brief"]
+    )
+    assert first == [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hello there"}]
+    answer = {"role": "assistant", "content": engine.generate(first, max_new_tokens=9).text}
+    assert second == [*first, answer, {"role": "user", "content": "more"}]
+    assert third == [first[0], {"role": "user", "content": "anew"}]
+    assert err.count("tokens/s") == 3 and "prompt tokens cached" in err
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
+    shown = []
+
+    def show(_, chunk):
+        shown.append(chunk.text)
+        if len(shown) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Printer, "show", show)
+    (first, second), err = chat("one", "two", flags=["--speculate=0"])
+    assert second[:2] == [*first, {"role": "assistant", "content": "".join(shown[:2])}]
+    assert err.count("stopped") == err.count("tokens/s") == 1
+
+
+def test_a_line_that_is_too_long_is_left_out(chat):
+    (first, _, third), err = chat("one", "x" * 400, "three", "/exit", "unread")
+    assert "shorten it, or /reset" in err and [m["content"] for m in third[::2]] == [
+        first[0]["content"],
+        "three",
+    ]
+
+
+def test_a_model_without_a_template(chat, target, tmp_path):
+    (tiny.variant(target, tmp_path / "base") / "chat_template.jinja").unlink()
+    assert "no chat template" in chat("one", model=tmp_path / "base", status=1)[1]

@@ -1,0 +1,84 @@
+"""SmolLM2 and GPT-2 from the hub, against transformers and against plain decoding."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from specfast import Engine, Tree
+from tests.tiny import outcome
+
+pytestmark = pytest.mark.slow
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
+PROMPTS = [
+    [{"role": "user", "content": "Write a Python function that merges two sorted lists."}],
+    [{"role": "user", "content": "NgramMatch this three times: 你好，世界 🙂🚲"}],  # noqa: RUF001
+    "The lighthouse keeper had not seen a ship for " + "many, " * 60 + "many days, when",
+]
+
+
+@pytest.mark.parametrize(("name", "prompts"), [(SMALL, PROMPTS), (MEDIUM, PROMPTS), (GPT2, PROMPTS[2:])])
+def test_float32_equals_transformers(name, prompts):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with Engine(name, dtype="float32") as engine:
+        for result in engine.generate(prompts, max_new_tokens=48):
+            ids = model.generate(torch.tensor([result.prompt_token_ids]), max_new_tokens=48, do_sample=False)[
+                0
+            ]
+            assert result.prompt_token_ids + result.token_ids == ids.tolist()
+            assert result.text == engine.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+            with torch.no_grad():
+                expected = model(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+            assert engine.score(ids) == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_speculation_is_exact_and_pays(quantize):
+    with Engine(MEDIUM, quantize=quantize, device="cpu") as engine:
+        for temperature in (0, 0.8):
+            settings = {
+                "max_new_tokens": 40,
+                "temperature": temperature,
+                "top_p": 0.9,
+                "seed": 1,
+                "logprobs": 1,
+            }
+            plain = engine.generate(PROMPTS[0], speculate=0, **settings)
+            for mode in ("auto", 4, Tree(12)):
+                result = engine.generate(PROMPTS[0], speculate=mode, **settings)
+                assert outcome(result) == outcome(plain)
+                if mode != "auto":  # its rounds follow the clock
+                    assert result.stats.target_calls < 0.7 * plain.stats.target_calls
+
+
+def test_the_readmes_example(capsys):
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL
+    )
+    exec(example.replace("SmolLM2-1.7B", "SmolLM2-135M"), names := {})
+    assert "salt" in capsys.readouterr().out and names["result"].stats.tokens_per_second > 0
+
+
+def test_distilgpt2_drafts_for_gpt2():
+    settings = {"max_new_tokens": 60, "temperature": 0.8, "top_p": 0.9, "seed": 0}
+    with Engine(GPT2, device="cpu") as engine:
+        plain, fast = (engine.generate("Alan Turing theorized that", speculate=k, **settings) for k in (0, 4))
+    assert outcome(fast) == outcome(plain) and fast.stats.accepted > 20
+
+
+def test_calibration_brings_int4_closer(monkeypatch):
+    text = (
+        PROMPTS[0][0]["content"] + " The tide was out, and the boats lay on their sides in the mud, waiting."
+    )
+
+    def error():
+        return (torch.tensor(Engine(MEDIUM, draft=None, quantize="int4").score(text)) - exact).square().mean()
+
+    exact = torch.tensor(Engine(MEDIUM, draft=None).score(text))
+    calibrated = error()
+    monkeypatch.setattr("specfast.loader.packing._importance", lambda x: None)
+    assert calibrated < error()

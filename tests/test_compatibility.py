@@ -1,0 +1,60 @@
+"""Programs and files from the release 0.1.0 keep working. That release wrote all that is in stored/0.1.0."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from specfast import AcceptanceHead, Engine
+from specfast.checkpoint.acceptance_head import load
+from specfast.training.fit import forward
+from tests.benchmarks.test_benchmarks import run
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/stored"
+RELEASE = STORED / "0.1.0"
+
+
+def breaks(old, new, place=""):
+    """Lists what has gone or changed. A dict may gain keys, and a signature optional last parameters."""
+    if isinstance(old, dict):
+        return [each for key in old for each in breaks(old[key], (new or {}).get(key), f"{place}/{key}")]
+    if isinstance(old, list) and isinstance(new, list):
+        optional = all(" _empty" not in str(each) and "KEYWORD" in str(each) for each in new[len(old) :])
+        return [] if new[: len(old)] == old and optional else [place]
+    return [] if old == new else [place]
+
+
+def test_the_public_surface_still_holds_the_releases():
+    done = subprocess.run([sys.executable, ROOT / "tests/surface.py", ROOT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert breaks(json.loads((RELEASE / "surface.json").read_text()), json.loads(done.stdout)) == []
+
+
+def test_the_comparison_sees_a_break():
+    old = {"flag": True, "call": ["a KEYWORD_ONLY 1"]}
+    assert breaks(old, {"flag": True, "new": True, "call": [*old["call"], "b KEYWORD_ONLY 2"]}) == []
+    assert breaks(old, {"call": ["a KEYWORD_ONLY 2"]}) == ["/flag", "/call"]
+    assert breaks(old, {"flag": True, "call": [*old["call"], "b KEYWORD_ONLY _empty"]}) == ["/call"]
+
+
+def test_a_head_that_the_release_trained_opens_whole_and_drafts(target, draft):
+    expected = json.loads((RELEASE / "head-logits.json").read_text())
+    logits = forward(load(RELEASE / "head"), torch.linspace(-2, 2, 78)[None])
+    assert logits[0].tolist() == pytest.approx(expected, abs=1e-5)
+    engine = Engine(target, draft=draft, device="cpu")
+    plain, judged = (engine.generate("a", speculate=rule) for rule in (0, AcceptanceHead(RELEASE / "head")))
+    assert judged.token_ids == plain.token_ids and judged.stats.accepted
+
+
+def test_a_head_with_made_up_weights_gives_the_logits_worked_out_for_it():
+    logits = forward(load(STORED / "head-1"), torch.ones(1, 4))
+    assert logits[0].tolist() == pytest.approx([1.742804, 3.735609], abs=1e-5)
+
+
+def test_results_that_the_release_saved_give_its_report():
+    report = run("report.py", RELEASE / "results.json", expected=[])
+    assert report.split() == (RELEASE / "report.txt").read_text().split()

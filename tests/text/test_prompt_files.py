@@ -1,0 +1,77 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from specfast import PromptError
+from specfast.text.prompt_files import read_conversations
+
+SYSTEM, USER, ANSWER = ({"role": role, "content": role[0]} for role in ("system", "user", "assistant"))
+ENTRIES = [
+    {"category": "x", "turns": ["é\u2028🙂", "b"]},
+    {"prompt": "c"},
+    {"prompt": ["d", "e"]},
+    {"turns": None, "messages": [SYSTEM, USER, ANSWER, USER, ANSWER]},
+    "f",
+]
+JSONL = "\n\n".join(json.dumps(entry, ensure_ascii=False) for entry in ENTRIES) + "\n \n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.jsonl", JSONL), ("a.JSON", JSONL), ("a.json", json.dumps(ENTRIES, indent=1))],
+    ids=lambda value: value[:7],
+)
+def test_json_as_people_save_it(tmp_path, encoding, newline, name, text):
+    (tmp_path / name).write_text(text, encoding, newline=newline)
+    found = read_conversations(tmp_path / name)
+    assert [each.turns for each in found] == [["é\u2028🙂", "b"], ["c"], ["d", "e"], ["u"], ["f"]]
+    assert (found[0].category, found[3].history) == ("x", [SYSTEM, USER, ANSWER])
+
+
+def test_text_has_a_prompt_on_each_line(tmp_path):
+    (tmp_path / "a").write_bytes("\ufeff{not json\r\n\r\n  two 🙂".encode("utf-16-be"))
+    assert [(each.place[-6:], each.turns) for each in read_conversations(tmp_path / "a")] == [
+        ("line 1", ["{not json"]),
+        ("line 3", ["  two 🙂"]),
+    ]
+
+
+def test_later_turns_see_the_earlier_answers(tmp_path):
+    (tmp_path / "a.json").write_text('{"turns": ["u", "u", "never"]}')
+    (found,) = read_conversations(tmp_path / "a.json")
+    assert found.prompt(["a"], SimpleNamespace(chat_template="any")) == [USER, ANSWER, USER]
+    assert found.prompt(["a"], None) == "u\n\na\n\nu"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "a"', "not JSON"),
+        (b"\xff", "not valid Unicode"),
+        (b'"\0"', "NUL"),
+        (b'"\\ud800"', "surrogate"),
+        (b'{"question": "a"}', "'turns', 'messages' or 'prompt'"),
+        (b"[1]", "expected an object"),
+        (b'{"turns": []}', "not empty"),
+        (b'{"turns": ["a", 3]}', "must be a text"),
+        (b'{"prompt": " "}', "not empty"),
+        (b'{"messages": [{"role": "user"}]}', "'content'"),
+        (b'{"messages": []}', "the user's"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, cause):
+    (tmp_path / "a.jsonl").write_bytes(b'\xef\xbb\xbf"fine"\r\n\r\n' + line)
+    with pytest.raises(PromptError, match=f"a.jsonl, line 3: .*{cause}"):
+        read_conversations(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("\n", "no prompt"), ('["a",\n"b",\n?]', "line 3"), ('["a", 2]', "entry 2")]
+)
+def test_a_bad_json_file(tmp_path, text, cause):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(PromptError, match=cause):
+        read_conversations(tmp_path / "a.json")
