@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated, Any
@@ -59,7 +60,8 @@ ABLATIONS: dict[str, Any] = {
     "planner._RATE_SMOOTHING": 0,
 }
 
-Engines = list[list[list[Answer]]]  # Each engine is new, and runs its batches one after the other.
+Batches = list[tuple[Machine, list[Answer]]]  # An engine runs these one after the other.
+Engines = list[Batches]  # Each engine starts new.
 Case = tuple[str, str]  # These are the names of a workload and of a machine.
 
 
@@ -82,24 +84,41 @@ def _machines(passes: dict[str, Any]) -> dict[str, Machine]:
     return {**machines, "made up": Machine(flat, lambda rows: 0.2 * flat(rows), 0.08, 64, 512)}
 
 
-def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, Machine, Engines]]:
-    def alone(some: list[Answer], length: int | None = None) -> list[list[Answer]]:
-        return [[replace(each, tokens=each.tokens[:length])] for each in some]
+def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, Engines]]:
+    def alone(some: list[Answer], length: int | None = None, on: Machine = machine) -> Batches:
+        return [(on, [replace(each, tokens=each.tokens[:length])]) for each in some]
+
+    def overconfident(answer: Answer) -> Answer:
+        rankings = {
+            read: [{token: 4 * logit for token, logit in ranking.items()} for ranking in some]
+            for read, some in answer.rankings.items()
+        }
+        return replace(answer, rankings=rankings)
 
     short = [each for each in answers if len(each.prompt) <= _LONG] or answers
     long = [each for each in answers if len(each.prompt) > _LONG] or answers
     # With the rankings of another answer, a drafter is as confident as ever and hardly ever right.
     wrong = [replace(each, rankings=short[index - 1].rankings) for index, each in enumerate(short)]
     mixed = [(wrong if index // 2 % 2 == 0 else short)[index] for index in range(len(short))]
-    yield "one at a time", machine, [alone(short)]
-    yield "new engine, 12 tokens", machine, [alone(short[at : at + 2], 12) for at in range(0, len(short), 2)]
-    yield "long prompts", machine, [alone(short[:2] + long)]
-    yield "long prompts, 6 tokens", machine, [alone(short[:2], 24) + 4 * alone(long, 6)]
-    yield "8 at once", machine, [[short[at : at + 8] for at in range(0, len(short), 8)]]
-    yield "lookup only", replace(machine, drafter=None), [alone(short)]
-    yield "useless drafter", machine, [alone(wrong[:12])]
-    yield "useless half the time", machine, [alone(mixed[:16])]
-    yield "drafter as slow as target", replace(machine, drafter=machine.target), [alone(short[:12])]
+    quoting = [
+        replace(each, tokens=[t for at in (30, 200, 100) for t in each.prompt[at : at + 60]]) for each in long
+    ]
+    no_drafter, dear_rows = (
+        replace(machine, drafter=None),
+        replace(machine, target=lambda n: n * machine.target(1)),
+    )
+    yield "one at a time", [alone(short)]
+    yield "new engine, 12 tokens", [alone(short[at : at + 2], 12) for at in range(0, len(short), 2)]
+    yield "long prompts", [alone(short[:2] + long)]
+    yield "long prompts, 6 tokens", [alone(short[:2], 24) + 4 * alone(long, 6)]
+    yield "8 at once", [[(machine, short[at : at + 8]) for at in range(0, len(short), 8)]]
+    yield "lookup only", [alone(short, on=no_drafter)]
+    yield "lookup only, long quotes", [alone(3 * [each for each in quoting if each.tokens], on=no_drafter)]
+    yield "overconfident drafter", [alone([*map(overconfident, short[:12])])]
+    yield "useless drafter", [alone(wrong[:12])]
+    yield "useless half the time", [alone(mixed[:16])]
+    yield "drafter as slow as target", [alone(short[:12], on=replace(machine, drafter=machine.target))]
+    yield "rows become cheap", [alone(short[:8], on=dear_rows) + alone(short[8:])]
 
 
 def speed_ups(path: Path, seeds: int, chain: int | None = None, ablated: str = "") -> dict[Case, float]:
@@ -109,16 +128,15 @@ def speed_ups(path: Path, seeds: int, chain: int | None = None, ablated: str = "
     with ExitStack() as stack:
         for name in filter(None, ablated.split(",")):
             stack.enter_context(patch(f"specfast.planning.{name}", ABLATIONS[name]))
-        for seed in range(seeds):
-            answers = random.Random(seed).sample(recorded, len(recorded))
-            for name, base in _machines(passes).items():
-                for workload, machine, engines in _workloads(answers, base):
-                    for batches in engines if chain is None or machine.drafter else ():
-                        replay = Replay(machine, seed)
-                        for batch in batches:
-                            own = np.array([replay.plain(batch), replay.generate(batch, chain).decode])
-                            times[workload, name] = times.get((workload, name), 0) + own
-    return {case: plain / own for case, (plain, own) in times.items()}
+        for seed, (name, base) in product(range(seeds), _machines(passes).items()):
+            for workload, engines in _workloads(random.Random(seed).sample(recorded, len(recorded)), base):
+                for batches in filter(None, engines):
+                    replay = Replay(batches[0][0], seed)
+                    for machine, batch in batches if chain is None or replay.machine.drafter else ():
+                        replay.machine = machine
+                        own = np.array([replay.plain(batch), replay.generate(batch, chain).decode])
+                        times[workload, name] = times.get((workload, name), 0) + own
+    return {case: plain / own for case, (plain, own) in times.items() if own}
 
 
 def _by_case(title: str, found: dict[Case, float]) -> Table:

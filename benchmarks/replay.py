@@ -63,7 +63,7 @@ class Replay(Speculator):
 
     def _spend(self, time: float) -> None:
         """Advances the planner's clock. Its pace drifts by half, and one pass in a hundred is held up."""
-        pace = math.exp(0.2 * math.sin(self._now / self.machine.target(1) / 60))
+        pace = self._pace * math.exp(0.2 * math.sin(self._now / self.machine.target(1) / 60))
         held_up = 4 if self._random.random() < 0.01 else 1
         self._now += time * pace * self._random.lognormvariate(0, 0.05) * held_up
         self._spent += time
@@ -88,6 +88,7 @@ class Replay(Speculator):
 
         The cost is free of the clock's noise, so the planner's decisions are all that changes it.
         """
+        self._pace = self._random.lognormvariate(0, 0.15)  # The machine's load changes between requests.
         proposers = [_Recorded(answer) for answer in answers]
         plans = {
             each: RequestPlan(self._stats, each.request.tokens, each if self.machine.drafter else None)

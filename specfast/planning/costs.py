@@ -107,8 +107,10 @@ class Costs:
         shared = (self._covariance * weights).sum(1)
         variance = (shared * weights).sum() + _TIMING_SD**2
         innovation = logarithm - ((self._prior + self._state) * weights).sum()
-        limit = 2.5 * math.sqrt(variance)  # A pass that was interrupted counts as merely slow.
-        self._state += shared * (min(max(innovation, -limit), limit) / variance)
+        # Huber's weight lets an outlier, such as an interrupted pass, move the state only so far. It
+        # also leaves the state more uncertain, so a prior that is far off is still corrected soon.
+        variance *= max(abs(innovation) / (2.5 * math.sqrt(variance)), 1)
+        self._state += shared * (innovation / variance)
         self._covariance -= np.outer(shared, shared) / variance
 
     def _draw(self) -> Prices:

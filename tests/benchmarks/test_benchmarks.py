@@ -49,6 +49,24 @@ def test_on_a_tiny_model(tmp_path, target, script, arguments, expected):
     run(script, "--model", model, *arguments, expected=expected)
 
 
+@pytest.mark.slow
+def test_a_recording_is_replayed(tmp_path, target, draft):
+    path, flags = tmp_path / "tiny.json.gz", ("--max-samples=3", "--max-new-tokens=20", "--repeats=1")
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
+    run("record.py", path, f"--model={model}", f"--draft={draft}", *flags, expected=[])
+    flags = "--seeds=1", "--chain=2", "--ablate=planner._PROBE_SHARE"
+    run("planner.py", f"--recording={path}", *flags, expected=["8 at once", "chains of 2", "_PROBE_SHARE"])
+    run("planner.py", f"--recording={__file__}", expected=["is not a recording"], status=1)
+
+
+def test_the_committed_recording_opens_and_every_ablation_names_a_constant(benchmarks):
+    planner = benchmarks("planner")
+    passes, answers = benchmarks("record").load(planner.RECORDING)
+    assert (set(passes), len(answers)) == ({"as stored", "int8", "int4"}, 28)
+    for module, constant in (name.split(".") for name in planner.ABLATIONS):
+        assert hasattr(importlib.import_module(f"specfast.planning.{module}"), constant)
+
+
 def test_the_docs_have_the_table_of_memory():
     assert run("memory.py", expected=["405b"]) in (FOLDER.parent / "docs/parallel.md").read_text()
 

@@ -57,9 +57,11 @@ def test_it_resumes_when_the_text_turns_predictable():
 def test_it_drafts_less_as_the_batch_fills(machine):
     replay, sizes = engine(machine), []
     for batch in (1, 2, 4, 8):
-        fixed, start = speed_up(engine(machine), Random(batch), 3, batch, chain=3), len(replay.draft_sizes)
+        fixed = speed_up(engine(machine), Random(batch), 3, batch, chain=3)
         assert speed_up(replay, Random(batch), 3, batch) > 0.97 * max(1, fixed)
-        sizes.append(fmean(replay.draft_sizes[start:][:30]))
+        replay.draft_sizes.clear()
+        speed_up(replay, Random(0), 1, batch)
+        sizes.append(fmean(replay.draft_sizes[:30]))  # Later, some of the requests have ended.
     assert sizes[0] > sizes[2] and sizes[0] > 2 * sizes[3]
 
 
@@ -101,6 +103,14 @@ def test_costs_follow_ratios_through_drift_and_interruptions():
     assert prices.verify[:8] == pytest.approx([slow_cpu(rows) for rows in range(1, 9)], rel=0.15)
     assert prices.draft(4) == pytest.approx(0.3 * slow_cpu(4), rel=0.1)
     assert prices.draft_rows(prices.draft(100) * 1.001) == 100
+
+
+def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
+    costs = Costs(4, 0.04)
+    for _ in range(15):
+        costs.observe(1, 1.0), costs.observe(1, 1.0, drafter=True)
+    costs.update()
+    assert costs.prices.draft(1) == pytest.approx(1, rel=0.1)
 
 
 def test_confidence_is_calibrated_on_what_was_right():
