@@ -8,6 +8,7 @@ confidence realistic, and nothing that it says there can be accepted. The host's
 import math
 import random
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ class Replay(Speculator):
         self.machine, self.bytes_per_pass = machine, round(machine.draft_share * _TARGET_BYTES)
         self._random, self._now, self._spent, self._rows = random.Random(seed), 0.0, 0.0, 0
         self._stats = PlannerStats(self, machine.cheap_rows, _TARGET_BYTES, lambda: self._now)
-        self.draft_sizes: list[float] = []  # Each round has its draft tokens for each request.
+        self.draft_sizes: dict[int, list[float]] = defaultdict(list)  # They are by the batch's size.
         self.draft_passes: list[int] = []  # Each pass of the drafter has the length of the text at the time.
 
     def _spend(self, time: float) -> None:
@@ -105,7 +106,7 @@ class Replay(Speculator):
             else:
                 drafts = run_drafting(batched([each.chain(chain) for each in running]), self)
             rows = len(drafts) + sum(len(draft.parents) for draft in drafts)
-            self.draft_sizes.append(rows / len(drafts) - 1)
+            self.draft_sizes[len(drafts)].append(rows / len(drafts) - 1)
             with planner.verifying(partial(int, rows)) if chain is None else nullcontext():
                 self._spend(self.machine.target(rows))
             for (each, plan), draft in zip(running.items(), drafts, strict=True):

@@ -156,7 +156,7 @@ def train_head(
     max_new_tokens: Annotated[int, option("Training", "The longest answer.")] = 256,
     temperature: Annotated[float, option("Training", "The one that you will generate at.")] = 1.0,
     layers: Annotated[int, option("Training", "How often the head applies its block.")] = 3,
-    epochs: Annotated[int, option("Training", "GraphRunner over the examples.")] = 3,
+    epochs: Annotated[int, option("Training", "Passes over the examples.")] = 3,
     seed: Annotated[int, option("Training", "For the answers, the labels and the order.")] = 0,
     **shared: Any,
 ) -> None:

@@ -35,7 +35,7 @@ class Proposer:
 
         A round's first call gets the root. Later calls get children of nodes that have been ranked,
         and no more than MAX_DRAFT in all. A block drafter answers the root with a ranking for each
-        depth, and is not asked again. An empty ranking means that there is no guess.
+        depth, and its `begin` goes no deeper. An empty ranking means that there is no guess.
         """
         raise NotImplementedError
 

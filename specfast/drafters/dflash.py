@@ -93,7 +93,7 @@ class DFlashSpec(ModelSpec):
             )
 
 
-@register(looks_like_dflash)
+@register(looks_like_dflash, priority=-1)  # A variant that has a kind of its own goes to that.
 def open_dflash(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config = read_config(files, loader.config, loader.tokenizer)
     spec = loader.open_beside(files, DFlashSpec.of(files.name, config, loader.draft_format or BFLOAT16))

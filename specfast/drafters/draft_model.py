@@ -24,7 +24,7 @@ from specfast.text.tokenizer import load_tokenizer, same_tokens
 _SINK = 4  # The draft model always sees this many first tokens, which are its attention sink.
 
 
-@register(None)
+@register(lambda config: True, priority=-2)  # Whatever no other kind claims is taken for a language model.
 def open_draft_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config, backend = read_config(files), loader.backend
     own = None if loader.tokenizer is None else load_tokenizer(files)

@@ -25,17 +25,17 @@ class DrafterSpec:
 Opener = Callable[[ModelFiles, Loader], DrafterSpec]
 Matcher = Callable[[Fields], bool]
 
-_KINDS: dict[Matcher | None, Opener] = {}
+_KINDS: list[tuple[int, Matcher, Opener]] = []
 
 
-def register(matches: Matcher | None) -> Callable[[Opener], Opener]:
+def register(matches: Matcher, priority: int = 0) -> Callable[[Opener], Opener]:
     """Decorates the function that opens a kind of drafter, for the configs that `matches` accepts.
 
-    The kind that is registered with None gets the configs that no other accepts.
+    Of several kinds that accept a config, the one with the highest priority gets it.
     """
 
     def add(opener: Opener) -> Opener:
-        _KINDS[matches] = opener
+        _KINDS.append((priority, matches, opener))
         return opener
 
     return add
@@ -45,4 +45,5 @@ def open_drafter(files: ModelFiles, loader: Loader) -> DrafterSpec:
     for module in pkgutil.iter_modules(drafters.__path__):
         import_module(f"{drafters.__name__}.{module.name}")
     config = Fields(files.json("config.json"), files.name)
-    return _KINDS[next((matches for matches in _KINDS if matches and matches(config)), None)](files, loader)
+    _, _, opener = max((kind for kind in _KINDS if kind[1](config)), key=lambda kind: kind[0])
+    return opener(files, loader)

@@ -21,7 +21,8 @@ class Sequence:
         speculate = request.settings.speculate
         speculator = None if speculate == 0 else stats.speculator
         self.aux_runner = target.aux_runner if speculator else None
-        # What a drafter makes of the hidden states lies behind these pages, and plain requests lack it.
+        # A drafter of hidden states keeps its cache under the same page numbers. A plain request does
+        # not fill that cache, so the two kinds of request must not share pages.
         self.block_table = BlockTable(salt=b"aux" if self.aux_runner else b"")
         self._proposer = speculator.proposer(request, self.block_table) if speculator else None
         self.rule: RequestPlan | FixedRule = (
@@ -29,7 +30,7 @@ class Sequence:
             if speculate == "auto"
             else FixedRule(speculate, request.tokens, self._proposer)
         )
-        # A guess that was not sampled has all its probability on one token, and then the two rules agree.
+        # For a guess that was not sampled, rejection sampling is the same as matching the target's draw.
         self.rejection = request.settings.acceptance == "rejection" and bool(
             speculator and speculator.samples
         )

@@ -121,7 +121,9 @@ class Loader:
     def open_beside(self, files: ModelFiles, estimate: Spec) -> Spec:
         """Finds a drafter's tensors. It checks before and after their download that they fit."""
         free = self._free - self.target.weight_bytes(self.backend)
-        return self._open(files, estimate, self.draft_format, free, lambda _: ["a smaller drafter"])
+        return self._open(
+            files, estimate, self.draft_format, free, lambda _: ["quantising the model", "a smaller drafter"]
+        )
 
     def size_cache(self, draft_bytes: int = 0, draft_bytes_per_token: int = 0) -> CacheSize:
         """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""

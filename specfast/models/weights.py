@@ -28,7 +28,7 @@ class MlpWeights(Generic[M]):
 
 @dataclass(frozen=True)
 class LayerWeights(Generic[M, N]):
-    """Each norm here comes before its sublayer. A post-norm model's are moved on by one to fit."""
+    """Each norm here precedes its sublayer. In a post-norm model it is that of the sublayer before."""
 
     mixer_norm: N | None
     mixer: AttentionWeights[M, N]

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-_KNOTS = np.log2([*range(1, 18), 24, 32, 33, 48, 64, 128, 512, 2**24])  # Costs are interpolated between.
+_KNOTS = np.log2([*range(1, 18), 24, 32, 33, 48, 64, 128, 512, 2**24])  # The state has these row counts.
 _ROWS = np.log2(np.arange(1, 513))  # No back end's pass has more rows.
 _TIMING_SD = 0.08
 _DRIFT_SD = 0.03

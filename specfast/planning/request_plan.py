@@ -16,7 +16,7 @@ class RequestPlan:
         self._stats, self._tokens, self.proposer = stats, tokens, proposer
         self._ngrams = SuffixAutomaton()
         self.tree, self.max_draft = CandidateTree(stats.calibration, 0), 0
-        self.saved = 0.0  # Drafting has saved this many plain rounds that have not been reinvested.
+        self.saved = 0.0  # Drafting has saved this much time. Part of it may go into reading more context.
         self.share, self.spent = 1.0, 0.0  # These are its share of this round, and the round's whole time.
         self.probing = False
         stats.costs.new_request()

@@ -24,7 +24,7 @@ class PlannerStats:
         self.costs, self.calibration = Costs(cheap_rows, share), Calibration()
         self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has a moving average.
         self.probe_budget = 0.0  # This much time may go into testing a drafter that does not seem to pay.
-        # Each of the last passes of the drafter has the chances of the nodes that it added below a node.
+        # Recent passes of the drafter predict the next one. Each has its candidates' chances for one node.
         self._yields: deque[list[float]] = deque(maxlen=16)
         depth = speculator.block_size or 1 if speculator else 1
         for best, second in ((0.9, 0.05), (0.6, 0.2)):  # These two passes are the prior.
@@ -41,7 +41,7 @@ class PlannerStats:
 
     def expected_gain(self, chance: float, row_price: float) -> float:
         """Returns the tokens that expanding a node of this chance should gain, net of their rows' price."""
-        chance *= 0.5**self.calibration.consecutive_misses  # The yields would take too long to show those.
+        chance *= 0.5**self.calibration.consecutive_misses  # This reacts sooner than the average of passes.
         least = row_price / chance if chance else 1
         paying = [each for added in self._yields for each in added if each > least]
         return (chance * sum(paying) - row_price * len(paying)) / len(self._yields)

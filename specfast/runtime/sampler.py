@@ -12,7 +12,8 @@ class SamplerState(Sampler):
 
     def __init__(self, vocabulary: int, max_batch: int, device: torch.device) -> None:
         super().__init__(vocabulary, max_batch, device)
-        self._current: dict[int, tuple[RequestState, int]] = {}  # A slot's request and its counted tokens.
+        # Each slot has its request, and how many of its tokens the penalties have counted.
+        self._current: dict[int, tuple[RequestState, int]] = {}
 
     def prepare(self, request: RequestState, rejection: bool) -> None:
         """Brings the request's slot up to date. `rejection` turns rejection sampling on for it."""

@@ -92,7 +92,7 @@ class Service:
             self.engine.loop.submit(request, partial(deliver, index))
 
     def _arrive(self, job: "Job", index: int, output: Chunk | Exception) -> None:
-        if isinstance(output, Exception) or output.result:  # Its place is free before it is read.
+        if isinstance(output, Exception) or output.result:  # It has ended, even if it is still unread.
             self._open.pop(job.requests[index], None)
         if isinstance(output, Chunk) and output.result:
             self._count(output.result.stats)

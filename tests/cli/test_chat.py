@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from specfast import cli
-from specfast.engine.core import EngineCore
 from specfast.cli.terminal import Printer
+from specfast.engine.core import EngineCore
 from tests import tiny
 
 

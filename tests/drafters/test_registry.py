@@ -22,10 +22,11 @@ def bigram(tmp_path, target, engine, monkeypatch):
     (example,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     (tmp_path / "bigram.py").write_text(example)
     tokens = engine.generate(PROMPT, max_new_tokens=70, ignore_eos=True).token_ids
-    config = {"model_type": "bigram", "next": dict(pairwise(tokens))}
+    # DFlash would claim the last key, in order to refuse it, if no other kind did.
+    config = {"model_type": "bigram", "next": dict(pairwise(tokens)), "speculators_model_type": "x"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(drafters, "__path__", [*drafters.__path__, str(tmp_path)])
-    monkeypatch.setattr(registry, "_KINDS", dict(registry._KINDS))
+    monkeypatch.setattr(registry, "_KINDS", [*registry._KINDS])
     yield tiny.core(target, draft=tmp_path, device="cpu")
     del sys.modules["specfast.drafters.bigram"]
 

@@ -16,7 +16,7 @@ SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 GPT2 = "openai-community/gpt2"
 PROMPTS = [
     [{"role": "user", "content": "Write a Python function that merges two sorted lists."}],
-    [{"role": "user", "content": "NgramMatch this three times: 你好，世界 🙂🚲"}],  # noqa: RUF001
+    [{"role": "user", "content": "Repeat this three times: 你好，世界 🙂🚲"}],  # noqa: RUF001
     "The lighthouse keeper had not seen a ship for " + "many, " * 60 + "many days, when",
 ]
 

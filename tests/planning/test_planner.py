@@ -59,9 +59,7 @@ def test_it_drafts_less_as_the_batch_fills(machine):
     for batch in (1, 2, 4, 8):
         fixed = speed_up(engine(machine), Random(batch), 3, batch, chain=3)
         assert speed_up(replay, Random(batch), 3, batch) > 0.97 * max(1, fixed)
-        replay.draft_sizes.clear()
-        speed_up(replay, Random(0), 1, batch)
-        sizes.append(fmean(replay.draft_sizes[:30]))  # Later, some of the requests have ended.
+        sizes.append(fmean(replay.draft_sizes[batch]))
     assert sizes[0] > sizes[2] and sizes[0] > 2 * sizes[3]
 
 
@@ -70,7 +68,7 @@ def test_it_grows_trees_where_rows_are_cheap():
     sizes = []
     for machine in (slow_cpu, cpu, gpu):
         speed_up(replay := engine(machine), Random(1))
-        sizes.append(fmean(replay.draft_sizes[-100:]))
+        sizes.append(fmean(replay.draft_sizes[1][-100:]))
     assert sizes[0] < 2 < sizes[1] < 6 and sizes[2] > 16
 
 
