@@ -8,9 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 from specfast import SettingError
 from tests import tiny
+from tests.kernels.interpreter import interpreting
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 
@@ -235,14 +237,23 @@ def test_named_sets_on_local_files(
     ("flags", "expected"),
     [
         (["--device=cpu"], ["behind 4096"]),
-        pytest.param(
-            ["--device=cpu", "--backend=triton", "--max-context=192"], ["triton"], marks=pytest.mark.slow
-        ),
         pytest.param(["--device=cuda"], ["triton", "no CUDA graphs"], marks=pytest.mark.gpu),
     ],
-    ids=["cpu", "interpreter", "gpu"],
+    ids=["cpu", "gpu"],
 )
 def test_random_weights(flags, expected):
     brief = ["--random-weights=tiny", "--max-samples=1", "--max-new-tokens=3"]
     out = run("throughput.py", *brief, *flags, expected=["GB/s", "transformers", "64 rows", *expected])
     assert "speed-up" not in out
+
+
+@pytest.mark.slow
+def test_random_weights_in_the_interpreter(benchmarks, monkeypatch):
+    """It takes a shorter prompt and fewer passes than the script, which would need minutes there."""
+    script, report = benchmarks("throughput"), benchmarks("random_report")
+    for name, value in {"_PROMPT": [1, 2, 3], "_ROWS": (1, 4), "_CONTEXTS": (8,)}.items():
+        monkeypatch.setattr(report, name, value)
+    flags = "--random-weights=tiny --max-samples=1 --max-new-tokens=3 --device=cpu --backend=triton"
+    with interpreting():
+        done = CliRunner().invoke(script.app, [*flags.split(), "--max-context=32"], catch_exceptions=False)
+    assert [text for text in ("triton", "GB/s", "transformers", "4 rows") if text not in done.output] == []

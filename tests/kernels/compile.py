@@ -139,7 +139,7 @@ def main(cases):
         if kernel.hash not in found:
             found.add(kernel.hash)
             given = {"case": case, "most_shared": SHARED_MEMORY[int(chip)], "constants": constants}
-            print(json.dumps(given | describe(kernel)))
+            print(json.dumps(given | describe(kernel), default=str))
 
     triton.JITFunction.run = compile_only
     for case in cases:

@@ -26,6 +26,7 @@ KERNELS = {
 def compiled(cases):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DISABLE_LINE_INFO"] = "1"  # It changes no instruction, and compiles sooner.
     command = [sys.executable, "-m", "tests.kernels.compile", *cases]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
