@@ -34,13 +34,11 @@ _LONG = 256  # A prompt of more tokens counts as long.
 # With these values, each constant of specfast/planning/ no longer has any effect.
 ABLATIONS: dict[str, Any] = {
     "calibration._MATCH_BUCKETS": (0, 0, 0, 10**9),
-    "calibration._SLOW_RATE": 0,
-    "calibration._FAST_RATE": 0,
-    "calibration._MAX_MATCH_CHANCE": 1,
+    "calibration._LEARNING_RATE": 0,
+    "calibration._MISS_RATE": 0,
     "calibration._TOLERATED_MISSES": 0,
     "costs._TIMING_SD": 1e-3,
     "costs._DRIFT_SD": 0,
-    "costs._REQUEST_SD": 0,
     "costs._SLOPE_SD": 0,
     "costs._LOCAL_SD": 0,
     "costs._DRAFT_SHARE_SD": 0,
@@ -49,15 +47,11 @@ ABLATIONS: dict[str, Any] = {
     "costs._EXPLORATION": 0,
     "planner._MIN_CHANCE": 0,
     "planner._PROBE_SHARE": 0,
-    "planner._PROBE_HALVING_MISSES": math.inf,
     "planner._PROBE_ROWS": 0,
-    "planner._PROBE_PASSES": 0,
     "planner._CATCH_UP_TOKENS": 1e9,
     "planner._MAX_CATCH_UP": math.inf,
     "planner._REINVESTED_SHARE": 1,
-    "planner._DRAFT_MARGIN": 1,
     "planner._ROW_MARGIN": 0,
-    "planner._RATE_SMOOTHING": 0,
 }
 
 Batches = list[tuple[Machine, list[Answer]]]  # An engine runs these one after the other.

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from specfast.drafters.base import Ranking
 
-_MATCH_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 20)  # Matches up to each of these lengths share their statistics.
-_SLOW_RATE = 0.03
-_FAST_RATE = 0.5
-_MAX_MATCH_CHANCE = 0.98
-_TOLERATED_MISSES = 2
+# The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
+_MATCH_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these lengths (14% on long quotes).
+_LEARNING_RATE = 0.03  # The estimates move at this rate (19% with an overconfident drafter).
+_MISS_RATE = 0.5  # The chance of "none of them" is learnt at this rate (3% with a useless drafter).
+_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (7% on a new engine's first answers).
 
 
 class NgramMatch(NamedTuple):
@@ -66,24 +66,22 @@ class Calibration:
         if match:
             bucket, right = _bucket(match), token == match.token
             self._counts[bucket] += 1
-            rate = max(1 / self._counts[bucket], _SLOW_RATE)
-            self._continues[bucket] = min(
-                self._continues[bucket] + rate * (right - self._continues[bucket]), _MAX_MATCH_CHANCE
-            )
+            rate = max(1 / self._counts[bucket], _LEARNING_RATE)
+            self._continues[bucket] += rate * (right - self._continues[bucket])
         if not ranking:
             return
         copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
         if match:
             copied = self._copies[bucket] / self.chances(ranking, match)[token] if right else 0
             self._copies[bucket] = max(
-                self._copies[bucket] + 2 * _SLOW_RATE * (copied - self._copies[bucket]), 0.01
+                self._copies[bucket] + 2 * _LEARNING_RATE * (copied - self._copies[bucket]), 0.01
             )
         self._misses = 0 if token in ranking else self._misses + 1
         chances = self.chances(ranking)
         covered = sum(chances.values())
-        rate = _FAST_RATE * (1 - copied) * (1 + self.consecutive_misses)
+        rate = _MISS_RATE * (1 - copied) * (1 + self.consecutive_misses)
         self._miss_logit = min(max(self._miss_logit + rate * (covered - (token in ranking)), -6), 3)
         if token in ranking:
             expected = sum(chance * ranking[each] for each, chance in chances.items()) / covered
             slope = min(max(ranking[token] - expected, -3), 3)
-            self._sharpness = min(max(self._sharpness + _SLOW_RATE * (1 - copied) * slope, 0.05), 4)
+            self._sharpness = min(max(self._sharpness + _LEARNING_RATE * (1 - copied) * slope, 0.05), 4)

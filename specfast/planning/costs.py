@@ -13,15 +13,16 @@ import numpy as np
 
 _KNOTS = np.log2([*range(1, 18), 24, 32, 33, 48, 64, 128, 512, 2**24])  # The state has these row counts.
 _ROWS = np.log2(np.arange(1, 513))  # No back end's pass has more rows.
-_TIMING_SD = 0.08
-_DRIFT_SD = 0.03
-_REQUEST_SD = 0.3
-_SLOPE_SD = 0.15
-_LOCAL_SD = 0.15
-_DRAFT_SHARE_SD = 0.4
-_RETENTION = 0.9998
-_UPDATE_INTERVAL = 6
-_EXPLORATION = 0.6
+# The figures are losses without the constant, in `benchmarks/planner.py --ablate`. An _SD is a standard
+# deviation, in natural logarithms.
+_TIMING_SD = 0.08  # One timing is this noisy (8% once rows become cheap).
+_DRIFT_SD = 0.03  # The level moves this much between timings. Nothing else follows the machine's pace.
+_SLOPE_SD = 0.15  # The prior may be off by this for each doubling of the rows (5% once rows become cheap).
+_LOCAL_SD = 0.15  # It may also be off by this around one size (15% on long quotes where rows are cheap).
+_DRAFT_SHARE_SD = 0.4  # The drafter's prior may be off by this (75% with a drafter as slow as the target).
+_RETENTION = 0.9998  # A deviation keeps this share from one timing to the next (30% once rows become cheap).
+_EXPLORATION = 0.6  # This much of the uncertainty enters the drawn prices (14% once rows become cheap).
+_UPDATE_INTERVAL = 6  # Prices are revised after this many timings. That saves host time, and no tokens.
 
 
 @lru_cache(maxsize=256)
@@ -79,20 +80,12 @@ class Costs:
         self._random = np.random.default_rng(0)
         self.prices: Prices | None = None  # There are none until `update` has seen a timing.
 
-    def new_request(self) -> None:
-        self._absorb_pending()
-        self._covariance[-1, -1] += _REQUEST_SD**2
-
     def observe(self, rows: int, seconds: float, drafter: bool = False) -> None:
         self._pending.append((_observation(rows, drafter), math.log(max(seconds, 1e-9))))
 
     def update(self) -> None:
         """Revises the prices. Later it waits for several timings, as NumPy is slow after a pass."""
-        if len(self._pending) >= min(self._timings / _UPDATE_INTERVAL, _UPDATE_INTERVAL):
-            self._absorb_pending()
-
-    def _absorb_pending(self) -> None:
-        if self._pending:
+        if self._pending and len(self._pending) >= min(self._timings / _UPDATE_INTERVAL, _UPDATE_INTERVAL):
             while self._pending:
                 self._absorb(*self._pending.pop(0))
             self.prices = self._draw()

@@ -18,17 +18,15 @@ from specfast.planning.stats import PlannerStats
 from specfast.runtime.tree import NO_DRAFT, Draft
 from specfast.settings import MAX_DRAFT
 
-_MIN_CHANCE = 0.01
-_PROBE_SHARE = 0.02
-_PROBE_HALVING_MISSES = 8
-_PROBE_ROWS = 16
-_PROBE_PASSES = 4
-_CATCH_UP_TOKENS = 12
-_MAX_CATCH_UP = 3.5
-_REINVESTED_SHARE = 0.25
-_DRAFT_MARGIN = 1.2
-_ROW_MARGIN = 0.1
-_RATE_SMOOTHING = 0.85
+# The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
+_MIN_CHANCE = 0.01  # Less likely nodes are not considered. That saves host time, and no tokens.
+_ROW_MARGIN = 0.1  # A row must beat its price by this share (1% with eight requests at once).
+_PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (13% if it recovers).
+_PROBE_ROWS = 16  # A drafter reads at least this much context. The recording has no shorter one to judge.
+# Before it has saved anything, a drafter may spend on catching up what it would save in this many tokens
+# (2% with eight requests at once), up to this many plain rounds (24% on short answers to long prompts).
+_CATCH_UP_TOKENS, _MAX_CATCH_UP = 12, 3.5
+_REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (23% on long prompts).
 _ROOT = Node(1, (), 0)
 
 Expansion = dict[RequestPlan, list[Node]]  # One pass of the drafter ranks the children of these nodes.
@@ -74,14 +72,8 @@ class Planner:
         selected = [self._selected[plan] for plan in self._plans]
         self._spent += prices.verify[sum(map(len, selected)) - size]
         expected = sum(node.chance for nodes in selected for node in nodes) / size / self._spent
-        stats.speed_ups[size] = max(
-            _RATE_SMOOTHING * stats.speed_ups[size] + (1 - _RATE_SMOOTHING) * expected, 1
-        )
-        stats.probe_budget += (
-            _PROBE_SHARE
-            * self._spent
-            / (1 + min(stats.calibration.consecutive_misses / _PROBE_HALVING_MISSES, 1))
-        )
+        stats.speed_ups[size] = max(expected, 1)
+        stats.probe_budget += _PROBE_SHARE * self._spent
         for plan in self._plans:
             plan.share, plan.spent = 1 / size, self._spent
         return [draft_of(nodes) for nodes in selected]
@@ -114,7 +106,7 @@ class Planner:
         totals = accumulate(gains[: (self._size + self._spare) // rows])
         net = [0.0]
         for count, total in enumerate(totals, start=1):
-            net.append(total / self._rate - _DRAFT_MARGIN * self._prices.draft(count * rows))
+            net.append(total / self._rate - self._prices.draft(count * rows))
         return net.index(max(net)), max(net)
 
     def _start_proposers(self) -> Expansion:
@@ -130,8 +122,6 @@ class Planner:
         best = able[0][1]
         count, saving = self._best_pass([gain for gain, _ in able], _proposer(best).first_pass_rows)
         budgets = {plan: self._catch_up_rows(plan, saving / self._size) for _, plan in able[:count]}
-        for plan in budgets:
-            plan.probing = False
         roots: Expansion = {}
         for plan, rows in (budgets or {best: self._start_probe(best)}).items():
             if rows:
@@ -166,11 +156,9 @@ class Planner:
         if at_best < self._rate * usual or proposer.first_pass_rows > self._size + self._spare:
             return 0
         price = self._prices.draft(_fewest_rows(proposer))
-        burst = price + _PROBE_PASSES * usual
-        plan.probing = stats.probe_budget >= (price if plan.probing else burst)
-        if not plan.probing:
+        if stats.probe_budget < price:
             return 0
-        stats.probe_budget = min(stats.probe_budget, 2 * burst) - price
+        stats.probe_budget = min(stats.probe_budget - price, price)
         return _fewest_rows(proposer)
 
     def _expand(self, expansion: Expansion) -> Drafting[None]:

@@ -18,8 +18,6 @@ class RequestPlan:
         self.tree, self.max_draft = CandidateTree(stats.calibration, 0), 0
         self.saved = 0.0  # Drafting has saved this much time. Part of it may go into reading more context.
         self.share, self.spent = 1.0, 0.0  # These are its share of this round, and the round's whole time.
-        self.probing = False
-        stats.costs.new_request()
 
     def reserved_rows(self, max_draft: int) -> int:
         """Returns 1, since only the root is sure of a row. The planner shares out the spare ones."""

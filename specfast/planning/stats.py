@@ -22,7 +22,7 @@ class PlannerStats:
         self.speculator, self.clock = speculator, clock
         share = max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
         self.costs, self.calibration = Costs(cheap_rows, share), Calibration()
-        self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has a moving average.
+        self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has its last round's.
         self.probe_budget = 0.0  # This much time may go into testing a drafter that does not seem to pay.
         # Recent passes of the drafter predict the next one. Each has its candidates' chances for one node.
         self._yields: deque[list[float]] = deque(maxlen=16)
