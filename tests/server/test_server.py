@@ -248,7 +248,10 @@ def soak(server, solo, count, clients=32):
 
 
 @pytest.mark.slow
-def test_a_soak(tmp_path, target, draft):
+def test_a_soak(tmp_path, target, draft, monkeypatch):
+    # Otherwise glibc keeps freed memory for each thread, which would look like a leak.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     with serving(tmp_path, target, f"--draft={draft}", "--cache-tokens=700", "--threads=1") as server:
         memory = soak(server, Engine(target, draft=None, device="cpu"), 2000)
     assert memory[3] - memory[1] < 20e6
