@@ -1,4 +1,5 @@
 import os
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+from specfast import cli
 from specfast.engine.scheduler import RETRY_WARNING
 from specfast.utils.logging import log
 from tests import tiny
@@ -42,6 +44,20 @@ def retries():
     with patch.object(log, "warning", recording):
         yield found
     assert not found, f"a round failed and was retried, after {found}"
+
+
+@pytest.fixture
+def specfast_command(monkeypatch, capsys):
+    """Runs the command in this process, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, status):
+        monkeypatch.setattr(sys, "argv", ["specfast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        assert exit.value.code == status
+        return capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,14 @@
 """`specfast chat`, in this process."""
 
-import sys
-
 import pytest
 
-from specfast import cli
 from specfast.cli.terminal import Printer
 from specfast.engine.core import EngineCore
 from tests import tiny
 
 
 @pytest.fixture
-def chat(monkeypatch, capsys, target):
+def chat(monkeypatch, specfast_command, target):
     """Types the lines, and returns the conversations that the engine got and stderr."""
 
     def run(*lines, flags=(), model=target, status=0):
@@ -26,11 +23,7 @@ def chat(monkeypatch, capsys, target):
         monkeypatch.setattr(
             EngineCore, "stream", lambda e, prompt, **more: asked.append(prompt) or stream(e, prompt, **more)
         )
-        monkeypatch.setattr(sys, "argv", ["specfast", "chat", str(model), "--max-new-tokens=9", *flags])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        assert exit.value.code == status
-        return asked, capsys.readouterr().err
+        return asked, specfast_command("chat", model, "--max-new-tokens=9", *flags, status=status).err
 
     return run
 

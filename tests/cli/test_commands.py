@@ -10,25 +10,18 @@ from functools import partial
 
 import pytest
 
-from specfast import cli
 from tests import tiny
 
 COMMAND = [sys.executable, "-m", "specfast", "generate"]
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, target, draft):
+def run(monkeypatch, specfast_command, target, draft):
     """Runs the command in this process."""
 
     def run(*arguments, stdin=b"", status=0):
-        monkeypatch.setattr(
-            sys, "argv", ["specfast", "generate", str(target), "--draft", str(draft), *arguments]
-        )
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        assert exit.value.code == status
-        return capsys.readouterr()
+        return specfast_command("generate", target, "--draft", draft, *arguments, status=status)
 
     return run
 

@@ -1,11 +1,9 @@
 import json
-import sys
 
 import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from specfast import cli
 from specfast.training import fit, labels
 from tests import tiny
 
@@ -53,18 +51,14 @@ def test_fitting_finds_the_weighted_optimum(blocks):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path, target, draft):
+def run(monkeypatch, specfast_command, tmp_path, target, draft):
     (tmp_path / "prompts.txt").write_text("one\ntwo\nthree\n")
     monkeypatch.chdir(tmp_path)
 
     def run(command, *arguments, status=0):
         own = ["--prompts=prompts.txt", "--out=head"] if command == "train-head" else []
-        line = ["specfast", command, str(target), f"--draft={draft}", "--max-new-tokens=20", *own, *arguments]
-        monkeypatch.setattr(sys, "argv", line)
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        assert exit.value.code == status
-        return capsys.readouterr()
+        common = target, f"--draft={draft}", "--max-new-tokens=20"
+        return specfast_command(command, *common, *own, *arguments, status=status)
 
     return run
 
