@@ -10,6 +10,7 @@ from typing import NamedTuple
 from specfast import PromptError
 from specfast.errors import one_line
 from specfast.text.prompt_files import Conversation, conversation, read_conversations
+from specfast.text.reader import STDIN
 
 _MATHS = "{}\nWork through it step by step, and give the final answer in \\boxed{{}}."
 
@@ -63,7 +64,7 @@ def _download(name: str) -> list[Conversation]:
 def pick(dataset: str | None, count: int, seed: int) -> list[Conversation]:
     """Picks prompts at random, from each category in turn."""
     path = Path(os.path.expanduser(dataset)) if dataset else Path(__file__).with_name("prompts.jsonl")
-    if dataset not in SETS and not path.exists():
+    if dataset not in (*SETS, STDIN) and not path.exists():
         raise PromptError(f"--dataset takes a file or one of {', '.join(SETS)}, but there is no file {path}")
     conversations = _download(dataset) if dataset in SETS else read_conversations(path)
     random.Random(seed).shuffle(conversations)

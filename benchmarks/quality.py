@@ -13,6 +13,7 @@ from measure import DEFAULT_MODEL
 from specfast import PromptError, SettingError
 from specfast.engine.core import EngineCore
 from specfast.settings import EngineArgs, integer
+from specfast.text.reader import read_text
 from specfast.utils import machine
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -52,7 +53,7 @@ def predict(engine: EngineCore, windows: torch.Tensor) -> torch.Tensor:
 
 @app.command(help=__doc__)
 def main(
-    text: Annotated[Path, typer.Argument(help="A UTF-8 text file.", exists=True, dir_okay=False)],
+    text: Annotated[Path, typer.Argument(help="A text file, or - for stdin.")],
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
     windows: Annotated[int, typer.Option(help="Stretches of text, each scored from a fresh start.")] = 8,
     window: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
@@ -61,10 +62,7 @@ def main(
         list[Path] | None, typer.Option(help="The model, for llama.cpp. Can be repeated.", exists=True)
     ] = None,
 ) -> None:
-    try:
-        contents = text.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PromptError(f"{text} is not UTF-8") from error
+    contents = read_text(text)
     windows, window = integer("--windows", windows, 1), integer("--window", window, 4)
     if bool(llama_cpp) != bool(gguf):
         raise SettingError("--llama-cpp and --gguf go together")

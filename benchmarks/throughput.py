@@ -1,7 +1,9 @@
 """Times plain against speculative decoding, prompt by prompt, and checks that their tokens are equal."""
 
 import platform
+import signal
 import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
@@ -35,7 +37,7 @@ def run_turns(
     conversations: list[Conversation],
     modes: dict[str, dict[str, Any]],
     comparison: Comparison,
-) -> list[Turn]:
+) -> Iterator[Turn]:
     """Answers each prompt under each setting. They take turns at going first, and the peers come second.
 
     Each computes the prompt afresh, and gets plain decoding's answers as its earlier ones.
@@ -45,13 +47,13 @@ def run_turns(
     for mode in modes.values():
         engine.warmup(**mode)
     comparison.start(engine, target.decoder.backend.device, modes[PLAIN], conversations)
-    turns: list[Turn] = []
+    done = 0
     for each in track(
         conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
     ):
         answers: list[str] = []
         while len(answers) < len(each.turns):
-            prompt, shift = each.prompt(answers, engine.tokenizer), len(turns) % len(names)
+            prompt, shift = each.prompt(answers, engine.tokenizer), done % len(names)
             first, *others = names[shift:] + names[:shift]
             try:
                 found = {first: engine.generate(prompt, **modes[first])}
@@ -66,10 +68,10 @@ def run_turns(
             stats = {name: found[name].stats for name in names}
             changed = [name for name in names if found[name].token_ids != plain.token_ids]
             read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
-            turns.append(Turn(each.category, each.place, len(answers), stats, changed, read, rate, peers))
-    if not turns:
+            yield Turn(each.category, each.place, len(answers), stats, changed, read, rate, peers)
+            done += 1
+    if not done:
         raise PromptError("every prompt had to be skipped")
-    return turns
 
 
 def versions() -> dict[str, str]:
@@ -127,21 +129,34 @@ def main(
 
     conversations = named_sets.pick(dataset, samples, seed)
     comparison = Comparison(context.params)
+    turns: list[Turn] = []
+    prefill: dict[str, list[float]] = {}
+    cut_short: BaseException | None = None
     with report.plotter(plot) as draw:
         with (
             staged(as_json) if as_json else nullcontext() as staging,
             flags.open_engine({**context.params, "prefix_cache": False}) as engine,
         ):
-            turns = run_turns(engine, conversations, modes, comparison)
+            try:
+                turns += run_turns(engine, conversations, modes, comparison)
+                prefill = comparison.prefill(engine, min(samples, 3))
+            except (KeyboardInterrupt, Exception) as error:
+                if not turns:
+                    raise
+                cut_short = error
             options = {**context.params, "drafter": engine.drafter_name}
             hardware = describe(engine.target.decoder.backend)
             peers = {name: peer.description for name, peer in comparison.peers.items()}
-            prefill = comparison.prefill(engine, min(samples, 3))
             results = Results(options, hardware, versions(), turns, peers, prefill)
             if staging:
                 results.save(staging)
         report.show(results)
         draw([results])
+    if cut_short:
+        warnings.warn(
+            f"the run was cut short: these are the {len(turns)} turns that it finished", stacklevel=1
+        )
+        raise cut_short
 
     promised = engine.backend_name != "reference" and (
         shared["acceptance"] == "match" or not shared["temperature"]
@@ -151,4 +166,5 @@ def main(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A job's time limit keeps its turns too.
     measure.run(app)

@@ -103,7 +103,7 @@ class Arguments {
     return {reinterpret_cast<SamplingParams*>(settings.data),
             matrix<int64_t>(sampler.attr("seeds"), 1, requests).data, bias,
             matrix<const int32_t>(sampler.attr("seen"), requests, bias.cols),
-            matrix<float>(sampler.attr("proposals"), requests * kNodes, bias.cols)};
+            reinterpret_cast<float**>(matrix<int64_t>(sampler.attr("proposal_addresses"), 1, requests).data)};
   }
 
  private:
@@ -133,6 +133,13 @@ inline void check(const ForwardBatch& batch) {
             "a row's node is not in its tree");
     require(row->base >= 0 && row->position >= 0, "a row's position is negative");
   }
+}
+
+inline void check(const ForwardBatch& batch, const Sampler& sampler) {
+  check(batch);
+  for (const Row* row = batch.rows; row < batch.rows + *batch.outputs; row++)
+    require(!sampler.settings[row->req_index].rejection || sampler.proposals[row->req_index],
+            "the rejection rule has no room for its proposals");
 }
 
 inline void check(const ForwardBatch& batch, const KVCache& cache) {

@@ -195,7 +195,7 @@ Op propose(Object logits, Object batch, Object sampler, Object tokens, Object sc
                 in.matrix<float>(scores, ids.rows, ids.cols)};
   require(op.logits.cols <= op.sampler.bias.cols, "a drafter's logits are wider than the vocabulary");
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.batch);
+            check(op.batch, op.sampler);
             kernels.propose(pool, op);
           }};
 }
@@ -206,7 +206,7 @@ Op accept(Object logits, Object batch, Object sampler) {
   Sampler state = in.sampler(sampler, s);
   Accept op = {in.matrix<const float>(logits, s.max_outputs, state.bias.cols), s, state};
   return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.batch);
+            check(op.batch, op.sampler);
             kernels.accept(pool, op);
           }};
 }

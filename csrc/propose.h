@@ -10,8 +10,7 @@ inline void propose(Pool& pool, const Propose& op) {
     const Row& row = op.batch.rows[r];
     Distribution q(op.logits, op.batch, r, op.sampler, scratch[thread]);
     q.rank(q.uses_rejection() ? kProposal : kDraw, {op.tokens[r], op.scores[r], op.tokens.cols});
-    if (q.uses_rejection())
-      std::copy_n(q.probabilities(), vocabulary, op.sampler.proposals[row.req_index * kNodes + row.node]);
+    if (q.uses_rejection()) std::copy_n(q.probabilities(), vocabulary, op.sampler.proposal(row));
   });
   for (int64_t r = 0; r < outputs; r++) {  // only now, since the rows above read the drafts
     const Row& row = op.batch.rows[r];

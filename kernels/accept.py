@@ -23,6 +23,7 @@ from specfast.kernels.distribution import (
     TEMPERATURE,
     distribution,
     exp_sum,
+    proposal,
     sampling_arguments,
 )
 from specfast.kernels.noise import DRAW, REDRAW, TEST, add_gumbel, noise_key, uniform
@@ -89,7 +90,7 @@ def _draw(
             child = tl.min(tl.where(parents == tl.load(row + ANCESTORS), tl.arange(0, NODES), NODES))
             tested = (tl.load(settings + req_index * SETTINGS + REJECTION) != 0) & (child < NODES)
             if tested:
-                q = proposals + (req_index * NODES + node) * size
+                q = proposal(proposals, req_index, node, size)
                 drafted = tl.load(drafts + req_index * NODES + child)
                 total = exp_sum(x, size, 0.0, BLOCK)
                 first, second = noise_key(seed, position, TEST)

@@ -22,8 +22,14 @@ def sampling_arguments(logits: Tensor, batch: ForwardBatch, sampler: Sampler) ->
     """Returns the arguments that the kernels of `propose` and `accept` both start with."""
     size = sampler.bias.shape[1]
     scratch = torch.empty(len(logits), size, dtype=torch.float32, device=logits.device)
-    per_request = sampler.settings, sampler.seeds, sampler.bias, sampler.seen, sampler.proposals
+    per_request = sampler.settings, sampler.seeds, sampler.bias, sampler.seen, sampler.proposal_addresses
     return logits, scratch, batch.outputs, batch.rows, batch.drafts, *per_request, logits.shape[1], size
+
+
+@triton.jit
+def proposal(addresses: tl.tensor, req_index: tl.tensor, node: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Returns where the distribution lies that a node's child was drawn from."""
+    return tl.load(addresses + req_index).to(tl.pointer_type(tl.float32)) + node * size
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from specfast.kernels.distribution import (
     TEMPERATURE,
     distribution,
     exp_sum,
+    proposal,
     sampling_arguments,
 )
 from specfast.kernels.noise import DRAW, PROPOSAL, add_gumbel
@@ -47,7 +48,7 @@ def _propose(
         if tl.load(settings + req_index * SETTINGS + TEMPERATURE) > 0:
             rejection = tl.load(settings + req_index * SETTINGS + REJECTION) != 0
             if rejection:
-                q = proposals + (req_index * NODES + tl.load(row + NODE)) * size
+                q = proposal(proposals, req_index, tl.load(row + NODE), size)
                 total = exp_sum(x, size, 0.0, BLOCK)
                 for start in range(0, size, BLOCK):
                     ids = start + tl.arange(0, BLOCK)

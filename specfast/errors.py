@@ -1,5 +1,8 @@
 """The errors that specfast raises. Each message is one line that names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SpecfastError(Exception):
     """The base of every error that specfast raises on purpose."""
@@ -23,6 +26,17 @@ class PromptTooLong(PromptError):
 
 class CapacityError(SpecfastError):
     """A model or its cache does not fit in memory."""
+
+
+@contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Makes an error say which of several prompts it is about."""
+    try:
+        yield
+    except SpecfastError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"the prompt at index {index}: {error}") from error
 
 
 def one_line(error: BaseException) -> str:

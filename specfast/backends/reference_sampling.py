@@ -63,7 +63,7 @@ def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tenso
         q = _Distribution(logits[r], row, batch, sampler)
         _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
         if q.uses_rejection:
-            sampler.proposals[row.req_index, row.node] = q.scores.softmax(0)
+            sampler.proposals[row.req_index][row.node] = q.scores.softmax(0)
     for r, row in enumerate(rows):
         if row.node + 1 < NODES:
             batch.drafts[row.req_index, row.node + 1] = tokens[r, 0]
@@ -96,7 +96,7 @@ def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
         if not p.valid:
             token = INVALID
         elif p.uses_rejection and children:
-            token = _ratio_test(p, sampler.proposals[row.req_index, row.node], children[0][0])
+            token = _ratio_test(p, sampler.proposals[row.req_index][row.node], children[0][0])
         else:
             token = int(p.with_noise(Stream.DRAW).argmax())
         batch.chosen[r] = token

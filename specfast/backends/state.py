@@ -80,8 +80,16 @@ class Sampler:
         self.bias = torch.zeros(max_batch, vocabulary, dtype=torch.float32, device=device)
         # An entry is twice the token's count in the output, plus one if it is in the prompt.
         self.seen = torch.zeros(max_batch, vocabulary, dtype=torch.int32, device=device)
-        # Each node has the distribution that its child was drawn from.
-        self.proposals = torch.empty(max_batch, NODES, vocabulary, dtype=torch.float32, device=device)
+        # Under the rejection rule, a slot keeps for each node the distribution that its child was drawn from.
+        self.proposals: dict[int, Tensor] = {}
+        self.proposal_addresses = torch.zeros(max_batch, dtype=torch.int64, device=device)
+
+    def allocate_proposals(self, req_index: int) -> None:
+        """Makes room for a slot's proposals. A captured op finds it by its address."""
+        if req_index not in self.proposals:
+            room = self.bias.new_empty(NODES, self.bias.shape[1])
+            write(self.proposal_addresses, [room.data_ptr()], start=req_index)
+            self.proposals[req_index] = room
 
 
 @dataclass(frozen=True)

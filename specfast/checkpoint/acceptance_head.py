@@ -15,8 +15,7 @@ from torch import Tensor
 
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.tensors import read_file
-from specfast.errors import ModelError
+from specfast.checkpoint.tensors import read_tensors
 from specfast.settings import MAX_HEAD_BLOCKS, is_integer
 
 _VERSION = 1  # This is the published layout, which itself names no version.
@@ -37,10 +36,7 @@ class Head:
 
 
 def _read_tensors(files: ModelFiles) -> dict[str, Tensor]:
-    path = files.find("model.safetensors") or files.find("pytorch_model.bin")
-    if path is None:
-        raise ModelError(f"{files.name} has neither a model.safetensors nor a pytorch_model.bin")
-    stored = read_file(path).items()
+    stored = read_tensors(files).items()
     return {name: tensor.read(()).to(torch.float32, copy=True) for name, tensor in stored}
 
 

@@ -12,44 +12,37 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from specfast.checkpoint.fields import unsupported
 from specfast.errors import ModelError, one_line
+from specfast.utils.logging import log
 
 _INDEX = ".index.json"
 # These are in the order of preference.
 _WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
 _ADAPTER = "adapter_config.json"
 _POINTER = b"version https://git-lfs"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SMALL_FILES = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-]
 
 
 class ModelFiles:
     """Gives access to the files of one model.
 
-    A hub model is read from the cache if it is all there, without asking the network.
-    Otherwise the small files come first, and the weights only when `weights` is called: a model
-    that will be refused is not downloaded.
+    A hub model's files are downloaded one by one as they are asked for, so a model that is refused
+    for its config costs no more than that. The cache also remembers which files the hub does not
+    have. So a model that has loaded once loads again without the network.
     """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and os.path.isdir(self.folder))
+        self.cached = False  # The weights were in the cache, so the model can do without the hub.
+        self._hub_error: ModelError | None = None  # After this, the hub is not asked again.
         if self._on_hub:
             if self.name.lower().endswith(".gguf"):
                 raise unsupported(self.name, "GGUF")
             if os.path.exists(self.folder) or not isinstance(model, str) or not _is_hub_id(self.name):
                 raise ModelError(f"{self.name!r} is neither a folder nor a hub id of the form 'owner/name'")
             self._find_on_hub(revision)
-        if self._has(_ADAPTER):
-            raise self._adapter()
+        if (self.folder / _ADAPTER).is_file():
+            self._check_adapter()
         if not self._has("config.json"):
             raise self._lacks("config.json: name a model in the Hugging Face layout")
 
@@ -62,6 +55,16 @@ class ModelFiles:
     def _adapter(self) -> ModelError:
         return unsupported(self.name, "a PEFT adapter that has not been merged into its model")
 
+    def _check_adapter(self) -> None:
+        """Lets an adapter's config pass if it is all that a merge has left behind."""
+        if not any(map(self._is_complete, _WEIGHTS)):
+            raise self._adapter()
+        for path in self.folder.glob("adapter_model.*"):
+            raise ModelError(
+                f"{self.name} has both full weights and a PEFT adapter: if the adapter has been merged into"
+                f" them, remove {path.name}; if not, merge it"
+            )
+
     def _is_gguf(self) -> bool:
         return "gguf" in self.name.lower() if self._on_hub else any(self.folder.glob("*.gguf"))
 
@@ -72,23 +75,16 @@ class ModelFiles:
 
     def path(self, name: str) -> Path:
         """Returns the path of an existing file, after checking that it is no Git LFS pointer."""
-        path = self.folder / name
-        with contextlib.suppress(OSError), path.open("rb") as file:  # Its reader reports any other fault.
-            if file.read(len(_POINTER)) == _POINTER:
-                raise ModelError(
-                    f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
-                )
+        if _is_pointer(path := self.folder / name):
+            raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
         return path
-
-    @property
-    def has_tokenizer(self) -> bool:
-        return any(map(self._has, _VOCABULARIES))
 
     def json(self, name: str) -> dict[str, Any]:
         """Returns a JSON file's contents, or an empty dict if the file does not exist."""
+        path = self.find(name)
         try:
-            contents = json.loads(self.path(name).read_bytes()) if self._has(name) else {}
-        except (OSError, ValueError) as error:
+            contents = json.loads(path.read_bytes()) if path else {}
+        except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot read {name} of {self.name}: {one_line(error)}") from error
         if not isinstance(contents, dict):
             raise ModelError(f"{name} of {self.name} is not a JSON object")
@@ -97,7 +93,7 @@ class ModelFiles:
     def find(self, name: str) -> Path | None:
         """Returns the path of an optional file, which is downloaded if need be, or None."""
         if self._on_hub:
-            self._complete([name])
+            self._fetch(name)
         return self.local(name)
 
     def local(self, name: str) -> Path | None:
@@ -105,15 +101,22 @@ class ModelFiles:
         return self.path(name) if self._has(name) else None
 
     def weights(self) -> list[Path]:
-        if self._on_hub and any(map(self.find, _WEIGHTS)):  # This fetches the preferred one.
-            self._complete(self._missing_weights())
-        if missing := self._missing_weights():
-            remedy = "it needs that or a pytorch_model.bin" if missing == _WEIGHTS[:1] else "it is incomplete"
-            raise self._lacks(f"{missing[0]}: {remedy}")
-        return [self.path(name) for name in self._weight_names()]
+        """Returns the files of the first layout that is complete. Leftovers of another do no harm."""
+        layout = next(filter(self._is_complete, _WEIGHTS), None) or next(filter(self.find, _WEIGHTS), None)
+        if layout is None:
+            raise self._lacks(f"{_WEIGHTS[0]}: it needs that or a pytorch_model.bin")
+        for name in (names := self._weight_names(layout)):
+            if not self.find(name):
+                raise self._lacks(f"{name}: it is incomplete")
+        return [self.folder / name for name in names]
 
-    def _weight_names(self) -> list[str]:
-        index = next(filter(self._has, _WEIGHTS), _WEIGHTS[0])
+    def _is_complete(self, layout: str) -> bool:
+        def present(name: str) -> bool:
+            return os.path.isfile(self.folder / name) and not _is_pointer(self.folder / name)
+
+        return present(layout) and all(map(present, self._weight_names(layout)))
+
+    def _weight_names(self, index: str) -> list[str]:
         if not index.endswith(_INDEX):
             return [index]
         shards = self.json(index).get("weight_map")
@@ -129,20 +132,12 @@ class ModelFiles:
                 raise ModelError(f"{index} of {self.name} names {name!r}, which is outside the checkpoint")
         return sorted(set(shards.values()))
 
-    def _missing_weights(self) -> list[str]:
-        return [name for name in self._weight_names() if not self._has(name)]
-
-    def _is_whole(self) -> bool:
-        config = self.json("config.json")
-        head_or_drafter = "model_type" not in config or "DFlash" in str(config.get("architectures"))
-        return not self._missing_weights() and (self.has_tokenizer or head_or_drafter)
-
     def _find_on_hub(self, revision: str | None) -> None:
         cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
         if isinstance(cached, str):
             self.folder = Path(cached).parent
-            if self._is_whole():
-                self._on_hub = False
+            self.cached = any(map(self._is_complete, _WEIGHTS))
+            if self.cached:
                 return
         config = self._download("config.json", revision)
         if config is None:
@@ -155,15 +150,27 @@ class ModelFiles:
                 " name, and for a private model run `hf auth login`"
             )
         self.folder = config.parent
-        self._complete(_SMALL_FILES)
-        if not self.has_tokenizer:
-            self._complete([*_VOCABULARIES, "merges.txt"])
 
-    def _complete(self, names: list[str]) -> None:
-        """Gets those of the files that exist, from the same commit as the config."""
-        for name in names:
-            if huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.folder.name) is None:
-                self._download(name, self.folder.name)
+    def _fetch(self, name: str) -> None:
+        """Gets a file from the config's commit, unless the cache has it or knows it not to exist."""
+        commit = self.folder.name
+        if huggingface_hub.try_to_load_from_cache(self.name, name, revision=commit) is not None:
+            return
+        try:
+            if not self._hub_error and not self._download(name, commit):
+                # The hub's client notes this only if the answer names a commit, and a mirror's may not.
+                absent = self.folder.parents[1] / ".no_exist" / commit / name
+                with contextlib.suppress(OSError):
+                    absent.parent.mkdir(parents=True, exist_ok=True)
+                    absent.touch()
+        except ModelError as error:
+            if not self.cached:
+                raise
+            self._hub_error = error
+        if self._hub_error:
+            log.warning(
+                "going on without %s, which the cache lacks and the hub may have (%s)", name, self._hub_error
+            )
 
     def _download(self, name: str, revision: str | None) -> Path | None:
         """Downloads one file, or returns None if there is none. Some mirrors cannot list a repository."""
@@ -174,6 +181,12 @@ class ModelFiles:
             if _status(cause) == 404 and not isinstance(cause, errors.RevisionNotFoundError):
                 return None
             raise ModelError(f"cannot get {self.name}: {_why(error, cause, self.name, revision)}") from error
+
+
+def _is_pointer(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:  # Its reader reports any other fault.
+        return file.read(len(_POINTER)) == _POINTER
+    return False
 
 
 def _is_hub_id(name: str) -> bool:

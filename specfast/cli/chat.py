@@ -2,10 +2,12 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from specfast.cli.terminal import Printer, say, summary
 from specfast.errors import ModelError, PromptError, SpecfastError
+from specfast.text.reader import STDIN, read_lines
 
 if TYPE_CHECKING:
     from specfast.engine.core import EngineCore
@@ -18,25 +20,11 @@ def chat(engine: "EngineCore", system: str | None, settings: dict[str, Any]) -> 
         raise ModelError(
             "this model has no chat template: take its instruct version, or use `specfast generate`"
         )
-    typed = sys.stdin.isatty()
-    if typed:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() editing and history)
-        say(_HELP)
     start = [{"role": "system", "content": system}] if system else []
     messages = list(start)
-    while True:
-        try:
-            line = input("> " if typed else "").strip()
-        except EOFError:
-            return print(end="\n" if typed else "")
-        except KeyboardInterrupt:
-            if not typed:
-                raise
-            print()
-            continue
+    for line in map(str.strip, _typed_lines() if sys.stdin and sys.stdin.isatty() else read_lines(STDIN)):
         if line in ("/exit", "/quit"):
-            return None
+            return
         if line == "/reset":
             messages = list(start)
             say("the conversation is forgotten")
@@ -44,6 +32,19 @@ def chat(engine: "EngineCore", system: str | None, settings: dict[str, Any]) -> 
             say(_HELP)
         elif line:
             messages = _turn(engine, messages, line, settings)
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+    say(_HELP)
+    while True:
+        try:
+            yield input("> ")
+        except EOFError:
+            return print()
+        except KeyboardInterrupt:
+            print()
 
 
 def _turn(

@@ -19,7 +19,8 @@ from specfast.cli.terminal import Printer, say, summary
 from specfast.distributed import launch
 from specfast.errors import PromptError, SettingError, SpecfastError
 from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer
-from specfast.text.prompt_files import decode, read_conversations
+from specfast.text.prompt_files import read_conversations
+from specfast.text.reader import STDIN, display_name, read_text
 from specfast.utils.saving import staged
 
 app = typer.Typer(
@@ -64,8 +65,8 @@ def generate(
     if logprobs is not None and not as_json:
         raise SettingError("--logprobs are only shown with --json")
     text, is_driver = prompt, launch.is_driver(shared["tensor_parallel"])
-    if prompt == "-" and is_driver:
-        text = decode(sys.stdin.buffer.read() if sys.stdin else b"", "stdin")
+    if prompt == STDIN and is_driver:
+        text = read_text(STDIN)
     if not text:
         raise PromptError("the prompt is empty: give at least one token")
 
@@ -149,7 +150,7 @@ def serve(
 def train_head(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The target: a hub id or a folder.")],
-    prompts: Annotated[Path, typer.Option(help="JSONL, JSON, or text with a prompt on each line.")],
+    prompts: Annotated[Path, typer.Option(help="JSONL, JSON, CSV, TSV, or a prompt on each line.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the head.")],
     draft: Annotated[str, typer.Option(help="The draft model: auto, a hub id or a folder.")] = "auto",
     max_samples: Annotated[int | None, option("Training", "Take only the first so many prompts.")] = None,
@@ -171,7 +172,9 @@ def train_head(
     if max_samples is not None:
         del conversations[integer("--max-samples", max_samples, 2) :]
     if len(conversations) < 2:
-        raise PromptError(f"{prompts} has one prompt, but at least one more is needed to score the head on")
+        raise PromptError(
+            f"{display_name(prompts)} has one prompt, but at least one more is needed to score the head on"
+        )
     out = Path(os.path.expanduser(out))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise SettingError(f"{out} already exists: give --out a new or empty folder")

@@ -96,8 +96,7 @@ def open_engine(flags: dict[str, Any]) -> "EngineCore":
     from specfast.engine.core import EngineCore
 
     given = {field.name: flags[field.name] for field in fields(EngineArgs) if field.name in flags}
-    needless = flags["draft"] == "auto" and flags.get("speculate") == "0"
-    if needless or flags["draft"].lower() == "none":
+    if flags["draft"] == "auto" and flags.get("speculate") == "0":
         given["draft"] = None
     return EngineCore(EngineArgs(**given))
 

@@ -48,7 +48,7 @@ def choose_drafter(draft: str | os.PathLike[str] | None, loader: Loader) -> Draf
     def without_model(name: str | None = "lookup") -> DrafterChoice:
         return DrafterChoice(name, None, loader.size_cache())
 
-    if draft is None:
+    if draft is None or (isinstance(draft, str) and draft.lower() == "none"):
         return without_model(None)
     if draft != "auto":
         return without_model() if draft == "lookup" else opened(draft)

@@ -64,7 +64,8 @@ class DFlashSpec(ModelSpec):
         return cls(name, Shard(config.decoder), placeholders(_shapes(config), config.decoder), format, config)
 
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
-        tensors = read_tensors(files)
+        buffers = self.config.decoder.names.buffers
+        tensors = {name: each for name, each in read_tensors(files).items() if not name.endswith(buffers)}
         refuse_variants(Fields({}, files.name), list(tensors))
         check_tensors(files.name, tensors, _shapes(self.config))
         return tensors

@@ -77,7 +77,7 @@ def read_config(files: ModelFiles, target: ModelConfig, tokenizer: "Tokenizer | 
     unknown = [key for key, value in section.items() if value and key not in {*_KEYS, *_NEUTRAL}]
     for key in unknown + [key for key, plain in _NEUTRAL.items() if both.get(key, plain) != plain]:
         raise config.refuse(f"{key} in its config is not part of plain DFlash, and is not supported")
-    if files.find("mask_embedding.pt"):
+    if (files.local if files.cached else files.find)("mask_embedding.pt"):
         raise config.refuse("a mask_embedding.pt is not part of plain DFlash, and is not supported")
 
     decoder = llama_like(config, head_dim=128, qk_norm=True)

@@ -18,14 +18,14 @@ class Engine:
     Args:
         model: A hub id or a folder.
         draft: "auto" for a drafter that is known to suit, "lookup" for n-gram lookup in the text, the
-            hub id or folder of a draft model or a DFlash drafter, or None for no speculation.
+            hub id or folder of a draft model or a DFlash drafter, or None or "none" for no speculation.
         quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
         dtype: "bfloat16" or "float16" round the weights to that. "float32" keeps the cache and
             the draft model in full precision too. A GPU also computes in it.
         device: "cpu", "cuda", "cuda:1" or "mps".
         backend: "cpu" for the C++ kernels, "triton" for the GPU kernels, "reference" for eager PyTorch.
         max_context: The most tokens of prompt and output together. By default the model's own,
-            or less where memory is short.
+            or less where memory is short. YaRN and linear RoPE scaling allow more.
         cache_tokens: The size of the pool that all requests share; by default one full context,
             or more on a GPU with room.
         max_batch: The most requests that run at once. Others wait.
@@ -81,7 +81,7 @@ class Engine:
         """Works like `generate` for one prompt, and yields each round's chunk. The last has the result."""
         return self._core.stream(prompt, **settings)
 
-    def score(self, prompt: str | Sequence[int]) -> list[float]:
+    def score(self, prompt: Prompt) -> list[float]:
         """Returns the log-probability of each token after the first."""
         return self._core.score(prompt)
 

@@ -16,12 +16,13 @@ from specfast.engine.loop import EngineLoop
 from specfast.engine.request import Request
 from specfast.engine.scheduler import Scheduler
 from specfast.engine.startup import plan_models
-from specfast.errors import PromptError, SettingError
+from specfast.errors import PromptError, SettingError, naming_prompt
 from specfast.results import Chunk, Result
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs, Settings, Speculate
-from specfast.text.detokenizer import Detokenizer
+from specfast.text.detokenizer import Detokenizer, Vocabulary
 from specfast.text.prompts import Prompt, PromptEncoder, is_batch
+from specfast.utils.machine import capacity_errors
 
 _REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
 
@@ -34,7 +35,7 @@ class EngineCore:
         device = select.pick_device(args.device, args.backend, ranks > 1)
         group = TensorParallelGroup(device) if 1 < ranks == launch.world_size() else None
         # Tensors made in inference mode could not be written outside it.
-        with group.synchronized() if group else nullcontext(), torch.inference_mode(False):
+        with group.synchronized() if group else nullcontext(), capacity_errors(), torch.inference_mode(False):
             loader, drafter = plan_models(args, device, group)
             decoder, pool = loader.load_target(drafter.cache)
             if loader.is_driver:
@@ -47,6 +48,9 @@ class EngineCore:
         self.tokenizer: Any = loader.tokenizer
         self.max_context, self._is_driver = drafter.cache.context, loader.is_driver
         self.encoder = PromptEncoder(self.tokenizer, self.config.vocabulary, self.max_context)
+        self.vocabulary = Vocabulary(self.tokenizer)
+        own_end = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        self._end_tokens = self.config.end_tokens | {own_end} - {None}
 
     @property
     def target(self) -> Target:
@@ -63,9 +67,9 @@ class EngineCore:
     def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
         def work() -> Result | list[Result]:
             checked = self.check_settings(settings)
-            if not is_batch(prompt):
-                return self.loop.generate([self.make_request(prompt, checked)])[0]
-            return self.loop.generate([self.make_request(each, checked) for each in prompt])
+            prompts = self.encode(prompt if is_batch(prompt) else [prompt], checked)
+            results = self.loop.generate([self.make_request(ids, checked) for ids in prompts])
+            return results if is_batch(prompt) else results[0]
 
         return self.executor.call(work)
 
@@ -73,11 +77,12 @@ class EngineCore:
         def start() -> Generator[Chunk, None, None]:
             if is_batch(prompt):
                 raise PromptError("stream takes one prompt: call it once for each, or use generate")
-            return self.loop.stream(self.make_request(prompt, self.check_settings(settings)))
+            checked = self.check_settings(settings)
+            return self.loop.stream(self.make_request(self.encode([prompt], checked)[0], checked))
 
         return self.executor.stream(start)
 
-    def score(self, prompt: str | Sequence[int]) -> list[float]:
+    def score(self, prompt: Prompt) -> list[float]:
         return self.executor.call(lambda: self.loop.score(self.encoder.encode(prompt, {}, room=0)))
 
     def warmup(self, **settings: Any) -> None:
@@ -125,7 +130,13 @@ class EngineCore:
             return block or _REJECTION_CHAIN
         return speculate
 
-    def make_request(self, prompt: Any, settings: Settings) -> Request:
-        ids = self.encoder.encode(prompt, settings.chat_template_kwargs, room=1)
-        text = Detokenizer(self.tokenizer, ids, settings.skip_special_tokens)
-        return Request(ids, settings, text, self.config.end_tokens, self.max_context)
+    def encode(self, prompts: Sequence[Any], settings: Settings) -> list[list[int]]:
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                encoded.append(self.encoder.encode(prompt, settings.chat_template_kwargs, room=1))
+        return encoded
+
+    def make_request(self, ids: list[int], settings: Settings) -> Request:
+        text = Detokenizer(self.vocabulary, ids, settings.skip_special_tokens)
+        return Request(ids, settings, text, self._end_tokens, self.max_context)

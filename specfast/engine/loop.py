@@ -4,19 +4,37 @@ The loop has no thread of its own. A caller that waits for tokens runs rounds fo
 another is doing so. So a stream that nobody reads holds nobody up: its chunks pile up until it ends.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from weakref import WeakSet
+
+import torch
 
 from specfast.engine.request import Request, Stopwatch
 from specfast.engine.scheduler import Scheduler
 from specfast.engine.sequence import Deliver
-from specfast.errors import SpecfastError
+from specfast.errors import SpecfastError, naming_prompt
 from specfast.results import Chunk, Result
+from specfast.utils.machine import capacity_errors
 
 _CLOSED = "this engine is closed: make a new one"
+_LOOPS: WeakSet["EngineLoop"] = WeakSet()
+
+
+def _after_fork() -> None:
+    torch.set_num_threads(1)  # A child would wait for ever for the parent's OpenMP threads.
+    for loop in _LOOPS:
+        loop.after_fork()
+
+
+@cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
 
 
 class EngineLoop:
@@ -27,12 +45,28 @@ class EngineLoop:
         self._owner: object = None  # Only the owner may use the scheduler.
         self._urgent = 0  # This many callers wait for the scheduler to do something other than a round.
         self._inbox: deque[tuple[Request, Deliver | None]] = deque()  # With None, a request is cancelled.
+        self._refusal: str | None = None  # This says why the scheduler cannot be used any more.
+        _LOOPS.add(self)
+        _watch_forks()
 
     @property
     def scheduler(self) -> Scheduler:
         if (scheduler := self._scheduler) is None:
-            raise SpecfastError(_CLOSED)
+            raise SpecfastError(self._refusal)
         return scheduler
+
+    def after_fork(self) -> None:
+        """Replaces the lock in a forked child, and gives up a scheduler that the child cannot use."""
+        busy, self._owner, self._urgent, self._changed = self._owner, None, 0, threading.Condition()
+        if self._scheduler:
+            decoder = self._scheduler.target.decoder
+            if busy or decoder.group or decoder.backend.device.type != "cpu":
+                # It is kept alive, since freeing what a GPU or other ranks hold would disturb the parent.
+                self._parents, self._scheduler = self._scheduler, None
+                state = "was in use by another thread" if busy else "runs on a GPU or on several ranks"
+                self._refusal = (
+                    f"this process was forked while the engine {state}: make the engine after the fork"
+                )
 
     def submit(self, request: Request, deliver: Deliver) -> None:
         """Queues a request. `deliver` is called by whichever thread runs a round, and must not block."""
@@ -64,11 +98,11 @@ class EngineLoop:
 
     def generate(self, requests: list[Request]) -> list[Result]:
         results: dict[Request, Result] = {}
-        errors: list[Exception] = []
+        errors: dict[Request, Exception] = {}
 
         def keep(request: Request, output: Chunk | Exception) -> None:
             if isinstance(output, Exception):
-                errors.append(output)
+                errors[request] = output
             elif output.result:
                 results[request] = output.result
 
@@ -79,8 +113,9 @@ class EngineLoop:
         finally:
             for request in set(requests) - results.keys():
                 self.cancel(request)
-        if errors:
-            raise errors[0]
+        for request, error in errors.items():
+            with naming_prompt(requests.index(request), len(requests)):
+                raise error
         return [results[request] for request in requests]
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
@@ -98,11 +133,11 @@ class EngineLoop:
             self.cancel(request)
 
     def score(self, tokens: list[int]) -> list[float]:
-        with self._between_rounds():
+        with self._between_rounds(), capacity_errors():
             return self.scheduler.score(tokens)
 
     def warm_up(self) -> None:
-        with self._between_rounds():
+        with self._between_rounds(), capacity_errors():
             self.scheduler.target.warm_up()
             if speculator := self.scheduler.speculator:
                 speculator.warm_up()
@@ -111,7 +146,7 @@ class EngineLoop:
         with self._between_rounds():
             if self._scheduler:
                 self._scheduler.fail_all(SpecfastError(_CLOSED))
-            self._scheduler = None
+            self._scheduler, self._refusal = None, _CLOSED
 
     @contextmanager
     def _between_rounds(self) -> Iterator[None]:
@@ -157,7 +192,7 @@ class EngineLoop:
                     if self._scheduler:
                         self._scheduler.add(request, deliver) if deliver else self._scheduler.remove(request)
                     elif deliver:
-                        deliver(SpecfastError(_CLOSED))
+                        deliver(SpecfastError(self._refusal))
             finally:
                 self._owner = None
                 self._changed.notify_all()

@@ -8,7 +8,8 @@ from specfast.results import Chunk, FinishReason, Logprob, Result, Stats
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import SampledToken
 from specfast.settings import Settings
-from specfast.text.detokenizer import Detokenizer, StopStrings
+from specfast.text.detokenizer import Detokenizer
+from specfast.text.stop_strings import StopStrings
 
 
 class Stopwatch:
@@ -37,9 +38,12 @@ class Request(RequestState):
     ) -> None:
         super().__init__(prompt, settings, eos)
         self._limit = min(len(prompt) + settings.max_new_tokens, context)
-        self._text, self._stops = text, StopStrings(settings.stop)
+        self._text, self._stops = text, StopStrings(settings.stop, text.skipped)
         self._pieces: list[str] = []
         self.logprobs: list[Logprob] = []
+        # Each token's text starts at this character. A stop string's tokens lie beyond the result's text.
+        self.offsets: list[int] = []
+        self._characters = 0
         self._stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = None
 
@@ -49,6 +53,10 @@ class Request(RequestState):
     @property
     def has_output(self) -> bool:
         return bool(self._pieces)
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stops.found
 
     def count_cached(self, tokens: int) -> None:
         if not self.has_output:
@@ -77,8 +85,10 @@ class Request(RequestState):
             self.logprobs.append(sampled.logprob)
         ends = sampled.token in self.end_tokens
         last = ends or len(self.tokens) == self._limit
-        text = ("" if ends else self._text.add(sampled.token)) + (self._text.held() if last else "")
-        self._pieces.append(self._stops.add(text, last))
+        text = ("" if ends else self._text.add(sampled.token)) + (self._text.flush() if last else "")
+        self.offsets.append(self._characters)
+        self._characters += len(text)
+        self._pieces.append(self._stops.add(sampled.token, text, last))
         if last or self._stops.found:
             self.finish_reason = "stop" if ends or self._stops.found else "length"
 

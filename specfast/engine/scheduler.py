@@ -3,7 +3,7 @@
 A scheduler serves one thread at a time, which the engine loop sees to.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 
 from specfast.drafters.base import Speculator, batched, run_drafting
@@ -19,6 +19,7 @@ from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import SampledToken, Target
 from specfast.runtime.tree import Draft
 from specfast.utils.logging import log
+from specfast.utils.machine import as_capacity_error
 
 RETRY_WARNING = "a round failed with %s: trying its requests one by one"
 _PREFILL_CHUNK = 8  # Beside running requests, a prefill chunk has this many times the rows that are cheap.
@@ -32,22 +33,23 @@ class Scheduler:
         self._chunk = min(_PREFILL_CHUNK * backend.cheap_rows, self._batch.max_rows)
         # Every running sequence arrived before every waiting one.
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Request, Sequence] = OrderedDict()
         # These were in a round that failed, and run alone until they gain a token.
         self._retrying: list[Sequence] = []
         self._rounds = 0
 
     def add(self, request: Request, deliver: Deliver) -> None:
-        self.waiting.append(Sequence(request, deliver, self.target, self._stats))
+        self.waiting[request] = Sequence(request, deliver, self.target, self._stats)
 
     def remove(self, request: Request) -> None:
-        for queue in (self.running, self.waiting, self._retrying):
+        self.waiting.pop(request, None)  # A waiting sequence holds no pages.
+        for queue in (self.running, self._retrying):
             for sequence in [each for each in queue if each.request is request]:
                 sequence.release()
                 queue.remove(sequence)
 
     def fail_all(self, error: Exception) -> None:
-        for sequence in (*self.running, *self.waiting):
+        for sequence in (*self.running, *self.waiting.values()):
             self._fail(sequence, error)
 
     def score(self, tokens: list[int]) -> list[float]:
@@ -56,7 +58,7 @@ class Scheduler:
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.remove(sequence.request)
-        sequence.deliver(error)
+        sequence.deliver(as_capacity_error(error))
 
     @property
     def _free_pages(self) -> int:
@@ -65,18 +67,22 @@ class Scheduler:
     def _preempt_for(self, pages: int) -> None:
         """Preempts the latest arrivals until this many pages are free."""
         while self._free_pages < pages:
-            self.running[-1].release()
-            self.waiting.appendleft(self.running.pop())
+            (latest := self.running[-1]).release()
+            self.waiting[latest.request] = self.running.pop()
+            self.waiting.move_to_end(latest.request, last=False)
 
     def _admit(self) -> None:
         self._preempt_for(0)
         free, running, waiting, slots = self._free_pages, self.running, self.waiting, self._batch.max_batch
         # Each running request keeps a page to grow by, or the new one would soon be preempted.
-        while waiting and len(running) < slots and waiting[0].pages_needed + len(running) <= free:
+        while waiting and len(running) < slots:
+            first = next(iter(waiting.values()))
+            if first.pages_needed + len(running) > free:
+                break
             taken = {each.request.req_index for each in running}
-            waiting[0].request.req_index = min(set(range(slots)) - taken)
-            free -= waiting[0].pages_needed
-            running.append(waiting.popleft())
+            first.request.req_index = min(set(range(slots)) - taken)
+            free -= first.pages_needed
+            running.append(waiting.pop(first.request))
 
     def step(self) -> None:
         """Runs a round: it drafts, verifies and keeps what was accepted. Plain decoding drafts nothing."""

@@ -28,7 +28,7 @@ from specfast.utils.logging import log
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_HEADROOM = 400 << 20  # These bytes stay free for activations, logits and the rows being packed.
+_HEADROOM = 400 << 20  # These bytes stay free for activations and the rows being packed.
 _GPU_HEADROOM = 1 << 30  # A GPU also holds attention's partial sums, the graphs and the compiled kernels.
 _GPU_CONTEXTS = 8  # By default a GPU's cache holds at most this many full contexts.
 _SHORTEST_CONTEXT = 256  # If not even this many tokens fit, the model is refused.
@@ -78,11 +78,13 @@ class Loader:
 
     def _free_memory(self) -> int:
         free, slots = machine.free_memory(self.backend.device), self._args.max_batch
-        if not self._on_gpu:
-            return free // (launch.local_world_size() if self._group else 1) - _HEADROOM
-        # A GPU also holds two models' logits, the scratch for sampling, and each slot's sampler state.
+        if self._on_gpu:
+            free -= _GPU_HEADROOM
+        else:
+            free = free // (launch.local_world_size() if self._group else 1) - _HEADROOM
+        # Beside the weights lie two models' logits, the scratch for sampling, and each slot's sampler state.
         outputs = min(self.backend.buckets[-1], slots * NODES)
-        return free - _GPU_HEADROOM - 4 * self.config.vocabulary * (3 * outputs + slots * (NODES + 2))
+        return free - 4 * self.config.vocabulary * (3 * outputs + 2 * slots)
 
     def _open(
         self,
@@ -111,6 +113,8 @@ class Loader:
         """Lists what would make the target fit. Ranks on a CPU need a machine each to gain memory."""
         narrowest = self._args.quantize == "int4" or self.config.quantization
         remedies = ["a smaller model"] if narrowest else ["quantize='int8' or 'int4'", "a smaller model"]
+        if self._args.max_batch * 8 * self.config.vocabulary > _HEADROOM // 4:
+            remedies.insert(0, "a lower max_batch")
         if counts := [count for count in rank_counts(self.config) if count > model.shard.count]:
             enough = (n for n in counts if model.with_ranks(n).weight_bytes(self.backend) <= 0.9 * self._free)
             count, here = next(enough, counts[-1]), max(torch.cuda.device_count(), 1) if self._on_gpu else 1
@@ -127,11 +131,12 @@ class Loader:
 
     def size_cache(self, draft_bytes: int = 0, draft_bytes_per_token: int = 0) -> CacheSize:
         """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""
-        args, longest = self._args, self.config.context
+        args, longest = self._args, self.config.default_context or self.config.context
         context = args.max_context or min(longest, args.cache_tokens or longest)
         tokens = args.cache_tokens or context
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
-        page = PAGE * (self.target.bytes_per_token(self.backend) + draft_bytes_per_token)
+        rope = 4 * self.config.head_dim  # A position takes this much in the table of cosines and sines.
+        page = PAGE * (self.target.bytes_per_token(self.backend) + draft_bytes_per_token + rope)
 
         def held_by(size: int) -> int:
             return max(size // page * PAGE - NODES, 0)

@@ -66,7 +66,18 @@ class TensorNames:
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # An MLP without a gate has one.
     down: str = "mlp.down_proj"
     transposed: bool = False  # The layers' matrices are stored as [columns, channels].
-    buffers: tuple[str, ...] = (".rotary_emb.inv_freq",)  # Tensors with these endings are no weights.
+    # Tensors with these endings are no weights. Some trainers save RoPE's tables.
+    buffers: tuple[str, ...] = tuple(
+        f"rotary_emb.{name}"
+        for name in (
+            "inv_freq",
+            "original_inv_freq",
+            "cos_cached",
+            "sin_cached",
+            "_cos_cached",
+            "_sin_cached",
+        )
+    )
 
 
 @dataclass(frozen=True)
@@ -76,9 +87,10 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    context: int
+    context: int  # RoPE scaling can make this longer than `default_context`.
     layers: tuple[Layer, ...]
     final_norm: NormConfig | None
+    default_context: int | None = None  # An engine takes this one unless max_context asks for more.
     post_norm: bool = False  # Each norm follows its sublayer, and its output becomes the residual.
     tied: bool = False
     embedding_width: int | None = None  # An embedding of another width is projected to and from `hidden`.

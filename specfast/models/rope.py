@@ -2,38 +2,64 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from specfast.checkpoint.fields import Fields
 
+LAYER_TYPES = ("full_attention", "sliding_attention")
+_ROWS_AT_ONCE = 1 << 14
+
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor
     magnitude: float = 1.0
+    stretched: int = 0  # Its scaling is meant for a context of this length.
 
     def table(self, positions: int) -> Tensor:
         """Returns [positions, head_dim]. The angles are rounded to float32, as they were in training."""
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies).double()
-        return torch.cat([angles.cos().float(), angles.sin().float()], dim=1) * self.magnitude
+        table = torch.empty(positions, 2 * len(self.frequencies), dtype=torch.float32)
+        for start in range(0, positions, _ROWS_AT_ONCE):
+            rows = table[start : start + _ROWS_AT_ONCE]
+            angles = torch.outer(torch.arange(start, start + len(rows)).float(), self.frequencies).double()
+            rows[:] = torch.cat([angles.cos().float(), angles.sin().float()], dim=1) * self.magnitude
+        return table
 
 
-def read_rope(config: Fields, head_dim: int, context: int) -> Rope:
-    """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
-    rope = Fields(config.section("rope_scaling") or config.section("rope_parameters"), config.model)
+def _rope_section(config: Fields, layer_type: str) -> Fields:
+    """Joins `rope_scaling` and the newer `rope_parameters`, either of which can go by the layer's type."""
+
+    def section(key: str) -> dict[str, Any]:
+        found = Fields(config.section(key), config.model)
+        if not found.values.keys() & LAYER_TYPES:
+            return found.values
+        if not found.get(layer_type):
+            raise config.refuse(f"{key} in its config has nothing for its {layer_type} layers")
+        return found.section(layer_type)
+
+    scaling, parameters = section("rope_scaling"), section("rope_parameters")
+    # A rope_scaling that was added to a newer config by hand leaves the base where it is.
+    base = {key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters}
+    return Fields({**base, **scaling} if scaling else parameters, config.model)
+
+
+def read_rope(config: Fields, head_dim: int, context: int, layer_type: str = LAYER_TYPES[0]) -> Rope:
+    rope = _rope_section(config, layer_type)
     if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
         raise config.refuse("a partial_rotary_factor other than 1 is not supported")
     theta = rope.number("rope_theta", config.number("rope_theta", 10000))
     plain = 1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    trained = rope.size("original_max_position_embeddings", context)
+    original = "original_max_position_embeddings"
+    trained = config.size(original, rope.size(original, context))
 
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return Rope(plain)
     if kind == "linear":
-        return Rope(plain / rope.number("factor"))
+        return Rope(plain / rope.number("factor"), stretched=int(trained * rope.number("factor")))
     if kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         kept = ((trained * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
@@ -53,7 +79,8 @@ def _yarn(rope: Fields, plain: Tensor, theta: float, trained: int, factor: float
 
     if theta == 1:
         raise rope.refuse("yarn needs a rope_theta other than 1")
-    low, high = channel(rope.number("beta_fast", 32)), channel(rope.number("beta_slow", 1))
+    low = channel(rope.number("beta_fast", 0, least=0) or 32)
+    high = channel(rope.number("beta_slow", 0, least=0) or 1)
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(plain) - 1)
@@ -61,4 +88,5 @@ def _yarn(rope: Fields, plain: Tensor, theta: float, trained: int, factor: float
     default = magnitude(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         default = magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
-    return Rope((1 - slowed) * plain + slowed * plain / factor, rope.number("attention_factor", default))
+    frequencies = (1 - slowed) * plain + slowed * plain / factor
+    return Rope(frequencies, rope.number("attention_factor", default), int(trained * factor))

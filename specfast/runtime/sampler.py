@@ -28,6 +28,8 @@ class SamplerState(Sampler):
 
     def _reset(self, request: RequestState, rejection: bool) -> None:
         settings, index, vocabulary = request.settings, request.req_index, self.bias.shape[1]
+        if rejection := rejection and settings.temperature > 0:
+            self.allocate_proposals(index)
         row = SamplingParams(
             temperature=settings.temperature,
             top_k=min(settings.top_k, vocabulary),

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import anyio
+from anyio.to_thread import run_sync
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -30,9 +30,10 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     async def answer(request: Request, kind: type[Body]) -> Response:
         try:
             service.check_room(1)
-            body = await run_in_threadpool(parse, kind, await _read(request))
-            job = Job(await run_in_threadpool(service.requests, body))
-            reply = Reply(body, job.requests, service.name, service.engine.tokenizer)
+            with service.until_aborted():
+                body = await run_sync(parse, kind, await _read(request), abandon_on_cancel=True)
+                job = Job(await run_sync(service.requests, body, abandon_on_cancel=True))
+            reply = Reply(body, job.requests, service.name, service.engine.vocabulary)
             return _Answer(service, job, reply, body.stream)
         except ClientDisconnect:
             return Response(status_code=499)
@@ -115,7 +116,7 @@ class _Answer(Response):
             try:
                 self._service.start(self._job)
                 if self._stream:
-                    headers = {"KVCache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                     await StreamingResponse(
                         self._events(), 200, headers, "text/event-stream"
                     ).stream_response(send)
@@ -139,10 +140,10 @@ class _Answer(Response):
     async def _events(self) -> AsyncIterator[str]:
         try:
             async for index, chunk in self._job.chunks():
-                if event := self._reply.add(index, chunk):
+                for event in self._reply.add(index, chunk):
                     yield f"data: {json.dumps(event)}\n\n"
-            if event := self._reply.last_event():
-                yield f"data: {json.dumps(event)}\n\n"
+            if last := self._reply.last_event():
+                yield f"data: {json.dumps(last)}\n\n"
         except ApiError as error:
             yield f"data: {json.dumps(error.body())}\n\n"
         yield "data: [DONE]\n\n"

@@ -8,32 +8,42 @@ from pydantic_core import from_json
 
 from specfast.server.errors import ApiError
 from specfast.settings import MAX_LOGPROBS
+from specfast.utils.logging import log
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 16, 16, 256
 MAX_ENTRIES = 1024  # No object, and no stop_token_ids, may have more entries.
 
-# These features of OpenAI's are not supported. Each has the values that do not ask for it.
+# These features of OpenAI's and vLLM's would change the answer, and are not supported. Each has the values
+# that do not ask for it.
 _LACKING: dict[str, tuple[object, ...]] = {
-    "annotations": ([],),
-    "audio": (),
-    "best_of": (1,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
-    "functions": ([],),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
     "modalities": (["text"],),
-    "prediction": (),
-    "reasoning_effort": (),
-    "refusal": (),
     "response_format": ({"type": "text"},),
-    "store": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
     "suffix": ("",),
-    "tool_calls": ([],),
     "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "web_search_options": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "functions", "logits_processors"), ([],)),
+    **dict.fromkeys(("tool_calls", "tools"), ([],)),
+    **dict.fromkeys(("audio", "chat_template", "prompt_embeds", "prompt_logprobs", "reasoning_effort"), ()),
+    **dict.fromkeys(("refusal", "structured_outputs", "truncate_prompt_tokens", "web_search_options"), ()),
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ()),
 }
-# These cannot change an answer.
-_LABELS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+# These are known, and cannot change an answer.
+_HARMLESS = {
+    *("annotations", "include_obfuscation", "metadata", "parallel_tool_calls", "parsed", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
+}
+_MOST_REPORTED = 256  # After this many unknown fields, the log names no more.
+_reported: set[str] = set()
 # A template's variables must not become arguments of apply_chat_template, such as another template.
 _NO_VARIABLES = {
     *("chat_template", "tools", "documents", "messages", "conversation", "self", "tokenize", "padding"),
@@ -48,27 +58,44 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
+def _report_unknown(key: str) -> None:
+    name = ascii(key[:60])
+    if name not in _reported and len(_reported) < _MOST_REPORTED:
+        _reported.add(name)
+        log.warning("ignoring the unknown field %s in requests", name)
+
+
 class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_asks_for_nothing(cls, given: Any) -> Any:
+    def _check_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         for key, value in (("the body", given), *given.items()):
-            if isinstance(value, dict) and len(value) > MAX_ENTRIES:
+            if isinstance(value, dict) and len(value) > MAX_ENTRIES and key not in _HARMLESS:
                 raise ApiError(400, f"{key} has more than {MAX_ENTRIES} entries")
-        given = {key: value for key, value in given.items() if value is not None and key not in _LABELS}
-        for key in given.keys() & _LACKING.keys():
-            if given.pop(key) not in _LACKING[key]:
-                raise ApiError(400, f"{key} is not supported by this server", key, "unsupported_parameter")
+        given = cls._tidy({key: value for key, value in given.items() if value is not None})
+        for key in sorted(given.keys() - cls.model_fields.keys() - _HARMLESS):
+            if key not in _LACKING:
+                _report_unknown(key)
+            elif given[key] not in _LACKING[key]:
+                raise _unsupported(key)
         return given
+
+    @classmethod
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Brings a field's other spellings into the usual one, and drops what other fields make idle."""
+        return given
+
+
+def _unsupported(key: str) -> ApiError:
+    return ApiError(400, f"{key} is not supported by this server", key, "unsupported_parameter")
 
 
 class _StreamOptions(_Object):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class Body(_Object):
@@ -94,11 +121,25 @@ class Body(_Object):
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_ENTRIES)] = []
     ignore_eos: bool = False
 
-    @model_validator(mode="before")
     @classmethod
-    def _one_stop(cls, given: Any) -> Any:
-        single = isinstance(given, dict) and isinstance(given.get("stop"), str)
-        return {**given, "stop": [given["stop"]]} if single else given
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(stops := given.get("stop"), str | list):
+            given["stop"] = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop != ""]
+        if given.get("top_k") == -1:
+            del given["top_k"]
+        if given.get("logprobs") is False:
+            del given["logprobs"]
+        for choice, offered in (("tool_choice", "tools"), ("function_call", "functions")):
+            if given.get(choice) == "none":
+                given.pop(offered, None)
+        # A chat's template has the special tokens, and a text gets them from the tokenizer.
+        for key, usual in (
+            ("best_of", given.get("n", 1)),
+            ("add_special_tokens", "prompt" in cls.model_fields),
+        ):
+            if given.pop(key, usual) != usual:
+                raise _unsupported(key)
+        return given
 
     @abstractmethod
     def prompts(self) -> list[Any]:
@@ -118,17 +159,8 @@ class Body(_Object):
 
 class _Message(_Object):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[dict[str, Any]]
+    content: str | Items[Any] = ""
     name: str | None = None
-
-    def plain(self) -> dict[str, str]:
-        parts = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
-        for part in parts:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ApiError(400, f"only text parts are supported, not {part.get('type')!r}", "messages")
-        role = "system" if self.role == "developer" else self.role
-        named = {"name": self.name} if self.name else {}
-        return {"role": role, "content": "\n".join(part["text"] for part in parts), **named}
 
 
 class ChatBody(Body):
@@ -138,7 +170,7 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
 
     def prompts(self) -> list[Any]:
-        return [[message.plain() for message in self.messages]]
+        return [[message.model_dump(exclude_none=True) for message in self.messages]]
 
     def settings(self, context: int) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

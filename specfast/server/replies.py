@@ -1,66 +1,69 @@
 """Builds responses and stream events in OpenAI's shapes."""
 
-import re
 import secrets
 import time
+from bisect import bisect_left
 from typing import Any
-
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specfast.engine.request import Request
 from specfast.results import Chunk, Logprob, Result
 from specfast.server.bodies import Body, ChatBody
+from specfast.text.detokenizer import Vocabulary
 
 Json = dict[str, Any]
 
-_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # Byte-level BPE spells bytes so.
 _NEVER = -9999.0  # This stands for a log-probability of -inf, which JSON cannot hold.
-
-
-def _token_bytes(tokenizer: Any, token: int) -> bytes:
-    """Returns a token's bytes, which need not be whole characters."""
-    if not (piece := tokenizer.convert_ids_to_tokens(token)):  # The id only pads the vocabulary.
-        return b""
-    text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
-    if found := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-        return bytes.fromhex(found[1])
-    if "\ufffd" in text and all(letter in _BYTES for letter in piece):
-        return bytes(_BYTES[letter] for letter in piece)
-    return str(piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
 
 
 class Reply:
     """Turns a request's chunks into the events of a stream, or collects them into one response."""
 
-    def __init__(self, body: Body, requests: list[Request], model: str, tokenizer: Any) -> None:
-        self._body, self._requests, self._tokenizer = body, requests, tokenizer
+    def __init__(self, body: Body, requests: list[Request], model: str, vocabulary: Vocabulary) -> None:
+        self._body, self._requests, self._vocabulary = body, requests, vocabulary
         self._chat = isinstance(body, ChatBody)
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._results: dict[int, Result] = {}
-        self._tokens, self._characters = [0] * len(requests), [0] * len(requests)
+        # Each choice has its tokens and characters so far, and the number of tokens that have been described.
+        self._tokens, self._characters, self._described = ([0] * len(requests) for _ in range(3))
         self._entries: list[list[Json]] = [[] for _ in requests]
 
-    def add(self, index: int, chunk: Chunk) -> Json | None:
-        """Takes a chunk, and returns its event if the request streams and there is anything to send."""
-        request, first, entries = self._requests[index], self._tokens[index], []
-        for logprob, piece in zip(
-            request.logprobs[first : first + len(chunk.pieces)], chunk.pieces, strict=False
-        ):
-            if logprob.token_id not in request.end_tokens:
-                entries.append(self._entry(logprob, self._characters[index]))
-            self._characters[index] += len(piece)
+    def add(self, index: int, chunk: Chunk) -> list[Json]:
+        """Takes a chunk, and returns the events to send if the request streams."""
+        events = []
+        if self._chat and not any(self._tokens):
+            # OpenAI's client needs the choices to open in their order, and with no log-probabilities.
+            role = {"delta": {"role": "assistant", "content": ""}}
+            events = [
+                self._event([self._choice(each, role, [])], None) for each in range(len(self._requests))
+            ]
         self._tokens[index] += len(chunk.token_ids)
+        self._characters[index] += len(chunk.text)
         if chunk.result:
             self._results[index] = chunk.result
+        entries = self._new_entries(index)
         if not self._body.stream:
             self._entries[index] += entries
-            return None
-        if first and not (chunk.text or entries or chunk.result):
-            return None
-        delta = {"content": chunk.text} if first else {"role": "assistant", "content": chunk.text}
-        choice = self._choice(index, {"delta": delta} if self._chat else {"text": chunk.text}, entries)
-        return self._event([choice], None)
+            return []
+        if chunk.text or entries or chunk.result:
+            content: Json = {"delta": {"content": chunk.text}} if self._chat else {"text": chunk.text}
+            events.append(self._event([self._choice(index, content, entries)], None))
+        return events
+
+    def _new_entries(self, index: int) -> list[Json]:
+        """Describes the tokens whose text has begun to appear. Those of a stop string never do."""
+        request, start = self._requests[index], self._described[index]
+        if request.settings.logprobs is None:
+            return []
+        stop = self._tokens[index]
+        if index not in self._results or request.met_stop_string:
+            stop = bisect_left(request.offsets, self._characters[index], start, stop)
+        self._described[index] = stop
+        return [
+            self._entry(request.logprobs[token], request.offsets[token])
+            for token in range(start, stop)
+            if request.logprobs[token].token_id not in request.end_tokens
+        ]
 
     def last_event(self) -> Json | None:
         return self._event([], self._usage()) if self._body.stream_options.include_usage else None
@@ -92,7 +95,7 @@ class Reply:
 
     def _entry(self, logprob: Logprob, offset: int) -> Json:
         def described(token: int, value: float) -> Json:
-            data = _token_bytes(self._tokenizer, token)
+            data = self._vocabulary.bytes_of(token)
             return {
                 "token": data.decode(errors="backslashreplace"),
                 "logprob": max(_NEVER, value),

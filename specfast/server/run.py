@@ -5,6 +5,7 @@ import ipaddress
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -36,7 +37,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, api_key: str | None, grace: int) -> None:
         options: dict[str, Any] = {"log_level": "error", "access_log": False, "lifespan": "off", "ws": "none"}
         app = make_app(service, api_key)
-        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=grace + _FLUSH, **options))
+        super().__init__(uvicorn.Config(app, **options))
         self._service, self.grace, self._open = service, grace, api_key is None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -48,14 +49,29 @@ class _Server(uvicorn.Server):
             "serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port
         )
 
+    def handle_exit(self, sig: int, frame: object) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            self.grace = 0
+        self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self.grace, self._service.abort)
-        await super().shutdown(sockets)
+        """Waits for the open requests, then ends them with a 503, and then drops who does not read it."""
+        started, closing = time.monotonic(), asyncio.create_task(super().shutdown(sockets))
+        while not closing.done() and time.monotonic() < started + self.grace:
+            await asyncio.wait([closing], timeout=0.05)
+        self._service.abort()
+        await asyncio.wait([closing], timeout=_FLUSH)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
 
 
 @contextmanager
 def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored, and stays so.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import anyio
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from specfast.engine.core import EngineCore
@@ -32,6 +33,7 @@ class Service:
         scheduler, pool = engine.loop.scheduler, engine.target.pool
         self._most = engine.target.decoder.batch.max_batch + max_queue
         self._open: dict[Request, Job] = {}
+        self._arriving: set[anyio.CancelScope] = set()  # These requests are being read or tokenized.
         self._closed = False
 
         self.metrics = CollectorRegistry()
@@ -73,9 +75,7 @@ class Service:
         self.check_model(body.model)
         engine, seed = self.engine, secrets.randbits(32) if body.seed is None else body.seed
         settings = engine.check_settings({**body.settings(engine.max_context), **self._speculation})
-        prompts = [
-            engine.encoder.encode(each, settings.chat_template_kwargs, room=1) for each in body.prompts()
-        ]
+        prompts = engine.encode(body.prompts(), settings)
         choices = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n)]
         return [engine.make_request(prompt, choice) for prompt in prompts for choice in choices]
 
@@ -109,8 +109,22 @@ class Service:
             if self._open.pop(request, None):
                 self.engine.loop.cancel(request)
 
+    @contextlib.contextmanager
+    def until_aborted(self) -> Iterator[None]:
+        with anyio.CancelScope() as scope:
+            self._arriving.add(scope)
+            try:
+                yield
+            finally:
+                self._arriving.remove(scope)
+        if scope.cancelled_caught:
+            raise ApiError(503, _CLOSED)
+
     def abort(self) -> None:
+        """Ends every request with a 503, whatever state it is in."""
         self._closed = True
+        for scope in self._arriving:
+            scope.cancel()
         for job in set(self._open.values()):
             self.stop(job)
             job.inbox.put_nowait((0, ApiError(503, _CLOSED)))

@@ -1,87 +1,80 @@
 """Turns new tokens into text one at a time, so that the text cannot depend on how they were grouped."""
 
+import codecs
+import re
 from collections.abc import Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from specfast.text.tokenizer import special_tokens
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_INCOMPLETE = "\ufffd"
-_CHARACTER = 4  # One character takes at most this many tokens.
+_BROKEN = "\ufffd"
+# Byte-level BPE spells these bytes as the same characters, and the others as U+0100 and onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Vocabulary:
+    """Knows the bytes that each token adds to a text. They need not be whole characters."""
+
+    def __init__(self, tokenizer: "Tokenizer | None") -> None:
+        self._tokenizer = tokenizer
+        self.special = {} if tokenizer is None else special_tokens(tokenizer)
+        self._known: dict[tuple[int, bool], bytes] = {}
+
+    def bytes_of(self, token: int, first: bool = False) -> bytes:
+        """Returns a token's bytes. As the `first` of a text, it may lose a leading space."""
+        if (token, first) not in self._known:
+            self._known[token, first] = self._find_bytes(token, first)
+        return self._known[token, first]
+
+    def _find_bytes(self, token: int, first: bool) -> bytes:
+        if self._tokenizer is None or not (piece := self._tokenizer.convert_ids_to_tokens(token)):
+            return b""  # The id only pads the vocabulary.
+        once, twice = (
+            str(self._tokenizer.decode([token] * times, clean_up_tokenization_spaces=False))
+            for times in (1, 2)
+        )
+        if _BROKEN in once:
+            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", str(piece)):
+                return bytes.fromhex(fallback[1])
+            if all(letter in _BYTES for letter in piece):
+                return bytes(_BYTES[letter] for letter in piece)
+        return (once if first else twice[len(once) :]).encode()
 
 
 class Detokenizer:
-    """Decodes each token behind the ones before it, which keeps leading spaces and split characters."""
+    """Decodes a request's tokens behind its prompt, which keeps leading spaces and split characters."""
 
-    def __init__(self, tokenizer: "Tokenizer | None", prompt: Sequence[int], skip_special: bool) -> None:
-        self._tokenizer = tokenizer
-        self._size = 0 if tokenizer is None else len(tokenizer)
-        self._skipped: set[int] = set()
-        if tokenizer is not None and skip_special:
-            special = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
-            self._skipped = {*special, *tokenizer.all_special_ids}
-        tail = list(islice(filter(self._is_shown, reversed(prompt)), 2 * _CHARACTER))[::-1]
-        starts = range(max(1, len(tail) - _CHARACTER))  # One of these is the start of a character.
-        self._set_context(min((tail[i:] for i in starts), key=lambda c: self._decode(c).count(_INCOMPLETE)))
-        # A prompt of ids can end within a character, which counts as new text once it is complete.
-        shorter = (self._decode(self._context[: -cut or None]) for cut in range(_CHARACTER))
-        self._whole = max((text.rstrip(_INCOMPLETE) for text in shorter), key=len)
-
-    def _set_context(self, tokens: list[int]) -> None:
-        self._context = tokens
-        self._behind = self._whole = self._decode(tokens)
-        self._pending: list[int] = []  # These tokens have come since the context.
-        self._given = 0  # This many characters of their text have been returned.
-
-    def _is_shown(self, token: int) -> bool:
-        """Returns False for skipped special tokens, and for the ids that pad a vocabulary."""
-        return token < self._size and token not in self._skipped
-
-    def _decode(self, tokens: list[int]) -> str:
-        if self._tokenizer is None:
-            return ""
-        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special: bool) -> None:
+        self._vocabulary = vocabulary
+        self.skipped = vocabulary.special if skip_special else {}
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        shown = (vocabulary.bytes_of(token) for token in reversed(prompt) if token not in self.skipped)
+        tail = list(islice(filter(None, shown), 3))  # An unfinished character has at most three bytes.
+        self._first = not tail
+        self._decoder.decode(b"".join(reversed(tail)))
+        # A prompt of ids can end within a character, which counts as new text only if it is completed.
+        self._within = bool(self._decoder.getstate()[0])
 
     def add(self, token: int) -> str:
-        if not self._is_shown(token):
+        if token in self.skipped or not (data := self._vocabulary.bytes_of(token)):
             return ""
-        self._pending.append(token)
-        new = self.held()
-        piece = new.rstrip(_INCOMPLETE)
-        self._given += len(piece)
-        if piece and piece == new:
-            self._set_context(self._pending)
-        return piece
+        if self._first:
+            data, self._first = self._vocabulary.bytes_of(token, first=True), False
+        return self._decode(data, final=False)
 
-    def held(self) -> str:
-        """Returns the text that is being held back, since it may be the start of a character."""
-        text = self._decode(self._context + self._pending)
-        for known in (self._behind, self._whole):
-            if text.startswith(known):
-                return text[len(known) + self._given :]
-        # With byte fallback, one stray byte garbles its whole run of bytes, the context's too.
-        return self._decode(self._pending)[self._given :]
+    def flush(self) -> str:
+        """Ends the text, and returns U+FFFD if that cuts a character short."""
+        return self._decode(b"", final=True)
 
-
-class StopStrings:
-    """Passes text on, except from a stop string onwards and while it may be the start of one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.found = False
-
-    def add(self, piece: str, last: bool) -> str:
-        text = self._held + piece
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        if starts:
-            self.found = True
-            return text[: min(starts)]
-        if last:
-            return text
-        safe = next(
-            (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops)), len(text)
-        )
-        self._held = text[safe:]
-        return text[:safe]
+    def _decode(self, data: bytes, final: bool) -> str:
+        text = self._decoder.decode(data, final)
+        if self._within and text:
+            text, self._within = text.removeprefix(_BROKEN), False
+        return text

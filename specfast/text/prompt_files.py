@@ -1,17 +1,22 @@
-"""Reads files of prompts: JSONL, JSON, or text with a prompt on each line."""
+"""Reads files of prompts: JSONL, JSON, CSV, TSV, or text with a prompt on each line."""
 
-import codecs
+import csv
 import io
 import json
-import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specfast.errors import PromptError
+from specfast.text.messages import Message, plain_messages
+from specfast.text.reader import display_name, read_text
 
-Message = dict[str, Any]
+Entries = Iterator[tuple[str, Any]]  # Each entry comes with its place in the file.
+
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]')
+_TITLE_LINES = 10  # A table's header may follow this many lines of titles.
 
 
 @dataclass(frozen=True)
@@ -29,48 +34,85 @@ class Conversation:
         messages.append({"role": "user", "content": self.turns[len(answers)]})
         if tokenizer is not None and tokenizer.chat_template:
             return messages
-        return "\n\n".join(message["content"] for message in messages)
+        return "\n\n".join(str(message["content"]) for message in messages)
 
 
-def decode(data: bytes, name: str) -> str:
-    """Decodes text, dropping a byte-order mark and turning any line ending into \\n."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return io.StringIO(data.decode(encoding), newline=None).read()
-    except UnicodeDecodeError as error:
-        before = io.StringIO(error.object[: error.start].decode(encoding, "replace"), newline=None).read()
-        line = before.count("\n") + 1
-        raise PromptError(f"{name}, line {line}: not valid Unicode; save it as UTF-8") from error
+def _json_entries(name: str, text: str) -> Entries:
+    """Reads one JSON value, or else one on each line."""
 
-
-def _entries(path: Path) -> Iterator[tuple[str, Any]]:
-    text, suffix = decode(path.read_bytes(), str(path)), path.suffix.lower()
-    if "\0" in text:
-        number = text.count("\n", 0, text.index("\0")) + 1
-        raise PromptError(f"{path}, line {number}: it holds a NUL, so it is not text; save it as UTF-8")
-    if suffix == ".json" and text.strip():
+    def parse(text: str, first_line: int) -> Any:
         try:
-            whole = json.loads(text)
+            return json.loads(text)
         except json.JSONDecodeError as error:
-            if error.msg != "Extra data":  # That one means JSONL under the wrong name.
-                raise PromptError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from error
-        else:
-            for number, entry in enumerate(whole if isinstance(whole, list) else [whole], start=1):
-                yield f"{path}, entry {number}", entry
-            return
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip():
-            try:
-                yield (
-                    f"{path}, line {number}",
-                    json.loads(line) if suffix in (".json", ".jsonl", ".ndjson") else line,
-                )
-            except json.JSONDecodeError as error:
-                raise PromptError(f"{path}, line {number}: not JSON ({error.msg})") from error
+            raise PromptError(
+                f"{name}, line {first_line + error.lineno - 1}: not JSON ({error.msg})"
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise PromptError(f"{name}, line {first_line}: the JSON is too deep or too large") from error
+
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    # In JSON lines, the first line is a whole value. In a list or an object that spans lines, it is not.
+    if len(lines) > 1 and not lines[0][1].lstrip().startswith("[") and lines[0][1].rstrip()[-1] not in "{[,":
+        yield from ((f"{name}, line {number}", parse(line, number)) for number, line in lines)
+    elif isinstance(whole := parse(text, 1) if lines else [], list):
+        yield from ((f"{name}, entry {number}", entry) for number, entry in enumerate(whole, start=1))
+    else:
+        yield f"{name}, line {lines[0][0]}", whole
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+def _header(line: str) -> tuple[str, list[str]] | None:
+    """Returns the delimiter and the columns' names, if the line is a header with a column "prompt"."""
+    for delimiter in "\t,;":
+        cells = line.split(delimiter)
+        names = [cell.strip().strip('"').strip().lower() for cell in cells]
+        # A sentence that lists the word has spaces both after its commas and between its words.
+        sentence = any(cell.startswith(" ") for cell in cells) and any(" " in name for name in names)
+        if "prompt" in names and not sentence:
+            return delimiter if len(names) > 1 else "\x1f", names  # One column keeps its commas.
+    return None
+
+
+def _table_entries(name: str, text: str, skipped: int, delimiter: str, columns: list[str]) -> Entries:
+    """Reads the rows of a table, whose titles and header take `skipped` lines."""
+    if columns.count("prompt") > 1:
+        raise PromptError(f"{name}, line {skipped}: several columns are named 'prompt'")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    body = io.StringIO("".join(text.split("\n", skipped)[skipped:]))
+    rows, line = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    try:
+        for row in rows:
+            place, line = f"{name}, line {line}", skipped + rows.line_num + 1
+            if any(cell.strip() for cell in row[len(columns) :]):
+                raise PromptError(f"{place}: more cells than columns; quote a cell that holds {delimiter!r}")
+            if any(cell.strip() for cell in row):
+                cells = dict(zip(columns, row, strict=False))
+                yield place, {"prompt": cells.get("prompt"), "category": cells.get("category", "").strip()}
+    except csv.Error as error:
+        raise PromptError(f"{name}, line {line}: not CSV ({error}); double the quotes in a cell") from error
+
+
+def _entries(path: Path) -> Entries:
+    """Tells the file's kind by its name, or else by how it starts."""
+    name, text, suffixes = display_name(path), read_text(path), {each.lower() for each in path.suffixes}
+    if suffixes & {".json", ".jsonl", ".ndjson"} or _JSON_START.match(text):
+        return _json_entries(name, text)
+    lines, table = text.split("\n"), suffixes & {".csv", ".tsv"}
+    start = next((i for i, line in enumerate(lines) if line.strip() and not line.startswith("sep=")), 0)
+    for index, line in enumerate(lines[start : start + 1 + _TITLE_LINES], start):
+        if (header := _header(line)) and (table or index == start or len(header[1]) > 1):
+            return _table_entries(name, text, index + 1, *header)
+    if table and text.strip():
+        raise PromptError(f"{name} has no column named 'prompt': add that header, or name the file .txt")
+    return ((f"{name}, line {number}", line) for number, line in enumerate(lines, start=1) if line.strip())
+
+
+def _messages(place: str, messages: object) -> list[Message]:
+    if not isinstance(messages, list):
+        raise PromptError(f"{place}: 'messages' must be a list")
+    try:
+        return plain_messages(messages)
+    except PromptError as error:
+        raise PromptError(f"{place}: {error}") from error
 
 
 def conversation(place: str, entry: Any) -> Conversation:
@@ -80,10 +122,7 @@ def conversation(place: str, entry: Any) -> Conversation:
         raise PromptError(f"{place}: expected an object with 'turns', 'messages' or 'prompt'")
     history, turns = [], entry.get("turns") or entry.get("prompt")
     if not entry.get("turns") and (messages := entry.get("messages")) is not None:
-        if not isinstance(messages, list) or not all(map(_is_message, messages)):
-            raise PromptError(
-                f"{place}: 'messages' must be a list, each with a 'role' and a text as 'content'"
-            )
+        messages = _messages(place, messages)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not users:
             raise PromptError(f"{place}: none of the messages is the user's")
@@ -100,10 +139,6 @@ def conversation(place: str, entry: Any) -> Conversation:
 
 
 def read_conversations(path: Path) -> list[Conversation]:
-    try:
-        found = [conversation(place, entry) for place, entry in _entries(Path(os.path.expanduser(path)))]
-    except (OSError, RecursionError, ValueError) as error:
-        raise PromptError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    if not found:
-        raise PromptError(f"{path} holds no prompt")
+    if not (found := [conversation(place, entry) for place, entry in _entries(path)]):
+        raise PromptError(f"{display_name(path)} holds no prompt")
     return found

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import is_integer
+from specfast.text.messages import plain_messages
+from specfast.text.quoting import Quoter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _CHUNK = 1 << 18  # This many characters are tokenized in a fraction of a second.
+_USER_TEXT = ("tools", "documents")  # Like the messages, these arguments of a template may quote anything.
 
 
 def _as_list(prompt: Any) -> Any:
@@ -33,16 +36,20 @@ def is_batch(prompt: Any) -> bool:
 class PromptEncoder:
     def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, context: int) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+        self._quoter = None if tokenizer is None else Quoter(tokenizer)
 
     def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
-        """Returns the prompt's token ids, and checks that `room` more tokens fit in the context."""
+        """Returns the prompt's token ids, and checks that `room` more tokens fit in the context.
+
+        With no room, nothing is to be generated, so a finished chat gets no generation prompt.
+        """
         prompt = _as_list(prompt)
         if not isinstance(prompt, str) and not _is_list(prompt):
             raise PromptError(f"a prompt is text, token ids or chat messages, not {type(prompt).__name__}")
         if isinstance(prompt, str) and prompt:
             ids = self._tokenize(prompt, special_tokens=True)
         elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
-            ids = self._tokenize(self._render(prompt, template_kwargs), special_tokens=False)
+            ids = self._encode_chat(prompt, template_kwargs, generating=room > 0)
         else:
             ids = prompt
         if len(ids) == 0:
@@ -69,23 +76,26 @@ class PromptEncoder:
             raise PromptError("this model has no tokenizer: give the prompt as token ids")
         return self._tokenizer
 
-    def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
-        tokenizer = self._text_tokenizer()
-        if not tokenizer.chat_template and "chat_template" not in template_kwargs:
+    def _encode_chat(
+        self, given: Sequence[Any], template_kwargs: Mapping[str, Any], generating: bool
+    ) -> list[int]:
+        template = template_kwargs.get("chat_template") or self._text_tokenizer().chat_template
+        if not template:
             raise PromptError("this model has no chat template: give the prompt as text")
-        for index, message in enumerate(messages):
-            if (
-                not isinstance(message, Mapping)
-                or "role" not in message
-                or not {"content", "tool_calls"} & {*message}
-            ):
-                raise PromptError(f"chat message {index} must be a dict with a 'role' and a 'content'")
-        options = {
-            "add_generation_prompt": not template_kwargs.get("continue_final_message"),
-            **template_kwargs,
-        }
+        messages = plain_messages(given, template)
+        finished = not generating and messages[-1]["role"] == "assistant"
+        opens_turn = not finished and not template_kwargs.get("continue_final_message")
+        options = {"add_generation_prompt": opens_turn, **template_kwargs, "conversation": messages}
+        ids = self._tokenize(self._render(options), special_tokens=False)
+        assert self._quoter
+        texts = {key: options[key] for key in ("conversation", *_USER_TEXT) if key in options}
+        if quoted := self._quoter.quote(texts, ids):
+            return self._quoter.encode(self._render(options | quoted))
+        return ids
+
+    def _render(self, options: Mapping[str, Any]) -> str:
         try:
-            return str(tokenizer.apply_chat_template([dict(m) for m in messages], tokenize=False, **options))
+            return str(self._text_tokenizer().apply_chat_template(tokenize=False, **options))
         except Exception as error:  # A template can raise anything.
             raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
 

@@ -2,14 +2,23 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
+from specfast.errors import CapacityError, SpecfastError, one_line
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+# PyTorch, the system, the dynamic linker and Python's threads each have their own words for it.
+_NO_MEMORY = re.compile(
+    "out of memory|can(not|'t) allocate memory|bad_alloc|failed to map segment|can't start new thread",
+    re.IGNORECASE,
+)
 
 
 def _words(path: Path) -> list[str]:
@@ -47,7 +56,12 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # Otherwise the memory of a closed engine would count as used.
         return int(torch.cuda.mem_get_info(device)[0])
-    limits = [psutil.virtual_memory().available]
+    limits, process = [psutil.virtual_memory().available], psutil.Process()
+    if hasattr(process, "rlimit"):  # These are the limits of `ulimit -v` and `ulimit -d`.
+        used = process.memory_info()
+        for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (most := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+                limits.append(most - taken)
     for group in _control_groups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
@@ -55,3 +69,30 @@ def free_memory(device: torch.device) -> int:
             usage = dict(zip(words[::2], words[1::2], strict=False))
             limits.append(int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return min(limits)
+
+
+def as_capacity_error(error: Exception) -> Exception:
+    """Returns a CapacityError if the error or its cause is a failed allocation, and else the error."""
+    cause: BaseException | None = error
+    while cause and not isinstance(error, CapacityError):
+        from_system = not isinstance(cause, SpecfastError)  # Our own messages can quote a user's text.
+        if isinstance(cause, MemoryError) or (from_system and _NO_MEMORY.search(str(cause))):
+            found = CapacityError(
+                f"memory has run out ({one_line(cause)}): lower max_batch, max_context or cache_tokens,"
+                " or quantize"
+            )
+            found.__cause__ = error
+            return found
+        cause = cause.__cause__
+    return error
+
+
+@contextmanager
+def capacity_errors() -> Iterator[None]:
+    """Turns a failed allocation into a CapacityError."""
+    try:
+        yield
+    except Exception as error:
+        if (found := as_capacity_error(error)) is error:
+            raise
+        raise found from error

@@ -30,7 +30,9 @@ def make_sampler(vocabulary, seed=0, **settings):
     sampler = Sampler(vocabulary, 2, CPU)
     sampler.settings[:] = torch.tensor(SamplingParams(**settings))
     sampler.seeds[:] = seed
-    sampler.proposals.zero_()
+    for req_index in range(2):
+        sampler.allocate_proposals(req_index)
+        sampler.proposals[req_index].zero_()
     return sampler
 
 
@@ -43,7 +45,7 @@ def propose(backend, logits, batch, sampler, candidates=8):
 def distribution(backend, logits, **settings):
     sampler = make_sampler(len(logits), rejection=1, **{"temperature": 1, **settings})
     propose(backend, logits[None], make_batch(tree_rows([], 5)), sampler)
-    return sampler.proposals[0, 0]
+    return sampler.proposals[0][0]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +171,8 @@ def test_accept_equals_the_reference(tuned, reference):
         results = []
         for backend in (tuned, reference):
             logits, batch, sampler = random_case(seed)
-            sampler.proposals[:] = torch.rand(sampler.proposals.shape).softmax(-1)
+            for room in sampler.proposals.values():
+                room[:] = torch.rand(room.shape).softmax(-1)
             backend.accept(logits, batch, sampler)
             results.append(batch.chosen.tolist())
         assert results[0] == results[1]

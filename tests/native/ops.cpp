@@ -163,11 +163,12 @@ class Run {
     Floats logits = noise(4 * vocabulary), bias = noise(vocabulary), proposals(kNodes * vocabulary);
     std::vector<int32_t> seen(vocabulary);
     for (int32_t& each : seen) each = random_() % 4;
+    float* room = proposals.data();
     SamplingParams cases[] = {
         {0, 0, 0, 0, 1, 0, 0, 0}, {0.8f, 50, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, 0}, {1.5f, 0, 0, 0, 1, 0, 0, 1}};
     for (const SamplingParams& settings : cases) {
       Sampler sampler = {&settings, &seed, view<const float>(bias, vocabulary),
-                         view<const int32_t>(seen, vocabulary), view<float>(proposals, vocabulary)};
+                         view<const int32_t>(seen, vocabulary), &room};
       std::vector<int64_t> tokens(4 * top);
       Floats scores(4 * top), values(4 * (top + 1));
       Floats& all = results["sampling at " + std::to_string(settings.temperature)];

@@ -1,5 +1,6 @@
 """Picks a model's family by its config.json, and has that family describe the decoder."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -10,15 +11,16 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.models.config import ModelConfig
 from specfast.models.families import gpt2, llama
 
-# Each model_type has the name of its architecture, and the function that reads its config.
-FAMILIES: Mapping[str, tuple[str, Callable[[Fields], ModelConfig]]] = {
-    "llama": ("LlamaForCausalLM", llama.llama),
-    "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
-    "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
-    "mistral": ("MistralForCausalLM", llama.mistral),
-    "smollm3": ("SmolLM3ForCausalLM", llama.smollm3),
-    "gpt2": ("GPT2LMHeadModel", gpt2.gpt2),
-    "opt": ("OPTForCausalLM", gpt2.opt),
+# Each model_type has the function that reads its config.
+FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
+    "llama": llama.llama,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "mistral": llama.mistral,
+    "ministral": llama.mistral,  # transformers saves a Mistral with layer_types under this name.
+    "smollm3": llama.smollm3,
+    "gpt2": gpt2.gpt2,
+    "opt": gpt2.opt,
 }
 # These keys change the maths in a way that no family here has, unless they have these values.
 _NEUTRAL = {
@@ -35,13 +37,20 @@ _NEUTRAL = {
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
+def _generates_text(architectures: object) -> bool:
+    """As in transformers, model_type decides. A class's name only tells of a head for another task."""
+    names = architectures if isinstance(architectures, list) else [architectures]
+    families = "|".join(FAMILIES)
+    pattern = rf"(FSDP)?({families})(ForCausalLM|LMHeadModel|Model)"
+    return not architectures or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
+
+
 def read_config(files: ModelFiles) -> ModelConfig:
     config = Fields(files.json("config.json"), files.name)
     kind, named = config.get("model_type"), config.get("architectures")
     if any(config.get(key) for key in _EXPERTS):
         raise unsupported(files.name, f"a mixture of experts ({named or kind})")
-    architecture, read = FAMILIES.get(str(kind), (None, None))
-    if read is None or named not in (None, [architecture]):
+    if (read := FAMILIES.get(str(kind))) is None or not _generates_text(named):
         raise unsupported(files.name, f"the architecture {named} (model_type {kind!r})")
     quantization = _quantization(config)
     for key, neutral in _NEUTRAL.items():

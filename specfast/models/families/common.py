@@ -1,12 +1,14 @@
 """Reads the config keys that several families share."""
 
 from dataclasses import replace
+from itertools import compress
 
 from specfast.backends.base import Activation
 from specfast.checkpoint.fields import Fields
 from specfast.models.config import ModelConfig
+from specfast.models.rope import LAYER_TYPES, read_rope
 
-_MAX_LAYERS = 4096
+_MAX_LAYERS = _MAX_HEADS = 4096
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu"),
@@ -16,6 +18,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def layer_count(config: Fields, key: str = "num_hidden_layers") -> int:
     return config.size(key, most=_MAX_LAYERS)
+
+
+def head_count(config: Fields, key: str = "num_attention_heads") -> int:
+    return config.size(key, most=_MAX_HEADS)
 
 
 def activation(config: Fields, key: str, default: str) -> Activation:
@@ -29,7 +35,7 @@ def activation(config: Fields, key: str, default: str) -> Activation:
 
 def sliding_layers(config: Fields, default: list[bool]) -> list[bool]:
     """Returns whether each layer slides, by `layer_types` if the config has that."""
-    types, known = config.get("layer_types"), ("full_attention", "sliding_attention")
+    types, known = config.get("layer_types"), LAYER_TYPES
     if types is None:
         return default
     if not isinstance(types, list) or len(types) != len(default) or any(kind not in known for kind in types):
@@ -46,9 +52,13 @@ def sliding_window(config: Fields, context: int) -> int | None:
 
 
 def with_windows(config: Fields, model: ModelConfig, default: list[bool]) -> ModelConfig:
-    """Gives the sliding layers their window. `default` says which they are if `layer_types` does not."""
-    window, pairs = (
-        sliding_window(config, model.context),
-        zip(model.mixers, sliding_layers(config, default), strict=True),
-    )
-    return model.with_mixers([replace(mixer, window=window) if slides else mixer for mixer, slides in pairs])
+    """Gives the sliding layers their window and their RoPE.
+
+    `default` says which they are if `layer_types` does not.
+    """
+    mixers, window = model.mixers, sliding_window(config, model.context)
+    if any(sliding := sliding_layers(config, default)):
+        rope = read_rope(config, model.head_dim, model.default_context or model.context, "sliding_attention")
+        for index in compress(range(len(mixers)), sliding):
+            mixers[index] = replace(mixers[index], window=window, rope=mixers[index].rope and rope)
+    return model.with_mixers(mixers)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from specfast.checkpoint.fields import Fields
 from specfast.models.config import Attention, Layer, Mlp, ModelConfig, NormConfig, TensorNames
-from specfast.models.families.common import activation, layer_count
+from specfast.models.families.common import activation, head_count, layer_count
 
 _GPT2 = TensorNames(
     base="transformer.",
@@ -38,7 +38,11 @@ _OPT = TensorNames(
 
 
 def gpt2(config: Fields) -> ModelConfig:
-    hidden, heads, layers = config.size("n_embd"), config.size("n_head"), layer_count(config, "n_layer")
+    hidden, heads, layers = (
+        config.size("n_embd"),
+        head_count(config, "n_head"),
+        layer_count(config, "n_layer"),
+    )
     norm = NormConfig("layer", config.number("layer_norm_epsilon", 1e-5))
     mlp = Mlp(config.size("n_inner", 4 * hidden), activation(config, "activation_function", "gelu_new"), True)
     model = _gpt2_like(config, _GPT2, hidden, heads, layers, config.size("n_positions", 1024), norm, mlp)
@@ -52,7 +56,7 @@ def gpt2(config: Fields) -> ModelConfig:
 def opt(config: Fields) -> ModelConfig:
     hidden, heads, layers = (
         config.size("hidden_size"),
-        config.size("num_attention_heads"),
+        head_count(config),
         layer_count(config),
     )
     norm = NormConfig("layer", 1e-5, config.flag("layer_norm_elementwise_affine", True))

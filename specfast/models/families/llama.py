@@ -6,6 +6,7 @@ from specfast.checkpoint.fields import Fields
 from specfast.models.config import Attention, Layer, Mlp, ModelConfig, NormConfig
 from specfast.models.families.common import (
     activation,
+    head_count,
     layer_count,
     sliding_layers,
     sliding_window,
@@ -13,12 +14,15 @@ from specfast.models.families.common import (
 )
 from specfast.models.rope import read_rope
 
+_LONGEST_CONTEXT = 1 << 24  # Beyond this, float32 cannot tell positions apart.
+_LONGEST_DEFAULT = 1 << 20  # Some configs give a huge number for "no limit".
+
 
 def llama_like(
     config: Fields, head_dim: int | None = None, context: int = 2048, qk_norm: bool = False
 ) -> ModelConfig:
     """Describes a decoder of Llama's layers. `head_dim` and `context` are the family's defaults."""
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    hidden, heads = config.size("hidden_size"), head_count(config)
     kv_heads = config.size("num_key_value_heads", heads)
     head_dim = config.size("head_dim", head_dim or hidden // heads, most=4096)
     if heads % kv_heads:
@@ -37,7 +41,8 @@ def llama_like(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        context=context,
+        context=min(max(context, rope.stretched), _LONGEST_CONTEXT),
+        default_context=min(context, _LONGEST_DEFAULT),
         layers=(Layer(norm, attention, norm, mlp),) * layer_count(config),
         final_norm=norm,
         tied=config.flag("tie_word_embeddings"),
@@ -46,7 +51,7 @@ def llama_like(
 
 def llama(config: Fields) -> ModelConfig:
     model = llama_like(config)
-    if config.flag("use_sliding_window", True) and sliding_window(config, model.context):
+    if config.flag("use_sliding_window", True) and sliding_window(config, model.default_context or 0):
         raise config.refuse("Llama has no sliding_window: remove the key, or make the model_type 'mistral'")
     return model
 
