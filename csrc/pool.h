@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <vector>
 
@@ -52,9 +53,9 @@ class Pool {
     try {
       for (int thread = 1; thread < threads; thread++)
         workers_.emplace_back([this, thread] { serve(thread); });
-    } catch (...) {
+    } catch (...) {  // A thread fails to start when there is no room for its stack.
       stop();
-      throw;
+      throw std::bad_alloc();
     }
   }
   ~Pool() { stop(); }

@@ -50,7 +50,7 @@ class EngineCore:
         self.encoder = PromptEncoder(self.tokenizer, self.config.vocabulary, self.max_context)
         self.vocabulary = Vocabulary(self.tokenizer)
         own_end = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        self._end_tokens = self.config.end_tokens | {own_end} - {None}
+        self._end_tokens = self.config.end_tokens | (set() if own_end is None else {own_end})
 
     @property
     def target(self) -> Target:

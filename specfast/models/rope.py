@@ -42,7 +42,7 @@ def _rope_section(config: Fields, layer_type: str) -> Fields:
 
     scaling, parameters = section("rope_scaling"), section("rope_parameters")
     # A rope_scaling that was added to a newer config by hand leaves the base where it is.
-    base = {key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters}
+    base = {key: value for key, value in parameters.items() if key in ("rope_theta", "partial_rotary_factor")}
     return Fields({**base, **scaling} if scaling else parameters, config.model)
 
 

@@ -56,7 +56,7 @@ class Quoter:
         return [originals.get(token, token) for token in reader.encode(text, add_special_tokens=False).ids]
 
     @cached_property
-    def _reader(self) -> tuple[Any, dict[int, int]]:
+    def _reader(self) -> tuple[Any, dict[int | None, int]]:
         """The second tokenizer, and the special token for each of its aliases' ids."""
         from tokenizers import AddedToken, Tokenizer
 

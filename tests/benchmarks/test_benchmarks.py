@@ -1,6 +1,7 @@
 """The benchmarks run. Their figures are not tested."""
 
 import importlib
+import itertools
 import json
 import subprocess
 import sys
@@ -162,6 +163,24 @@ def test_a_peer_without_the_processors_vectors_is_refused(benchmarks, tmp_path):
         benchmarks("peer_llama").Build(tmp_path, 1).check(Path(__file__))
     with pytest.raises(SettingError, match=r"there is no .*llama-completion"):
         benchmarks("peer_llama").Build(tmp_path / "elsewhere", 1).check(Path(__file__))
+
+
+def test_an_interrupted_run_keeps_and_reports_its_turns(benchmarks, tmp_path, target, monkeypatch):
+    throughput, path = benchmarks("throughput"), tmp_path / "results.json"
+    run_turns = throughput.run_turns
+
+    def interrupted(*arguments):
+        yield from itertools.islice(run_turns(*arguments), 2)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(throughput, "run_turns", interrupted)
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
+    with pytest.warns(UserWarning, match="the 2 turns that it finished"):
+        done = CliRunner().invoke(
+            throughput.app, [f"--model={model}", "--max-new-tokens=9", f"--json={path}"]
+        )
+    assert done.exit_code == 130 and "speed-up" in done.output
+    assert len(json.loads(path.read_text())["turns"]) == 2
 
 
 def test_a_bad_line_is_named_before_any_model_loads(tmp_path):

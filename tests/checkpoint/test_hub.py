@@ -101,6 +101,18 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, 
     assert hub.requests == before
 
 
+def test_a_cached_snapshot_that_lacks_a_file_is_completed(hub, tmp_path, target):
+    hub.models, lost = {"owner/model": target}, {"chat_template.jinja", "generation_config.json"}
+    expected, _ = hub.run("owner/model")
+    for name in lost:
+        next(tmp_path.glob(f"home/hub/*/snapshots/*/{name}")).unlink()
+    out, err = hub.run("owner/model", HF_HUB_OFFLINE="1")
+    assert out == expected and all(f"going on without {name}" in err for name in lost)
+    hub.fetched.clear()
+    out, err = hub.run("owner/model")
+    assert out == expected and "going on" not in err and {name for _, name in hub.fetched} == lost
+
+
 def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
     (tmp_path / "adapter_config.json").write_text("{}")
     hub.models = {"owner/old": tiny.pickled(target, tmp_path / "old", shards=2), "owner/lora": tmp_path}

@@ -1,5 +1,8 @@
 """`specfast chat`, in this process."""
 
+import io
+import sys
+
 import pytest
 
 from specfast.cli.terminal import Printer
@@ -7,9 +10,9 @@ from specfast.engine.core import EngineCore
 from tests import tiny
 
 
-@pytest.fixture
-def chat(monkeypatch, specfast_command, target):
-    """Types the lines, and returns the conversations that the engine got and stderr."""
+@pytest.fixture(params=["terminal", "utf-8-sig", "utf-16"])
+def chat(request, monkeypatch, specfast_command, target):
+    """Types or pipes the lines, and returns the conversations that the engine got and stderr."""
 
     def run(*lines, flags=(), model=target, status=0):
         left, asked, stream = list(lines), [], EngineCore.stream
@@ -19,7 +22,12 @@ def chat(monkeypatch, specfast_command, target):
                 raise EOFError
             return left.pop(0)
 
-        monkeypatch.setattr("builtins.input", typed)
+        if request.param == "terminal":
+            monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+            monkeypatch.setattr("builtins.input", typed)
+        else:
+            piped = "\r\n".join(lines).encode(request.param)
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
         monkeypatch.setattr(
             EngineCore, "stream", lambda e, prompt, **more: asked.append(prompt) or stream(e, prompt, **more)
         )

@@ -257,3 +257,15 @@ def test_a_slow_reader_does_not_count_in_the_statistics(engine, monkeypatch):
         now[0] += 100
         result = chunk.result
     assert (result.stats.time_to_first_token, result.stats.tokens_per_second) == (1, 0.5)  # two ticks a round
+
+
+def test_none_as_a_word_means_no_drafter(target):
+    with pytest.raises(SettingError, match="needs a drafter"):
+        Engine(target, draft="none").generate("a", speculate=3)
+
+
+def test_a_failing_prompt_in_a_list_is_named_by_its_index(engine):
+    with pytest.raises(PromptError, match=r"index 2\b.*shorten it"):
+        engine.generate(["a", "b", "c" * 400, "d"])
+    with pytest.raises(PromptError, match=r"^the prompt has"):
+        engine.generate("c" * 400)

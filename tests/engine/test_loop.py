@@ -146,3 +146,36 @@ def test_a_forked_child_and_an_exit_in_the_middle_of_a_pass(tmp_path):
     model = tiny.save_model(tmp_path, tokenizer=None)
     done = subprocess.run([sys.executable, "-c", FORK_AND_DAEMON, model], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+BUSY_FORK = """
+import os, signal, sys, threading, specfast, torch
+from specfast.engine.scheduler import Scheduler
+engine = specfast.Engine(sys.argv[1], device="cpu", threads=2)
+torch.set_num_threads(2)
+torch.ones(1 << 22).sum()  # OpenMP starts its threads.
+inside, go_on, step = threading.Event(), threading.Event(), Scheduler.step
+Scheduler.step = lambda self: (inside.set(), go_on.wait(), step(self))
+thread = threading.Thread(target=engine.generate, args=["a"])
+thread.start()
+inside.wait()
+if os.fork() == 0:
+    signal.alarm(60)
+    Scheduler.step = step
+    try:
+        engine.generate("a")
+    except specfast.SpecfastError as error:
+        print(error)
+    torch.ones(1 << 22).sum()
+    print(specfast.Engine(sys.argv[1], threads=2).generate([5], max_new_tokens=1).finish_reason, flush=True)
+    os._exit(0)
+go_on.set()
+thread.join()
+sys.exit(os.wait()[1])
+"""
+
+
+def test_a_child_forked_during_a_round_is_told_and_can_make_its_own_engine(target):
+    done = subprocess.run([sys.executable, "-c", BUSY_FORK, target], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "make the engine after the fork" in done.stdout and done.stdout.endswith("length\n")

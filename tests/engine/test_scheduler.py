@@ -1,7 +1,9 @@
 """A request's tokens do not depend on what else runs, or on what is cached."""
 
+import itertools
 import math
 import random
+import sys
 
 import pytest
 
@@ -207,3 +209,24 @@ def test_a_shared_pass_that_fails_ends_only_the_request_at_fault(engine, monkeyp
     assert outcome(list(stream)[-1].result) == expected
     assert retries == ["ZeroDivisionError"] * (error is ZeroDivisionError)
     retries.clear()
+
+
+def test_the_hosts_work_grows_no_faster_than_the_queue(target):
+    engine = tiny.core(target, draft=None, device="cpu")
+
+    def lines(prompts):
+        counter = itertools.count()
+
+        def trace(*_):
+            next(counter)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            engine.generate([[5]] * prompts, max_new_tokens=1)
+        finally:
+            sys.settrace(None)
+        return next(counter)
+
+    lines(8)
+    assert lines(800) < 10.5 * lines(80)

@@ -78,7 +78,7 @@ def plan(tmp_path, target, monkeypatch):
     config, backend = read_config(files), ReferenceBackend(CUDA, torch.float16)
 
     def planned(room, max_context=None, cache_tokens=None):
-        free = (1 << 30) + 4 * 267 * (4 * 64 + 2) + room * bytes_per_token(config, backend)
+        free = (1 << 30) + 4 * 267 * (3 * 64 + 2) + room * (bytes_per_token(config, backend) + 4 * 20)
         monkeypatch.setattr(machine, "free_memory", lambda _: free)
         args = EngineArgs(files.name, max_context=max_context, cache_tokens=cache_tokens, max_batch=1)
         return tuple(Loader(args, files, config, None, backend).size_cache())

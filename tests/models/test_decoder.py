@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from specfast import Engine
+from specfast import Engine, SettingError
 from tests import tiny
 
 IDS = random.Random(0).choices(range(267), k=230)  # several chunks and pages
@@ -88,6 +88,34 @@ def test_the_older_spelling_of_rope(tmp_path, target, name, key):
     old = tiny.variant(target, tmp_path / "old", rope_parameters=None, rope_theta=500, rope_scaling=scaling)
     assert torch.equal(scores(old), scores(new))
     assert not torch.equal(scores(old), scores(target))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_parameters": {"rope_type": "default"}, "rope_theta": 500.0},
+        {"rope_parameters": {**YARN, "rope_theta": 500.0}, "original_max_position_embeddings": 80},
+        {"rope_scaling": {**YARN, **SHORT}},  # added by hand, beside the rope_parameters that were saved
+    ],
+)
+def test_rope_is_read_wherever_transformers_reads_it(tmp_path, target, config):
+    model = tiny.variant(target, tmp_path / "model", **config)
+    assert_close(scores(model, dtype="float32"), transformers_scores(model), rtol=0, atol=2e-4)
+    assert not torch.equal(scores(model), scores(target))
+
+
+@pytest.mark.parametrize("kind", ["yarn", "linear"])
+def test_scaling_extends_the_context_that_may_be_asked_for(tmp_path, target, kind):
+    scaling = {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 64}
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=64, rope_scaling=scaling)
+    assert Engine(model).max_context == 64
+    found = scores(model, dtype="float32", max_context=256)
+    assert_close(found, transformers_scores(model), rtol=0, atol=2e-4)
+    with pytest.raises(SettingError, match="a context of 256"):
+        Engine(model, max_context=257)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -39,6 +39,30 @@ def test_names_without_their_prefix_and_old_buffers(saved, tmp_path, family, bas
     assert torch.equal(scores(tiny.variant(model, tmp_path / "bare", strip)), scores(model))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]},
+        {"architectures": ["LLaMAForCausalLM"]},
+        {"architectures": None},
+    ],
+)
+def test_other_names_and_leftovers_change_nothing(saved, tmp_path, config):
+    def add_tables(tensors):
+        for name in ("model.rotary_emb.inv_freq", "model.layers.0.self_attn.rotary_emb.cos_cached"):
+            tensors[name] = torch.ones(10)
+
+    model = saved("mistral")
+    other = tiny.variant(model, tmp_path / "other", add_tables, **config)
+    (other / "adapter_config.json").write_text("{}")
+    (other / "model.gguf").write_text("GGUF")
+    (other / "pytorch_model.bin.index.json").write_text('{"weight_map": {"a": "gone.bin"}}')
+    assert torch.equal(scores(other), scores(model))
+    (other / "adapter_model.safetensors").touch()
+    with pytest.raises(ModelError, match="both full weights and a PEFT adapter"):
+        Engine(other)
+
+
 def test_a_tied_head_stands_in_for_the_embedding(saved, tmp_path):
     def rename(tensors):
         tensors["lm_head.weight"] = tensors.pop("model.decoder.embed_tokens.weight")

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -49,6 +50,10 @@ class Server:
             rf"^(?:specfast_)?{re.escape(name)} (\S+)", self.ask(path="/metrics")[1], re.MULTILINE
         )
         return float(found[1]) if found else 0
+
+    def refuses_connections(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) != 0
 
     def idle(self):
         return not any(map(self.metric, ("sequences_running", "sequences_waiting", "cache_pages_held")))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -15,6 +16,8 @@ from tests import tiny
 from tests.distributed.test_tensor_parallel import free_port
 from tests.server.running import HEADERS, openai, serving, until
 
+ChatCompletion, ChatCompletionChunk = openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk
+Completion = openai.types.Completion
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "a secret, twice: a secret"}]
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}  # as long as any test here waits
 
@@ -101,6 +104,41 @@ def test_chat_logprobs_have_the_bytes_of_split_characters(server, engine):
     assert [entry for event in events for entry in event.choices[0].logprobs.content] == entries
 
 
+def test_replies_have_openais_types_and_the_stream_helper_rebuilds_them(server, engine):
+    bias = {str(token): 99 for token in engine.tokenizer.encode("xyzw", add_special_tokens=False)}
+    ask = {"model": server.model, "n": 3, "seed": 1, "max_tokens": 40, "stop": "xy", "logit_bias": bias}
+    ask |= {"temperature": 2}
+    chat = {**ask, "messages": CHAT, "logprobs": True, "top_logprobs": 2}
+    whole = ChatCompletion.model_validate(server.ask(chat, "/v1/chat/completions")[1], strict=True)
+    assert "stop" in {choice.finish_reason for choice in whole.choices}
+    for choice in whole.choices:
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+
+    for line in server.ask({**chat, "stream": True}, "/v1/chat/completions")[1].split("\n\n")[:-2]:
+        ChatCompletionChunk.model_validate_json(line.removeprefix("data: "), strict=True)
+    with server.client.chat.completions.stream(**chat) as stream:
+        rebuilt = stream.get_final_completion()
+    for one, other in zip(rebuilt.choices, whole.choices, strict=True):
+        assert (one.message.content, one.logprobs.content) == (other.message.content, other.logprobs.content)
+
+    text = Completion.model_validate(server.ask({**ask, "prompt": "a", "logprobs": 1})[1], strict=True)
+    for choice in text.choices:
+        assert "".join(choice.logprobs.tokens) == choice.text
+        assert choice.logprobs.text_offset == [*range(len(choice.text))]
+
+
+def test_fields_that_cannot_change_the_answer_are_taken(server, engine):
+    messages = [*CHAT, {"role": "assistant", "content": None, "tool_calls": []}, CHAT[1]]
+    idle = {"tools": [{"type": "function"}], "tool_choice": "none", "store": True, "metadata": {"a": "b"}}
+    idle |= {"response_format": {"type": "text"}, "best_of": 1, "top_k": -1, "stop": "", "unheard_of": 1}
+    for _ in range(2):
+        body = {"messages": messages, "max_tokens": 9, "temperature": 0, **idle}
+        status, answer = server.ask(body, "/v1/chat/completions")
+        assert status == 200, answer
+    assert answer["choices"][0]["message"]["content"] == engine.generate(messages, max_new_tokens=9).text
+    assert re.findall("unknown field (.*) in", server.log.read_text()) == ["'unheard_of'"]
+
+
 def test_the_key_guards_all_but_health(server):
     assert [model.id for model in server.client.models.list()] == [server.model]
     assert server.ask(path="/health", headers={}) == (200, {"status": "ok"})
@@ -119,7 +157,8 @@ BAD = [
     ({"messages": [{"role": "tool", "content": "a"}]}, 400, "role"),
     ({"messages": []}, 400, "messages"),
     ({"messages": [{"role": "user", "content": "secret" * 20_000}]}, 400, "the context holds"),
-    ({"unheard_of": 1}, 400, "unheard_of"),
+    ({"min_tokens": 5}, 400, "min_tokens is not supported"),
+    ({"best_of": 3}, 400, "best_of is not supported"),
     ({"model": "gpt-4"}, 404, "only the model"),
     ({"n": 17}, 400, "n: "),
     ({"n": True}, 400, "n: "),
@@ -199,6 +238,24 @@ def test_sigterm_lets_requests_finish_within_a_bound(tmp_path, model, engine, ra
         assert endless.getresponse().status == 503
         assert server.process.wait(60) == 0 or ranks > 1  # torchrun reports the signal itself
         assert "specfast: error" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGINT] * 2, tiny.slow([signal.SIGHUP])], ids=str)
+def test_a_request_in_any_state_ends_with_a_503(tmp_path, model, signals):
+    grace = 600 if len(signals) > 1 else 0
+    with serving(tmp_path, model, f"--grace={grace}", "--max-batch=2", "--threads=1") as server:
+        running, streaming = server.send(ENDLESS), server.send({**ENDLESS, "stream": True})
+        until(lambda: server.metric("sequences_running") == 2)
+        uploading = server.send(b"{", headers={**HEADERS, "Content-Length": "99"})
+        waiting = server.send(ENDLESS)
+        until(lambda: server.metric("sequences_waiting") == 1)
+        for number in signals:
+            server.process.send_signal(number)
+            until(server.refuses_connections)
+        assert [each.getresponse().status for each in (running, uploading, waiting)] == [503] * 3
+        *_, error, done, _ = streaming.getresponse().read().decode().split("\n\n")
+        assert "shutting down" in error and done == "data: [DONE]"
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
 
 
 def test_a_port_in_use_is_named_before_the_model_loads():

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from specfast.text.detokenizer import Detokenizer, StopStrings
+from specfast.text.detokenizer import Detokenizer, Vocabulary
 from tests import tiny
 
 
@@ -12,8 +12,8 @@ def tokenizer(request):
 
 
 def pieces(tokenizer, prompt, tokens, skip_special=True):
-    text = Detokenizer(tokenizer, prompt, skip_special)
-    return [*map(text.add, tokens), text.held()]
+    text = Detokenizer(Vocabulary(tokenizer), prompt, skip_special)
+    return [*map(text.add, tokens), text.flush()]
 
 
 def test_any_split_into_prompt_and_output(tokenizer):
@@ -60,17 +60,8 @@ def test_special_tokens_and_padding(tokenizer):
     assert "".join(pieces(tokenizer, tokenizer.encode("b"), tokens, skip_special=False)) == "</s> a"
 
 
-@pytest.mark.parametrize(
-    ("stops", "given", "passed", "found"),
-    [
-        (["END"], ["a E", "N", "ough"], ["a ", "", "ENough"], False),
-        (["END"], ["a E", "N", "Ds"], ["a ", "", ""], True),
-        (["END"], ["a", " EN"], ["a", " EN"], False),
-        (["aab"], ["a", "a", "a", "b"], ["", "", "a", ""], True),
-        (["cd", "bcde"], ["abcdef"], ["a"], True),
-    ],
-)
-def test_stop_strings(stops, given, passed, found):
-    watcher = StopStrings(stops)
-    assert [watcher.add(piece, last=i == len(given) - 1) for i, piece in enumerate(given)] == passed
-    assert watcher.found == found
+def test_a_run_of_undecodable_bytes_keeps_flowing_and_is_decoded_once(tokenizer, monkeypatch):
+    stray, decoded, decode = tokenizer.encode("b🙂")[-1], [], tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, **more: decoded.extend(ids) or decode(ids, **more))
+    assert pieces(tokenizer, tokenizer.encode("b"), [stray] * 500) == ["\ufffd"] * 500 + [""]
+    assert len(decoded) < 20

@@ -75,3 +75,47 @@ def test_a_bad_json_file(tmp_path, text, cause):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(PromptError, match=cause):
         read_conversations(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", '{"prompt": "a, b"}\n{"prompt": "c\\nd"}'),
+        ("a", '[\n"a, b",\n"c\\nd"\n]'),
+        ("a.csv", 'id,prompt\n1,"a, b"\n\n2,"c\nd"\n'),
+        ("a.csv", 'sep=;\nPrompt ;id\na, b;1\n"c\nd";2\n;\n'),
+        ("a.csv", 'prompt\na, b\n"c\nd"'),
+        ("a.txt", 'Our prompts\n\nid\tprompt\n1\ta, b\n2\t"c\nd"'),
+    ],
+)
+def test_json_and_tables_are_known_by_their_contents(tmp_path, encoding, name, text):
+    (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    assert [each.turns for each in read_conversations(tmp_path / name)] == [["a, b"], ["c\nd"]]
+
+
+@pytest.mark.parametrize(
+    "line", ["Define input, prompt, and a good answer", "[1] is a footnote", "{a} or {b}?"]
+)
+def test_prose_is_no_table_and_no_json(tmp_path, line):
+    (tmp_path / "a.txt").write_text(f"{line}\nmore")
+    assert [each.turns for each in read_conversations(tmp_path / "a.txt")] == [[line], ["more"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,question\n1,a", "no column named 'prompt'"),
+        ("id,prompt\n1,a\n2,b, c", "line 3: more cells than columns"),
+        ("prompt,prompt\na,b", "several columns"),
+        ('id,prompt\n1,"a', "line 2: not CSV"),
+        ("id,prompt\n1,", "line 2: a prompt must be"),
+        (None, "cannot read"),
+    ],
+)
+def test_a_bad_table_is_named_once(tmp_path, text, cause):
+    if text:
+        (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(PromptError, match=cause) as caught:
+        read_conversations(tmp_path / "a.csv")
+    assert str(caught.value).count("a.csv") == 1
