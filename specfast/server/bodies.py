@@ -39,7 +39,7 @@ _LACKING: dict[str, tuple[object, ...]] = {
 }
 # These are known, and cannot change an answer.
 _HARMLESS = {
-    *("annotations", "include_obfuscation", "metadata", "parallel_tool_calls", "parsed", "prediction"),
+    *("annotations", "metadata", "parallel_tool_calls", "parsed", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
 }
 _MOST_REPORTED = 256  # After this many unknown fields, the log names no more.
@@ -96,6 +96,7 @@ def _unsupported(key: str) -> ApiError:
 
 class _StreamOptions(_Object):
     include_usage: bool = False
+    include_obfuscation: bool = False  # It is taken, and has no effect.
 
 
 class Body(_Object):

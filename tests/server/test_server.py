@@ -117,7 +117,7 @@ def test_replies_have_openais_types_and_the_stream_helper_rebuilds_them(server, 
     for line in server.ask({**chat, "stream": True}, "/v1/chat/completions")[1].split("\n\n")[:-2]:
         ChatCompletionChunk.model_validate_json(line.removeprefix("data: "), strict=True)
     with server.client.chat.completions.stream(**chat) as stream:
-        rebuilt = stream.get_final_completion()
+        rebuilt = stream.until_done().current_completion_snapshot
     for one, other in zip(rebuilt.choices, whole.choices, strict=True):
         assert (one.message.content, one.logprobs.content) == (other.message.content, other.logprobs.content)
 
