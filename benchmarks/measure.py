@@ -20,7 +20,7 @@ from specfast.cli import terminal
 from specfast.runtime.kv_pool import BlockTable, bytes_per_token
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Target
-from specfast.runtime.tree import Draft, root_row
+from specfast.runtime.tree import root_row, tree_rows
 
 if TYPE_CHECKING:
     from specfast.backends.cpu import CpuBackend
@@ -70,7 +70,7 @@ class TimedPass:
 
     def run(self, rows: int, context: int) -> None:
         self._block_table.num_computed = context
-        chain = Draft.chain([0] * (rows - 1)).rows(root_row(0, context, context + 1))
+        chain = tree_rows(root_row(0, context, context + 1), range(rows - 1))
         self._target.runner.run([SequenceInput.of(self._block_table, [], chain)])
 
 

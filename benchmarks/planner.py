@@ -33,10 +33,10 @@ RECORDING = Path(__file__).with_name("recordings") / "smollm2-1.7b.json.gz"
 _LONG = 256  # A prompt of more tokens counts as long.
 # With these values, each constant of specfast/planning/ no longer has any effect.
 ABLATIONS: dict[str, Any] = {
-    "calibration._MATCH_BUCKETS": (0, 0, 0, 10**9),
+    "calibration._MATCH_BUCKETS": (0, 0, 0, 0, 10**9),
     "calibration._LEARNING_RATE": 0,
     "calibration._MISS_RATE": 0,
-    "calibration._TOLERATED_MISSES": 0,
+    "request_plan._TOLERATED_MISSES": 0,
     "costs._TIMING_SD": 1e-3,
     "costs._DRIFT_SD": 0,
     "costs._SLOPE_SD": 0,
@@ -45,8 +45,9 @@ ABLATIONS: dict[str, Any] = {
     "costs._RETENTION": 1,
     "costs._UPDATE_INTERVAL": 1,
     "costs._EXPLORATION": 0,
-    "planner._MIN_CHANCE": 0,
-    "planner._PROBE_SHARE": 0,
+    "stats._PROBE_SHARE": 0,
+    "stats._PASS_STEP": 0,
+    "stats._MOST_LESSONS": 10**9,
     "planner._PROBE_ROWS": 0,
     "planner._CATCH_UP_TOKENS": 1e9,
     "planner._MAX_CATCH_UP": math.inf,
@@ -75,7 +76,8 @@ def _machines(passes: dict[str, Any]) -> dict[str, Machine]:
         for name, each in passes.items()
     }
     flat = _interpolated([1, 128, 512], [1, 1.5, 4])
-    return {**machines, "made up": Machine(flat, lambda rows: 0.2 * flat(rows), 0.08, 64, 512)}
+    buckets = tuple(2**power for power in range(9))
+    return {**machines, "made up": Machine(flat, lambda rows: 0.2 * flat(rows), 0.08, 64, 512, buckets, 0.2)}
 
 
 def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, Engines]]:

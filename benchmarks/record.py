@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,9 @@ from replay import Answer
 
 from specfast import SettingError, SpecfastError
 from specfast.cli import flags
-from specfast.drafters.base import Ranking, run_drafting
 from specfast.engine.core import EngineCore
 from specfast.errors import one_line
+from specfast.planning.calibration import Ranking
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
@@ -54,15 +55,16 @@ def load(path: Path) -> tuple[dict[str, Any], list[Answer]]:
 def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[Ranking]:
     """Returns the drafter's ranking for each of the tokens, when it has read only so much of the prompt."""
     assert engine.speculator
-    proposer, found = engine.speculator.proposer(request, BlockTable()), []
+    target, proposer, found = engine.target, engine.speculator.proposer(request, BlockTable()), []
     for token in tokens:
-        engine.target.sampler.prepare(request, rejection=False)
+        target.sampler.prepare(request, rejection=False)
         proposer.sync()
         proposer.begin(1, read)
-        ((ranking,),) = run_drafting(proposer.propose([()]), engine.speculator)
-        found.append({candidate: round(logit, 1) for candidate, logit in ranking.items()})
+        engine.speculator.run([proposer.first_pass(1, 0)])
+        scores = (target.trees.scores[0] - target.trees.scores[0, 0]) * (request.settings.temperature or 1)
+        pairs = zip(target.trees.tokens[0].tolist(), scores.tolist(), strict=True)
+        found.append({candidate: round(logit, 1) for candidate, logit in pairs if logit > -math.inf})
         request.tokens.append(token)
-        proposer.advance(0)
     proposer.release()
     return found
 

@@ -2,7 +2,8 @@
 
 A recording has the target's tokens, and the drafter's ranking for each of them. Off the target's path
 the drafter was not recorded. There it gets the ranking of the same position, which keeps its
-confidence realistic, and nothing that it says there can be accepted. The host's time is not simulated.
+confidence realistic, and nothing that it says there can be accepted. The trees are grown by the
+cpu back end's own op.
 """
 
 import math
@@ -10,21 +11,30 @@ import random
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from specfast.drafters.base import Drafting, Path, Proposer, Ranking, Speculator, batched, run_drafting
+import numpy as np
+
+from specfast.backends.cpu import CpuBackend
+from specfast.backends.queue import Queue
+from specfast.backends.state import ForwardBatch, Sampler, table_of
+from specfast.backends.trees import TREE, DraftTrees
+from specfast.drafters.base import Proposer, Speculator
+from specfast.drafters.drafting import Draft, Drafting, Lap
+from specfast.planning.calibration import Ranking
+from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
 from specfast.planning.request_plan import RequestPlan
 from specfast.planning.stats import PlannerStats
+from specfast.runtime.graph_runner import paid_rows
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.request_state import RequestState
-from specfast.runtime.tree import Draft
+from specfast.runtime.target import Outcome, Verified
 from specfast.settings import Settings
 
+_SLOTS = 8
 _LIMIT = 256  # A request does not know when its answer will end, only that it has this limit.
 _TARGET_BYTES = 10**9
 
@@ -45,6 +55,9 @@ class Machine:
     draft_share: float = 0.08
     cheap_rows: int = 4
     max_rows: int = 96
+    buckets: tuple[int, ...] = ()  # A GPU has these below `max_rows`.
+    idle_share: float = 0.01  # A pass of the drafter with no row takes this share of one with a row.
+    planning: float = 0  # The host takes this much longer for a planned round than for a plain one.
 
 
 class Cost(NamedTuple):
@@ -52,32 +65,63 @@ class Cost(NamedTuple):
     decode: float
 
 
+class _Clock(Queue):
+    now = 0.0
+
+    def mark(self) -> float:
+        return self.now
+
+
 class Replay(Speculator):
     """Stands in for an engine. Like one, it keeps what its planner learns from one request to the next."""
 
     def __init__(self, machine: Machine, seed: int = 0) -> None:
         self.machine, self.bytes_per_pass = machine, round(machine.draft_share * _TARGET_BYTES)
-        self._random, self._now, self._spent, self._rows = random.Random(seed), 0.0, 0.0, 0
-        self._stats = PlannerStats(self, machine.cheap_rows, _TARGET_BYTES, lambda: self._now)
+        self._random, self._spent, self._buckets = (
+            random.Random(seed),
+            0.0,
+            (*machine.buckets, machine.max_rows),
+        )
+        backend = CpuBackend(float32_cache=False, threads=1)
+        backend.queue = self._clock = _Clock(backend.device)
+        self._batch = ForwardBatch(machine.max_rows, _SLOTS, backend.device)
+        self._trees = trees = DraftTrees(self._batch)
+        self._drafting = Drafting(backend, trees, self._batch, Sampler(1, _SLOTS, backend.device), self)
+        stats = PlannerStats(self, self._buckets, machine.cheap_rows, _TARGET_BYTES)
+        self.planner = Planner(stats, self._clock, trees.prices, self._clock.mark)
+        self._proposers: list[_Recorded] = []
         self.draft_sizes: dict[int, list[float]] = defaultdict(list)  # They are by the batch's size.
         self.draft_passes: list[int] = []  # Each pass of the drafter has the length of the text at the time.
 
     def _spend(self, time: float) -> None:
         """Advances the planner's clock. Its pace drifts by half, and one pass in a hundred is held up."""
-        pace = self._pace * math.exp(0.2 * math.sin(self._now / self.machine.target(1) / 60))
+        pace = self._pace * math.exp(0.2 * math.sin(self._clock.now / self.machine.target(1) / 60))
         held_up = 4 if self._random.random() < 0.01 else 1
-        self._now += time * pace * self._random.lognormvariate(0, 0.05) * held_up
+        self._clock.now += time * pace * self._random.lognormvariate(0, 0.05) * held_up
         self._spent += time
 
-    def run(self, inputs: list[SequenceInput]) -> None:
+    def _rank(self, nodes: list[tuple[int, int]], rows: int) -> None:
+        """Runs a pass of the drafter that ranks these nodes, each a request slot and a depth."""
         assert self.machine.drafter
-        self._rows = sum(each.stop for each in inputs)
-        self.draft_passes.append(len(inputs[0].tokens))
-        self._spend(self.machine.drafter(self._rows))
+        tokens, scores = self._trees.tokens.numpy(), self._trees.scores.numpy()
+        for row, (req_index, depth) in enumerate(nodes):
+            ranking, scores[row] = self._proposers[req_index].ranking(depth), -np.inf
+            tokens[row, : len(ranking)], scores[row, : len(ranking)] = list(ranking), list(ranking.values())
+        if nodes:
+            self.draft_passes.append(len(self._proposers[nodes[0][0]].request.tokens))
+        self._spend(
+            self.machine.drafter(rows) if nodes else self.machine.idle_share * self.machine.drafter(1)
+        )
 
-    @property
-    def last_rows(self) -> int:
-        return self._rows
+    def run(self, inputs: list[SequenceInput]) -> int:
+        rows = sum(self._proposers[each.req_index].catch_up() for each in inputs)
+        self._rank([(each.req_index, 0) for each in inputs], rows)
+        return rows
+
+    def expand(self, rows: int) -> bool:
+        nodes = [(row.req_index, row.position - row.base) for row in self._batch.read()]
+        self._rank(nodes, max(len(nodes), paid_rows(self._buckets, rows).start))
+        return True
 
     def plain(self, answers: Sequence[Answer]) -> float:
         """Returns the time that plain decoding takes for this batch, after the prefill."""
@@ -90,30 +134,46 @@ class Replay(Speculator):
         The cost is free of the clock's noise, so the planner's decisions are all that changes it.
         """
         self._pace = self._random.lognormvariate(0, 0.15)  # The machine's load changes between requests.
-        proposers = [_Recorded(answer) for answer in answers]
+        self._proposers = proposers = [_Recorded(answer, index) for index, answer in enumerate(answers)]
         plans = {
-            each: RequestPlan(self._stats, each.request.tokens, each if self.machine.drafter else None)
+            each: RequestPlan(each.request.tokens, each if self.machine.drafter else None)
             for each in proposers
         }
         prefill, self._spent = self.machine.target(sum(len(answer.prompt) for answer in answers)), 0.0
-        while running := {each: plan for each, plan in plans.items() if each.left}:
-            rooms = [max(_LIMIT, len(each.answer.tokens)) - each.generated - 1 for each in running]
-            drafts: list[Draft]
-            if chain is None:
-                by_plan = dict(zip(running.values(), rooms, strict=True))
-                planner = Planner(self._stats, by_plan, 0, self.machine.max_rows - len(running))
-                drafts = run_drafting(planner.drafts(), self)
-            else:
-                drafts = run_drafting(batched([each.chain(chain) for each in running]), self)
-            rows = len(drafts) + sum(len(draft.parents) for draft in drafts)
-            self.draft_sizes[len(drafts)].append(rows / len(drafts) - 1)
-            with planner.verifying(partial(int, rows)) if chain is None else nullcontext():
-                self._spend(self.machine.target(rows))
-            for (each, plan), draft in zip(running.items(), drafts, strict=True):
-                accepted = each.verify(draft)
-                plan.advance(draft, accepted)
-                each.advance(accepted)
+        while running := [each for each in proposers if each.left]:
+            rooms = {
+                plans[each]: max(_LIMIT, len(each.answer.tokens)) - each.generated - 1 for each in running
+            }
+            if chain is not None:
+                rules = (FixedRule(chain, each.request.tokens, each, 0) for each in running)
+                self._round(running, [rule.draft(chain) for rule in rules], None)
+                continue
+            if self.planner.stats.host.rests(self._clock.now):
+                self._round(running, [None] * len(running), None)
+                continue
+            plan = self.planner.plan(rooms, 0, self.machine.max_rows - len(running), self._clock.now)
+            self._spend(self.machine.planning * bool(plan.prices))
+            outcome, plan.ended = self._round(running, plan.drafts, plan.laps), self._clock.now
+            self.planner.learn(plan, outcome)
         return Cost(prefill, self._spent)
+
+    def _round(
+        self, running: list["_Recorded"], drafts: Sequence[Draft | None], laps: list[Lap] | None
+    ) -> Outcome:
+        self._clock.upload(self._trees.plain.table, table_of([each.request.root for each in running]))
+        marks = [] if laps is None else laps
+        marks.append(Lap(self._clock.now, 0))
+        self._drafting.launch(drafts, marks)
+        trees = self._trees.state.numpy().view(TREE)[: len(running), 0]
+        rows, most = int(self._batch.count), len(running) + sum(draft.nodes for draft in drafts if draft)
+        self.draft_sizes[len(running)].append(rows / len(running) - 1)
+        self._spend(self.machine.target(max(rows, paid_rows(self._buckets, most).start)))
+        marks.append(Lap(self._clock.now, most))
+        verified = [each.verify(tree) for each, tree in zip(running, trees, strict=True)]
+        for draft, each in zip(drafts, verified, strict=True):
+            if draft and draft.proposer:
+                draft.proposer.advance(each.rankings)
+        return Outcome(verified, trees)
 
 
 class _Recorded(Proposer):
@@ -121,9 +181,9 @@ class _Recorded(Proposer):
 
     first_pass_rows = 2
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, req_index: int) -> None:
         super().__init__(RequestState(answer.prompt, Settings(seed=0)))
-        self.answer = answer
+        self.answer, self.request.req_index = answer, req_index
         self.request.tokens.append(answer.tokens[0])  # The prefill gives the first token.
         self._done = self._skipped = 0  # It is done with this many tokens, of which it has skipped these.
 
@@ -135,16 +195,18 @@ class _Recorded(Proposer):
     def left(self) -> int:
         return len(self.answer.tokens) - self.generated
 
-    def verify(self, draft: Draft) -> int:
-        """Extends the request as the target would, and returns the number of accepted tokens."""
-        nodes = {pair: index for index, pair in enumerate(zip(draft.parents, draft.tokens, strict=True), 1)}
-        node = accepted = 0
+    def verify(self, tree: np.void) -> Verified:
+        """Extends the request as the target would."""
+        drafted, path, tokens = int(tree["selected"]), [0], []
+        ancestors, drafts = (tree[name][: drafted + 1].tolist() for name in ("ancestors", "tokens"))
+        nodes = {(ancestors[node] ^ 1 << node, drafts[node]): node for node in range(1, drafted + 1)}
         for token in self.answer.tokens[self.generated :]:
-            self.request.tokens.append(token)
-            if not (node := nodes.get((node, token), 0)):
+            tokens.append(token)
+            if not (node := nodes.get((ancestors[path[-1]], token))):
                 break
-            accepted += 1
-        return accepted
+            path.append(node)
+        self.request.tokens += tokens
+        return Verified(tokens, [], drafted, tree["rankings"][path[: len(tokens)]].tolist())
 
     @property
     def pending_rows(self) -> int:
@@ -158,14 +220,16 @@ class _Recorded(Proposer):
         self._done, self._skipped = self._done + skipped, self._skipped + skipped
         return depth
 
-    def propose(self, paths: list[Path]) -> Drafting[list[list[Ranking]]]:
-        rows = len(paths) if paths[0] else self.pending_rows
-        yield [SequenceInput(BlockTable(), self.request.tokens, [], 0, stop=rows)]
-        self._done = len(self.request.tokens)
-        return [[self._ranking(self.generated + len(path))] for path in paths]
+    def first_pass(self, depth: int, nodes: int) -> SequenceInput:
+        return SequenceInput.of(BlockTable(), self.request.tokens, [self.request.root])
 
-    def _ranking(self, index: int) -> Ranking:
+    def catch_up(self) -> int:
+        rows, self._done = self.pending_rows, len(self.request.tokens)
+        return rows
+
+    def ranking(self, depth: int) -> Ranking:
         """Picks between the two recordings whose amounts of context are the nearest to its own."""
+        index = self.generated + depth
         levels, read = sorted(self.answer.rankings), len(self.answer.prompt) - self._skipped
         above = min(bisect_right(levels, read), len(levels) - 1)
         low, high = levels[max(above - 1, 0)], levels[above]
@@ -173,6 +237,5 @@ class _Recorded(Proposer):
         rankings = self.answer.rankings[high if read >= low * (high / low) ** evenly else low]
         return rankings[index % len(rankings)]
 
-    def advance(self, accepted: int) -> None:
-        if self._done == len(self.request.tokens) - accepted - 1:
-            self._done += max(accepted - 1, 0)
+    def advance(self, rankings: Sequence[int]) -> None:
+        self._done += next((depth for depth, own in enumerate([*rankings, -1]) if own != depth)) - 1

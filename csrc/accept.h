@@ -48,4 +48,6 @@ inline void accept(Pool& pool, const Accept& op) {
   pool.run(trees, 1, [&](int64_t tree, int thread) {
     for (int64_t r = roots[tree]; r >= 0;) r = choose(op, r, scratch[thread]);
   });
+  for (int64_t r = 0; r < outputs; r++)
+    if (op.batch.chosen[r] >= 0) op.sampler.seen[op.batch.rows[r].req_index][op.batch.chosen[r]] += 2;
 }

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "ops.h"
+#include "grow.h"
 
 namespace specfast {
 namespace py = pybind11;
@@ -35,6 +35,12 @@ class Arguments {
     int64_t last = array.shape(array.ndim() - 1), others = array.size() / last;
     require((rows < 0 || rows == others) && (cols < 0 || cols == last), "a tensor has the wrong shape");
     return {static_cast<T*>(const_cast<void*>(array.data())), others, last};
+  }
+
+  // A tensor of Words as an array of structs.
+  template <class Struct, class Word>
+  Struct* records(py::handle tensor, int64_t count) {
+    return reinterpret_cast<Struct*>(matrix<Word>(tensor, count, sizeof(Struct) / sizeof(Word)).data);
   }
 
   const int64_t* scalar(py::handle tensor) { return matrix<const int64_t>(tensor, 1, 1).data; }
@@ -99,10 +105,9 @@ class Arguments {
   Sampler sampler(py::handle sampler, const ForwardBatch& batch) {
     int64_t requests = batch.drafts.rows;
     auto bias = matrix<const float>(sampler.attr("bias"), requests);
-    auto settings = matrix<float>(sampler.attr("settings"), requests, sizeof(SamplingParams) / sizeof(float));
-    return {reinterpret_cast<SamplingParams*>(settings.data),
+    return {records<SamplingParams, float>(sampler.attr("settings"), requests),
             matrix<int64_t>(sampler.attr("seeds"), 1, requests).data, bias,
-            matrix<const int32_t>(sampler.attr("seen"), requests, bias.cols),
+            matrix<int32_t>(sampler.attr("seen"), requests, bias.cols),
             reinterpret_cast<float**>(matrix<int64_t>(sampler.attr("proposal_addresses"), 1, requests).data)};
   }
 
@@ -140,6 +145,25 @@ inline void check(const ForwardBatch& batch, const Sampler& sampler) {
   for (const Row* row = batch.rows; row < batch.rows + *batch.outputs; row++)
     require(!sampler.settings[row->req_index].rejection || sampler.proposals[row->req_index],
             "the rejection rule has no room for its proposals");
+}
+
+inline void check(const Grow& op) {
+  check(op.plain);
+  check(op.plain.outputs, op.drafts.rows);
+  auto within = [](int64_t start, int64_t length, int64_t room) {
+    return start >= 0 && length >= 0 && start + length <= room;
+  };
+  int64_t rows = *op.plain.outputs;
+  for (const Shape* s = op.shapes; s < op.shapes + *op.plain.outputs; s++) {
+    require(within(s->nodes, 1, kNodes) && within(s->ranked - s->fresh, s->fresh, kNodes) &&
+                within(s->passes, 1, kNodes) && s->match >= 0,
+            "a tree is too large");
+    require(within(s->first, s->fresh, op.tokens.rows) && within(s->guess_start, s->guess_length, op.guesses.cols),
+            "a tree's candidates lie outside their buffer");
+    rows += s->nodes;
+  }
+  require(rows <= op.plain.max_outputs && rows + *op.plain.count - *op.plain.outputs <= op.plain.max_rows,
+          "the trees do not fit the batch");
 }
 
 inline void check(const ForwardBatch& batch, const KVCache& cache) {

@@ -200,6 +200,27 @@ Op propose(Object logits, Object batch, Object sampler, Object tokens, Object sc
           }};
 }
 
+Op grow_trees(Object trees, Object batch, Object sampler, bool last) {
+  Arguments in;
+  ForwardBatch plain = in.batch(trees.attr("plain"));
+  int64_t slots = plain.drafts.rows;
+  Grow op = {in.records<Tree, int32_t>(trees.attr("state"), slots),
+             in.records<Shape, int32_t>(trees.attr("shapes"), slots),
+             in.matrix<const int32_t>(trees.attr("guesses"), 1),
+             in.records<Prices, float>(trees.attr("prices"), 1),
+             in.matrix<const int64_t>(trees.attr("tokens"), plain.max_outputs, kBranches),
+             in.matrix<const float>(trees.attr("scores"), plain.max_outputs, kBranches),
+             in.sampler(sampler, plain).settings,
+             plain,
+             in.matrix<int64_t>(batch.attr("table"), 1, 2 + plain.max_rows * sizeof(Row) / 8).data,
+             in.matrix<int64_t>(batch.attr("drafts"), slots, kNodes),
+             last};
+  return {in, [op](const Kernels&, Pool&) {
+            check(op);
+            grow(op);
+          }};
+}
+
 Op accept(Object logits, Object batch, Object sampler) {
   Arguments in;
   ForwardBatch s = in.batch(batch);
@@ -262,6 +283,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("attend", attend);
   m.def("commit", commit);
   m.def("propose", propose);
+  m.def("grow", grow_trees);
   m.def("accept", accept);
   m.def("logprobs", logprobs);
 }

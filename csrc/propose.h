@@ -12,8 +12,4 @@ inline void propose(Pool& pool, const Propose& op) {
     q.rank(q.uses_rejection() ? kProposal : kDraw, {op.tokens[r], op.scores[r], op.tokens.cols});
     if (q.uses_rejection()) std::copy_n(q.probabilities(), vocabulary, op.sampler.proposal(row));
   });
-  for (int64_t r = 0; r < outputs; r++) {  // only now, since the rows above read the drafts
-    const Row& row = op.batch.rows[r];
-    if (row.node + 1 < kNodes) op.batch.drafts[row.req_index][row.node + 1] = op.tokens[r][0];
-  }
 }

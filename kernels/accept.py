@@ -108,7 +108,13 @@ def _draw(
 
 @triton.jit
 def _walk(
-    drawn: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, chosen: tl.tensor
+    drawn: tl.tensor,
+    outputs: tl.tensor,
+    rows: tl.tensor,
+    drafts: tl.tensor,
+    chosen: tl.tensor,
+    seen: tl.tensor,
+    size: tl.tensor,
 ) -> None:
     """Follows the drawn tokens down each tree. The program of a root does the work for its tree."""
     root = tl.program_id(0)
@@ -116,7 +122,8 @@ def _walk(
     if tl.load(rows + root * FIELDS + NODE, root < live, other=-1) == 0:
         nodes = tl.arange(0, NODES)
         exists, parents = _tree(rows, root, live)
-        drafted = tl.load(drafts + tl.load(rows + root * FIELDS + REQ_INDEX) * NODES + nodes)
+        req_index = tl.load(rows + root * FIELDS + REQ_INDEX)
+        drafted = tl.load(drafts + req_index * NODES + nodes)
         path = tl.full([NODES], OFF_PATH, tl.int64)
         node = tl.full([], 0, tl.int32)
         while node < NODES:
@@ -125,6 +132,10 @@ def _walk(
             follows = (parents == tl.load(rows + (root + node) * FIELDS + ANCESTORS)) & (drafted == token)
             node = tl.min(tl.where(follows, nodes, NODES))
         tl.store(chosen + root + nodes, path, exists)
+        counts = seen + req_index * size + path
+        counted = tl.load(counts, path >= 0) + 2 * tl.sum((path[:, None] == path[None, :]).to(tl.int32), 1)
+        tl.debug_barrier()
+        tl.store(counts, counted, path >= 0)  # The nodes that share a token store the same count.
 
 
 def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
@@ -132,4 +143,5 @@ def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
     launch(
         _draw, grid, *sampling_arguments(logits, batch, sampler), drawn, **row_tiling(sampler.bias.shape[1])
     )
-    launch(_walk, grid, drawn, batch.outputs, batch.rows, batch.drafts, batch.chosen, num_warps=1)
+    tree = batch.outputs, batch.rows, batch.drafts, batch.chosen
+    launch(_walk, grid, drawn, *tree, sampler.seen, sampler.seen.shape[1], num_warps=2)

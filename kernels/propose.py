@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends.state import ForwardBatch, Sampler
-from specfast.kernels.common import FIELDS, NODE, NODES, NOISE_POSITION, REQ_INDEX, launch
+from specfast.kernels.common import FIELDS, NODE, NOISE_POSITION, REQ_INDEX, launch
 from specfast.kernels.distribution import (
     REJECTION,
     SETTINGS,
@@ -58,23 +58,9 @@ def _propose(
         rank(x, size, tokens + r * RANKS, scores + r * RANKS, 0.0, RANKS, BLOCK, BLOCKS)
 
 
-@triton.jit
-def _extend(
-    tokens: tl.tensor, outputs: tl.tensor, rows: tl.tensor, drafts: tl.tensor, RANKS: tl.constexpr
-) -> None:
-    """Appends each best token to its draft. This is a second kernel, since `_propose` reads the drafts."""
-    r = tl.program_id(0) * NODES + tl.arange(0, NODES)
-    live = r < tl.load(outputs)
-    child = tl.load(rows + r * FIELDS + NODE, live, other=NODES) + 1
-    req_index = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0)
-    tl.store(drafts + req_index * NODES + child, tl.load(tokens + r * RANKS, live), child < NODES)
-
-
 def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
     size, ranks = sampler.bias.shape[1], tokens.shape[1]
     tiling = row_tiling(size)
     blocks = triton.next_power_of_2(triton.cdiv(size, tiling["BLOCK"]))
     arguments = *sampling_arguments(logits, batch, sampler), tokens, scores
     launch(_propose, (len(logits),), *arguments, RANKS=ranks, BLOCKS=blocks, **tiling)
-    grid = (triton.cdiv(len(logits), NODES.value),)
-    launch(_extend, grid, tokens, batch.outputs, batch.rows, batch.drafts, RANKS=ranks, num_warps=2)

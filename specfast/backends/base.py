@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from specfast.backends.formats import WeightFormat
+from specfast.backends.queue import Queue
 from specfast.backends.state import ForwardBatch, KVCache, Sampler
+from specfast.backends.trees import DraftTrees
 
 Activation = Literal["none", "silu", "gelu", "relu"]  # GELU is in its tanh form.
 
@@ -69,6 +71,7 @@ class Backend(Protocol):
     buckets: Sequence[int]  # A pass is captured for each of these row counts, which ascend.
     max_head_dim: int
     cheap_rows: int  # About this many rows cost little more than one. It is the planner's prior.
+    queue: Queue
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         """Returns the memory that `pack` takes for such a matrix."""
@@ -151,13 +154,23 @@ class Backend(Protocol):
     ) -> None:
         """Ranks a drafter's candidates for the token after each output row, best first.
 
-        A score is the filtered logit plus noise, and -inf where the candidates have run out. The
-        best one also becomes the token of node `node + 1`, so a chain grows without the host.
+        A score is the filtered logit plus noise, and -inf where the candidates have run out.
         The logits may be narrower than the vocabulary. If they are not numbers, token 0 is certain.
         """
 
+    def grow(self, trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
+        """Adds the drafter's fresh candidates to the trees, and makes `batch` that of the next pass.
+
+        That is the target's if `last`, and else the drafter's, which may have no row. A node's chance
+        is its parent's times a softmax over the candidates and "none of them". A share of it goes to
+        the host's guess while the path follows that.
+        """
+
     def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
-        """Walks down each tree. `batch.chosen` gets the target's token after each row on the way."""
+        """Walks down each tree. `batch.chosen` gets the target's token after each row on the way.
+
+        `sampler.seen` then counts those tokens.
+        """
 
     def commit(self, cache: KVCache, batch: ForwardBatch) -> None:
         """Moves the cache entries of the rows on the accepted path to their positions."""

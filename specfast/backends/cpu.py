@@ -16,7 +16,9 @@ from torch import Tensor
 from specfast import _native
 from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight, run_in_order
 from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8, TABLE4, WeightFormat
+from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
+from specfast.backends.trees import DraftTrees
 from specfast.errors import SettingError
 
 _SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
@@ -68,7 +70,7 @@ class CpuBackend:
     cheap_rows = 4
 
     def __init__(self, float32_cache: bool, threads: int) -> None:
-        self.threads = threads
+        self.threads, self.queue = threads, Queue(self.device)
         self.isa = _instruction_set()
         self.native = _native.Device(self.isa, threads)
         self._cache_dtype = torch.float32 if float32_cache else torch.float16
@@ -190,6 +192,9 @@ class CpuBackend:
         self, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
     ) -> None:
         self._submit(_native.propose(logits, batch, sampler, tokens, scores))
+
+    def grow(self, trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
+        self._submit(_native.grow(trees, batch, sampler, last))
 
     def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
         self._submit(_native.accept(logits, batch, sampler))

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends import reference_sampling
+from specfast.backends import reference_sampling, reference_trees
 from specfast.backends.base import Activation, Norm, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantized
+from specfast.backends.queue import Queue
 from specfast.backends.state import NODES, OFF_PATH, PAGE, ForwardBatch, KVCache, Row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -46,7 +47,7 @@ class ReferenceBackend:
     cheap_rows = 4
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.queue = device, dtype, Queue(device)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return channels * columns * self.dtype.itemsize
@@ -166,6 +167,7 @@ class ReferenceBackend:
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
     propose = staticmethod(reference_sampling.propose)
+    grow = staticmethod(reference_trees.grow)
     accept = staticmethod(reference_sampling.accept)
     logprobs = staticmethod(reference_sampling.logprobs)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfast.backends.noise import Stream, gumbel, uniform
-from specfast.backends.state import INVALID, NODES, OFF_PATH, ForwardBatch, Row, Sampler, SamplingParams
+from specfast.backends.state import INVALID, OFF_PATH, ForwardBatch, Row, Sampler, SamplingParams
 
 
 class _Distribution:
@@ -64,9 +64,6 @@ def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tenso
         _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
         if q.uses_rejection:
             sampler.proposals[row.req_index][row.node] = q.scores.softmax(0)
-    for r, row in enumerate(rows):
-        if row.node + 1 < NODES:
-            batch.drafts[row.req_index, row.node + 1] = tokens[r, 0]
 
 
 def _ratio_test(target: _Distribution, q: Tensor, token: int) -> int:
@@ -101,6 +98,9 @@ def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
             token = int(p.with_noise(Stream.DRAW).argmax())
         batch.chosen[r] = token
         reached.update([c for drafted, c in children if drafted == token][:1])
+    for row, token in zip(rows, batch.chosen.tolist(), strict=False):
+        if token >= 0:
+            sampler.seen[row.req_index, token] += 2
 
 
 def logprobs(logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:

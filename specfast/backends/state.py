@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ PAGE = 16  # A page of the KV cache holds this many tokens.
 NODES = 64  # A tree has at most this many nodes, its root included: one for each bit of Row.ancestors.
 OFF_PATH = -1  # In ForwardBatch.chosen, this marks a row that was not accepted.
 INVALID = -2  # In ForwardBatch.chosen, this marks a row whose logits are not numbers.
-_NUMPY = {torch.int64: np.int64, torch.float32: np.float32}
 
 
 class Row(NamedTuple):
@@ -49,9 +48,7 @@ class ForwardBatch:
         self.chosen = torch.full((self.max_outputs,), OFF_PATH, device=device)
 
     def write(self, outputs: Sequence[Row], others: Sequence[Row] = ()) -> None:
-        values = [len(outputs) + len(others), len(outputs)]
-        values += [field for row in (*outputs, *others) for field in row]
-        write(self.table, np.array(values, dtype=np.uint64).view(np.int64))
+        write(self.table, table_of(outputs, others))
 
     def read(self) -> list[Row]:
         rows = self.rows[: int(self.count)].cpu().numpy().view(np.uint64)
@@ -102,22 +99,12 @@ class KVCache:
     head_dim: int
 
 
+def table_of(outputs: Sequence[Row], others: Sequence[Row] = ()) -> np.ndarray:
+    """Returns what `ForwardBatch.table` holds for these rows."""
+    values = [len(outputs) + len(others), len(outputs), *chain(*outputs, *others)]
+    return np.array(values, dtype=np.uint64).view(np.int64)
+
+
 def write(tensor: Tensor, values: Sequence[float] | np.ndarray, start: int = 0) -> None:
-    """Copies numbers from the host into part of a vector, without waiting for a GPU."""
-    source = torch.from_numpy(np.asarray(values))
-    if tensor.is_cuda:
-        source = source.to(tensor.dtype).pin_memory()  # PyTorch keeps this copy until it has been sent.
-    tensor[start : start + len(values)].copy_(source, non_blocking=tensor.is_cuda)
-
-
-def read(*tensors: Tensor) -> list[Any]:
-    """Returns several int64 or float32 tensors as lists, and waits for the device only once."""
-    if len(tensors) == 1:
-        return [tensors[0].tolist()]
-    # Split in NumPy: after a pass has emptied the caches, each PyTorch op takes tens of microseconds.
-    joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors]).cpu().numpy()
-    starts = accumulate((tensor.nbytes for tensor in tensors), initial=0)
-    return [
-        np.ndarray(tensor.shape, _NUMPY[tensor.dtype], joined, start).tolist()
-        for tensor, start in zip(tensors, starts, strict=False)
-    ]
+    """Copies numbers into part of a vector at once. A round uses its back end's queue instead."""
+    tensor[start : start + len(values)].copy_(torch.from_numpy(np.asarray(values)))

@@ -8,6 +8,8 @@ from torch import Tensor
 from specfast.backends.base import Source, Weight
 from specfast.backends.cuda_graphs import CudaGraphs
 from specfast.backends.formats import WeightFormat
+from specfast.backends.queue import Queue
+from specfast.backends.staging import CudaQueue, StagedQueue
 from specfast.backends.state import PAGE, KVCache
 from specfast.kernels import (
     accept,
@@ -15,6 +17,7 @@ from specfast.kernels import (
     attend,
     commit,
     embed,
+    grow,
     linear,
     logprobs,
     propose,
@@ -31,6 +34,7 @@ class TritonBackend:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
         self.device, self.dtype, self.graphs = device, dtype, graphs
+        self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return weights.packed_bytes(channels, columns, format, self.dtype)
@@ -79,6 +83,7 @@ class TritonBackend:
     rope_store = staticmethod(rope_store.rope_store)
     attend = staticmethod(attend.attend)
     propose = staticmethod(propose.propose)
+    grow = staticmethod(grow.grow)
     accept = staticmethod(accept.accept)
     commit = staticmethod(commit.commit)
     logprobs = staticmethod(logprobs.logprobs)

@@ -5,21 +5,20 @@ stores them in a second cache behind the same block tables, so they are committe
 recomputed together with the target's.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic
 
+import numpy as np
 import torch
 
 from specfast.backends.base import Backend, Norm, Weight
 from specfast.backends.formats import BFLOAT16, WeightFormat
-from specfast.backends.state import NODES, ForwardBatch, Row, write
+from specfast.backends.state import NODES, ForwardBatch, Row, table_of
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor, check_tensors, read_tensors
-from specfast.drafters.base import Drafting, Path, Proposer, Ranking, Speculator
-from specfast.drafters.candidates import Candidates
+from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.dflash_config import DFlashConfig, looks_like_dflash, read_config, refuse_variants
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.loader.loader import Loader
@@ -35,7 +34,11 @@ from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import AuxHiddenStates, Target
-from specfast.runtime.tree import Draft
+from specfast.runtime.tree import tree_rows
+
+_ROOT, _ANCESTORS = Row(0, 0, 0, 0), Row._fields.index("ancestors")
+# Added to a root's row, row i gives that of the node at depth i in a chain below it.
+_CHAIN = table_of(tree_rows(_ROOT, range(NODES - 1)))[2:].reshape(NODES, -1) - _ROOT
 
 
 @dataclass(frozen=True)
@@ -114,17 +117,17 @@ class DFlash(Speculator):
             config.decoder,
         )
         self.config, self.block_size, self.bytes_per_pass = config, config.size - 1, bytes_per_pass
-        self._weights, self._pool, self._batch, self._last_rows = weights, target.pool, batch, 0
-        self._whole, self._causal = (
-            ForwardBatch(batch.max_rows, batch.max_batch, backend.device) for _ in range(2)
+        self._weights, self._pool, self._batch, self._queue = weights, target.pool, batch, backend.queue
+        self._whole, self._causal, self._ranked = (
+            ForwardBatch(batch.max_rows, batch.max_batch, backend.device) for _ in range(3)
         )
         self._whole.drafts.fill_(config.mask_token)
+        self._ranked.drafts.fill_(config.mask_token)  # Penalties count these as the tokens in between.
         masks = [self._causal if causal else self._whole for causal in config.causal]
         model = ModelWeights(weights.layers, weights.norm, shared.embedding, shared.head)
         self.decoder = decoder = Decoder(
             own, model, backend, self._whole, target.decoder.context + NODES, masks
         )
-        self.candidates = candidates = Candidates(target)
         self._cache = cache = backend.new_cache(
             len(own.layers), own.kv_heads, own.head_dim, target.pool.size, target.pool.cache.block_tables
         )
@@ -132,8 +135,9 @@ class DFlash(Speculator):
             torch.empty(batch.max_rows, width, dtype=backend.dtype, device=backend.device)
             for width in (*[own.hidden] * 3, 2 * own.kv_heads * own.head_dim)
         ]
+        ranking = self._ranked, target.sampler, target.trees.tokens, target.trees.scores
         self._graphs = GraphRunner(
-            backend, lambda rows: candidates.propose(decoder.forward(cache, rows)), batch.max_outputs
+            backend, lambda rows: backend.propose(decoder.forward(cache, rows), *ranking), batch.max_outputs
         )
         target.keep_aux_hidden_states(config.aux_layers, self._store_context)
 
@@ -159,34 +163,29 @@ class DFlash(Speculator):
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DFlashProposer":
         return DFlashProposer(request, self, block_table)
 
-    def run(self, inputs: list[SequenceInput]) -> None:
-        """Ranks the tokens after each chain's root, and leaves the best ones in the batch's drafts.
+    def run(self, inputs: list[SequenceInput]) -> int:
+        """Ranks the tokens at each depth below the roots. An input has its root once for each depth.
 
         Node j of the block predicts its own token. So the anchors go last, without logits, and the
         others' logits serve as those of a chain's nodes 0, 1, ...
         """
-        ranked: list[Row] = []
         for each in inputs:
-            each.first, rows = len(ranked), each.outputs
-            ranked += rows[:-1]
-            self._pool.reserve(each.block_table, each.stop + len(rows), each.req_index)
-            # Penalties must not count stale drafts.
-            write(self._batch.drafts[each.req_index], [self.config.mask_token] * (len(rows) - 1))
-        causal = [each.outputs for each in inputs]
-        whole = [[row._replace(ancestors=rows[-1].ancestors) for row in rows] for rows in causal]
-        for batch, blocks in ((self._causal, causal), (self._whole, whole)):
-            batch.write([mask for rows in blocks for mask in rows[1:]], [rows[0] for rows in blocks])
-        self._batch.write(ranked)
-        count = len(ranked) + len(inputs)
-        self._last_rows = count if self._graphs.run(count) else 0
-
-    @property
-    def last_rows(self) -> int:
-        return self._last_rows
+            self._pool.reserve(each.block_table, each.stop + len(each.outputs) + 1, each.req_index)
+        lengths = np.array([len(each.outputs) for each in inputs])
+        roots = np.array([each.outputs[0] for each in inputs])
+        owners = np.repeat(np.arange(len(inputs)), lengths)
+        depths = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+        ranked = roots[owners] + _CHAIN[depths]
+        causal = np.concatenate([roots[owners] + _CHAIN[depths + 1], roots])
+        whole = causal.copy()
+        whole[:, _ANCESTORS] = _CHAIN[np.concatenate([lengths[owners], lengths]), _ANCESTORS] + 1
+        for batch, rows in ((self._ranked, ranked), (self._causal, causal), (self._whole, whole)):
+            self._queue.upload(batch.table, np.concatenate([(len(rows), len(ranked)), rows.ravel()]))
+        return len(whole) * self._graphs.run(len(whole))
 
     def warm_up(self) -> None:
-        for batch in (self._batch, self._whole, self._causal):
-            batch.write([])
+        for batch in (self._ranked, self._whole, self._causal):
+            self._queue.upload(batch.table, [0, 0])
         self._graphs.warm_up()
 
 
@@ -195,19 +194,7 @@ class DFlashProposer(Proposer):
 
     def __init__(self, request: RequestState, model: DFlash, block_table: BlockTable) -> None:
         super().__init__(request)
-        self._model, self._block_table, self.first_pass_rows = model, block_table, model.config.size
+        self._block_table, self.first_pass_rows = block_table, model.config.size
 
-    def _block(self, length: int) -> SequenceInput:
-        rows = Draft.chain([0] * length).rows(self.request.root)
-        return SequenceInput.of(self._block_table, self.request.tokens, rows)
-
-    def begin(self, depth: int, rows: float = math.inf) -> int:
-        return min(depth, self._model.block_size)
-
-    def propose(self, paths: list[Path]) -> Drafting[list[list[Ranking]]]:
-        yield [block := self._block(depth := self._model.block_size)]
-        return [self._model.candidates.rankings(block.first, depth, self.request.settings.temperature)]
-
-    def chain(self, length: int) -> Drafting[Draft]:
-        yield [self._block(length)]
-        return Draft(list(range(length)), [])
+    def first_pass(self, depth: int, nodes: int) -> SequenceInput:
+        return SequenceInput.of(self._block_table, self.request.tokens, [self.request.root] * depth)

@@ -1,12 +1,12 @@
 """Drafts with a smaller language model that shares the target's tokenizer."""
 
 import math
+from collections.abc import Sequence
+from typing import cast
 
-from specfast.backends.state import Row, read, write
 from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.acceptance_head import AcceptanceHead, HeadRunner
-from specfast.drafters.base import Drafting, Path, Proposer, Ranking, Speculator
-from specfast.drafters.candidates import Candidates
+from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
@@ -18,7 +18,7 @@ from specfast.runtime.kv_pool import BlockTable, KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Target
-from specfast.runtime.tree import Draft, child_row, root_row
+from specfast.runtime.tree import root_row
 from specfast.text.tokenizer import load_tokenizer, same_tokens
 
 _SINK = 4  # The draft model always sees this many first tokens, which are its attention sink.
@@ -47,10 +47,14 @@ class DraftModel(Speculator):
     def __init__(self, decoder: Decoder, pool: KVPool, target: Target) -> None:
         self.decoder, self.pool, self.heads = decoder, pool, HeadRunner(decoder)
         self.bytes_per_pass = decoder.weights.bytes_per_pass
-        self.candidates = candidates = Candidates(target)
-        self.runner = ModelRunner(
-            decoder, pool, lambda rows: candidates.propose(decoder.forward(pool.cache, rows))
-        )
+        self.trees = trees = target.trees
+        sampler = target.sampler
+
+        def ops(rows: int) -> None:
+            logits = decoder.forward(pool.cache, rows)
+            decoder.backend.propose(logits, decoder.batch, sampler, trees.tokens, trees.scores)
+
+        self.runner = ModelRunner(decoder, pool, ops)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DraftModelProposer":
         return DraftModelProposer(request, self)
@@ -66,8 +70,6 @@ class DraftModelProposer(Proposer):
         self._model, self._block_table = model, BlockTable()
         self._seen: list[int] = []  # This is the text as the draft model gets it.
         self._synced = 0  # That view covers this many of the request's tokens.
-        self._tree: dict[Path, Row] = {}  # These nodes have been run in this round.
-        self._chained = 0  # This many nodes of this round's chain are in the cache.
         self._all_accepted = 1.0  # An acceptance head gives this round's chain this chance so far.
 
     def sync(self) -> None:
@@ -104,49 +106,28 @@ class DraftModelProposer(Proposer):
         self._seen = text
         self.sync()
 
-    def _root(self) -> Row:
-        return root_row(self._seen[-1], len(self._seen) - 1, self._synced, self.request.req_index)
-
-    def propose(self, paths: list[Path]) -> Drafting[list[list[Ranking]]]:
-        model, tree = self._model, self._tree
-        for path in paths:
-            tree[path] = child_row(tree[path[:-1]], len(tree)) if path else self._root()
-        if len(tree) > 1:
-            drafts = model.decoder.batch.drafts[self.request.req_index]
-            write(drafts, [path[-1] for path in tree if path], start=1)
-        yield [own := SequenceInput.of(self._block_table, self._seen, [tree[path] for path in paths])]
-        rankings = model.candidates.rankings(own.first, len(paths), self.request.settings.temperature)
-        return [[each] for each in rankings]
-
-    def chain(self, length: int) -> Drafting[Draft]:
-        """Drafts on the device: each pass leaves its token for the next. Only a head needs the host."""
-        length, row, speculate = self.begin(length), self._root(), self.request.settings.speculate
+    def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         self._all_accepted = 1.0
-        for node in range(1, length + 1):
-            self._chained = node - 1
-            yield [own := SequenceInput.of(self._block_table, self._seen, [row])]
-            if isinstance(speculate, AcceptanceHead) and self._head_stops(speculate, own.first, node):
-                break
-            row = child_row(row, node)
-        return Draft(list(range(self._chained + 1)), [])
+        root = root_row(self._seen[-1], len(self._seen) - 1, self._synced, self.request.req_index)
+        return SequenceInput(self._block_table, self._seen, [root], root.req_index, root.base, nodes)
 
-    def _head_stops(self, head: AcceptanceHead, row: int, drafted: int) -> bool:
+    def ends_chain(self, row: int, drafted: int) -> bool:
         """Applies SpecDec++'s rule. A token is judged by the pass that reads it, so the last never is."""
-        (token,), (no, yes) = read(self._model.candidates.tokens[row, :1], self._model.heads.run(head, row))
+        model, head = self._model, cast(AcceptanceHead, self.request.settings.speculate)
+        wait = model.decoder.backend.queue.download(model.trees.tokens[row, :1], model.heads.run(head, row))
+        (token,), (no, yes) = (each.tolist() for each in wait())
         risky = False
         if drafted > 1:
             self._all_accepted *= (1 + math.tanh((yes - no) / 2)) / 2
             risky = no > yes if head.stop_threshold is None else 1 - self._all_accepted > head.stop_threshold
         return token in self.request.end_tokens or (risky and drafted >= head.bound[0])
 
-    def advance(self, accepted: int) -> None:
+    def advance(self, rankings: Sequence[int]) -> None:
         """Keeps the cache entries of the accepted nodes that already lie at their positions."""
-        gained, kept = tuple(self.request.tokens[self._synced : self._synced + accepted]), 0
-        while kept < accepted and (row := self._tree.get(gained[: kept + 1])) and row.node == kept + 1:
+        kept = 1
+        while kept < len(rankings) and rankings[kept] == kept:
             kept += 1
-        self._block_table.num_computed += max(kept, min(accepted, self._chained))
-        self._tree, self._chained = {}, 0
+        self._block_table.num_computed += kept - 1
 
     def release(self) -> None:
-        self._tree, self._chained = {}, 0
         self._model.pool.release(self._block_table)

@@ -18,7 +18,8 @@ class SuffixAutomaton:
 
     def continuation(self, length: int) -> list[int]:
         """Returns what followed the suffix before. If that reaches the end of the text, it repeats."""
-        return (self.tokens[self._source : self._source + length] * length)[:length] if self.match else []
+        found = self.tokens[self._source : self._source + length] if self.match else []
+        return (found * -(-length // len(found)))[:length] if 0 < len(found) < length else found
 
     def sync(self, text: list[int]) -> None:
         """Adds the tokens that the text has gained since the last call."""

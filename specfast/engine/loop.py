@@ -15,10 +15,11 @@ from weakref import WeakSet
 import torch
 
 from specfast.engine.request import Request, Stopwatch
-from specfast.engine.scheduler import Scheduler
+from specfast.engine.scheduler import DeviceLost, Scheduler
 from specfast.engine.sequence import Deliver
 from specfast.errors import SpecfastError, naming_prompt
 from specfast.results import Chunk, Result
+from specfast.utils.logging import log
 from specfast.utils.machine import capacity_errors
 
 _CLOSED = "this engine is closed: make a new one"
@@ -45,14 +46,14 @@ class EngineLoop:
         self._owner: object = None  # Only the owner may use the scheduler.
         self._urgent = 0  # This many callers wait for the scheduler to do something other than a round.
         self._inbox: deque[tuple[Request, Deliver | None]] = deque()  # With None, a request is cancelled.
-        self._refusal: str | None = None  # This says why the scheduler cannot be used any more.
+        self.refusal: str | None = None  # This says why the scheduler cannot be used any more.
         _LOOPS.add(self)
         _watch_forks()
 
     @property
     def scheduler(self) -> Scheduler:
         if (scheduler := self._scheduler) is None:
-            raise SpecfastError(self._refusal)
+            raise SpecfastError(self.refusal)
         return scheduler
 
     def after_fork(self) -> None:
@@ -64,7 +65,7 @@ class EngineLoop:
                 # It is kept alive, since freeing what a GPU or other ranks hold would disturb the parent.
                 self._parents, self._scheduler = self._scheduler, None
                 state = "was in use by another thread" if busy else "runs on a GPU or on several ranks"
-                self._refusal = (
+                self.refusal = (
                     f"this process was forked while the engine {state}: make the engine after the fork"
                 )
 
@@ -88,8 +89,21 @@ class EngineLoop:
         while not done():
             with self._acquire(ready, done) as acquired:
                 if acquired:
-                    with self._clock.running():
-                        self.scheduler.step()
+                    self._step()
+
+    def _step(self) -> None:
+        scheduler = self.scheduler
+        try:
+            with self._clock.running(), scheduler.queue.current():
+                scheduler.step()
+        except DeviceLost as error:
+            log.error("%s", error)
+            self._shut(error)
+
+    def _shut(self, error: SpecfastError) -> None:
+        if self._scheduler:
+            self._scheduler.fail_all(error)
+            self._scheduler, self.refusal = None, str(error)
 
     def notify(self) -> None:
         """Makes a waiting `run_until` call its `done` again."""
@@ -133,20 +147,16 @@ class EngineLoop:
             self.cancel(request)
 
     def score(self, tokens: list[int]) -> list[float]:
-        with self._between_rounds(), capacity_errors():
+        with self._between_rounds(), capacity_errors(), self.scheduler.queue.current():
             return self.scheduler.score(tokens)
 
     def warm_up(self) -> None:
-        with self._between_rounds(), capacity_errors():
-            self.scheduler.target.warm_up()
-            if speculator := self.scheduler.speculator:
-                speculator.warm_up()
+        with self._between_rounds(), capacity_errors(), self.scheduler.queue.current():
+            self.scheduler.warm_up()
 
     def close(self) -> None:
         with self._between_rounds():
-            if self._scheduler:
-                self._scheduler.fail_all(SpecfastError(_CLOSED))
-            self._scheduler, self._refusal = None, _CLOSED
+            self._shut(SpecfastError(_CLOSED))
 
     @contextmanager
     def _between_rounds(self) -> Iterator[None]:
@@ -192,7 +202,7 @@ class EngineLoop:
                     if self._scheduler:
                         self._scheduler.add(request, deliver) if deliver else self._scheduler.remove(request)
                     elif deliver:
-                        deliver(SpecfastError(self._refusal))
+                        deliver(SpecfastError(self.refusal))
             finally:
                 self._owner = None
                 self._changed.notify_all()

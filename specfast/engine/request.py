@@ -1,12 +1,13 @@
 """Follows one request's output: its text, its end and its statistics."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from specfast.backends.state import INVALID
 from specfast.results import Chunk, FinishReason, Logprob, Result, Stats
 from specfast.runtime.request_state import RequestState
-from specfast.runtime.target import SampledToken
+from specfast.runtime.target import Verified, not_numbers
 from specfast.settings import Settings
 from specfast.text.detokenizer import Detokenizer
 from specfast.text.stop_strings import StopStrings
@@ -46,13 +47,14 @@ class Request(RequestState):
         self._characters = 0
         self._stats = Stats(prompt_tokens=len(prompt))
         self.finish_reason: FinishReason | None = None
+        self.ending = False  # It has taken its last token, though that may not be text yet.
 
     def start(self, clock: Stopwatch) -> None:
         self._clock, self._arrival = clock, clock.now()
 
     @property
     def has_output(self) -> bool:
-        return bool(self._pieces)
+        return len(self.tokens) > len(self.prompt)
 
     @property
     def met_stop_string(self) -> bool:
@@ -65,30 +67,44 @@ class Request(RequestState):
     @property
     def max_draft(self) -> int:
         """The most draft tokens that the next round could use. Prefill drafts none."""
-        return self._limit - len(self.tokens) - 1 if self.has_output else 0
+        length = len(self.tokens)
+        return self._limit - length - 1 if length > len(self.prompt) else 0
 
-    def extend(self, sampled: Iterable[SampledToken], drafted: int) -> Chunk:
-        """Takes a round's tokens until one of them ends the request, and never asks for the next."""
-        kept, before = [], len(self._pieces)
-        for each in sampled:
-            kept.append(each)
-            self._append(each)
-            if self.finish_reason:
+    def take(self, verified: Verified) -> None:
+        """Appends a round's tokens up to the one that ends the request. That is all that the next round needs."""
+        tokens, self._verified = self.tokens, verified
+        for token in verified.tokens:
+            if token != INVALID:
+                tokens.append(token)
+            if token == INVALID or token in self.end_tokens or len(tokens) == self._limit:
+                self.ending = True
                 break
-        from_draft = [each.from_draft for each in kept]
-        self._count(from_draft, drafted)
-        return Chunk([each.token for each in kept], self._pieces[before:], from_draft, self._result())
 
-    def _append(self, sampled: SampledToken) -> None:
-        self.tokens.append(sampled.token)
-        if sampled.logprob:
-            self.logprobs.append(sampled.logprob)
-        ends = sampled.token in self.end_tokens
-        last = ends or len(self.tokens) == self._limit
-        text = ("" if ends else self._text.add(sampled.token)) + (self._text.flush() if last else "")
+    def extend(self) -> Chunk:
+        """Turns the tokens that it last took into text, and drops those behind a stop string."""
+        verified, before = self._verified, len(self._pieces)
+        tokens = self.tokens[len(self.prompt) + before :]
+        for token in tokens:
+            self._append(token)
+            if self.finish_reason:
+                del tokens[len(self._pieces) - before :], self.tokens[len(self.prompt) + len(self._pieces) :]
+                break
+        else:
+            if self.ending:  # Logits that are not numbers are only an error if the text gets that far.
+                raise not_numbers(len(self.tokens))
+        self.logprobs += verified.logprobs[: len(tokens)]
+        from_draft = [True] * len(tokens)
+        from_draft[-1] = len(tokens) < len(verified.tokens)
+        self._count(from_draft, verified.drafted)
+        return Chunk(tokens, self._pieces[before:], from_draft, self._result())
+
+    def _append(self, token: int) -> None:
+        ends = token in self.end_tokens
+        last = ends or len(self.prompt) + len(self._pieces) + 1 == self._limit
+        text = ("" if ends else self._text.add(token)) + (self._text.flush() if last else "")
         self.offsets.append(self._characters)
         self._characters += len(text)
-        self._pieces.append(self._stops.add(sampled.token, text, last))
+        self._pieces.append(self._stops.add(token, text, last))
         if last or self._stops.found:
             self.finish_reason = "stop" if ends or self._stops.found else "length"
 

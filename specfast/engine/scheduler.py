@@ -4,20 +4,19 @@ A scheduler serves one thread at a time, which the engine loop sees to.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable
 
-from specfast.drafters.base import Speculator, batched, run_drafting
+from specfast.drafters.base import Speculator
+from specfast.drafters.drafting import Draft, Drafting, Lap
 from specfast.engine.request import Request
 from specfast.engine.sequence import Deliver, Sequence
-from specfast.errors import SpecfastError
+from specfast.errors import SpecfastError, one_line
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
-from specfast.planning.request_plan import RequestPlan
-from specfast.planning.stats import PlannerStats
+from specfast.planning.stats import Plan, PlannerStats
 from specfast.runtime.kv_pool import pages_for
 from specfast.runtime.model_runner import SequenceInput
-from specfast.runtime.target import SampledToken, Target
-from specfast.runtime.tree import Draft
+from specfast.runtime.target import Outcome, Target, Verified
 from specfast.utils.logging import log
 from specfast.utils.machine import as_capacity_error
 
@@ -25,11 +24,19 @@ RETRY_WARNING = "a round failed with %s: trying its requests one by one"
 _PREFILL_CHUNK = 8  # Beside running requests, a prefill chunk has this many times the rows that are cheap.
 
 
+class DeviceLost(SpecfastError):
+    """The device can no longer be used, by this engine or by any other in the process."""
+
+
 class Scheduler:
     def __init__(self, target: Target, speculator: Speculator | None) -> None:
         self.target, self.speculator = target, speculator
         backend, self._batch = target.decoder.backend, target.decoder.batch
-        self._stats = PlannerStats(speculator, backend.cheap_rows, target.decoder.weights.bytes_per_pass)
+        stats = PlannerStats(
+            speculator, backend.buckets, backend.cheap_rows, target.decoder.weights.bytes_per_pass
+        )
+        self.queue, self.planner = backend.queue, Planner(stats, backend.queue, target.trees.prices)
+        self._drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
         self._chunk = min(_PREFILL_CHUNK * backend.cheap_rows, self._batch.max_rows)
         # Every running sequence arrived before every waiting one.
         self.running: list[Sequence] = []
@@ -37,20 +44,31 @@ class Scheduler:
         # These were in a round that failed, and run alone until they gain a token.
         self._retrying: list[Sequence] = []
         self._rounds = 0
+        # The last round's tokens have yet to be delivered for these, and the planner has yet to learn from it.
+        self._late: OrderedDict[Sequence, None] = OrderedDict()
+        self._lesson: tuple[Plan, Outcome] | None = None
 
     def add(self, request: Request, deliver: Deliver) -> None:
-        self.waiting[request] = Sequence(request, deliver, self.target, self._stats)
+        self.waiting[request] = Sequence(request, deliver, self.target, self.speculator)
 
     def remove(self, request: Request) -> None:
-        self.waiting.pop(request, None)  # A waiting sequence holds no pages.
-        for queue in (self.running, self._retrying):
-            for sequence in [each for each in queue if each.request is request]:
-                sequence.release()
-                queue.remove(sequence)
+        if sequence := next((each for each in self.running if each.request is request), None):
+            sequence.release()
+            self.running.remove(sequence)
+        if sequence := sequence or self.waiting.pop(request, None):  # A waiting sequence holds no pages.
+            sequence.ended = True
+            self._late.pop(sequence, None)
+            self._retrying = [each for each in self._retrying if each is not sequence]
 
     def fail_all(self, error: Exception) -> None:
         for sequence in (*self.running, *self.waiting.values()):
             self._fail(sequence, error)
+
+    def warm_up(self) -> None:
+        self.target.warm_up()
+        self._drafting.warm_up()
+        if self.speculator:
+            self.speculator.warm_up()
 
     def score(self, tokens: list[int]) -> list[float]:
         self._preempt_for(pages_for(len(tokens)))
@@ -73,6 +91,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         self._preempt_for(0)
+        if not self.waiting or len(self.running) == self._batch.max_batch:
+            return
         free, running, waiting, slots = self._free_pages, self.running, self.waiting, self._batch.max_batch
         # Each running request keeps a page to grow by, or the new one would soon be preempted.
         while waiting and len(running) < slots:
@@ -95,37 +115,102 @@ class Scheduler:
             group = self.target.decoder.group
             if not isinstance(error, Exception) or (group and group.mid_pass):  # The ranks are out of sync.
                 raise
+            self._check_device(error)
             if len(members) == 1:
+                self._finish_late()
                 self._fail(members[0], error)
             else:
                 log.warning(RETRY_WARNING, type(error).__name__)
-                self._retrying = members
+                self._retrying = [each for each in members if not each.ended]
+
+    def _check_device(self, error: Exception) -> None:
+        try:
+            self.queue.check()
+        except RuntimeError:  # After an illegal address, for one, every later call on a GPU fails.
+            raise DeviceLost(f"the device has failed ({one_line(error)}): start the process again") from error
 
     def _round(self, members: list[Sequence]) -> None:
+        started, target, queue = self.planner.clock(), self.target, self.queue
         for each in members:
             each.sync()
         decodes, prefills, prefill_rows = self._schedule(self._prefill_drafter(members))
-        fixed = {each: each.rule for each in decodes if isinstance(each.rule, FixedRule)}
-        planned = {each: each.rule for each in decodes if isinstance(each.rule, RequestPlan)}
-        others = prefill_rows + sum(
-            rule.reserved_rows(each.request.max_draft) for each, rule in fixed.items()
-        )
-        spare = max(self._batch.max_outputs - others - len(planned), 0)
-        planner = Planner(
-            self._stats, {plan: each.request.max_draft for each, plan in planned.items()}, others, spare
-        )
-        for each in decodes:
-            self.target.sampler.prepare(each.request, each.rejection)
+        drafts, plan = self._choose_drafts(decodes, prefill_rows, started)
+        runner = next(filter(None, (each.aux_runner for each in members)), target.runner)
+        inputs, nodes = [], 0
+        for each, draft in drafts.items():
+            request, room = each.request, draft.nodes if draft else 0
+            target.sampler.prepare(request, each.rejection)
+            root, nodes = request.root, nodes + room
+            inputs.append(
+                SequenceInput(each.block_table, request.tokens, [root], root.req_index, root.base, room)
+            )
+        if not (inputs := inputs + prefills):
+            return self._finish_late()
 
-        by_rule = batched([rule.draft(each.request.max_draft) for each, rule in fixed.items()])
-        from_rules, from_planner = run_drafting(batched([by_rule, planner.drafts()]), self.speculator)
-        drafts = dict(zip((*fixed, *planned), (*from_rules, *from_planner), strict=True))
-        runner = next(filter(None, (each.aux_runner for each in members)), self.target.runner)
-        with planner.verifying(lambda: 0 if prefill_rows else runner.last_rows):
-            inputs = [(each.request, each.block_table, draft) for each, draft in drafts.items()]
-            sampled = self.target.verify(runner, inputs, prefills)
-        for (each, draft), own in zip(drafts.items(), sampled, strict=True):
-            self._extend(each, draft, own)
+        rows = runner.stage(inputs, target.trees.plain if nodes else self._batch, nodes) + nodes
+        laps = plan.laps if plan and not prefill_rows else None
+        if laps is not None:
+            laps.append(Lap(queue.mark(), 0))
+        if nodes:
+            self._drafting.launch(list(drafts.values()), laps)
+        warm = runner.replay(rows)
+        if laps is not None:
+            laps.append(Lap(queue.mark(), rows * warm))
+        runner.mark_computed(inputs)
+        if not drafts:
+            return self._finish_late()
+        collect = target.collector([each.request for each in drafts], len(drafts) + nodes, bool(nodes))
+        self._finish_late()
+        self._collect(drafts, plan, collect())
+
+    def _choose_drafts(
+        self, decodes: list[Sequence], prefill_rows: int, started: float
+    ) -> tuple[dict[Sequence, Draft | None], Plan | None]:
+        """Returns each sequence's draft, the planner's last, and its plan if it has any sequence."""
+        drafts: dict[Sequence, Draft | None] = {}
+        planned, others = {}, prefill_rows
+        for each in decodes:
+            if isinstance(rule := each.rule, FixedRule):
+                others += rule.reserved_rows(max_draft := each.request.max_draft)
+                drafts[each] = rule.draft(max_draft)
+            else:
+                planned[each] = rule
+        if not planned or self.planner.stats.host.rests(started):
+            for each in planned:
+                drafts[each] = None
+            return drafts, None
+        max_drafts = {rule: each.request.max_draft for each, rule in planned.items()}
+        plan = self.planner.plan(
+            max_drafts, others, max(self._batch.max_outputs - others - len(planned), 0), started
+        )
+        drafts.update(zip(planned, plan.drafts, strict=True))
+        return drafts, plan
+
+    def _collect(self, drafts: dict[Sequence, Draft | None], plan: Plan | None, outcome: Outcome) -> None:
+        """Takes the tokens. Where the device runs by itself, all else waits until the next pass is launched."""
+        for (each, draft), verified in zip(drafts.items(), outcome.requests, strict=True):
+            self._guarded(each, self._take, each, draft, verified)
+        if plan:
+            plan.ended, self._lesson = self.planner.clock(), (plan, outcome)
+        if not self._late:
+            self._finish_late()
+
+    def _take(self, sequence: Sequence, draft: Draft | None, verified: Verified) -> None:
+        first = not sequence.request.has_output
+        sequence.advance(draft, verified)
+        if self.queue.asynchronous and not first and not sequence.request.ending:
+            self._late[sequence] = None
+        else:
+            self._deliver(sequence)
+
+    def _finish_late(self) -> None:
+        """Turns the last round's tokens into text, delivers them, and lets the planner learn from them."""
+        while self._late:
+            each = self._late.popitem(last=False)[0]
+            self._guarded(each, self._deliver, each)
+        if lesson := self._lesson:
+            self._lesson = None
+            self.planner.learn(*lesson)
 
     def _prefill_drafter(self, members: list[Sequence]) -> list[Sequence]:
         """Has the drafter read one chunk for a request that it lags behind, and returns the ready ones."""
@@ -159,14 +244,19 @@ class Scheduler:
                     )
         return decodes, prefills, budget - left
 
-    def _extend(self, sequence: Sequence, draft: Draft, sampled: Iterator[SampledToken]) -> None:
-        try:
-            chunk = sequence.request.extend(sampled, drafted=len(draft.parents))
-            sequence.advance(draft, sum(chunk.from_draft))
-            if chunk.result:
-                self.remove(sequence.request)
+    def _deliver(self, sequence: Sequence) -> None:
+        chunk = sequence.request.extend()
+        if chunk.result:
+            self.remove(sequence.request)
+        if self._retrying:
             self._retrying = [each for each in self._retrying if each is not sequence]
-            sequence.deliver(chunk)
+        sequence.deliver(chunk)
+
+    def _guarded(self, sequence: Sequence, work: Callable[..., None], *arguments: object) -> None:
+        """Does work for one sequence, which ends if that fails."""
+        try:
+            if not sequence.ended:  # Its text may have met a stop string while its next round ran.
+                work(*arguments)
         except Exception as error:
             self._fail(sequence, error)
         except BaseException:

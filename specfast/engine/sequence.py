@@ -2,38 +2,45 @@
 
 from collections.abc import Callable
 
+from specfast.backends.state import PAGE
+from specfast.drafters.base import Speculator
+from specfast.drafters.drafting import Draft
 from specfast.engine.request import Request
 from specfast.planning.fixed import FixedRule
 from specfast.planning.request_plan import RequestPlan
-from specfast.planning.stats import PlannerStats
 from specfast.results import Chunk
 from specfast.runtime.kv_pool import BlockTable, pages_for
 from specfast.runtime.model_runner import SequenceInput
-from specfast.runtime.target import Target
-from specfast.runtime.tree import Draft
+from specfast.runtime.target import Target, Verified
 
 Deliver = Callable[[Chunk | Exception], None]  # It gets a request's chunks, or the error that ended it.
 
 
 class Sequence:
-    def __init__(self, request: Request, deliver: Deliver, target: Target, stats: PlannerStats) -> None:
-        self.request, self.deliver, self._pool = request, deliver, target.pool
+    def __init__(
+        self, request: Request, deliver: Deliver, target: Target, speculator: Speculator | None
+    ) -> None:
+        self.request, self.deliver, self._pool, self._sampler = request, deliver, target.pool, target.sampler
         speculate = request.settings.speculate
-        speculator = None if speculate == 0 else stats.speculator
+        speculator = None if speculate == 0 else speculator
         self.aux_runner = target.aux_runner if speculator else None
         # A drafter of hidden states keeps its cache under the same page numbers. A plain request does
         # not fill that cache, so the two kinds of request must not share pages.
         self.block_table = BlockTable(salt=b"aux" if self.aux_runner else b"")
         self._proposer = speculator.proposer(request, self.block_table) if speculator else None
         self.rule: RequestPlan | FixedRule = (
-            RequestPlan(stats, request.tokens, self._proposer)
+            RequestPlan(request.tokens, self._proposer)
             if speculate == "auto"
-            else FixedRule(speculate, request.tokens, self._proposer)
+            else FixedRule(
+                speculate, request.tokens, self._proposer, speculator.block_size if speculator else 0
+            )
         )
         # For a guess that was not sampled, rejection sampling is the same as matching the target's draw.
         self.rejection = request.settings.acceptance == "rejection" and bool(
             speculator and speculator.samples
         )
+        self._always_drafts = bool(self._proposer) and speculate != "auto"
+        self.ended = False  # The scheduler no longer has it.
         self.last_round = 0  # It last got tokens in this round.
         self._most_computed = 0  # Tokens that it recomputes after a preemption do not count as cached.
 
@@ -50,10 +57,11 @@ class Sequence:
     def sync(self) -> None:
         """Takes what the prefix caches have of the request's tokens. It is called at the start of a round."""
         request, table = self.request, self.block_table
-        self._most_computed = max(self._most_computed, table.num_computed)
-        self._pool.match_prefix(table, request.tokens, len(request.tokens) - 1)
-        request.count_cached(max(table.num_computed - self._most_computed, 0))
-        if self._proposer and request.max_draft:
+        if self.num_uncomputed:
+            self._most_computed = max(self._most_computed, table.num_computed)
+            self._pool.match_prefix(table, request.tokens, len(request.tokens) - 1)
+            request.count_cached(max(table.num_computed - self._most_computed, 0))
+        if self._proposer and self._always_drafts and request.max_draft:
             self._proposer.sync()
 
     def draft_prefill(self, rows: int) -> SequenceInput | None:
@@ -61,19 +69,25 @@ class Sequence:
 
         Under "auto" there is none, since the planner limits what the drafter reads.
         """
-        fixed = isinstance(self.rule, FixedRule) and self.request.max_draft
+        fixed = self._always_drafts and self.request.max_draft
         return self._proposer.prefill_chunk(rows) if self._proposer and fixed else None
 
-    def advance(self, draft: Draft, accepted: int) -> None:
-        """Ends a round, after the request has been extended by its tokens."""
-        self.rule.advance(draft, accepted)
-        if self._proposer:
-            self._proposer.advance(accepted)
-        self._pool.cache_blocks(self.block_table, self.request.tokens)
+    def advance(self, draft: Draft | None, verified: Verified) -> None:
+        """Takes a round's tokens, and keeps their cache entries."""
+        self.request.take(verified)
+        accepted, table = len(verified.tokens) - 1, self.block_table
+        if draft and draft.proposer:
+            draft.proposer.advance(verified.rankings)
+        if draft and isinstance(self.rule, FixedRule):
+            self.rule.advance(verified.drafted, accepted)
+        table.num_computed += accepted
+        if table.num_computed // PAGE > len(table.hashes):
+            self._pool.cache_blocks(table, self.request.tokens)
 
     def release(self) -> None:
         """Frees its pages. It can go on afterwards, by computing its cache again."""
         self._most_computed = max(self._most_computed, self.block_table.num_computed)
         self._pool.release(self.block_table)
+        self._sampler.forget(self.request.req_index)
         if self._proposer:
             self._proposer.release()

@@ -144,5 +144,6 @@ def _calibrate(
     length, weights = len(tokens), convert(stored, lambda matrix: matrix, lambda norm: norm.load(backend))
     batch, pool = ForwardBatch(length, 1, backend.device), KVPool(config, backend, pages_for(length), length)
     pool.reserve(BlockTable(), length)
+    backend.queue.flush()
     batch.write(committed_rows(tokens, 0, length))
     Decoder(config, weights, backend, batch, length, group=group).forward(pool.cache, length)

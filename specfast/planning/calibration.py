@@ -6,24 +6,24 @@ were in the draft. So learning costs no rows.
 
 import math
 from bisect import bisect_left
+from operator import mul
 from typing import NamedTuple
 
-from specfast.drafters.base import Ranking
+import numpy as np
+
+from specfast.backends.trees import LONGEST_MATCH, MIN_CHANCE, MISS_LOGIT, SHARPNESS
+
+Ranking = dict[int, float]  # These are candidate tokens, best first, with their logits less the best one's.
 
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_MATCH_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these lengths (14% on long quotes).
+_MATCH_BUCKETS = (0, 1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these (14% on long quotes).
 _LEARNING_RATE = 0.03  # The estimates move at this rate (19% with an overconfident drafter).
 _MISS_RATE = 0.5  # The chance of "none of them" is learnt at this rate (3% with a useless drafter).
-_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (7% on a new engine's first answers).
 
 
-class NgramMatch(NamedTuple):
-    token: int  # This token followed the suffix last time.
-    length: int
-
-
-def _bucket(match: NgramMatch) -> int:
-    return bisect_left(_MATCH_BUCKETS, match.length)
+class Guess(NamedTuple):
+    token: int
+    match: int  # The token followed an n-gram of this length last time. With 0, it is a drafter's own guess.
 
 
 class Calibration:
@@ -34,54 +34,62 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._sharpness, self._miss_logit = 1.0, -3.0
-        self._misses = 0  # This many tokens in a row were none of the drafter's candidates.
+        self._sharpness, self._miss_logit = SHARPNESS, MISS_LOGIT
+        self._buckets = [bisect_left(_MATCH_BUCKETS, match) for match in range(LONGEST_MATCH + 1)]
         # For each bucket: how often a match goes on, and how many cases that rests on, the prior as eight.
-        self._continues = [0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]
+        self._continues = [0.5, 0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]
         self._counts = [8] * len(self._continues)
         # For each bucket: how often the text copies the match, whatever the drafter says.
-        self._copies = [0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]
+        self._copies = [0.02, 0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]
 
-    @property
-    def consecutive_misses(self) -> int:
-        """The drafter's misses in a row, beyond the few that a good drafter may have."""
-        return max(self._misses - _TOLERATED_MISSES, 0)
+    def continues(self, match: int) -> float:
+        """Returns the chance of a guess after a match of this length, where the drafter has no ranking."""
+        return self._continues[self._buckets[match]]
 
-    def chances(self, ranking: Ranking | None, match: NgramMatch | None = None) -> dict[int, float]:
-        """Returns the chance of each candidate to be the target's next token."""
-        if not ranking:
-            return {match.token: self._continues[_bucket(match)]} if match else {}
-        weights = {token: math.exp(self._sharpness * logit) for token, logit in ranking.items()}
-        total = sum(weights.values())
-        copies = self._copies[_bucket(match)] if match else 0
-        unranked = math.exp(self._miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
-        scale = (1 - copies) / (total + unranked)
-        chances = {token: weight * scale for token, weight in weights.items()}
-        if match:
-            chances[match.token] = chances.get(match.token, 0) + copies
-        return chances
+    def totals(self, match: int, most: int) -> list[float]:
+        """Returns the tokens expected of 0, 1, ... nodes of such a guess, as far as any is likely."""
+        totals, chance = [0.0], self.continues(match)
+        while len(totals) <= most and (chance > MIN_CHANCE or len(totals) == 1):
+            totals.append(totals[-1] + chance)
+            match += 0 < match < LONGEST_MATCH
+            chance *= self._continues[self._buckets[match]]
+        return totals
 
-    def learn(self, token: int, ranking: Ranking | None, match: NgramMatch | None) -> None:
-        """Takes in that the target chose `token` where these were the candidates."""
-        if match:
-            bucket, right = _bucket(match), token == match.token
+    def fill(self, prices: np.ndarray) -> None:
+        """Writes the numbers from which the device computes the same chances as `chances` does."""
+        prices["sharpness"], prices["miss"] = self._sharpness, math.exp(self._miss_logit)
+        prices["continues"] = [self._continues[bucket] for bucket in self._buckets]
+        prices["copies"] = [self._copies[bucket] for bucket in self._buckets]
+
+    def chances(self, ranking: Ranking) -> list[float]:
+        """Returns the chance of each candidate to be the target's next token, where there is no guess."""
+        weights = [math.exp(self._sharpness * logit) for logit in ranking.values()]
+        total = sum(weights)
+        total += math.exp(self._miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
+        return [weight / total for weight in weights]
+
+    def learn(self, token: int, ranking: Ranking | None, guess: Guess | None, misses: int = 0) -> None:
+        """Takes in that the target chose `token` among these. After `misses` in a row it learns faster."""
+        if guess:
+            bucket, right = self._buckets[guess.match], token == guess.token
             self._counts[bucket] += 1
             rate = max(1 / self._counts[bucket], _LEARNING_RATE)
             self._continues[bucket] += rate * (right - self._continues[bucket])
         if not ranking:
             return
-        copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
-        if match:
-            copied = self._copies[bucket] / self.chances(ranking, match)[token] if right else 0
-            self._copies[bucket] = max(
-                self._copies[bucket] + 2 * _LEARNING_RATE * (copied - self._copies[bucket]), 0.01
-            )
-        self._misses = 0 if token in ranking else self._misses + 1
         chances = self.chances(ranking)
-        covered = sum(chances.values())
-        rate = _MISS_RATE * (1 - copied) * (1 + self.consecutive_misses)
+        copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
+        if guess:
+            copies = self._copies[bucket]
+            if right:
+                copied = copies / (
+                    copies + (1 - copies) * dict(zip(ranking, chances, strict=True)).get(token, 0)
+                )
+            self._copies[bucket] = max(copies + 2 * _LEARNING_RATE * (copied - copies), 0.01)
+        covered = sum(chances)
+        rate = _MISS_RATE * (1 - copied) * (1 + misses)
         self._miss_logit = min(max(self._miss_logit + rate * (covered - (token in ranking)), -6), 3)
         if token in ranking:
-            expected = sum(chance * ranking[each] for each, chance in chances.items()) / covered
+            expected = sum(map(mul, chances, ranking.values())) / covered
             slope = min(max(ranking[token] - expected, -3), 3)
             self._sharpness = min(max(self._sharpness + _LEARNING_RATE * (1 - copied) * slope, 0.05), 4)

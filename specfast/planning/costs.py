@@ -37,27 +37,35 @@ def _observation(rows: int, drafter: bool) -> np.ndarray:
 class Prices:
     """Gives the time of each pass, counted in rounds of plain decoding."""
 
-    verify: list[float]  # The target's pass is indexed by its number of draft tokens.
-    _draft: list[float]  # The drafter's pass is indexed by its rows less one, as far as _ROWS goes.
+    seconds: float  # Such a round takes this long.
+    verify: np.ndarray  # The target's pass is indexed by its number of draft tokens.
+    drafts: np.ndarray  # The drafter's pass is indexed by its rows less one, as far as _ROWS goes.
     _log_draft: np.ndarray  # These are the logarithms of the drafter's prices at the knots.
 
-    def of_batch(self, size: int, others: int, spare: int) -> "Prices":
-        """Returns the prices in plain rounds of `size` requests, whose pass also has `others` rows."""
-        unit, most = self.verify[size - 1], size + spare
-        verify = self.verify[min(size + others, len(self.verify)) - 1 :][: spare + 1]
-        draft = [price / unit for price in self._draft[:most]]
+    def of_batch(self, size: int, others: int, host_seconds: float) -> "Prices":
+        """Returns the prices in plain rounds of `size` requests, whose pass also has `others` rows.
+
+        In such a round the host takes `host_seconds`.
+        """
+        unit = self.verify.item(size - 1) + host_seconds / self.seconds
+        verify = self.verify[min(size + others, len(self.verify)) - 1 :]
         return Prices(
-            [1 + (price - verify[0]) / unit for price in verify], draft, self._log_draft - math.log(unit)
+            unit * self.seconds,
+            1 + (verify - verify[0]) / unit,
+            self.drafts / unit,
+            self._log_draft - math.log(unit),
         )
 
     def draft(self, rows: int) -> float:
-        if rows <= len(self._draft):
-            return self._draft[rows - 1]
+        if rows <= len(self.drafts):
+            return float(self.drafts.item(rows - 1))
         return math.exp(np.interp(math.log2(rows), _KNOTS, self._log_draft))
 
     def draft_rows(self, price: float) -> int:
         """Returns the most rows that a drafter's pass can take for this price."""
-        return int(2 ** np.interp(math.log(price), self._log_draft, _KNOTS, left=-1)) if price > 0 else 0
+        if price < self.drafts.item(-1):
+            return int(self.drafts.searchsorted(price, "right"))
+        return int(2 ** np.interp(math.log(price), self._log_draft, _KNOTS))
 
 
 class Costs:
@@ -115,5 +123,5 @@ class Costs:
         drawn = logs[:knots] + _EXPLORATION * (root * self._random.standard_normal(knots)).sum(1)
         target = np.maximum.accumulate(drawn) - drawn[0]
         drafter = np.maximum.accumulate(logs[knots:-1]) - logs[0]
-        verify, draft = (np.exp(np.interp(_ROWS, _KNOTS, each)).tolist() for each in (target, drafter))
-        return Prices(verify, draft, drafter)
+        verify, draft = (np.exp(np.interp(_ROWS, _KNOTS, each)) for each in (target, drafter))
+        return Prices(math.exp(logs[0] + logs[-1]), verify, draft, drafter)

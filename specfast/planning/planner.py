@@ -1,141 +1,195 @@
 """Implements `speculate="auto"`: each round drafts what gives the batch the most tokens per second.
 
 Time is counted in rounds of plain decoding for this batch. At the current rate of tokens per plain
-round, every pass and every row has a price in tokens, and is run if it is expected to gain more. No
-decision here can change a token.
+round, every pass and every row has a price in tokens. The planner picks the round's shape and uploads
+those prices, and the device takes what gains more than it costs. No decision here can change a token.
 """
 
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import accumulate
-from typing import cast
+from collections.abc import Callable, Mapping
+from itertools import accumulate, chain
+from typing import NamedTuple, cast
 
-from specfast.drafters.base import Drafting, Proposer, batched
-from specfast.planning.candidate_tree import Node, draft_of
-from specfast.planning.request_plan import RequestPlan
-from specfast.planning.stats import PlannerStats
-from specfast.runtime.tree import NO_DRAFT, Draft
+import numpy as np
+from torch import Tensor
+
+from specfast.backends.queue import Queue
+from specfast.backends.state import NODES
+from specfast.backends.trees import PRICES, Growth
+from specfast.drafters.base import Proposer
+from specfast.drafters.drafting import Draft
+from specfast.planning.costs import Prices
+from specfast.planning.request_plan import NO_GUESS, RequestPlan
+from specfast.planning.stats import Plan, PlannerStats
+from specfast.runtime.graph_runner import paid_rows
+from specfast.runtime.target import Outcome
 from specfast.settings import MAX_DRAFT
 
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_MIN_CHANCE = 0.01  # Less likely nodes are not considered. That saves host time, and no tokens.
 _ROW_MARGIN = 0.1  # A row must beat its price by this share (1% with eight requests at once).
-_PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (13% if it recovers).
 _PROBE_ROWS = 16  # A drafter reads at least this much context. The recording has no shorter one to judge.
 # Before it has saved anything, a drafter may spend on catching up what it would save in this many tokens
 # (2% with eight requests at once), up to this many plain rounds (24% on short answers to long prompts).
 _CATCH_UP_TOKENS, _MAX_CATCH_UP = 12, 3.5
 _REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (23% on long prompts).
-_ROOT = Node(1, (), 0)
 
-Expansion = dict[RequestPlan, list[Node]]  # One pass of the drafter ranks the children of these nodes.
+_COUNTS = np.arange(NODES)
+
+
+class _Guess(NamedTuple):
+    """Says what the guess after a match of some length is worth, if all requests draft alike."""
+
+    totals: list[float]  # So many tokens are expected of 0, 1, ... of its nodes.
+    pays: bool
+    row_price: float  # One more node would have to beat this chance, to pay for a row or to take another's.
+    unexplained: float  # Its first token is wrong with this chance. Only then can a drafter help.
 
 
 class Planner:
-    """Chooses the draft trees of one round.
-
-    Args:
-        max_drafts: The requests to plan for, each with the most draft tokens that it can still use.
-        others: The rows of the target's pass that belong to prefills and to fixed rules.
-        spare: The most draft tokens that the pass has room for.
-    """
+    """Chooses the shape of each round, and hands what became of it to the statistics."""
 
     def __init__(
-        self, stats: PlannerStats, max_drafts: Mapping[RequestPlan, int], others: int, spare: int
+        self,
+        stats: PlannerStats,
+        queue: Queue,
+        prices: Tensor,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._stats, self._plans, self._size = stats, list(max_drafts), len(max_drafts)
-        self._others, self._spare = others, min(spare, MAX_DRAFT * len(max_drafts))
-        for plan, max_draft in max_drafts.items():
-            plan.start_round(max_draft)
-        self._spent = 0.0
+        """`prices` is the tensor from which the op `grow` reads them."""
+        self.stats, self.clock, self._queue, self._on_device = stats, clock, queue, prices
+        self._table = np.zeros((), PRICES)
+        self._words = self._table.reshape(1).view(np.float32)
+        self._priced: tuple[Prices | None, int, int] = None, 0, 0  # `_prices` was made from these.
 
-    def drafts(self) -> Drafting[list[Draft]]:
-        stats, size = self._stats, self._size
-        stats.costs.update()
-        if not stats.costs.prices or not any(plan.max_draft for plan in self._plans):
-            for plan in self._plans:
-                plan.spent = 1
-            return [NO_DRAFT] * size
-        self._prices = prices = stats.costs.prices.of_batch(size, self._others, self._spare)
-        self._nodes = {plan: plan.tree.best(MAX_DRAFT, _MIN_CHANCE) for plan in self._plans}
-        # An n-gram match shows at once how fast the text could go here.
-        at_once = (total / price for total, price in zip(self._merged()[1], prices.verify, strict=False))
-        self._rate = max(size * stats.speed_ups[size], *at_once)
-        self._select_nodes()
-        expansion = self._start_proposers()
-        while expansion:
-            yield from self._expand(expansion)
-            self._select_nodes()
-            expansion = self._next_expansion(expansion)
+    def plan(self, max_drafts: Mapping[RequestPlan, int], others: int, spare: int, started: float) -> Plan:
+        """Returns a draft for each request, or None where it decodes plainly.
 
-        selected = [self._selected[plan] for plan in self._plans]
-        self._spent += prices.verify[sum(map(len, selected)) - size]
-        expected = sum(node.chance for nodes in selected for node in nodes) / size / self._spent
-        stats.speed_ups[size] = max(expected, 1)
-        stats.probe_budget += _PROBE_SHARE * self._spent
-        for plan in self._plans:
-            plan.share, plan.spent = 1 / size, self._spent
-        return [draft_of(nodes) for nodes in selected]
-
-    @contextmanager
-    def verifying(self, rows: Callable[[], int]) -> Iterator[None]:
-        """Times the target's pass. `rows` gives its size afterwards, or 0 if it is no guide to others."""
-        started = self._stats.clock()
-        yield
-        if self._plans and rows():
-            self._stats.costs.observe(rows(), self._stats.clock() - started)
-
-    def _merged(self) -> tuple[list[RequestPlan], list[float]]:
-        """Returns the nodes' owners, the likeliest first, and the tokens expected of 0, 1, ... nodes."""
-        nodes = [(node.chance, plan) for plan, own in self._nodes.items() for node in own[1:]]
-        nodes.sort(key=lambda node: -node[0])
-        return [plan for _, plan in nodes], list(accumulate((c for c, _ in nodes), initial=self._size))
-
-    def _select_nodes(self) -> None:
-        """Selects the nodes to verify, and finds the chance that one more node would have to beat."""
-        (owners, totals), rate, verify = self._merged(), self._rate * (1 + _ROW_MARGIN), self._prices.verify
-        net = [total - rate * price for total, price in zip(totals, verify, strict=False)]
-        one_more = (total - rate * price for total, price in zip(totals, verify[1:], strict=False))
-        self._row_price = max(max(net) - max(one_more, default=max(net) - 1), 0)
-        counts = Counter(owners[: net.index(max(net))])
-        self._selected = {plan: own[: 1 + counts[plan]] for plan, own in self._nodes.items()}
-
-    def _best_pass(self, gains: list[float], rows: int) -> tuple[int, float]:
-        """Returns how many nodes of `rows` rows a pass of the drafter should take, and the time it saves."""
-        totals = accumulate(gains[: (self._size + self._spare) // rows])
-        net = [0.0]
-        for count, total in enumerate(totals, start=1):
-            net.append(total / self._rate - self._prices.draft(count * rows))
-        return net.index(max(net)), max(net)
-
-    def _start_proposers(self) -> Expansion:
-        """Decides whose drafters take part in this round, begins their trees, and returns the roots."""
-        able = [
-            (plan.expected_gain(_ROOT, self._row_price), plan)
-            for plan in self._plans
-            if plan.proposer and plan.max_draft
+        Args:
+            max_drafts: The requests to plan for, each with the most draft tokens that it can still use.
+            others: The rows of the target's pass that belong to prefills and to fixed rules.
+            spare: The most draft tokens that the pass has room for.
+            started: The clock's time at the start of the round.
+        """
+        stats, size = self.stats, len(max_drafts)
+        timed, known = stats.host.should_time(started), stats.costs.prices
+        plan = Plan(list(max_drafts), [None] * size, started, [] if timed else None)
+        if not known or not spare or not any(max_drafts.values()) or not stats.host.should_plan(timed):
+            return plan
+        if self._priced[0] is not known or self._priced[1:] != (size, others):
+            self._prices = known.of_batch(size, others, stats.host.seconds(False, size))
+            self._priced, self._curves = (known, size, others), dict[tuple[int, int], np.ndarray]()
+        plan.prices, self._size, self._others, self._spare = (
+            self._prices,
+            size,
+            others,
+            min(spare, MAX_DRAFT * size),
+        )
+        self._weigh_guesses([each.start_round(most, stats.calibration) for each, most in max_drafts.items()])
+        ranking = self._start_proposers(plan.requests)
+        active = [each for each in plan.requests if each in ranking or self._guesses[each.match].pays][
+            : self._spare
         ]
-        if not able:
+        nodes = self._upload_prices(active, ranking) if active else 0
+        passes, taking = 1 if stats.block else min(int(stats.passes), nodes), set(active)
+        plan.drafts = drafts = []
+        for each in plan.requests:
+            most, depth = nodes if each in taking else 0, min(each.max_draft, MAX_DRAFT)
+            draft = Draft(
+                Growth.PRICED, most, depth, each.guess(min(2 * most + 1, depth)), each.match % NO_GUESS
+            )
+            if most and each in ranking:
+                draft.proposer, draft.passes, draft.width = each.ranker, passes, -(-nodes // 4)
+                reach = _ranker(each).begin(depth, ranking[each])
+                draft.ranked_depth = stats.block or reach
+                plan.first_pass_rows += _ranker(each).first_pass_rows
+            drafts.append(draft)
+        return plan
+
+    def learn(self, plan: Plan, outcome: Outcome) -> None:
+        if plan.prices:
+            self.stats.learn_tokens(plan, outcome)
+        if plan.laps:
+            started, marks = self.clock(), [lap.mark for lap in plan.laps]
+            self.stats.learn_times(plan, outcome, list(map(self._queue.seconds, marks, marks[1:])))
+            self.stats.host.charge_timing(started, self.clock())
+
+    def _node_prices(self, active: int, fewest: int = 0) -> np.ndarray:
+        """Returns the extra time for 0, 1, ... nodes of each active request. `fewest` rows are paid anyway."""
+        if (active, fewest) not in self._curves:
+            rows = np.maximum(_COUNTS * active, fewest)
+            self._curves[active, fewest] = self._prices.verify.take(rows, mode="clip") - 1
+        return self._curves[active, fewest]
+
+    def _weigh_guesses(self, matches: list[int]) -> None:
+        """Finds the current rate of a request, and what a guess after each of these matches is worth."""
+        size, calibration = self._size, self.stats.calibration
+        prices = self._node_prices(size)[: max(self._spare // size, 1) + 1].tolist()
+        totals = {
+            match: [0.0] if match == NO_GUESS else calibration.totals(match, len(prices) - 1)
+            for match in set(matches)
+        }
+        # An n-gram match shows at once how fast the text could go here.
+        mean = totals[matches[0]]
+        if len(totals) > 1:
+            longest, shares = (
+                max(map(len, totals.values())),
+                [(matches.count(m) / size, each) for m, each in totals.items()],
+            )
+            mean = [
+                sum(share * each[min(at, len(each) - 1)] for share, each in shares) for at in range(longest)
+            ]
+        at_once = max((1 + total) / (1 + price) for total, price in zip(mean, prices, strict=False))
+        self._rate = max(self.stats.speed_ups[size], at_once)
+        rate, self._guesses = self._rate * (1 + _ROW_MARGIN), {}
+        for match, own in totals.items():
+            net = max([total - rate * price for total, price in zip(own, prices, strict=False)])
+            one_more = max([total - rate * price for total, price in zip(own, prices[1:], strict=False)])
+            self._guesses[match] = _Guess(own, net > 0, max(net - one_more, 0), 1 - sum(own[1:2]))
+
+    def _first_pass_gain(self, match: int, misses: int) -> float:
+        """Returns the tokens that ranking a root should gain, net of their rows' price."""
+        guess, yields = self._guesses[match], self.stats.yields
+        hope = 0.5 ** min(misses, 99)  # This reacts sooner than the average of the yields.
+        least = guess.row_price / hope
+        paying = [chance for found in yields for chance in found if chance > least]
+        return (hope * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained
+
+    def _start_proposers(self, plans: list[RequestPlan]) -> dict[RequestPlan, int]:
+        """Decides whose drafters take part in this round, and returns the rows that each may take at first."""
+        if not (able := [plan for plan in plans if plan.ranker and plan.max_draft]):
             return {}
-        able.sort(key=lambda pair: -pair[0])
-        best = able[0][1]
-        count, saving = self._best_pass([gain for gain, _ in able], _proposer(best).first_pass_rows)
-        budgets = {plan: self._catch_up_rows(plan, saving / self._size) for _, plan in able[:count]}
-        roots: Expansion = {}
-        for plan, rows in (budgets or {best: self._start_probe(best)}).items():
-            if rows:
-                proposer, price = _proposer(plan), self._prices.draft
-                usual = proposer.first_pass_rows
-                catching_up = price(max(min(proposer.pending_rows, rows), usual)) - price(usual)
-                plan.saved -= catching_up / _REINVESTED_SHARE  # It is no part of the current rate.
-                plan.tree.ranked_depth, roots[plan] = proposer.begin(plan.tree.depth, rows), [_ROOT]
-        return roots
+        for plan in able:
+            if plan.new:
+                plan.new = False
+                self.stats.welcome()
+        kinds = {plan: (plan.match, plan.consecutive_misses) for plan in able}
+        found, rate = (
+            {kind: self._first_pass_gain(*kind) for kind in set(kinds.values())},
+            self._rate * self._size,
+        )
+        gains = {plan: found[kind] for plan, kind in kinds.items()}
+        able.sort(key=gains.__getitem__, reverse=True)
+        usual, price = _ranker(able[0]).first_pass_rows, self._prices.draft
+        most = min((self._size + self._spare) // usual, self._spare)
+        totals = accumulate(gains[plan] for plan in able[:most])
+        net = [0, *(total / rate - price(count * usual) for count, total in enumerate(totals, start=1))]
+        saving = max(net)
+        budgets = {plan: self._catch_up_rows(plan, saving / self._size) for plan in able[: net.index(saving)]}
+        budgets = {
+            plan: rows for plan, rows in (budgets or {able[0]: self._start_probe(able[0])}).items() if rows
+        }
+        for plan, rows in budgets.items():
+            if (read := min(_ranker(plan).pending_rows, rows)) > usual:
+                plan.saved -= (
+                    price(read) - price(usual)
+                ) / _REINVESTED_SHARE  # It is no part of the current rate.
+        return budgets
 
     def _catch_up_rows(self, plan: RequestPlan, saving: float) -> int:
         """Returns the rows that a drafter which pays may take to catch up, or 0 if those are too few."""
-        proposer, prices = _proposer(plan), self._prices
-        per_token = max(saving, (1 - 1 / self._stats.speed_ups[self._size]) / self._size)
+        proposer, prices = _ranker(plan), self._prices
+        per_token = max(saving, (1 - 1 / self.stats.speed_ups[self._size]) / self._size)
         advance = min(_CATCH_UP_TOKENS * per_token, _MAX_CATCH_UP / self._size)
         budget = min(
             max(advance, _REINVESTED_SHARE * plan.saved), _REINVESTED_SHARE * per_token * plan.max_draft
@@ -150,9 +204,9 @@ class Planner:
 
         A drafter is only probed if its record is what keeps it out, and not its cost or a good match.
         """
-        stats, proposer = self._stats, _proposer(plan)
-        usual = self._prices.draft(proposer.first_pass_rows)
-        at_best = plan.tree.unexplained(()) * max(proposer.first_pass_rows - 1, 1) * (1 - self._row_price)
+        stats, proposer, guess = self.stats, _ranker(plan), self._guesses[plan.match]
+        usual = self._prices.draft(proposer.first_pass_rows * self._size)
+        at_best = guess.unexplained * max(proposer.first_pass_rows - 1, 1) * (1 - guess.row_price)
         if at_best < self._rate * usual or proposer.first_pass_rows > self._size + self._spare:
             return 0
         price = self._prices.draft(_fewest_rows(proposer))
@@ -161,36 +215,39 @@ class Planner:
         stats.probe_budget = min(stats.probe_budget - price, price)
         return _fewest_rows(proposer)
 
-    def _expand(self, expansion: Expansion) -> Drafting[None]:
-        """Runs one pass of the drafter, and learns from its time and its candidates."""
-        stats, started = self._stats, self._stats.clock()
-        found = yield from batched(
-            [plan.tree.expand(_proposer(plan), nodes) for plan, nodes in expansion.items()]
-        )
-        assert stats.speculator
-        if rows := stats.speculator.last_rows:
-            stats.costs.observe(rows, stats.clock() - started, drafter=True)
-        stats.record_yield(found[0][0])
-        plan, nodes = next(iter(expansion)), [node for some in expansion.values() for node in some]
-        usual = len(nodes) * (1 if nodes[0].path else _proposer(plan).first_pass_rows)
-        self._spent += self._prices.draft(min(rows or usual, usual))
-        self._nodes |= {plan: plan.tree.best(MAX_DRAFT, _MIN_CHANCE) for plan in expansion}
+    def _bucket(self, active: list[RequestPlan], ranking: Mapping[RequestPlan, int]) -> range:
+        """Returns the rows of the bucket in which the target's pass should gain the most."""
+        stats, plain = self.stats, self._size + self._others
+        if len(stats.buckets) == 1:
+            return paid_rows(stats.buckets, 1)
+        usual, totals = stats.chances.cumsum() - stats.chances[0], np.zeros(NODES)
+        for (match, ranks), count in Counter((each.match, each in ranking) for each in active).items():
+            own = np.array(self._guesses[match].totals).take(_COUNTS, mode="clip")
+            totals += count * (np.maximum(own, usual) if ranks else own)
+        net = totals - self._rate * self._size * (1 + _ROW_MARGIN) * self._node_prices(len(active))
+        nodes = 1 + int(net[1 : self._spare // len(active) + 1].argmax())
+        return paid_rows(stats.buckets, plain + nodes * len(active))
 
-    def _next_expansion(self, last: Expansion) -> Expansion:
-        frontier = [
-            (plan.expected_gain(node, self._row_price), plan, node)
-            for plan in last
-            for node in plan.tree.frontier(self._selected[plan])
-        ]
-        frontier.sort(key=lambda entry: -entry[0])
-        expansion: Expansion = {}
-        for _, plan, node in frontier[: self._best_pass([gain for gain, *_ in frontier], 1)[0]]:
-            expansion.setdefault(plan, []).append(node)
-        return expansion
+    def _upload_prices(self, active: list[RequestPlan], ranking: Mapping[RequestPlan, int]) -> int:
+        """Tells the device what rows and passes cost, and returns the most nodes that a request may verify."""
+        stats, table, rate = self.stats, self._table, self._rate * self._size
+        bucket, plain = self._bucket(active, ranking), self._size + self._others
+        prices = self._node_prices(len(active), max(bucket.start - plain, 0))
+        table["nodes"] = prices * (rate * (1 + _ROW_MARGIN) / len(active))
+        if ranking and not stats.block:
+            drafts = self._prices.drafts
+            more = drafts.take(_COUNTS * len(ranking) - 1, mode="clip") - drafts[0]
+            table["expansions"], table["draft_pass"] = more * (rate / len(ranking)), rate * drafts[0]
+            found = [*chain(*stats.yields)]
+            table["yields"][: len(found)] = found
+            table["yield_weight"] = 1 / len(stats.yields)
+        stats.calibration.fill(table)
+        self._queue.upload(self._on_device, self._words)
+        return min(max(min(bucket.stop - 1 - plain, self._spare) // len(active), 1), MAX_DRAFT)
 
 
-def _proposer(plan: RequestPlan) -> Proposer:
-    return cast(Proposer, plan.proposer)
+def _ranker(plan: RequestPlan) -> Proposer:
+    return cast(Proposer, plan.ranker)
 
 
 def _fewest_rows(proposer: Proposer) -> int:

@@ -1,47 +1,178 @@
-"""Holds what the planner has learnt, over all requests of an engine."""
+"""Holds what the planner has learnt, over all requests of an engine, and learns from each round."""
 
-import time
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from specfast.drafters.base import Ranking, Speculator
-from specfast.planning.calibration import Calibration
-from specfast.planning.costs import Costs
+import numpy as np
+
+from specfast.backends.state import NODES
+from specfast.backends.trees import BRANCHES, LONGEST_MATCH
+from specfast.drafters.base import Speculator
+from specfast.drafters.drafting import Draft, Lap
+from specfast.planning.calibration import Calibration, Guess, Ranking
+from specfast.planning.costs import Costs, Prices
+from specfast.planning.host import HostCosts
+from specfast.planning.request_plan import RequestPlan
+from specfast.runtime.graph_runner import paid_rows
+from specfast.runtime.target import Outcome, Verified
+
+_PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (13% if it recovers).
+_YIELDS = 16  # This many recent expansions predict the next one,
+_FOUND = NODES // _YIELDS  # each by this many of its children.
+_MOST_LESSONS = (
+    8  # A round's calibration learns from this many requests. That saves host time, and no tokens.
+)
+_PASS_STEP = 2  # The limit on the drafter's passes moves by at most this in a round.
+_RATE = 0.1  # The averages of the nodes' chances and of an idle pass's time move at this rate.
+
+
+@dataclass(slots=True)
+class Plan:
+    """Records the planner's part in one round. Its requests are the last of the round's."""
+
+    requests: list[RequestPlan]
+    drafts: Sequence[Draft | None]
+    started: float
+    laps: list[Lap] | None  # A timed round has its start, the drafter's passes, and the target's.
+    prices: Prices | None = None  # A round that was left to plain decoding has none.
+    first_pass_rows: int = 0  # The drafter's first pass has this many rows, apart from catching up.
+    ended: float = field(default=0, init=False)
 
 
 class PlannerStats:
     """Starts from priors, given the rows that the back end finds cheap and the bytes of the target's pass."""
 
     def __init__(
-        self,
-        speculator: Speculator | None,
-        cheap_rows: int,
-        target_bytes: int,
-        clock: Callable[[], float] = time.perf_counter,
+        self, speculator: Speculator | None, buckets: Sequence[int], cheap_rows: int, target_bytes: int
     ) -> None:
-        self.speculator, self.clock = speculator, clock
+        self.buckets, self.block = buckets, speculator.block_size if speculator else 0
         share = max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
-        self.costs, self.calibration = Costs(cheap_rows, share), Calibration()
+        self.costs, self.host, self.calibration = Costs(cheap_rows, share), HostCosts(), Calibration()
         self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has its last round's.
         self.probe_budget = 0.0  # This much time may go into testing a drafter that does not seem to pay.
-        # Recent passes of the drafter predict the next one. Each has its candidates' chances for one node.
-        self._yields: deque[list[float]] = deque(maxlen=16)
-        depth = speculator.block_size or 1 if speculator else 1
-        for best, second in ((0.9, 0.05), (0.6, 0.2)):  # These two passes are the prior.
-            self._yields.append([best**level * chance for level in range(depth) for chance in (best, second)])
+        self.passes = 6.0  # A round launches this many passes of the drafter, of which the last may be idle.
+        self._idle = 0.1  # An idle pass takes this share of the time of one with a row.
+        self.chances = (
+            1 / np.arange(1.0, NODES + 1) ** 0.7
+        )  # A drafter's likeliest nodes have these on average.
+        self.yields: deque[list[float]] = deque(
+            maxlen=_YIELDS
+        )  # Each has its children's chances, best first.
+        self._turn = 0
+        self._expect(0.9, 0.05)
 
-    def record_yield(self, rankings: list[Ranking]) -> None:
-        """Takes in what a pass of the drafter has added below one node."""
-        added, reach = [], 1.0
-        for ranking in rankings:
-            chances = [reach * chance for chance in self.calibration.chances(ranking).values()]
-            added += chances
-            reach = max(chances, default=0)
-        self._yields.append(added)
+    def welcome(self) -> None:
+        """Gives a new request some of the prior, since the drafter may have failed only on the others' text."""
+        self._expect(0.6, 0.2)
 
-    def expected_gain(self, chance: float, row_price: float) -> float:
-        """Returns the tokens that expanding a node of this chance should gain, net of their rows' price."""
-        chance *= 0.5**self.calibration.consecutive_misses  # This reacts sooner than the average of passes.
-        least = row_price / chance if chance else 1
-        paying = [each for added in self._yields for each in added if each > least]
-        return (chance * sum(paying) - row_price * len(paying)) / len(self._yields)
+    def _expect(self, best: float, second: float) -> None:
+        self._record_yield(
+            [best**level * each for level in range(self.block or 1) for each in (best, second)]
+        )
+
+    def _record_yield(self, chances: list[float]) -> None:
+        self.yields.append(
+            (sorted(chances, reverse=True) + [0] * BRANCHES)[: NODES if self.block else _FOUND]
+        )
+
+    def learn_tokens(self, plan: Plan, outcome: Outcome) -> None:
+        """Learns from the tokens that a planned round has given."""
+        size = len(plan.requests)
+        own, trees = outcome.requests[-size:], None if outcome.trees is None else outcome.trees[-size:]
+        ranked = [index for index, draft in enumerate(plan.drafts) if draft and draft.proposer]
+        lessons = ranked or range(size)
+        self._turn += 1
+        for turn in range(min(len(lessons), _MOST_LESSONS)):
+            index = lessons[(self._turn * _MOST_LESSONS + turn) % len(lessons)]
+            if draft := plan.drafts[index]:
+                tree = trees[index] if ranked and trees is not None else None
+                self._calibrate(plan.requests[index], draft, own[index], tree, bool(ranked) and not turn)
+
+        assert plan.prices
+        spent, expected = plan.prices.verify.item(sum(each.drafted for each in own)), 1.0
+        if trees is not None:
+            expected = sum(trees["expected"].tolist()) / size
+        if ranked and trees is not None:
+            self.chances += _RATE * (trees["chances"][ranked[self._turn % len(ranked)]] - self.chances)
+            spent += plan.prices.draft(plan.first_pass_rows) + self._learn_passes(plan, trees, ranked[0])
+        gained = sum(len(each.tokens) for each in own) / size
+        spent += self.host.charge_planning(size, gained - spent, plan.prices.seconds)
+        self.speed_ups[size] = max(expected / spent, 1)
+        self.probe_budget += _PROBE_SHARE * spent
+        for request, each in zip(plan.requests, own, strict=True):
+            request.saved += (len(each.tokens) - spent) / size
+
+    def _calibrate(
+        self, request: RequestPlan, draft: Draft, verified: Verified, tree: Any, yields: bool
+    ) -> None:
+        """Learns from one request's tokens, and with `yields` also what the drafter's passes found."""
+        calibration, guessed, rankings = self.calibration, draft.guess, list[Ranking]()
+        if draft.proposer:
+            indices = (
+                list(range(draft.ranked_depth))
+                if self.block
+                else [each for each in verified.rankings if each >= 0]
+            )
+            for tokens, logits in zip(
+                tree["candidates"][indices].tolist(), tree["logits"][indices].tolist(), strict=True
+            ):
+                rankings.append(
+                    {token: logit for token, logit in zip(tokens, logits, strict=True) if logit > -math.inf}
+                )
+        if yields and self.block:
+            added, reach = [], 1.0
+            for ranking in rankings:
+                chances = [reach * chance for chance in calibration.chances(ranking)]
+                added, reach = added + chances, chances[0]
+            self._record_yield(added)
+        for depth, token in enumerate(verified.tokens):
+            match = draft.match and min(draft.match + depth, LONGEST_MATCH)
+            guess = Guess(guessed[depth], match) if depth < len(guessed) else None
+            if found := rankings[depth] if depth < len(rankings) else None:
+                request.count_miss(token not in found)
+                if yields and not self.block:
+                    self._record_yield(calibration.chances(found))
+            calibration.learn(token, found, guess, request.consecutive_misses)
+            if guess and token != guess.token:
+                guessed = ()
+
+    def _learn_passes(self, plan: Plan, trees: np.ndarray, ranked: int) -> float:
+        """Moves the limit on the drafter's passes, and returns the price of those after the first.
+
+        The limit settles where the last pass is needed just often enough to make up for its idle runs.
+        """
+        draft, prices = plan.drafts[ranked], plan.prices
+        assert draft and prices
+        rows = trees["pass_rows"][:, : draft.passes - 1].sum(0).tolist()
+        used = not rows or rows[-1] > 0
+        if not used or draft.passes == int(self.passes):
+            self.passes = min(
+                max(self.passes + _PASS_STEP * (used - self._idle / (1 + self._idle)), 1), NODES - 1
+            )
+        return sum(prices.draft(each) if each else self._idle * prices.draft(1) for each in rows)
+
+    def learn_times(self, plan: Plan, outcome: Outcome, seconds: list[float]) -> None:
+        """Learns from a timed round. `seconds` has the time of each of its passes."""
+        assert plan.laps
+        *drafter, target = plan.laps[1:]
+        live = [] if outcome.trees is None else outcome.trees["pass_rows"][:, : len(drafter)].sum(0).tolist()
+        for index, (lap, time) in enumerate(zip(drafter, seconds, strict=False)):
+            if not lap.rows:
+                continue
+            if not index:
+                self.costs.observe(lap.rows, time, drafter=True)
+            elif rows := live[index - 1]:
+                self.costs.observe(max(rows, paid_rows(self.buckets, lap.rows).start), time, drafter=True)
+            elif prices := self.costs.prices:
+                self._idle += _RATE * (min(time / (prices.seconds * prices.draft(1)), 1) - self._idle)
+        if target.rows:
+            rows = sum(1 + each.drafted for each in outcome.requests)
+            self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])
+        if all(lap.rows for lap in plan.laps[1:]):
+            self.host.observe(
+                bool(plan.prices), len(outcome.requests), plan.ended - plan.started - sum(seconds)
+            )
+        self.costs.update()

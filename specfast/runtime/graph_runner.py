@@ -2,10 +2,19 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from specfast.backends.base import Backend
+
+
+def paid_rows(buckets: Sequence[int], most: int) -> range:
+    """Returns the row counts of the bucket that a pass of at most `most` rows runs in.
+
+    With fewer live rows, the pass still costs as much as with the first of them.
+    """
+    index = min(bisect_left(buckets, most), len(buckets) - 1)
+    return range(buckets[index - 1] + 1 if index else 1, buckets[index] + 1)
 
 
 class GraphRunner:
@@ -26,11 +35,13 @@ class GraphRunner:
     ) -> None:
         buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
         self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
-        self._cold, self._before_run = set(buckets), before_run
+        self._buckets, self._cold = buckets, set(buckets)
+        self._queue, self._before_run = backend.queue, before_run
 
     def run(self, rows: int) -> bool:
         """Runs the pass. Returns False on a bucket's first run, which may have had to compile."""
-        bucket = next(bucket for bucket in self._replays if bucket >= rows)
+        bucket = self._buckets[bisect_left(self._buckets, rows)]
+        self._queue.flush()
         if self._before_run:
             self._before_run(bucket)
         self._replays[bucket]()

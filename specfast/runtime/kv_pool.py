@@ -14,8 +14,10 @@ import numpy as np
 import torch
 
 from specfast.backends.base import Backend
-from specfast.backends.state import NODES, PAGE, write
+from specfast.backends.state import NODES, PAGE
 from specfast.models.config import ModelConfig
+
+_AHEAD = 2  # Looking for free pages also finds this many for each other request.
 
 
 def pages_for(tokens: int) -> int:
@@ -59,12 +61,13 @@ class KVPool:
         max_batch: int = 1,
         prefix_cache: bool = False,
     ) -> None:
-        self.size, self._prefix_cache = pages, prefix_cache
+        self.size, self._prefix_cache, self._queue = pages, prefix_cache, backend.queue
         tables = torch.full((max_batch, pages_for(context)), -1, dtype=torch.int32, device=backend.device)
         self.cache = backend.new_cache(len(config.layers), config.kv_heads, config.head_dim, pages, tables)
         self._tables: set[BlockTable] = set()
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # The least recently used page comes first.
         self._is_cached = np.zeros(self.size, dtype=bool)
+        self._free: list[int] = []  # These pages were found free ahead of need, since finding any takes long.
         self._on_device: list[list[int]] = [[] for _ in range(max_batch)]
 
     def held(self) -> np.ndarray:
@@ -81,10 +84,19 @@ class KVPool:
             table.pages += self._allocate(needed)
         if table.pages != self._on_device[req_index]:
             self._on_device[req_index] = []
-            write(self.cache.block_tables[req_index], table.pages)
+            tables = self.cache.block_tables
+            self._queue.upload(tables, table.pages, start=req_index * tables.shape[1])
             self._on_device[req_index] = list(table.pages)
 
     def _allocate(self, count: int) -> list[int]:
+        if len(self._free) < count:
+            self._free = self._find_free(count + _AHEAD * (len(self._tables) - 1))
+        assert len(self._free) >= count, "more requests were admitted than fit"
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def _find_free(self, count: int) -> list[int]:
+        """Returns up to `count` free pages, and evicts cached ones where there are too few."""
         held = self.held()
         # The lowest free pages go first, so that the rest never become resident.
         taken: list[int] = np.flatnonzero(~(held | self._is_cached))[:count].tolist()
@@ -95,7 +107,6 @@ class KVPool:
             if not held[page]:
                 taken.append(page)
                 evicted.append(key)
-        assert len(taken) == count, "more requests were admitted than fit"
         for key in evicted:
             self._is_cached[self._cached.pop(key)] = False
         return taken
@@ -123,6 +134,7 @@ class KVPool:
         """Empties the table. Its cached pages stay until their room is needed, and the last go first."""
         hashes, table.num_computed, table.hashes, table.pages = table.hashes, 0, [], []
         self._tables.discard(table)
+        self._free = []
         for key in reversed(hashes):
             if key in self._cached:
                 self._cached.move_to_end(key)

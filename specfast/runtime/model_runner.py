@@ -6,14 +6,14 @@ from functools import partial
 
 from torch import Tensor
 
-from specfast.backends.state import Row
+from specfast.backends.state import PAGE, ForwardBatch, Row, table_of
 from specfast.models.decoder import Decoder
 from specfast.runtime.graph_runner import GraphRunner
 from specfast.runtime.kv_pool import BlockTable, KVPool
 from specfast.runtime.tree import committed_rows
 
 
-@dataclass
+@dataclass(slots=True)
 class SequenceInput:
     """Describes one request's part in a forward batch."""
 
@@ -22,11 +22,14 @@ class SequenceInput:
     outputs: Sequence[Row]  # These are nodes of one tree, whose root is at `stop`. Prefill has none.
     req_index: int
     stop: int  # The cache is to hold the tokens before this position.
+    room: int = 0  # The device may add this many nodes behind the outputs.
     first: int = 0  # The runner sets this to the index of the first output in the batch.
 
     @classmethod
-    def of(cls, block_table: BlockTable, tokens: Sequence[int], outputs: Sequence[Row]) -> "SequenceInput":
-        return cls(block_table, tokens, outputs, outputs[0].req_index, outputs[0].base)
+    def of(
+        cls, block_table: BlockTable, tokens: Sequence[int], outputs: Sequence[Row], room: int = 0
+    ) -> "SequenceInput":
+        return cls(block_table, tokens, outputs, outputs[0].req_index, outputs[0].base, room)
 
 
 def pass_inputs(decoder: Decoder, pool: KVPool) -> list[Tensor]:
@@ -40,34 +43,55 @@ class ModelRunner:
         self.decoder, self._batch, self._pool, group = decoder, decoder.batch, pool, decoder.group
         broadcast = partial(group.broadcast_inputs, pass_inputs(decoder, pool)) if group else None
         self._graphs = GraphRunner(decoder.backend, ops, before_run=broadcast)
-        self.last_rows = 0  # The last run had this many rows. It is 0 if that run may have compiled.
+        self._queue = decoder.backend.queue
 
-    def run(self, inputs: Sequence[SequenceInput]) -> None:
-        """Runs the inputs in as many passes as they need. The last pass has the outputs."""
+    def run(self, inputs: Sequence[SequenceInput]) -> int:
+        """Runs the inputs in as many passes as they need. The last pass has the outputs.
+
+        Returns the rows of all passes, or 0 if the last may have had to compile.
+        """
+        total = sum(each.stop + len(each.outputs) - each.block_table.num_computed for each in inputs)
+        warm = self.replay(self.stage(inputs, self._batch))
+        self.mark_computed(inputs)
+        return total * warm
+
+    def stage(self, inputs: Sequence[SequenceInput], batch: ForwardBatch, added: int = 0) -> int:
+        """Uploads the last pass's rows to `batch`, and returns their number.
+
+        The rows that do not fit beside them, and beside `added` more, run at once.
+        """
         outputs: list[Row] = []
         others: list[Row] = []
         for each in inputs:
-            table, last = each.block_table, each.outputs[-1] if each.outputs else None
-            self._pool.match_prefix(table, each.tokens, each.stop)
-            self._pool.reserve(table, last.base + last.node + 1 if last else each.stop, each.req_index)
-            others += committed_rows(each.tokens, table.num_computed, each.stop, each.req_index)
+            table, entries = each.block_table, each.stop
+            if table.num_computed < each.stop:
+                self._pool.match_prefix(table, each.tokens, each.stop)
+                others += committed_rows(each.tokens, table.num_computed, each.stop, each.req_index)
+            if each.outputs:
+                entries = each.outputs[-1].base + each.outputs[-1].node + 1
+            self._pool.reserve(table, entries + each.room, each.req_index)
             each.first = len(outputs)
             outputs += each.outputs
-        assert len(outputs) <= self._batch.max_outputs, "more outputs than logits"
-        self.last_rows, room, start = len(others) + len(outputs), self._batch.max_rows, 0
-        while len(others) - start + len(outputs) > room:
-            self.forward([], others[start : start + room])
-            start = min(start + room, len(others))
-        self.forward(outputs, others[start:])
-        for each in inputs:
-            each.block_table.num_computed = each.stop + bool(each.outputs)
-            self._pool.cache_blocks(each.block_table, each.tokens)
+        assert len(outputs) + added <= batch.max_outputs, "more outputs than logits"
+        while len(outputs) + added + len(others) > batch.max_rows:
+            self.replay(self.upload(self._batch, [], others[: batch.max_rows]))
+            del others[: batch.max_rows]
+        return self.upload(batch, outputs, others)
 
-    def forward(self, outputs: Sequence[Row], others: Sequence[Row]) -> None:
-        """Runs one pass over rows whose pages have been reserved."""
-        self._batch.write(outputs, others)
-        if not self._graphs.run(len(outputs) + len(others)):
-            self.last_rows = 0
+    def upload(self, batch: ForwardBatch, outputs: Sequence[Row], others: Sequence[Row]) -> int:
+        self._queue.upload(batch.table, table_of(outputs, others))
+        return len(outputs) + len(others)
+
+    def replay(self, rows: int) -> bool:
+        """Runs one pass over the batch, which has at most `rows` rows. Returns False if it may have compiled."""
+        return self._graphs.run(rows)
+
+    def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
+        for each in inputs:
+            table = each.block_table
+            behind, table.num_computed = table.num_computed < each.stop, each.stop + bool(each.outputs)
+            if behind or not table.num_computed % PAGE:
+                self._pool.cache_blocks(table, each.tokens)
 
     def teacher_force(self, tokens: Sequence[int], start: int = 0) -> Generator[tuple[int, int], None, None]:
         """Computes the logits of a given text from position `start` on.
@@ -86,5 +110,5 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Runs every bucket with no live row."""
-        self._batch.write([])
+        self.upload(self._batch, [], [])
         self._graphs.warm_up()

@@ -1,30 +1,32 @@
 """Keeps the sampling tensors of each request slot in line with the request that runs in it."""
 
 import numpy as np
-import torch
 
-from specfast.backends.state import Sampler, SamplingParams, write
+from specfast.backends.queue import Queue
+from specfast.backends.state import Sampler, SamplingParams
 from specfast.runtime.request_state import RequestState
 
 
 class SamplerState(Sampler):
-    """The target and the drafter sample with the same state, so that they share their noise."""
+    """The target and the drafter sample with the same state, so that they share their noise.
 
-    def __init__(self, vocabulary: int, max_batch: int, device: torch.device) -> None:
-        super().__init__(vocabulary, max_batch, device)
-        # Each slot has its request, and how many of its tokens the penalties have counted.
-        self._current: dict[int, tuple[RequestState, int]] = {}
+    The host sets a slot up once. From then on the device counts the tokens for the penalties.
+    """
+
+    def __init__(self, vocabulary: int, max_batch: int, queue: Queue) -> None:
+        super().__init__(vocabulary, max_batch, queue.device)
+        self._queue, self._current = queue, dict[int, RequestState]()
 
     def prepare(self, request: RequestState, rejection: bool) -> None:
-        """Brings the request's slot up to date. `rejection` turns rejection sampling on for it."""
-        settings, current = request.settings, self._current.pop(request.req_index, None)
-        if not current or current[0] is not request:
+        """Sets the request's slot up, unless it is. `rejection` turns rejection sampling on for it."""
+        if self._current.get(request.req_index) is not request:
+            self.forget(request.req_index)
             self._reset(request, rejection)
-            current = request, len(request.prompt)
-        if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
-            for token in request.tokens[current[1] :]:
-                self.seen[request.req_index, token] += 2
-        self._current[request.req_index] = request, len(request.tokens)
+            self._current[request.req_index] = request
+
+    def forget(self, req_index: int) -> None:
+        """Notes that the slot may have counted tokens that its request does not have."""
+        self._current.pop(req_index, None)
 
     def _reset(self, request: RequestState, rejection: bool) -> None:
         settings, index, vocabulary = request.settings, request.req_index, self.bias.shape[1]
@@ -43,7 +45,9 @@ class SamplerState(Sampler):
         bias, seen = np.zeros(vocabulary, dtype=np.float32), np.zeros(vocabulary, dtype=np.int32)
         bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
         seen[request.prompt] = 1
-        write(self.settings[index], np.array(row, dtype=np.float32))
-        write(self.seeds, np.array([request.seed], dtype=np.uint64).view(np.int64), start=index)
-        write(self.bias[index], bias)
-        write(self.seen[index], seen)
+        np.add.at(seen, request.tokens[len(request.prompt) :], 2)
+        upload = self._queue.upload
+        upload(self.settings, row, start=index * len(row))
+        upload(self.seeds, np.array([request.seed], dtype=np.uint64).view(np.int64), start=index)
+        upload(self.bias, bias, start=index * vocabulary)
+        upload(self.seen, seen, start=index * vocabulary)

@@ -1,35 +1,44 @@
 """Runs the model whose text the user gets: it verifies drafts and scores text."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.state import INVALID, OFF_PATH, Row, Sampler, read, write
+from specfast.backends.state import OFF_PATH, Sampler, write
+from specfast.backends.trees import TREE, DraftTrees
 from specfast.errors import ModelError
 from specfast.models.decoder import Decoder
 from specfast.results import Logprob
-from specfast.runtime.kv_pool import BlockTable, KVPool
-from specfast.runtime.model_runner import ModelRunner, SequenceInput
+from specfast.runtime.kv_pool import KVPool
+from specfast.runtime.model_runner import ModelRunner
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.sampler import SamplerState
-from specfast.runtime.tree import Draft
 from specfast.settings import MAX_LOGPROBS
 
 AuxHiddenStates = Mapping[int, Tensor]  # They are numbered as `Decoder.forward` says.
 
 
-class SampledToken(NamedTuple):
-    token: int
-    from_draft: bool
-    logprob: Logprob | None
+class Verified(NamedTuple):
+    """The outcome of a round for one request."""
+
+    tokens: list[int]  # All but the last were drafted. That one is INVALID if its logits were not numbers.
+    logprobs: Sequence[Logprob]  # It is empty unless the request asks for them.
+    drafted: int
+    rankings: Sequence[int]  # Each token followed a node with this ranking, or -1. It is empty with no tree.
 
 
-def _not_numbers(position: int) -> ModelError:
+class Outcome(NamedTuple):
+    requests: list[Verified]
+    trees: np.ndarray | None  # If the round drafted, each request has a TREE.
+
+
+def not_numbers(position: int) -> ModelError:
     return ModelError(
         f"the model's logits for position {position} are NaN or infinite: its weights are damaged,"
         " or overflow in this dtype; try dtype='float32'"
@@ -53,7 +62,8 @@ class Target:
     def __init__(self, decoder: Decoder, pool: KVPool) -> None:
         backend, batch, logits = decoder.backend, decoder.batch, decoder.logits
         self.decoder, self.pool = decoder, pool
-        self.sampler = SamplerState(decoder.config.vocabulary, batch.max_batch, backend.device)
+        self.sampler = SamplerState(decoder.config.vocabulary, batch.max_batch, backend.queue)
+        self.trees = DraftTrees(batch)
         self.runner = ModelRunner(decoder, pool, partial(verification_ops, decoder, pool, self.sampler))
         self.aux_runner: ModelRunner | None = None  # Its passes also keep the auxiliary hidden states.
         top = self._top = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
@@ -80,53 +90,38 @@ class Target:
 
         self.aux_runner = ModelRunner(decoder, pool, ops)
 
-    def verify(
-        self,
-        runner: ModelRunner,
-        drafts: Sequence[tuple[RequestState, BlockTable, Draft]],
-        prefills: Sequence[SequenceInput],
-    ) -> list[Iterator[SampledToken]]:
-        """Runs the drafts and the prefill chunks in one pass, and returns each draft's new tokens."""
-        inputs, batch = [], self.decoder.batch
-        for request, block_table, draft in drafts:
-            inputs.append(SequenceInput.of(block_table, request.tokens, draft.rows(request.root)))
-            if draft.tokens:
-                write(batch.drafts[request.req_index], draft.tokens, start=1)
-        if inputs or prefills:
-            runner.run([*inputs, *prefills])
-        if not inputs:
-            return []
-        results = [batch.chosen]
-        if any(request.settings.logprobs is not None for request, *_ in drafts):
-            self._logprobs()
-            results += [self._top, self._values]
-        tables = read(*(result[: inputs[-1].first + len(inputs[-1].outputs)] for result in results))
-        found = []
-        for (request, *_), each in zip(drafts, inputs, strict=True):
-            chosen, *own = (table[each.first : each.first + len(each.outputs)] for table in tables)
-            path = [node for node, token in enumerate(chosen) if token != OFF_PATH]
-            each.block_table.num_computed += len(path) - 1
-            found.append(self._sampled(each.outputs, path, chosen, own, request.settings.logprobs))
-        return found
+    def collector(self, requests: Sequence[RequestState], rows: int, drafted: bool) -> Callable[[], Outcome]:
+        """Starts to download what the pass that was just launched has sampled, in at most `rows` output rows.
 
-    def _sampled(
-        self,
-        rows: Sequence[Row],
-        path: list[int],
-        chosen: list[int],
-        tables: list[Any],
-        alternatives: int | None,
-    ) -> Iterator[SampledToken]:
-        """Yields the token after each accepted node. It is lazy, since NaN past the end is no error."""
-        for node in path:
-            if chosen[node] == INVALID:
-                raise _not_numbers(rows[node].noise_position)
-            logprob = None
-            if alternatives is not None:
-                top, (own, *others) = (table[node] for table in tables)
-                count = min(alternatives, self.decoder.config.vocabulary)
-                logprob = Logprob(chosen[node], own, dict(zip(top[:count], others, strict=False)))
-            yield SampledToken(chosen[node], node != path[-1], logprob)
+        The function that it returns waits for that.
+        """
+        wanted = [self.decoder.batch.chosen[:rows], *([self.trees.state[: len(requests)]] if drafted else ())]
+        if any(request.settings.logprobs is not None for request in requests):
+            self._logprobs()
+            wanted += self._top[:rows], self._values[:rows]
+        arrays = self.decoder.backend.queue.download(*wanted)
+        return lambda: self._outcome(requests, drafted, *arrays())
+
+    def _outcome(self, requests: Sequence[RequestState], drafted: bool, *arrays: np.ndarray) -> Outcome:
+        chosen, trees, found = arrays[0].tolist(), arrays[1].view(TREE)[:, 0] if drafted else None, []
+        sizes = [0] * len(requests) if trees is None else trees["selected"].tolist()
+        rankings, first = None if trees is None else trees["rankings"], 0
+        for index, (request, size) in enumerate(zip(requests, sizes, strict=True)):
+            path = (
+                [row for row in range(first, first + size + 1) if chosen[row] != OFF_PATH]
+                if size
+                else [first]
+            )
+            tokens, logprobs = [chosen[row] for row in path], []
+            if (count := request.settings.logprobs) is not None:
+                count = min(count, self.decoder.config.vocabulary)
+                for row in path:
+                    top, (own, *others) = (table[row].tolist() for table in arrays[-2:])
+                    logprobs.append(Logprob(chosen[row], own, dict(zip(top[:count], others, strict=False))))
+            ranked = [] if rankings is None else [rankings.item(index, row - first) for row in path]
+            found.append(Verified(tokens, logprobs, size, ranked))
+            first += size + 1
+        return Outcome(found, trees)
 
     def warm_up(self) -> None:
         for runner in filter(None, (self.runner, self.aux_runner)):
@@ -135,6 +130,7 @@ class Target:
 
     def score(self, tokens: list[int]) -> list[float]:
         scores: list[float] = []
+        self.sampler.forget(0)  # Its passes sample in that slot.
         with closing(self.runner.teacher_force(tokens[:-1])) as passes:
             for start, stop in passes:
                 write(self.decoder.batch.chosen, tokens[start + 1 : stop + 1])
@@ -142,5 +138,5 @@ class Target:
                 scores += self._values[: stop - start, 0].tolist()
         for position, score in enumerate(scores, start=1):
             if math.isnan(score):
-                raise _not_numbers(position)
+                raise not_numbers(position)
         return scores

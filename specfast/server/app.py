@@ -62,6 +62,8 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
+        if refusal := service.engine.loop.refusal:
+            return ApiError(503, refusal).response()
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")

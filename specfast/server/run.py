@@ -108,6 +108,10 @@ def serve(
             thread.start()
             try:
                 loop.run_until(ended.is_set)
+            except SpecfastError:
+                if loop.refusal:  # The engine has lost its device. Until a signal comes, /health says so.
+                    ended.wait()
+                raise
             finally:
                 asked, server.should_exit, server.grace = server.should_exit, True, 0
                 thread.join()

@@ -42,13 +42,11 @@ class Guarded:
                     return copies[-1][1]
                 if hasattr(value, "__dict__"):  # a batch, a sampler, a cache, a norm or a weight
                     value = copy.copy(value)
-                    vars(value).update(
-                        {
-                            k: move(k, v)
-                            for k, v in vars(value).items()
-                            if k != "table" or not isinstance(value, ForwardBatch)
-                        }
-                    )
+                    views = ("count", "outputs", "rows") if isinstance(value, ForwardBatch) else ()
+                    vars(value).update({k: move(k, v) for k, v in vars(value).items() if k not in views})
+                    if views:
+                        value.count, value.outputs = value.table[0:1], value.table[1:2]
+                        value.rows = value.table[2:].view(value.rows.shape)
                 return value
 
             given = inspect.signature(op).bind(*arguments, **more).arguments

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specfast.backends.state import ForwardBatch
-from specfast.runtime.tree import Draft, root_row
+from specfast.runtime import tree
 from tests.tiny import INSTRUCTION_SETS
 
 CPU = torch.device("cpu")
@@ -41,8 +41,7 @@ def poisoned(*shape):
 
 
 def tree_rows(parents, base, req_index=0):
-    rows = Draft(parents, []).rows(root_row(0, base, base + 1))
-    return [row._replace(req_index=req_index) for row in rows]
+    return tree.tree_rows(tree.root_row(0, base, base + 1, req_index), parents)
 
 
 def random_parents(nodes):

@@ -117,6 +117,13 @@ def test_bias_and_penalties_count_ancestors_but_not_siblings(backend):
     assert scores[3].tolist() == [4, 4, 3, 1.25, 1, -8]
 
 
+def test_accept_counts_the_tokens_on_the_path(backend):
+    batch, sampler = make_batch(tree_rows([0, 0, 2], 9, req_index=1)), make_sampler(6)
+    batch.drafts[1, 1:4] = torch.tensor([5, 3, 4])
+    backend.accept(50 * torch.eye(6)[[3, 1, 4, 3]], batch, sampler)
+    assert sampler.seen.tolist() == [[0] * 6, [0, 0, 0, 4, 2, 0]]
+
+
 def seeds(backend, count):
     interpreted = backend.name == "triton" and not torch.cuda.is_available()
     return range(count // 5 if interpreted else count)
@@ -160,7 +167,7 @@ def test_propose_equals_the_reference(tuned, reference):
         for backend in (tuned, reference):
             logits, batch, sampler = random_case(seed)
             narrower = logits[:, : logits.shape[1] - seed % 2].contiguous()
-            results.append((*propose(backend, narrower, batch, sampler), batch.drafts, sampler.proposals))
+            results.append((*propose(backend, narrower, batch, sampler), sampler.proposals))
         assert_close(*results)
 
 
@@ -174,9 +181,9 @@ def test_accept_equals_the_reference(tuned, reference):
             for room in sampler.proposals.values():
                 room[:] = torch.rand(room.shape).softmax(-1)
             backend.accept(logits, batch, sampler)
-            results.append(batch.chosen.tolist())
+            results.append((batch.chosen.tolist(), sampler.seen.tolist()))
         assert results[0] == results[1]
-        accepted += sum(token >= 0 for token in results[0]) - 2
+        accepted += sum(token >= 0 for token in results[0][0]) - 2
     assert accepted > len(seeds(tuned, 80))
 
 

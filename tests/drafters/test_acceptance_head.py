@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
 from specfast import AcceptanceHead, ModelError, SettingError
-from specfast.drafters.draft_model import DraftModelProposer
+from specfast.engine.request import Request
 from tests import tiny
 from tests.engine.test_exactness import assert_exact
 
@@ -57,17 +57,18 @@ def eager_length(model, tensors, blocks, text, threshold, bound, end):
 
 def lengths_follow_the_rule(engine, draft, folder, monkeypatch, blocks, threshold, bound, rounds, **files):
     _, tensors = save_head(folder, blocks, engine.config.hidden, **files)
-    found, chain = [], DraftModelProposer.chain
+    found, take = [], Request.take
 
-    def recording(self, *arguments):
-        found.append((list(self.request.tokens), (yield from chain(self, *arguments))))
-        return found[-1][1]
+    def recording(request, verified):
+        found.append((list(request.tokens), verified.drafted))
+        take(request, verified)
 
-    monkeypatch.setattr(DraftModelProposer, "chain", recording)
+    monkeypatch.setattr(Request, "take", recording)
     stream = engine.stream([5, 6], speculate=AcceptanceHead(folder, threshold, bound), ignore_eos=True)
     assert all(next(stream) for _ in range(rounds + 1))
+    del found[0]
     model = LlamaForCausalLM.from_pretrained(draft).requires_grad_(False)
-    lengths = [len(each.parents) for _, each in found]
+    lengths = [drafted for _, drafted in found]
     assert lengths == [
         eager_length(model, tensors, blocks, text, threshold, bound, None) for text, _ in found
     ]

@@ -5,9 +5,8 @@ import math
 import pytest
 
 from specfast import Tree
-from specfast.drafters.base import run_drafting
 from specfast.drafters.draft_model import DraftModelProposer
-from specfast.planning.candidate_tree import likeliest_tree
+from specfast.engine.request import Request
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.request_state import RequestState
 from specfast.settings import Settings
@@ -34,9 +33,9 @@ def test_the_target_as_its_own_drafter_is_always_right(target, acceptance, setti
 
 
 def test_the_heuristic_stays_within_its_bounds(tmp_path, target, monkeypatch):
-    lengths, chain = [], DraftModelProposer.chain
+    lengths, begin = [], DraftModelProposer.begin
     monkeypatch.setattr(
-        DraftModelProposer, "chain", lambda self, length: lengths.append(length) or chain(self, length)
+        DraftModelProposer, "begin", lambda self, depth: lengths.append(depth) or begin(self, depth)
     )
     stranger = tiny.save_model(tmp_path / "stranger", seed=5)
     tiny.core(target, draft=stranger).generate(
@@ -53,19 +52,23 @@ def test_the_heuristic_stays_within_its_bounds(tmp_path, target, monkeypatch):
 @pytest.mark.parametrize("nodes", [3, 12, 63])
 def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeypatch, nodes):
     """Its cache must hold the accepted tokens, whichever branch they were on."""
-    trees = []
+    trees, take = [], Request.take
 
-    def recording(drafter, *limits):
-        trees.append((list(drafter.request.tokens), limits, (yield from likeliest_tree(drafter, *limits))))
-        return trees[-1][2]
+    def recording(request, verified):
+        batch = engine.target.decoder.batch
+        shape = [row.ancestors for row in batch.read()[: 1 + verified.drafted]]
+        trees.append((list(request.tokens), shape, batch.drafts[0, 1 : len(shape)].tolist()))
+        take(request, verified)
 
-    monkeypatch.setattr("specfast.planning.fixed.likeliest_tree", recording)
-    engine.generate("hello", max_new_tokens=80, speculate=Tree(nodes), ignore_eos=True)
-    assert len(trees[0][2].tokens) == nodes
-    for tokens, limits, found in trees:
-        fresh = drafter_of(engine, tokens)
-        assert run_drafting(likeliest_tree(fresh, *limits), engine.speculator) == found
-        fresh.release()
+    monkeypatch.setattr(Request, "take", recording)
+    engine.generate("hello", max_new_tokens=100, speculate=Tree(nodes), ignore_eos=True)
+    early = [tree for tree in trees[1:] if len(tree[0]) < 80]
+    assert {len(tokens) for *_, tokens in early} == {nodes}
+    for text, *expected in early:
+        trees.clear()
+        stream = engine.stream(text[:-1], speculate=Tree(nodes), ignore_eos=True)
+        next(stream), next(stream), stream.close()
+        assert trees[1] == (text, *expected)
 
 
 def drafter_of(engine, tokens):
@@ -80,9 +83,8 @@ def test_a_drafter_skips_what_it_may_not_catch_up_on(engine):
     def ranking(drafter, rows=math.inf):
         drafter.sync()
         drafter.begin(5, rows)
-        found = run_drafting(drafter.propose([()]), engine.speculator)
-        drafter.advance(0)
-        return found, engine.speculator.last_rows
+        rows, trees = engine.speculator.run([drafter.first_pass(5, 0)]), engine.target.trees
+        return (trees.tokens[0].tolist(), trees.scores[0].tolist()), rows
 
     def fresh(tokens):
         drafter = drafter_of(engine, tokens)

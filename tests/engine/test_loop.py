@@ -10,7 +10,6 @@ import pytest
 
 from specfast import SpecfastError, Tree
 from specfast.engine.request import Request
-from specfast.planning.request_plan import RequestPlan
 from tests import tiny
 from tests.drafters import eager_dflash
 from tests.tiny import outcome
@@ -76,10 +75,10 @@ def test_a_stream_collected_in_the_middle_of_another_request(engine, monkeypatch
     expected, streams, advance = (
         engine.generate("a").token_ids,
         [engine.stream("b", ignore_eos=True)],
-        RequestPlan.advance,
+        Request.take,
     )
     next(streams[0])
-    monkeypatch.setattr(RequestPlan, "advance", lambda *arguments: streams.clear() or advance(*arguments))
+    monkeypatch.setattr(Request, "take", lambda *arguments: streams.clear() or advance(*arguments))
     assert engine.generate("a").token_ids == expected
     assert tiny.pages_in_use(engine) == 0
 

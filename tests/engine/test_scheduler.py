@@ -18,6 +18,7 @@ from tests.tiny import outcome
 
 IDS = random.Random(0).choices(range(3, 267), k=300)
 LONG = {"max_new_tokens": 30, "ignore_eos": True}
+PENALIZED = {"frequency_penalty": -0.7}  # A token that was counted once too often would change the text.
 
 
 @pytest.fixture(scope="module")
@@ -27,14 +28,14 @@ def block(tmp_path_factory, target):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Lists each pass of any model: its runner, and the request slots of its outputs and other rows."""
-    found, run = [], ModelRunner.forward
+    """Lists each pass that the host lays out: its runner, and the request slots of its outputs and other rows."""
+    found, upload = [], ModelRunner.upload
 
-    def recording(runner, outputs, others):
+    def recording(runner, batch, outputs, others):
         found.append((runner, [row.req_index for row in outputs], [row.req_index for row in others]))
-        run(runner, outputs, others)
+        return upload(runner, batch, outputs, others)
 
-    monkeypatch.setattr(ModelRunner, "forward", recording)
+    monkeypatch.setattr(ModelRunner, "upload", recording)
     return found
 
 
@@ -193,16 +194,15 @@ def test_one_requests_nan_ends_no_other(tmp_path, target, engine):
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_shared_pass_that_fails_ends_only_the_request_at_fault(engine, monkeypatch, retries, error):
-    expected, verify = outcome(engine.generate([5], **LONG)), Target.verify
+    expected, collector = outcome(engine.generate([5], **LONG, **PENALIZED)), Target.collector
 
-    def failing(target, runner, drafts, prompts):
-        gains = verify(target, runner, drafts, prompts)
-        if any(request.prompt == [6] and request.has_output for request, *_ in drafts):
+    def failing(target, requests, *arguments):
+        if any(request.prompt == [6] and request.has_output for request in requests):
             raise error
-        return gains
+        return collector(target, requests, *arguments)
 
-    monkeypatch.setattr(Target, "verify", failing)
-    stream = engine.stream([5], speculate=2, **LONG)
+    monkeypatch.setattr(Target, "collector", failing)
+    stream = engine.stream([5], speculate=2, **LONG, **PENALIZED)
     next(stream)
     with pytest.raises(error):
         engine.generate([6], **LONG)

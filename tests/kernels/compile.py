@@ -25,6 +25,7 @@ from specfast.checkpoint.fields import Fields
 from specfast.drafters.dflash import DFlash, DFlashSpec
 from specfast.drafters.dflash_config import DFlashConfig
 from specfast.drafters.draft_model import DraftModel
+from specfast.drafters.drafting import Drafting
 from specfast.kernels import weights as layout
 from specfast.loader.packing import convert
 from specfast.loader.shard import Shard
@@ -149,6 +150,7 @@ def main(cases):
         target, draft = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
         target.warm_up()
         draft.warm_up()
+        Drafting(target.decoder.backend, target.trees, target.decoder.batch, target.sampler, draft).warm_up()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ MODELS = [
 ]
 KERNELS = {
     *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
-    *("_propose", "_extend", "_draw", "_walk", "_commit", "_logprobs"),
+    *("_propose", "_grow", "_lay_out", "_scatter", "_draw", "_walk", "_commit", "_logprobs"),
 }
 
 

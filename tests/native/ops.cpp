@@ -168,7 +168,7 @@ class Run {
         {0, 0, 0, 0, 1, 0, 0, 0}, {0.8f, 50, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, 0}, {1.5f, 0, 0, 0, 1, 0, 0, 1}};
     for (const SamplingParams& settings : cases) {
       Sampler sampler = {&settings, &seed, view<const float>(bias, vocabulary),
-                         view<const int32_t>(seen, vocabulary), &room};
+                         view<int32_t>(seen, vocabulary), &room};
       std::vector<int64_t> tokens(4 * top);
       Floats scores(4 * top), values(4 * (top + 1));
       Floats& all = results["sampling at " + std::to_string(settings.temperature)];
@@ -176,6 +176,7 @@ class Run {
       ForwardBatch now = batch(tree(3));
       kernels_.propose(pool_, {rows, now, sampler, view<int64_t>(tokens, top), view<float>(scores, top)});
       all.insert(all.end(), tokens.begin(), tokens.end());
+      now.drafts[0][1] = tokens[0];
       kernels_.accept(pool_, {rows, now, sampler});
       expect(chosen_[1] >= 0, name_ + ": a model accepts its own draft");
       kernels_.logprobs(pool_, {rows, now, view<int64_t>(tokens, top), view<float>(values, top + 1)});

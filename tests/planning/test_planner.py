@@ -4,11 +4,11 @@ import math
 from random import Random
 from statistics import fmean
 
+import numpy as np
 import pytest
 
-from specfast.drafters.base import run_drafting
-from specfast.planning.calibration import Calibration, NgramMatch
-from specfast.planning.candidate_tree import CandidateTree, draft_of
+from specfast.backends.trees import PRICES
+from specfast.planning.calibration import Calibration, Guess
 from specfast.planning.costs import Costs
 from tests.planning.world import answer, cpu, engine, fresh, gpu, slow_cpu, speed_up
 
@@ -112,28 +112,47 @@ def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
 
 
 def test_confidence_is_calibrated_on_what_was_right():
-    calibration, rng, found = Calibration(), Random(0), []
-    ranking, match = {1: 0, 2: -3}, NgramMatch(9, 3)  # it claims 95% for 1
+    calibration, rng, found, prices = Calibration(), Random(0), [], np.zeros((), PRICES)
+    ranking, guess = {1: 0, 2: -3}, Guess(9, 3)  # It claims 95% for 1.
     for token in rng.choices([1, 2, 3, 9], [0.4, 0.2, 0.1, 0.3], k=3000):
-        calibration.learn(token, ranking, match)
-        found.append([*calibration.chances(ranking, match).values(), calibration.chances(None, match)[9]])
+        calibration.learn(token, ranking, guess)
+        calibration.fill(prices)
+        copies = float(prices["copies"][3])
+        found.append(
+            [
+                *((1 - copies) * each for each in calibration.chances(ranking)),
+                copies,
+                calibration.continues(3),
+            ]
+        )
     assert [fmean(each) for each in zip(*found[1000:], strict=True)] == pytest.approx(
         [0.4, 0.2, 0.3, 0.3], abs=0.1
     )
 
 
-def test_lookup_and_drafter_share_one_tree():
-    class Drafter:
-        def propose(self, paths):
-            yield from ()
-            return [[{1: 0, 7: -1}] if not path else [{2: 0}] for path in paths]
+def test_it_stops_planning_where_that_costs_more_than_it_saves():
+    assert speed_up(engine(planning=2), Random(1), skill=useless) > 0.97
+    assert speed_up(engine(planning=20), Random(1), requests=30) > 0.95
+    assert speed_up(engine(planning=0.2), Random(1)) > 1.5
 
-    tree = CandidateTree(Calibration(), 3, continuation=[7, 8, 9], match=8)
-    run_drafting(tree.expand(Drafter(), tree.best(0)))
-    run_drafting(tree.expand(Drafter(), tree.frontier(tree.best(63))))
-    nodes = tree.best(63)
-    assert sorted(node.path for node in nodes) == [(), (1,), (1, 2), (7,), (7, 2), (7, 8), (7, 8, 9)]
-    draft = draft_of(nodes)
-    assert [(*nodes[p].path, t) for p, t in zip(draft.parents, draft.tokens, strict=True)] == [
-        n.path for n in nodes[1:]
-    ]
+
+def test_it_launches_fewer_passes_where_idle_ones_are_dear():
+    cheap, dear = (engine(gpu, share=0.2, idle_share=share) for share in (0.01, 0.9))
+    for replay in (cheap, dear):
+        speed_up(replay, Random(1))
+    assert dear.planner.stats.passes + 1 < cheap.planner.stats.passes
+
+
+def test_it_stays_in_the_bucket_whose_rows_are_cheap():
+    def stepped(rows):
+        return 1 if rows <= 16 else 2
+
+    speed_up(replay := engine(stepped, buckets=(1, 2, 4, 8, 16, 32, 64)), Random(1))
+    assert 10 < fmean(replay.draft_sizes[1][-100:]) < 16
+
+
+def test_one_requests_misses_do_not_bench_the_drafter_for_the_others():
+    replay, rng = engine(gpu), Random(0)
+    answers = [answer(rng, fresh(rng, 40), fresh(rng, 300), *skill) for skill in ([useless], [])]
+    replay.generate(answers)
+    assert len(replay.draft_sizes[2]) < 300 / 3  # The second ended after so many rounds.

@@ -17,8 +17,10 @@ def gpu(rows):
     return 1 + 0.004 * (rows - 1)
 
 
-def engine(machine=cpu, share=0.08, claimed_share=None):
-    return Replay(Machine(machine, lambda rows: share * machine(rows), claimed_share or share, max_rows=512))
+def engine(machine=cpu, share=0.08, claimed_share=None, **more):
+    return Replay(
+        Machine(machine, lambda rows: share * machine(rows), claimed_share or share, max_rows=512, **more)
+    )
 
 
 def fresh(rng, count):

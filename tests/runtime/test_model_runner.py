@@ -8,7 +8,7 @@ import torch
 from specfast.backends.state import write
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
-from specfast.runtime.tree import Draft, committed_rows, root_row
+from specfast.runtime.tree import committed_rows, root_row, tree_rows
 from tests import tiny
 from tests.models.test_decoder import IDS
 
@@ -52,16 +52,16 @@ def test_logits_are_the_same_bits_by_every_route(target, options, isa, monkeypat
             expected, root = alone[start : start + length], root_row(IDS[start], start, 0)
             assert torch.equal(probe.logits(committed_rows(IDS, start, start + length)), expected)
 
-            chain = Draft.chain(IDS[start + 1 : start + length])
-            assert torch.equal(probe.logits(chain.rows(root), chain.tokens), expected)
+            chain = IDS[start + 1 : start + length]
+            assert torch.equal(probe.logits(tree_rows(root, range(length - 1)), chain), expected)
 
             parents, tokens, path = [], [], [0]
-            for token in chain.tokens[:20]:  # the true path, among wrong branches
+            for token in chain[:20]:  # the true path, among wrong branches
                 for _ in range(rng.randrange(3)):
                     parents.append(rng.randrange(len(parents) + 1))
                     tokens.append(rng.randrange(267))
                 parents.append(path[-1])
                 tokens.append(token)
                 path.append(len(tokens))
-            tree = probe.logits(Draft(parents, tokens).rows(root), tokens)
+            tree = probe.logits(tree_rows(root, parents), tokens)
             assert torch.equal(tree[path], expected[: len(path)])

@@ -1,0 +1,185 @@
+"""The reference back end's `grow`, in plain Python."""
+
+import heapq
+import math
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from specfast.backends.state import NODES, ForwardBatch, Row, Sampler, SamplingParams
+from specfast.backends.trees import (
+    BRANCHES,
+    LONGEST_MATCH,
+    MIN_CHANCE,
+    MISS_LOGIT,
+    PRICES,
+    SHARPNESS,
+    TREE,
+    DraftTrees,
+    Growth,
+    Shape,
+)
+
+
+class _Node(NamedTuple):
+    chance: float
+    token: int
+    depth: int
+    ancestors: int
+    ranking: int
+    parent_ranking: int
+    on_guess: bool
+
+
+class _Tree:
+    def __init__(self, state: Any, shape: Shape, guesses: list[int], prices: Any) -> None:
+        self._state, self._shape, self._prices = state, shape, prices
+        self._guess = guesses[shape.guess_start :][: min(shape.guess_length, shape.depth)]
+        self._priced = shape.growth == Growth.PRICED
+
+    def _guess_chance(self, node: _Node) -> float:
+        if not node.on_guess or node.depth >= len(self._guess):
+            return 0
+        match = self._shape.match and min(self._shape.match + node.depth, LONGEST_MATCH)
+        return (
+            float(self._prices["continues" if node.ranking < 0 else "copies"][match]) if self._priced else 1
+        )
+
+    def _children(self, node: _Node) -> list[tuple[float, int, int]]:
+        """Returns each child's chance given its parent, its place among equally likely ones, and its token."""
+        children, copies = {}, self._guess_chance(node)
+        if node.ranking >= 0 and node.depth < self._shape.depth:
+            tokens, logits = (self._state[name][node.ranking] for name in ("candidates", "logits"))
+            learnt = self._prices["sharpness"], self._prices["miss"]
+            sharpness, miss = learnt if self._priced else (SHARPNESS, math.exp(MISS_LOGIT))
+            weights = np.exp(sharpness * logits)
+            chances = weights * (1 - copies) / (weights.sum() + miss * weights.sum() ** 2)
+            if self._shape.growth == Growth.CHAIN:
+                chances = np.eye(BRANCHES)[0]
+            first = (node.ancestors.bit_length() - 1) * BRANCHES
+            children = {
+                int(tokens[k]): (float(chances[k]), first + k) for k in np.flatnonzero(logits > -np.inf)
+            }
+        if copies:
+            chance, place = children.get(self._guess[node.depth], (0, NODES * BRANCHES))
+            children[self._guess[node.depth]] = chance + copies, place
+        return [(chance, place, token) for token, (chance, place) in children.items()]
+
+    def _child(self, parent: _Node, index: int, token: int, chance: float) -> _Node:
+        shape, depth = self._shape, parent.depth + 1
+        if shape.block:
+            ranking = depth if depth < shape.ranked else -1
+        else:
+            keys, key = self._state["keys"][1 : shape.ranked].tolist(), token * NODES + parent.ranking
+            ranking = 1 + keys.index(key) if parent.ranking >= 0 and key in keys else -1
+        on_guess = parent.on_guess and self._guess[parent.depth : depth] == [token]
+        return _Node(chance, token, depth, parent.ancestors | 1 << index, ranking, parent.ranking, on_guess)
+
+    def _likeliest(self) -> list[_Node]:
+        """Returns the root and the likeliest nodes. For the planner it goes on beyond those that may be used."""
+        shape = self._shape
+        most, floor = (min(2 * shape.nodes, NODES - 1), MIN_CHANCE) if self._priced else (shape.nodes, 0)
+        nodes = [_Node(1, 0, 0, 1, 0 if shape.ranked else -1, -1, True)]
+        heap: list[tuple[float, int, int, _Node]] = []
+        while len(nodes) <= most:
+            for chance, place, token in self._children(parent := nodes[-1]):
+                heapq.heappush(heap, (-parent.chance * chance, place, token, parent))
+            if not heap or -heap[0][0] <= floor:
+                break
+            negated, _, token, parent = heapq.heappop(heap)
+            nodes.append(self._child(parent, len(nodes), token, -negated))
+        return nodes
+
+    def grow(self) -> None:
+        state, shape, prices, nodes = self._state, self._shape, self._prices, self._likeliest()
+        totals = np.cumsum([node.chance for node in nodes[: shape.nodes + 1]])
+        net = totals - prices["nodes"][: len(totals)]
+        selected = int(net.argmax()) if self._priced else len(totals) - 1
+        frontier = [
+            index
+            for index, node in enumerate(nodes[: selected + 1 if self._priced else shape.nodes])
+            if node.ranking < 0 <= node.parent_ranking and node.depth < shape.ranked_depth
+        ][: min(shape.width, NODES - shape.ranked) * (shape.passes + 1 < shape.most_passes)]
+        wanted, surplus = len(frontier), math.inf if frontier else 0
+        if self._priced and frontier:
+            # One more node would have to beat this chance, to pay for a row or to take another's.
+            one_more = totals[: shape.nodes] - prices["nodes"][1 : len(totals[: shape.nodes]) + 1]
+            row_price = max(net.max() - one_more.max(), 0)
+            gains = [
+                (nodes[index].chance * prices["yields"] - row_price).clip(min=0).sum()
+                * prices["yield_weight"]
+                * (1 - self._guess_chance(nodes[index]))
+                for index in frontier
+            ]
+            net = np.cumsum([0, *gains]) - prices["expansions"][: wanted + 1]
+            wanted, surplus = int(net.argmax()), net.max()
+
+        state["chances"], state["queued"] = 0, -1
+        state["queued"][frontier] = range(len(frontier))
+        names = "chances", "tokens", "depths", "ancestors", "rankings", "parent_rankings"
+        for name, values in zip(names, zip(*nodes, strict=True), strict=False):
+            state[name][: len(nodes)] = values
+        state["size"], state["selected"], state["expected"] = len(nodes), selected, totals[selected]
+        state["wanted"], state["surplus"] = wanted, surplus
+
+
+def _target_rows(state: Any, root: Row, drafts: Any) -> list[Row]:
+    rows = [root]
+    for node in range(1, state["selected"] + 1):
+        depth, drafts[node] = int(state["depths"][node]), state["tokens"][node]
+        place = root.position + depth, root.base, node, int(state["ancestors"][node])
+        rows.append(Row(0, root.req_index, *place, root.noise_position + depth))
+    return rows
+
+
+def _draft_rows(state: Any, shape: Shape, root: Row, drafts: Any) -> list[Row]:
+    rows = []
+    for index, node in enumerate(
+        np.flatnonzero(state["queued"] >= 0)[: shape.fresh], shape.ranked - shape.fresh
+    ):
+        depth, token, parent = (int(state[name][node]) for name in ("depths", "tokens", "parent_rankings"))
+        ancestors = (int(state["draft_ancestors"][parent]) if parent else 1) | 1 << index
+        state["keys"][index], state["draft_ancestors"][index] = token * NODES + parent, ancestors
+        drafts[index], base = token, shape.draft_base
+        rows.append(Row(0, root.req_index, base + depth, base, index, ancestors, root.noise_position + depth))
+    return rows
+
+
+def grow(trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
+    plain, count = trees.plain.read(), int(trees.plain.outputs)
+    words, drafts, tokens, scores, table = (
+        each.cpu().numpy() for each in (trees.state, batch.drafts, trees.tokens, trees.scores, trees.prices)
+    )
+    states, prices, guesses = words.view(TREE)[:count, 0], table.view(PRICES)[0], trees.guesses.tolist()
+    shapes = [Shape(*each) for each in trees.shapes[:count].tolist()]
+    for state, shape, root in zip(states, shapes, plain, strict=False):
+        state["wanted"] = state["surplus"] = 0
+        if shape.fresh or not shape.passes:
+            source = slice(shape.first, shape.first + shape.fresh)
+            own = slice(shape.ranked - shape.fresh, shape.ranked)
+            temperature = SamplingParams(*sampler.settings[root.req_index].tolist()).temperature or 1
+            state["candidates"][own] = tokens[source]
+            state["logits"][own] = (scores[source] - scores[source, :1]) * temperature
+            _Tree(state, shape, guesses, prices).grow()
+
+    pays = states["surplus"].sum() > prices["draft_pass"]
+    sizes = (states["selected"] + 1 if last else states["wanted"] * pays).tolist()
+    rows: list[Row] = []
+    for index, (state, shape, root, size, first) in enumerate(
+        zip(states, shapes, plain, sizes, accumulate(sizes, initial=0), strict=False)
+    ):
+        state["first"] = first
+        if last:
+            rows += _target_rows(state, root, drafts[root.req_index])
+        else:
+            state["pass_rows"][shape.passes] = size
+            shape = shape._replace(
+                ranked=shape.ranked + size, fresh=size, first=first, passes=shape.passes + 1
+            )
+            trees.shapes[index] = torch.tensor(shape)
+            rows += _draft_rows(state, shape, root, drafts[root.req_index])
+    batch.write(rows, plain[count:] if last else [])
+    trees.state.copy_(torch.from_numpy(words))
+    batch.drafts.copy_(torch.from_numpy(drafts))

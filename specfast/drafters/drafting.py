@@ -1,0 +1,117 @@
+"""Launches the drafting of a round: the drafter's passes, and the op that grows the trees between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from specfast.backends.base import Backend
+from specfast.backends.state import NODES, ForwardBatch, Sampler
+from specfast.backends.trees import TREE, DraftTrees, Growth, Shape
+from specfast.drafters.base import Proposer, Speculator
+from specfast.runtime.model_runner import SequenceInput
+
+_NO_TREE = Shape()
+_FIELDS, _RANKED_DEPTH = len(Shape._fields), Shape._fields.index("ranked_depth")
+
+
+@dataclass(slots=True)
+class Draft:
+    """Says what one request drafts in a round. The device fills these bounds in."""
+
+    growth: Growth
+    nodes: int
+    depth: int
+    guess: Sequence[int] = ()
+    match: int = 0  # The guess follows an n-gram match of this length. With 0, it is a drafter's own.
+    proposer: Proposer | None = None  # It has begun a tree,
+    ranked_depth: int = 0  # which it can take this deep,
+    passes: int = 1  # in so many passes,
+    width: int = 1  # each of which but the first has at most this many rows.
+    asks: bool = False  # With True, the host asks the proposer after each pass whether to go on.
+
+
+class Lap(NamedTuple):
+    """Marks the end of a pass."""
+
+    mark: Any
+    rows: int  # The pass had room for this many rows. It is 0 if its time is no guide to another's.
+
+
+class Drafting:
+    def __init__(
+        self,
+        backend: Backend,
+        trees: DraftTrees,
+        batch: ForwardBatch,
+        sampler: Sampler,
+        speculator: Speculator | None,
+    ) -> None:
+        self._queue, self._trees, self._speculator = backend.queue, trees, speculator
+        self._grow, self._finish = (
+            backend.capture(partial(backend.grow, trees, batch, sampler, last)) for last in (False, True)
+        )
+
+    def launch(self, drafts: Sequence[Draft | None], laps: list[Lap] | None = None) -> None:
+        """Turns the staged plain batch into the target's batch with these drafts, one for each of its outputs.
+
+        Nothing here waits for the device, unless a draft `asks`. If `laps` is given, it gets the passes.
+        """
+        speculator, queue = self._speculator, self._queue
+        ranking = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
+        if not ranking:
+            self._upload_shapes(drafts, {})
+            queue.flush()
+            self._finish()
+            return
+        assert speculator
+        inputs = {
+            index: draft.proposer.first_pass(
+                draft.ranked_depth, min((draft.passes - 1) * draft.width, NODES - 1)
+            )
+            for index, draft in ranking.items()
+            if draft.proposer
+        }
+        self._upload_shapes(drafts, inputs)
+        rows = speculator.run(list(inputs.values()))
+        asking = {index: draft.proposer for index, draft in ranking.items() if draft.asks and draft.proposer}
+        firsts = {index: inputs[index].first for index in asking}
+        for done in range(1, NODES):
+            for index in [index for index in asking if asking[index].ends_chain(firsts[index], done)]:
+                queue.upload(self._trees.shapes, [0], start=index * _FIELDS + _RANKED_DEPTH)
+                del asking[index], ranking[index]
+            widths = [draft.width for draft in ranking.values() if draft.passes > done]
+            queue.flush()
+            self._grow() if widths else self._finish()
+            if laps is not None:
+                laps.append(Lap(queue.mark(), rows))
+            if not widths:
+                return
+            if asking := {index: each for index, each in asking.items() if ranking[index].passes > done}:
+                firsts = dict(
+                    enumerate(queue.download(self._trees.state)()[0].view(TREE)["first"][:, 0].tolist())
+                )
+            rows = sum(widths) * speculator.expand(sum(widths))
+
+    def _upload_shapes(self, drafts: Sequence[Draft | None], inputs: dict[int, SequenceInput]) -> None:
+        shapes: list[int] = []
+        guesses: list[int] = []
+        block, first = bool(self._speculator and self._speculator.block_size), 0
+        for index, draft in enumerate(drafts):
+            if not draft or not draft.nodes:
+                shapes += _NO_TREE
+                continue
+            shapes += draft.growth, draft.nodes, draft.depth, len(guesses), len(draft.guess), draft.match
+            guesses += draft.guess
+            own = inputs.get(index)
+            ranked, base = (len(own.outputs) if own else 0), own.stop if own else 0
+            shapes += draft.width, base, block, draft.ranked_depth, draft.passes, ranked, ranked, first, 0
+            first += ranked
+        self._queue.upload(self._trees.shapes, shapes)
+        self._queue.upload(self._trees.guesses, guesses)
+
+    def warm_up(self) -> None:
+        self._queue.upload(self._trees.plain.table, [0, 0])
+        self._queue.flush()
+        self._grow()
+        self._finish()
