@@ -36,7 +36,7 @@ ABLATIONS: dict[str, Any] = {
     "calibration._MATCH_BUCKETS": (0, 0, 0, 0, 10**9),
     "calibration._LEARNING_RATE": 0,
     "calibration._MISS_RATE": 0,
-    "request_plan._TOLERATED_MISSES": 0,
+    "calibration._TOLERATED_MISSES": 0,
     "costs._TIMING_SD": 1e-3,
     "costs._DRIFT_SD": 0,
     "costs._SLOPE_SD": 0,

@@ -7,13 +7,13 @@
 namespace specfast {
 
 constexpr int kBranches = 8, kLongestMatch = 21;
-constexpr float kMinChance = 0.01f, kFixedSharpness = 1, kFixedMissLogit = -3;
+constexpr float kMinChance = 0.01f, kFixedSharpness = 1, kMissSteps = 256;
 
 enum class Growth : int32_t { priced, likeliest, chain };
 
 struct Shape {
   Growth growth;
-  int32_t nodes, depth, guess_start, guess_length, match, width, draft_base, block, ranked_depth, most_passes;
+  int32_t nodes, depth, guess_start, guess_length, match, width, draft_base, block, ranked_depth, most_passes, miss;
   int32_t ranked, fresh, first, passes;
 };
 
@@ -35,7 +35,7 @@ struct Tree {
 };
 
 struct Prices {
-  float nodes[kNodes], expansions[kNodes], draft_pass, sharpness, miss, yield_weight, yields[kNodes];
+  float nodes[kNodes], expansions[kNodes], draft_pass, sharpness, yield_weight, yields[kNodes];
   float continues[kLongestMatch + 1], copies[kLongestMatch + 1];
 };
 
@@ -142,7 +142,7 @@ class TreeGrower {
     if (ranking >= 0 && tree_.depths[node] < shape_.depth) {
       float sharpness = priced_ ? prices_.sharpness : kFixedSharpness, weights[kBranches], total = 0;
       for (int k = 0; k < kBranches; k++) total += weights[k] = std::exp(sharpness * tree_.logits[ranking][k]);
-      total += (priced_ ? prices_.miss : std::exp(kFixedMissLogit)) * total * total;
+      total += std::exp(shape_.miss / kMissSteps) * total * total;
       for (int k = 0; k < kBranches && tree_.logits[ranking][k] > -INFINITY; k++) {
         int token = tree_.candidates[ranking][k];
         float chance = shape_.growth == Growth::chain ? k == 0 : weights[k] * (1 - copies) / total;

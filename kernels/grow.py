@@ -1,7 +1,5 @@
 """Grows each request's draft tree in a program of its own, and then lays out the rows of the next pass."""
 
-import math
-
 import triton
 import triton.language as tl
 
@@ -24,14 +22,14 @@ from specfast.kernels.distribution import SETTINGS, TEMPERATURE
 
 _BRANCHES, _LONGEST_MATCH = tl.constexpr(layout.BRANCHES), tl.constexpr(layout.LONGEST_MATCH)
 _MIN_CHANCE, _FIXED_SHARPNESS = tl.constexpr(layout.MIN_CHANCE), tl.constexpr(layout.SHARPNESS)
-_FIXED_MISS = tl.constexpr(math.exp(layout.MISS_LOGIT))
+_MISS_STEPS = tl.constexpr(layout.MISS_STEPS)
 _PRICED, _, _CHAIN = (tl.constexpr(growth.value) for growth in layout.Growth)
 
 # These are the places of the fields of a Shape, a TREE and the PRICES, in 32-bit words.
 _SHAPE, _TREE = tl.constexpr(len(layout.Shape._fields)), tl.constexpr(layout.TREE.itemsize // 4)
 _GROWTH, _MOST, _DEPTH, _GUESS_START, _GUESS_LENGTH, _MATCH, _WIDTH = map(tl.constexpr, range(7))
-_DRAFT_BASE, _BLOCK, _RANKED_DEPTH, _MOST_PASSES = map(tl.constexpr, range(7, 11))
-_RANKED, _FRESH, _FIRST, _PASSES = map(tl.constexpr, range(11, _SHAPE.value))
+_DRAFT_BASE, _BLOCK, _RANKED_DEPTH, _MOST_PASSES, _MISS = map(tl.constexpr, range(7, 12))
+_RANKED, _FRESH, _FIRST, _PASSES = map(tl.constexpr, range(12, _SHAPE.value))
 _tree, _prices = (
     [tl.constexpr(field[1] // 4) for field in (each.fields or {}).values()]
     for each in (layout.TREE, layout.PRICES)
@@ -39,9 +37,7 @@ _tree, _prices = (
 _ANCESTORS, _TOKENS, _DEPTHS, _CHANCES, _RANKINGS, _PARENT_RANKINGS, _QUEUED = _tree[:7]
 _KEYS, _DRAFT_ANCESTORS, _CANDIDATES, _LOGITS, _PASS_ROWS = _tree[7:12]
 _SIZE, _SELECTED, _EXPECTED, _WANTED, _SURPLUS, _FIRST_ROW = _tree[12:]
-_NODE_PRICES, _EXPANSIONS, _DRAFT_PASS, _SHARPNESS, _MISS, _YIELD_WEIGHT, _YIELDS, _CONTINUES, _COPIES = (
-    _prices
-)
+_NODE_PRICES, _EXPANSIONS, _DRAFT_PASS, _SHARPNESS, _YIELD_WEIGHT, _YIELDS, _CONTINUES, _COPIES = _prices
 
 
 @triton.jit
@@ -77,8 +73,8 @@ def _likeliest(
     most = tl.minimum(tl.load(shape + _MOST) * tl.where(priced, 2, 1), NODES - 1)
     floor = tl.where(priced, _MIN_CHANCE, 0.0)
     sharpness = tl.where(priced, tl.load(prices + _SHARPNESS), _FIXED_SHARPNESS)
-    miss = tl.where(priced, tl.load(prices + _MISS), _FIXED_MISS)
-    keys = tl.load(_longs(tree + _KEYS) + nodes, (nodes > 0) & (nodes < ranked) & ~block, other=-1)
+    miss = tl.exp(tl.load(shape + _MISS) / _MISS_STEPS)
+    keys = tl.load(_longs(tree + _KEYS) + nodes, (nodes > 0) & (nodes < tl.where(block, 0, ranked)), other=-1)
     guesses += tl.load(shape + _GUESS_START)
 
     chance, depth, ranking = tl.full([], 1, tl.float32), tl.full([], 0, tl.int32), tl.where(ranked > 0, 0, -1)
@@ -90,7 +86,7 @@ def _likeliest(
     followed, guess, guess_chance = depth, depth, chance * 0
     node, size, going = depth, depth + 1, most > 0
     while going:
-        offered = (ranking >= 0) & (depth < deepest)
+        offered = branches < tl.where((ranking >= 0) & (depth < deepest), _BRANCHES, 0)
         logits = tl.load(_floats(tree + _LOGITS) + ranking * _BRANCHES + branches, offered, other=-INF)
         candidates = tl.load(tree + _CANDIDATES + ranking * _BRANCHES + branches, offered, other=-1)
         guessed = (node == followed) & (depth < guess_length)
@@ -119,7 +115,7 @@ def _likeliest(
             above = _of_node(rankings, parent)
             token = tl.load(tree + _CANDIDATES + above * _BRANCHES + place % _BRANCHES, ~apart, other=0)
             token = tl.where(apart, guess, token)
-            waiting = tl.where((places == place) & ~apart, 0.0, waiting)
+            waiting = tl.where(places == tl.where(apart, -1, place), 0.0, waiting)
             guess_chance = tl.where(apart, 0.0, guess_chance)
             node, depth = size, _of_node(depths, parent) + 1
             followed = tl.where((parent == followed) & (token == guess), node, followed)
@@ -188,9 +184,9 @@ def _grow(
             net = tl.where(usable, totals - tl.load(prices + _NODE_PRICES + nodes), -INF)
             selected = tl.where(priced, _first_largest(net), size - 1)
             expandable &= nodes < tl.where(priced, selected + 1, most)
-            expandable &= tl.load(shape + _PASSES) + 1 < tl.load(shape + _MOST_PASSES)
+            more = tl.load(shape + _PASSES) + 1 < tl.load(shape + _MOST_PASSES)
             counted = tl.cumsum(expandable.to(tl.int32), 0)
-            expandable &= counted <= tl.minimum(tl.load(shape + _WIDTH), NODES - ranked)
+            expandable &= counted <= tl.where(more, tl.minimum(tl.load(shape + _WIDTH), NODES - ranked), 0)
             wanted = tl.sum(expandable.to(tl.int32))
             surplus = tl.where(wanted > 0, INF, 0.0)
             if priced & (wanted > 0):
@@ -235,7 +231,7 @@ def _lay_out(
         else:
             surplus = tl.sum(tl.load(_floats(state + _SURPLUS) + slots * _TREE, slots < count, other=0))
             pays = surplus > tl.load(prices + _DRAFT_PASS)
-            sizes = tl.load(state + slots * _TREE + _WANTED, (slots < count) & pays, other=0)
+            sizes = tl.load(state + slots * _TREE + _WANTED, slots < tl.where(pays, count, 0), other=0)
         first, size = tl.sum(tl.where(slots < index, sizes, 0)), tl.sum(tl.where(slots == index, sizes, 0))
         tokens, depths = tl.load(tree + _TOKENS + nodes), tl.load(tree + _DEPTHS + nodes)
         if LAST:

@@ -46,6 +46,13 @@ def retries():
     assert not found, f"a round failed and was retried, after {found}"
 
 
+@pytest.fixture(autouse=True)
+def always_planning():
+    """Keeps "auto" drafting on tiny models, whose passes are too short to make up for the planner's own time."""
+    with patch("specfast.planning.host._ALLOWANCE", 1e9):
+        yield
+
+
 @pytest.fixture
 def specfast_command(monkeypatch, capsys):
     """Runs the command in this process, checks its exit status, and returns what it printed."""

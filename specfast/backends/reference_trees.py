@@ -13,7 +13,7 @@ from specfast.backends.trees import (
     BRANCHES,
     LONGEST_MATCH,
     MIN_CHANCE,
-    MISS_LOGIT,
+    MISS_STEPS,
     PRICES,
     SHARPNESS,
     TREE,
@@ -52,8 +52,8 @@ class _Tree:
         children, copies = {}, self._guess_chance(node)
         if node.ranking >= 0 and node.depth < self._shape.depth:
             tokens, logits = (self._state[name][node.ranking] for name in ("candidates", "logits"))
-            learnt = self._prices["sharpness"], self._prices["miss"]
-            sharpness, miss = learnt if self._priced else (SHARPNESS, math.exp(MISS_LOGIT))
+            sharpness = self._prices["sharpness"] if self._priced else SHARPNESS
+            miss = math.exp(self._shape.miss / MISS_STEPS)
             weights = np.exp(sharpness * logits)
             chances = weights * (1 - copies) / (weights.sum() + miss * weights.sum() ** 2)
             if self._shape.growth == Growth.CHAIN:

@@ -13,6 +13,8 @@ LONGEST_MATCH = 21  # Longer n-gram matches count as this long.
 MIN_CHANCE = 0.01  # A priced tree has no less likely node.
 # The trees that are not priced turn logits into chances with these, and so does a new planner.
 SHARPNESS, MISS_LOGIT = 1.0, -3.0
+MISS_STEPS = 256  # A Shape has whole numbers, of which so many make a logit of 1.
+MISS = round(MISS_LOGIT * MISS_STEPS)
 
 
 class Growth(IntEnum):
@@ -35,6 +37,7 @@ class Shape(NamedTuple):
     block: int = 0  # With 1, ranking i holds the children of every node at depth i.
     ranked_depth: int = 0  # The drafter expands no node of this depth,
     most_passes: int = 0  # and none after this many passes.
+    miss: int = MISS  # This is the logit of "none of the candidates", in MISS_STEPS.
     ranked: int = 0  # The tree has this many rankings. The root's is the first.
     fresh: int = 0  # So many of them are still in DraftTrees.tokens and scores,
     first: int = 0  # from this row on.
@@ -74,7 +77,6 @@ PRICES = np.dtype(
         ("expansions", "f4", NODES),  # Expanding 0, 1, ... nodes in a pass that runs anyway costs this.
         ("draft_pass", "f4"),
         ("sharpness", "f4"),
-        ("miss", "f4"),
         ("yield_weight", "f4"),
         ("yields", "f4", NODES),  # Recent expansions found children with these chances, each of that weight.
         ("continues", "f4", LONGEST_MATCH + 1),  # A guess after a match of each length is right this often,

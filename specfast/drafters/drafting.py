@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
-from specfast.backends.trees import TREE, DraftTrees, Growth, Shape
+from specfast.backends.trees import MISS_LOGIT, MISS_STEPS, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
 from specfast.runtime.model_runner import SequenceInput
 
@@ -29,6 +29,7 @@ class Draft:
     passes: int = 1  # in so many passes,
     width: int = 1  # each of which but the first has at most this many rows.
     asks: bool = False  # With True, the host asks the proposer after each pass whether to go on.
+    miss_logit: float = MISS_LOGIT  # This weighs the case that none of the proposer's candidates is right.
 
 
 class Lap(NamedTuple):
@@ -105,7 +106,8 @@ class Drafting:
             guesses += draft.guess
             own = inputs.get(index)
             ranked, base = (len(own.outputs) if own else 0), own.stop if own else 0
-            shapes += draft.width, base, block, draft.ranked_depth, draft.passes, ranked, ranked, first, 0
+            shapes += draft.width, base, block, draft.ranked_depth, draft.passes
+            shapes += int(draft.miss_logit * MISS_STEPS), ranked, ranked, first, 0
             first += ranked
         self._queue.upload(self._trees.shapes, shapes)
         self._queue.upload(self._trees.guesses, guesses)

@@ -6,6 +6,7 @@ were in the draft. So learning costs no rows.
 
 import math
 from bisect import bisect_left
+from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple
 
@@ -19,6 +20,20 @@ Ranking = dict[int, float]  # These are candidate tokens, best first, with their
 _MATCH_BUCKETS = (0, 1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these (14% on long quotes).
 _LEARNING_RATE = 0.03  # The estimates move at this rate (19% with an overconfident drafter).
 _MISS_RATE = 0.5  # The chance of "none of them" is learnt at this rate (3% with a useless drafter).
+_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (7% on a new engine's first answers).
+
+
+@dataclass(slots=True)
+class Misses:
+    """Follows how often none of the drafter's candidates is right in one request's text."""
+
+    logit: float
+    run: int = 0  # This many tokens in a row were none of them.
+
+    @property
+    def consecutive(self) -> int:
+        """The misses in a row, beyond the few that a good drafter may have."""
+        return max(self.run - _TOLERATED_MISSES, 0)
 
 
 class Guess(NamedTuple):
@@ -34,7 +49,8 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._sharpness, self._miss_logit = SHARPNESS, MISS_LOGIT
+        self._sharpness = SHARPNESS
+        self.miss_logit = MISS_LOGIT  # A new request starts from this, which follows the earlier ones.
         self._buckets = [bisect_left(_MATCH_BUCKETS, match) for match in range(LONGEST_MATCH + 1)]
         # For each bucket: how often a match goes on, and how many cases that rests on, the prior as eight.
         self._continues = [0.5, 0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]
@@ -57,19 +73,19 @@ class Calibration:
 
     def fill(self, prices: np.ndarray) -> None:
         """Writes the numbers from which the device computes the same chances as `chances` does."""
-        prices["sharpness"], prices["miss"] = self._sharpness, math.exp(self._miss_logit)
+        prices["sharpness"] = self._sharpness
         prices["continues"] = [self._continues[bucket] for bucket in self._buckets]
         prices["copies"] = [self._copies[bucket] for bucket in self._buckets]
 
-    def chances(self, ranking: Ranking) -> list[float]:
+    def chances(self, ranking: Ranking, miss_logit: float) -> list[float]:
         """Returns the chance of each candidate to be the target's next token, where there is no guess."""
         weights = [math.exp(self._sharpness * logit) for logit in ranking.values()]
         total = sum(weights)
-        total += math.exp(self._miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
+        total += math.exp(miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
         return [weight / total for weight in weights]
 
-    def learn(self, token: int, ranking: Ranking | None, guess: Guess | None, misses: int = 0) -> None:
-        """Takes in that the target chose `token` among these. After `misses` in a row it learns faster."""
+    def learn(self, token: int, ranking: Ranking | None, guess: Guess | None, misses: Misses) -> None:
+        """Takes in that the target chose `token` where these were a request's candidates."""
         if guess:
             bucket, right = self._buckets[guess.match], token == guess.token
             self._counts[bucket] += 1
@@ -77,7 +93,7 @@ class Calibration:
             self._continues[bucket] += rate * (right - self._continues[bucket])
         if not ranking:
             return
-        chances = self.chances(ranking)
+        chances = self.chances(ranking, misses.logit)
         copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
         if guess:
             copies = self._copies[bucket]
@@ -87,8 +103,10 @@ class Calibration:
                 )
             self._copies[bucket] = max(copies + 2 * _LEARNING_RATE * (copied - copies), 0.01)
         covered = sum(chances)
-        rate = _MISS_RATE * (1 - copied) * (1 + misses)
-        self._miss_logit = min(max(self._miss_logit + rate * (covered - (token in ranking)), -6), 3)
+        misses.run = 0 if token in ranking else misses.run + 1
+        rate = _MISS_RATE * (1 - copied) * (1 + misses.consecutive)
+        misses.logit = min(max(misses.logit + rate * (covered - (token in ranking)), -6), 3)
+        self.miss_logit += _LEARNING_RATE * (misses.logit - self.miss_logit)
         if token in ranking:
             expected = sum(map(mul, chances, ranking.values())) / covered
             slope = min(max(ranking[token] - expected, -3), 3)

@@ -101,8 +101,8 @@ class Planner:
             if most and each in ranking:
                 draft.proposer, draft.passes, draft.width = each.ranker, passes, -(-nodes // 4)
                 reach = _ranker(each).begin(depth, ranking[each])
-                draft.ranked_depth = stats.block or reach
-                plan.first_pass_rows += _ranker(each).first_pass_rows
+                draft.ranked_depth, draft.miss_logit = stats.block or reach, each.misses.logit
+                plan.first_pass_rows += min(_ranker(each).first_pass_rows, _ranker(each).pending_rows)
             drafts.append(draft)
         return plan
 
@@ -147,10 +147,12 @@ class Planner:
             one_more = max([total - rate * price for total, price in zip(own, prices[1:], strict=False)])
             self._guesses[match] = _Guess(own, net > 0, max(net - one_more, 0), 1 - sum(own[1:2]))
 
-    def _first_pass_gain(self, match: int, misses: int) -> float:
+    def _first_pass_gain(self, plan: RequestPlan) -> float:
         """Returns the tokens that ranking a root should gain, net of their rows' price."""
-        guess, yields = self._guesses[match], self.stats.yields
-        hope = 0.5 ** min(misses, 99)  # This reacts sooner than the average of the yields.
+        if not plan.yields:
+            self.stats.welcome(plan)
+        guess, yields = self._guesses[plan.match], plan.yields
+        hope = 0.5 ** min(plan.misses.consecutive, 99)  # This reacts sooner than the average of the yields.
         least = guess.row_price / hope
         paying = [chance for found in yields for chance in found if chance > least]
         return (hope * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained
@@ -159,26 +161,19 @@ class Planner:
         """Decides whose drafters take part in this round, and returns the rows that each may take at first."""
         if not (able := [plan for plan in plans if plan.ranker and plan.max_draft]):
             return {}
-        for plan in able:
-            if plan.new:
-                plan.new = False
-                self.stats.welcome()
-        kinds = {plan: (plan.match, plan.consecutive_misses) for plan in able}
-        found, rate = (
-            {kind: self._first_pass_gain(*kind) for kind in set(kinds.values())},
-            self._rate * self._size,
-        )
-        gains = {plan: found[kind] for plan, kind in kinds.items()}
+        gains, rate = {plan: self._first_pass_gain(plan) for plan in able}, self._rate * self._size
         able.sort(key=gains.__getitem__, reverse=True)
         usual, price = _ranker(able[0]).first_pass_rows, self._prices.draft
         most = min((self._size + self._spare) // usual, self._spare)
         totals = accumulate(gains[plan] for plan in able[:most])
-        net = [0, *(total / rate - price(count * usual) for count, total in enumerate(totals, start=1))]
+        rows = accumulate(min(_ranker(plan).pending_rows, usual) for plan in able)
+        net = [0, *(total / rate - price(count) for total, count in zip(totals, rows, strict=False))]
         saving = max(net)
         budgets = {plan: self._catch_up_rows(plan, saving / self._size) for plan in able[: net.index(saving)]}
-        budgets = {
-            plan: rows for plan, rows in (budgets or {able[0]: self._start_probe(able[0])}).items() if rows
-        }
+        if benched := able[len(budgets) : most]:
+            longest = max(benched, key=lambda plan: _ranker(plan).pending_rows) if budgets else benched[0]
+            budgets[longest] = self._start_probe(longest)
+        budgets = {plan: rows for plan, rows in budgets.items() if rows}
         for plan, rows in budgets.items():
             if (read := min(_ranker(plan).pending_rows, rows)) > usual:
                 plan.saved -= (
@@ -237,7 +232,10 @@ class Planner:
         if ranking and not stats.block:
             drafts = self._prices.drafts
             more = drafts.take(_COUNTS * len(ranking) - 1, mode="clip") - drafts[0]
-            table["expansions"], table["draft_pass"] = more * (rate / len(ranking)), rate * drafts[0]
+            table["expansions"], table["draft_pass"] = (
+                more * (rate / len(ranking)),
+                rate * drafts[0] * (1 - stats.idle),
+            )
             found = [*chain(*stats.yields)]
             table["yields"][: len(found)] = found
             table["yield_weight"] = 1 / len(stats.yields)

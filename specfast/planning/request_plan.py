@@ -1,12 +1,13 @@
 """Holds the planner's state for one request under `speculate="auto"`."""
 
+from collections import deque
+
 from specfast.backends.trees import LONGEST_MATCH
 from specfast.drafters.base import Proposer
 from specfast.drafters.ngram import SuffixAutomaton
-from specfast.planning.calibration import Calibration
+from specfast.planning.calibration import Calibration, Misses
 from specfast.settings import MAX_DRAFT
 
-_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (7% on a new engine's first answers).
 NO_GUESS = LONGEST_MATCH + 1  # This stands in for the length of a match where there is no guess.
 
 
@@ -19,9 +20,9 @@ class RequestPlan:
         self.ranker, self._guesser = (
             (proposer, None) if proposer and proposer.first_pass_rows else (None, proposer)
         )
-        self.max_draft, self.match, self.new = 0, NO_GUESS, True
-        self._misses = 0  # This many tokens in a row were none of the drafter's candidates.
-        self.consecutive_misses = 0  # These are the ones beyond the few that a good drafter may have.
+        self.max_draft, self.match = 0, NO_GUESS
+        self.misses = Misses(0)  # The planner sets this, and the yields, before the drafter's first pass.
+        self.yields: deque[list[float]] = deque()  # Each recent expansion has its children's chances.
         self.saved = 0.0  # Drafting has saved this much time. Part of it may go into reading more context.
 
     def reserved_rows(self, max_draft: int) -> int:
@@ -43,10 +44,6 @@ class RequestPlan:
             self._own = self._guesser.guess(min(max_draft, MAX_DRAFT))
             self.match = 0 if self._own else self.match
         return self.match
-
-    def count_miss(self, missed: bool) -> None:
-        self._misses = self._misses + 1 if missed else 0
-        self.consecutive_misses = max(self._misses - _TOLERATED_MISSES, 0)
 
     def guess(self, length: int) -> list[int]:
         if self.match == NO_GUESS:

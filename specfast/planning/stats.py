@@ -4,15 +4,16 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from specfast.backends.state import NODES
-from specfast.backends.trees import BRANCHES, LONGEST_MATCH
+from specfast.backends.trees import LONGEST_MATCH
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft, Lap
-from specfast.planning.calibration import Calibration, Guess, Ranking
+from specfast.planning.calibration import Calibration, Guess, Misses, Ranking
 from specfast.planning.costs import Costs, Prices
 from specfast.planning.host import HostCosts
 from specfast.planning.request_plan import RequestPlan
@@ -25,7 +26,7 @@ _FOUND = NODES // _YIELDS  # each by this many of its children.
 _MOST_LESSONS = (
     8  # A round's calibration learns from this many requests. That saves host time, and no tokens.
 )
-_PASS_STEP = 2  # The limit on the drafter's passes moves by at most this in a round.
+_PASS_STEP = 2  # The limit on the drafter's passes rises by up to this in a round.
 _RATE = 0.1  # The averages of the nodes' chances and of an idle pass's time move at this rate.
 
 
@@ -54,7 +55,7 @@ class PlannerStats:
         self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has its last round's.
         self.probe_budget = 0.0  # This much time may go into testing a drafter that does not seem to pay.
         self.passes = 6.0  # A round launches this many passes of the drafter, of which the last may be idle.
-        self._idle = 0.1  # An idle pass takes this share of the time of one with a row.
+        self.idle = 0.1  # An idle pass takes this share of the time of one with a row.
         self.chances = (
             1 / np.arange(1.0, NODES + 1) ** 0.7
         )  # A drafter's likeliest nodes have these on average.
@@ -62,21 +63,26 @@ class PlannerStats:
             maxlen=_YIELDS
         )  # Each has its children's chances, best first.
         self._turn = 0
-        self._expect(0.9, 0.05)
+        self.yields.append(self._expected(0.9, 0.05))
 
-    def welcome(self) -> None:
-        """Gives a new request some of the prior, since the drafter may have failed only on the others' text."""
-        self._expect(0.6, 0.2)
+    def welcome(self, request: RequestPlan) -> None:
+        """Starts a request from the others' record and from the prior, since its text may suit the drafter."""
+        request.misses, request.yields = Misses(self.calibration.miss_logit), self.yields.copy()
+        prior = self._expected(0.6, 0.2)
+        if len(self.yields) == 1 or fmean(each[0] for each in self.yields) < prior[0] / 2:
+            request.yields.append(prior)
 
-    def _expect(self, best: float, second: float) -> None:
-        self._record_yield(
+    def _expected(self, best: float, second: float) -> list[float]:
+        return self._likeliest(
             [best**level * each for level in range(self.block or 1) for each in (best, second)]
         )
 
-    def _record_yield(self, chances: list[float]) -> None:
-        self.yields.append(
-            (sorted(chances, reverse=True) + [0] * BRANCHES)[: NODES if self.block else _FOUND]
-        )
+    def _likeliest(self, chances: list[float]) -> list[float]:
+        return (sorted(chances, reverse=True) + [0] * _FOUND)[: NODES if self.block else _FOUND]
+
+    def _record_yield(self, request: RequestPlan, chances: list[float]) -> None:
+        self.yields.append(self._likeliest(chances))
+        request.yields.append(self.yields[-1])
 
     def learn_tokens(self, plan: Plan, outcome: Outcome) -> None:
         """Learns from the tokens that a planned round has given."""
@@ -86,10 +92,10 @@ class PlannerStats:
         lessons = ranked or range(size)
         self._turn += 1
         for turn in range(min(len(lessons), _MOST_LESSONS)):
-            index = lessons[(self._turn * _MOST_LESSONS + turn) % len(lessons)]
+            index = lessons[(self._turn + turn * max(len(lessons) // _MOST_LESSONS, 1)) % len(lessons)]
             if draft := plan.drafts[index]:
                 tree = trees[index] if ranked and trees is not None else None
-                self._calibrate(plan.requests[index], draft, own[index], tree, bool(ranked) and not turn)
+                self._calibrate(plan.requests[index], draft, own[index], tree)
 
         assert plan.prices
         spent, expected = plan.prices.verify.item(sum(each.drafted for each in own)), 1.0
@@ -101,14 +107,12 @@ class PlannerStats:
         gained = sum(len(each.tokens) for each in own) / size
         spent += self.host.charge_planning(size, gained - spent, plan.prices.seconds)
         self.speed_ups[size] = max(expected / spent, 1)
-        self.probe_budget += _PROBE_SHARE * spent
+        self.probe_budget += _PROBE_SHARE * spent * (len(ranked) < size)
         for request, each in zip(plan.requests, own, strict=True):
             request.saved += (len(each.tokens) - spent) / size
 
-    def _calibrate(
-        self, request: RequestPlan, draft: Draft, verified: Verified, tree: Any, yields: bool
-    ) -> None:
-        """Learns from one request's tokens, and with `yields` also what the drafter's passes found."""
+    def _calibrate(self, request: RequestPlan, draft: Draft, verified: Verified, tree: Any) -> None:
+        """Learns from one request's tokens, and from what the drafter's passes found."""
         calibration, guessed, rankings = self.calibration, draft.guess, list[Ranking]()
         if draft.proposer:
             indices = (
@@ -122,20 +126,19 @@ class PlannerStats:
                 rankings.append(
                     {token: logit for token, logit in zip(tokens, logits, strict=True) if logit > -math.inf}
                 )
-        if yields and self.block:
+        if rankings and self.block:
             added, reach = [], 1.0
             for ranking in rankings:
-                chances = [reach * chance for chance in calibration.chances(ranking)]
+                chances = [reach * chance for chance in calibration.chances(ranking, request.misses.logit)]
                 added, reach = added + chances, chances[0]
-            self._record_yield(added)
+            self._record_yield(request, added)
         for depth, token in enumerate(verified.tokens):
             match = draft.match and min(draft.match + depth, LONGEST_MATCH)
             guess = Guess(guessed[depth], match) if depth < len(guessed) else None
-            if found := rankings[depth] if depth < len(rankings) else None:
-                request.count_miss(token not in found)
-                if yields and not self.block:
-                    self._record_yield(calibration.chances(found))
-            calibration.learn(token, found, guess, request.consecutive_misses)
+            found = rankings[depth] if depth < len(rankings) else None
+            calibration.learn(token, found, guess, request.misses)
+            if found and not self.block:
+                self._record_yield(request, calibration.chances(found, request.misses.logit))
             if guess and token != guess.token:
                 guessed = ()
 
@@ -147,12 +150,11 @@ class PlannerStats:
         draft, prices = plan.drafts[ranked], plan.prices
         assert draft and prices
         rows = trees["pass_rows"][:, : draft.passes - 1].sum(0).tolist()
-        used = not rows or rows[-1] > 0
-        if not used or draft.passes == int(self.passes):
-            self.passes = min(
-                max(self.passes + _PASS_STEP * (used - self._idle / (1 + self._idle)), 1), NODES - 1
-            )
-        return sum(prices.draft(each) if each else self._idle * prices.draft(1) for each in rows)
+        if idle := rows.count(0):
+            self.passes = max(self.passes - _PASS_STEP * idle * self.idle / (1 + self.idle), 1)
+        elif draft.passes == int(self.passes):
+            self.passes = min(self.passes + _PASS_STEP / (1 + self.idle), NODES - 1)
+        return sum(prices.draft(each) if each else self.idle * prices.draft(1) for each in rows)
 
     def learn_times(self, plan: Plan, outcome: Outcome, seconds: list[float]) -> None:
         """Learns from a timed round. `seconds` has the time of each of its passes."""
@@ -167,7 +169,7 @@ class PlannerStats:
             elif rows := live[index - 1]:
                 self.costs.observe(max(rows, paid_rows(self.buckets, lap.rows).start), time, drafter=True)
             elif prices := self.costs.prices:
-                self._idle += _RATE * (min(time / (prices.seconds * prices.draft(1)), 1) - self._idle)
+                self.idle += _RATE * (min(time / (prices.seconds * prices.draft(1)), 1) - self.idle)
         if target.rows:
             rows = sum(1 + each.drafted for each in outcome.requests)
             self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])

@@ -7,7 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from specfast.backends.state import ForwardBatch, KVCache
+from specfast.backends.state import ForwardBatch, KVCache, Sampler
+from tests.kernels.interpreter import BY_ADDRESS
 
 _GUARD, _PATTERN = 1024, 0xFF  # bytes on each side; they read as NaN, or as -1
 _ACTIVATIONS = {"x", "residual", "delta", "qkv", "out"}
@@ -29,6 +30,7 @@ class Guarded:
 
         def call(*arguments, **more):
             areas, copies = [], []
+            BY_ADDRESS.clear()
 
             def empty(*shape, dtype, device=None):
                 size = math.prod(shape) * dtype.itemsize + 2 * _GUARD
@@ -47,6 +49,11 @@ class Guarded:
                     if views:
                         value.count, value.outputs = value.table[0:1], value.table[1:2]
                         value.rows = value.table[2:].view(value.rows.shape)
+                    if isinstance(value, Sampler):
+                        addresses = value.proposal_addresses = value.proposal_addresses.clone()
+                        for req_index, room in value.proposals.items():
+                            BY_ADDRESS.append(move("", room))
+                            addresses[req_index] = BY_ADDRESS[-1].data_ptr()
                 return value
 
             given = inspect.signature(op).bind(*arguments, **more).arguments

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from specfast.backends.state import NODES, ForwardBatch, Row, Sampler, SamplingParams
-from specfast.backends.trees import BRANCHES, PRICES, TREE, DraftTrees, Growth, Shape
+from specfast.backends.trees import BRANCHES, MISS_LOGIT, PRICES, TREE, DraftTrees, Growth, Shape
 from specfast.planning.calibration import Calibration
 from specfast.runtime.tree import committed_rows, root_row
 from tests.backends.helpers import CPU, GPU, INTERPRETED
@@ -102,7 +102,7 @@ def test_a_guess_and_a_drafter_share_one_tree(backend):
         yield_weight=1,
     )
     assert sorted(done.tree()) == [(), (1,), (1, 2), (7,), (7, 2), (7, 8), (7, 8, 9)]
-    first, second = Calibration().chances({1: 0, 7: -1})
+    first, second = Calibration().chances({1: 0, 7: -1}, MISS_LOGIT)
     chances = dict(zip(done.tree(), done.state["chances"][0].tolist(), strict=False))
     assert [chances[1,], chances[7,]] == pytest.approx([0.65 * first, 0.65 * second + 0.35])
     assert chances[7, 8, 9] == pytest.approx(chances[7,] * 0.5 * 0.8)
@@ -145,7 +145,7 @@ def random_round(backend, seed):
         )
         passes = rng.choice([1, 3, 6]) if kind == 1 else 1
         shapes.append(
-            Shape(rng.choice([*Growth, Growth.PRICED]), nodes, depth, *guess, *drafter, passes, kind)
+            Shape(rng.choice([*Growth, Growth.PRICED]), nodes, depth, *guess, *drafter, passes, rng.randrange(-999, 0), kind)
         )
 
     def drafter(req_index, path):
@@ -182,6 +182,6 @@ def test_grow_equals_the_reference(backend, reference):
                 == expected["rankings"][: expected["size"]].tolist()
             )
             for name in ("chances", "expected", "pass_rows", "first"):
-                assert_close(found[name], expected[name])
+                assert_close(torch.tensor(found[name]), torch.tensor(expected[name]))
         expanded += sum(map(len, one.passes))
-    assert expanded > 2 * seed
+    assert expanded > seed

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from specfast.drafters.base import run_drafting
 from specfast.drafters.ngram import SuffixAutomaton
 from specfast.planning.fixed import FixedRule
 
@@ -21,7 +20,8 @@ from specfast.planning.fixed import FixedRule
     ],
 )
 def test_lookup(tokens, guess):
-    assert run_drafting(FixedRule(4, tokens, None).draft(9)).tokens == guess
+    draft = FixedRule(4, tokens, None, 0).draft(9)
+    assert (draft.guess if draft else []) == guess
 
 
 @pytest.mark.parametrize("letters", [1, 2, 3, 10])
@@ -52,7 +52,7 @@ def test_the_work_for_a_token_does_not_grow_with_the_text(letters):
 
 def test_lookup_follows_the_output():
     tokens = [1, 2]
-    lookup = FixedRule(2, tokens, None)
-    assert not run_drafting(lookup.draft(9)).tokens
+    lookup = FixedRule(2, tokens, None, 0)
+    assert not lookup.draft(9)
     tokens += [3, 4, 5, 3]
-    assert run_drafting(lookup.draft(9)).tokens == [4, 5]
+    assert lookup.draft(9).guess == [4, 5]

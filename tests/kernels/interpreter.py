@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+BY_ADDRESS = []  # A kernel may reach these tensors through addresses that it reads from its arguments.
+
 
 def _dot_in_order(a, b, total, *_):
     """As on tensor cores, an output depends on its own row and column alone. NumPy's matmul may
@@ -103,7 +105,7 @@ def watching_memory():
 
     def watched_run(kernel, *arguments, **more):
         nonlocal launch
-        launch = _Launch([each for each in arguments if isinstance(each, torch.Tensor)])
+        launch = _Launch([each for each in arguments if isinstance(each, torch.Tensor)] + BY_ADDRESS)
         return run(kernel, *arguments, **more)
 
     def watched_load(pointers, mask, other, *more):

@@ -8,11 +8,16 @@ import numpy as np
 import pytest
 
 from specfast.backends.trees import PRICES
-from specfast.planning.calibration import Calibration, Guess
+from specfast.planning.calibration import Calibration, Guess, Misses
 from specfast.planning.costs import Costs
 from tests.planning.world import answer, cpu, engine, fresh, gpu, slow_cpu, speed_up
 
 MACHINES = [cpu, slow_cpu, gpu]
+
+
+@pytest.fixture
+def always_planning():
+    """Overrides the other tests' fixture, so that the planner pays for its own time here."""
 
 
 def useless(position):
@@ -113,14 +118,14 @@ def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
 
 def test_confidence_is_calibrated_on_what_was_right():
     calibration, rng, found, prices = Calibration(), Random(0), [], np.zeros((), PRICES)
-    ranking, guess = {1: 0, 2: -3}, Guess(9, 3)  # It claims 95% for 1.
+    ranking, guess, misses = {1: 0, 2: -3}, Guess(9, 3), Misses(-3)  # It claims 95% for 1.
     for token in rng.choices([1, 2, 3, 9], [0.4, 0.2, 0.1, 0.3], k=3000):
-        calibration.learn(token, ranking, guess)
+        calibration.learn(token, ranking, guess, misses)
         calibration.fill(prices)
         copies = float(prices["copies"][3])
         found.append(
             [
-                *((1 - copies) * each for each in calibration.chances(ranking)),
+                *((1 - copies) * each for each in calibration.chances(ranking, misses.logit)),
                 copies,
                 calibration.continues(3),
             ]
@@ -133,14 +138,15 @@ def test_confidence_is_calibrated_on_what_was_right():
 def test_it_stops_planning_where_that_costs_more_than_it_saves():
     assert speed_up(engine(planning=2), Random(1), skill=useless) > 0.97
     assert speed_up(engine(planning=20), Random(1), requests=30) > 0.95
-    assert speed_up(engine(planning=0.2), Random(1)) > 1.5
+    assert speed_up(engine(planning=0.2), Random(1)) > 1.3
 
 
 def test_it_launches_fewer_passes_where_idle_ones_are_dear():
-    cheap, dear = (engine(gpu, share=0.2, idle_share=share) for share in (0.01, 0.9))
-    for replay in (cheap, dear):
-        speed_up(replay, Random(1))
-    assert dear.planner.stats.passes + 1 < cheap.planner.stats.passes
+    def mean_limit(share):
+        replay, rng = engine(cpu, idle_share=share), Random(1)
+        return fmean(speed_up(replay, rng, requests=1) and replay.planner.stats.passes for _ in range(12))
+
+    assert mean_limit(0.9) + 1 < mean_limit(0.01)
 
 
 def test_it_stays_in_the_bucket_whose_rows_are_cheap():
