@@ -15,19 +15,21 @@ from specfast.kernels.common import (
     NOISE_POSITION,
     OFF_PATH,
     REQ_INDEX,
+    Scratch,
+    begin,
     launch,
 )
 from specfast.kernels.distribution import (
     REJECTION,
     SETTINGS,
     TEMPERATURE,
-    distribution,
+    apply_filters,
     exp_sum,
     proposal,
-    sampling_arguments,
+    score_rows,
 )
 from specfast.kernels.noise import DRAW, REDRAW, TEST, add_gumbel, noise_key, uniform
-from specfast.kernels.ranking import argmax, row_tiling
+from specfast.kernels.ranking import argmax
 
 
 @triton.jit
@@ -59,21 +61,21 @@ def _keep_excess(x: tl.tensor, q: tl.tensor, total: tl.tensor, size: tl.tensor, 
 
 @triton.jit
 def _draw(
-    logits: tl.tensor,  # [rows, width]
     scratch: tl.tensor,  # [rows, size]
+    finalists: tl.tensor,
+    summaries: tl.tensor,
     outputs: tl.tensor,
     rows: tl.tensor,
-    drafts: tl.tensor,
     settings: tl.tensor,
     seeds: tl.tensor,
-    bias: tl.tensor,
-    seen: tl.tensor,
     proposals: tl.tensor,
-    width: tl.tensor,
     size: tl.tensor,
+    drafts: tl.tensor,
     drawn: tl.tensor,  # [rows]
     BLOCK: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
+    begin()
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
         row = rows + r * FIELDS
@@ -81,7 +83,9 @@ def _draw(
         seed = tl.load(seeds + req_index)
         position = tl.load(row + NOISE_POSITION)
         x = scratch + r * size
-        valid = distribution(x, logits + r * width, row, drafts, settings, bias, seen, width, size, BLOCK)
+        valid = apply_filters(
+            x, finalists, summaries, r, settings + req_index * SETTINGS, size, BLOCK, SLICES
+        )
 
         token = tl.full([], OFF_PATH, tl.int64)
         if tl.load(settings + req_index * SETTINGS + TEMPERATURE) > 0:
@@ -117,6 +121,7 @@ def _walk(
     size: tl.tensor,
 ) -> None:
     """Follows the drawn tokens down each tree. The program of a root does the work for its tree."""
+    begin()
     root = tl.program_id(0)
     live = tl.load(outputs)
     if tl.load(rows + root * FIELDS + NODE, root < live, other=-1) == 0:
@@ -138,10 +143,9 @@ def _walk(
         tl.store(counts, counted, path >= 0)  # The nodes that share a token store the same count.
 
 
-def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
-    grid, drawn = (len(logits),), torch.empty(len(logits), dtype=torch.int64, device=logits.device)
-    launch(
-        _draw, grid, *sampling_arguments(logits, batch, sampler), drawn, **row_tiling(sampler.bias.shape[1])
-    )
+def accept(scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
+    grid, drawn = (len(logits),), scratch.get("drawn", max(batch.max_outputs, len(logits)), dtype=torch.int64)
+    arguments, constants = score_rows(scratch, logits, batch, sampler)
+    launch(_draw, grid, *arguments, batch.drafts, drawn, **constants)
     tree = batch.outputs, batch.rows, batch.drafts, batch.chosen
     launch(_walk, grid, drawn, *tree, sampler.seen, sampler.seen.shape[1], num_warps=2)

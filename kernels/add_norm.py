@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends.base import Norm
-from specfast.kernels.common import launch, narrow
+from specfast.kernels.common import begin, launch, narrow
 
 
 @triton.jit
@@ -21,6 +21,7 @@ def _add_norm(
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
+    begin()
     if tl.program_id(0) < tl.load(count):
         columns = tl.arange(0, SPAN)
         inside = columns < WIDTH

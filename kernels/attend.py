@@ -7,8 +7,9 @@ of a sequence find them in the same slots, so one read serves all its rows and t
 KV head. Tile t goes to split t % SPLITS, which gives one long sequence enough programs.
 
 The *edges* are the other tiles: the last ones, and the one that a window cuts. Each row gathers them
-for itself, and then merges the splits in. Which tile goes where depends on the row's position alone,
-so it gets the same bits in a tree as in a prompt.
+for itself. The splits are merged in their order, and then the edges. With many rows, one program takes
+all splits of its queries and merges them as it goes, by the same formula. Which tile goes where depends on the
+row's position alone, so it gets the same bits in a tree as in a prompt.
 """
 
 import math
@@ -19,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends import state
+from specfast.kernels import tiles
 from specfast.kernels.common import (
     ANCESTORS,
     BASE,
@@ -27,6 +29,8 @@ from specfast.kernels.common import (
     NODES,
     POSITION,
     REQ_INDEX,
+    Scratch,
+    begin,
     dot,
     launch,
     narrow,
@@ -35,6 +39,7 @@ from specfast.kernels.common import (
 )
 
 _PROGRAMS = 128  # A sequence's body is spread over about one program for each multiprocessor.
+_FEW_SEQUENCES = 8  # Each split has a program for every so many request slots.
 _FAR = tl.constexpr(1 << 30)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is a number
 
@@ -58,6 +63,45 @@ def _absorb(
 
 
 @triton.jit
+def _merge(
+    peak: tl.tensor, total: tl.tensor, sums: tl.tensor, other: tl.tensor, weight: tl.tensor, more: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Joins two online softmaxes. One that has seen no key leaves the other's bits as they are."""
+    higher = tl.maximum(peak, other)
+    fade, share = tl.exp2(peak - higher), tl.exp2(other - higher)
+    return higher, total * fade + weight * share, sums * fade[:, None] + more * share[:, None]
+
+
+@triton.jit
+def _load(
+    partial_sums: tl.tensor, partial_norms: tl.tensor, at: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Loads online softmaxes. One that is masked has seen no key."""
+    sums = tl.load(partial_sums + at[:, None] * SPAN + tl.arange(0, SPAN)[None, :], mask[:, None], other=0)
+    return (
+        tl.load(partial_norms + at * 2, mask, other=_NO_PEAK),
+        tl.load(partial_norms + at * 2 + 1, mask, other=0),
+        sums,
+    )
+
+
+@triton.jit
+def _store(
+    partial_sums: tl.tensor,
+    partial_norms: tl.tensor,
+    at: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    SPAN: tl.constexpr = sums.shape[1]
+    tl.store(partial_sums + at[:, None] * SPAN + tl.arange(0, SPAN)[None, :], sums, mask[:, None])
+    tl.store(partial_norms + at * 2, peak, mask)
+    tl.store(partial_norms + at * 2 + 1, total, mask)
+
+
+@triton.jit
 def _attend_body(
     qkv: tl.tensor,  # [rows, KV_HEADS * (GROUP + 2), SIZE]
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
@@ -65,7 +109,7 @@ def _attend_body(
     table: tl.tensor,  # [requests, pages]
     count: tl.tensor,
     rows: tl.tensor,
-    partial_sums: tl.tensor,  # [rows, KV_HEADS * GROUP, SPLITS, SPAN]
+    partial_sums: tl.tensor,  # [rows, KV_HEADS * GROUP, SPLITS or with FOLD 1, SPAN]
     partial_norms: tl.tensor,  # the same, with a peak and a total for SPAN
     slots: tl.tensor,
     pages: tl.tensor,
@@ -77,49 +121,63 @@ def _attend_body(
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    FOLD: tl.constexpr,
     QUERIES: tl.constexpr,
+    SEQUENCES: tl.constexpr,
 ) -> None:
+    begin()
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     r = query // GROUP
     head = kv_head * GROUP + query % GROUP
     live = r < tl.load(count)
     req_indices = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0).to(tl.int32)
-    _, begin, end = _extent(tl.load(rows + r * FIELDS + POSITION, live, other=0).to(tl.int32), WINDOW, TILE)
-    begin += (split + SPLITS - begin % SPLITS) % SPLITS
-    live &= begin < end
-    end += (split + SPLITS - end % SPLITS) % SPLITS
-
-    dims = tl.arange(0, SPAN)[None, :]
-    source = qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims
-    q = tl.load(source, live[:, None] & (dims < SIZE), other=0)
-    partial = (r * (KV_HEADS * GROUP) + head).to(tl.int64) * SPLITS + split
-    # Nothing is masked, since a weight of zero would let a NaN through. Queries that start at the same
-    # tile of the same sequence run together, and each is stored before a tile comes that it does not see.
-    req_index = tl.min(tl.where(live, req_indices, _FAR))
-    while req_index < _FAR:
-        first = tl.min(tl.where(live & (req_indices == req_index), begin, _FAR))
-        running = live & (req_indices == req_index) & (begin == first)
-        peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
-        total = tl.full([QUERIES], 0, tl.float32)
-        sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-        stop = tl.min(tl.where(running, end, _FAR))
-        while stop < _FAR:
-            for tile in range(first, stop, SPLITS):
-                slot = slots_of(table + req_index * pages, tile * TILE + tl.arange(0, TILE), True)
-                at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
-                k = tl.load(keys + at, dims < SIZE, other=0)
-                v = tl.load(values + at, dims < SIZE, other=0)
-                peak, total, sums = _absorb(dot(q, tl.trans(k), None) * SCALE, v, peak, total, sums)
-            done = running & (end == stop)
-            tl.store(partial_sums + partial[:, None] * SPAN + dims, sums, done[:, None])
-            tl.store(partial_norms + partial * 2, peak, done)
-            tl.store(partial_norms + partial * 2 + 1, total, done)
-            first = stop
-            stop = tl.min(tl.where(running & (end > first), end, _FAR))
-        live &= ~running
-        req_index = tl.min(tl.where(live, req_indices, _FAR))
+    _, opening, closing = _extent(
+        tl.load(rows + r * FIELDS + POSITION, live, other=0).to(tl.int32), WINDOW, TILE
+    )
+    live &= (req_indices % SEQUENCES == tl.program_id(2) % SEQUENCES) & (opening < closing)
+    if tl.max(live.to(tl.int32)) > 0:
+        dims = tl.arange(0, SPAN)[None, :]
+        source = qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims
+        q = tl.load(source, live[:, None] & (dims < SIZE), other=0)
+        partial = (r * (KV_HEADS * GROUP) + head).to(tl.int64)
+        begun = live & ~live
+        for turn in range(SPLITS if FOLD else 1):
+            split = turn + tl.program_id(2) // SEQUENCES
+            start = opening + (split + SPLITS - opening % SPLITS) % SPLITS
+            waiting = live & (start < closing)
+            end = closing + (split + SPLITS - closing % SPLITS) % SPLITS
+            # Nothing is masked, since a weight of zero would let a NaN through. Queries that start at the
+            # same tile of the same sequence run together, and each is done before a tile that it does not see.
+            req_index = tl.min(tl.where(waiting, req_indices, _FAR))
+            while req_index < _FAR:
+                first = tl.min(tl.where(waiting & (req_indices == req_index), start, _FAR))
+                running = waiting & (req_indices == req_index) & (start == first)
+                peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
+                total = tl.full([QUERIES], 0, tl.float32)
+                sums = tl.full([QUERIES, SPAN], 0, tl.float32)
+                stop = tl.min(tl.where(running, end, _FAR))
+                while stop < _FAR:
+                    for tile in range(first, stop, SPLITS):
+                        slot = slots_of(table + req_index * pages, tile * TILE + tl.arange(0, TILE), True)
+                        at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
+                        k = tl.load(keys + at, dims < SIZE, other=0)
+                        v = tl.load(values + at, dims < SIZE, other=0)
+                        peak, total, sums = _absorb(dot(q, tl.trans(k), None) * SCALE, v, peak, total, sums)
+                    done = running & (end == stop)
+                    if FOLD:  # A second set of sums would spill, so the merged ones stay in the cache.
+                        tl.debug_barrier()
+                        other, weight, more = _load(partial_sums, partial_norms, partial, done & begun, SPAN)
+                        other, weight, more = _merge(other, weight, more, peak, total, sums)
+                        tl.debug_barrier()
+                        _store(partial_sums, partial_norms, partial, other, weight, more, done)
+                        begun |= done
+                    else:
+                        _store(partial_sums, partial_norms, partial * SPLITS + split, peak, total, sums, done)
+                    first = stop
+                    stop = tl.min(tl.where(running & (end > first), end, _FAR))
+                waiting &= ~running
+                req_index = tl.min(tl.where(waiting, req_indices, _FAR))
 
 
 @triton.jit
@@ -143,8 +201,11 @@ def _attend_edges(
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    FOLD: tl.constexpr,
     QUERIES: tl.constexpr,
+    MEMBERS: tl.constexpr,
 ) -> None:
+    begin()
     r = tl.program_id(0)
     if r < tl.load(count):
         kv_head = tl.program_id(1)
@@ -161,14 +222,14 @@ def _attend_edges(
         ancestors = ((tl.load(row + ANCESTORS) >> tl.arange(0, NODES)) & 1).to(tl.int32)
         counted = tl.cumsum(ancestors, 0)
         length = base + tl.sum(ancestors)
-        start, begin, end = _extent(tl.load(row + POSITION).to(tl.int32), WINDOW, TILE)
+        start, opening, closing = _extent(tl.load(row + POSITION).to(tl.int32), WINDOW, TILE)
 
         peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
         total = tl.full([QUERIES], 0, tl.float32)
         sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-        skipped = tl.maximum(end - begin, 0)
+        skipped = tl.maximum(closing - opening, 0)
         for edge in range(start // TILE, (length + TILE - 1) // TILE - skipped):
-            positions = tl.where(edge < begin, edge, edge + skipped) * TILE + tl.arange(0, TILE)
+            positions = tl.where(edge < opening, edge, edge + skipped) * TILE + tl.arange(0, TILE)
             seen = (start <= positions) & (positions < length)
             node = tl.sum((counted[None, :] <= (positions - base)[:, None]).to(tl.int32), 1)
             slot = slots_of(own, tl.minimum(positions, base) + node, seen)
@@ -178,61 +239,65 @@ def _attend_edges(
             scores = tl.where(seen[None, :], dot(q, tl.trans(k), None) * SCALE, -INF)
             peak, total, sums = _absorb(scores, v, peak, total, sums)
 
-        query = (r * (KV_HEADS * GROUP) + head).to(tl.int64)
-        for tile in tl.range(begin, tl.minimum(end, begin + SPLITS), num_stages=3):
-            partial = query * SPLITS + tile % SPLITS
-            other = tl.load(partial_norms + partial * 2, live, other=0)
-            higher = tl.maximum(peak, other)
-            fade = tl.exp2(peak - higher)
-            weight = tl.exp2(other - higher)
-            total = total * fade + tl.load(partial_norms + partial * 2 + 1, live, other=0) * weight
-            more = tl.load(partial_sums + partial[:, None] * SPAN + dims, live[:, None], other=0)
-            sums = sums * fade[:, None] + more * weight[:, None]
-            peak = higher
-        tl.store(out + query[:, None] * SIZE + dims, narrow(sums / total[:, None], q.dtype), inside)
+        # The tensor cores' padding is dropped, so that the loads of many splits fit the registers at once.
+        peak = tl.sum(tl.reshape(tl.where(live, peak, 0.0), QUERIES // MEMBERS, MEMBERS), 0)
+        total = tl.sum(tl.reshape(tl.where(live, total, 0.0), QUERIES // MEMBERS, MEMBERS), 0)
+        sums = tl.sum(tl.reshape(tl.where(live[:, None], sums, 0.0), QUERIES // MEMBERS, MEMBERS, SPAN), 0)
+        own_member = tl.program_id(2) * QUERIES + tl.arange(0, MEMBERS)
+        query = (r * (KV_HEADS * GROUP) + kv_head * GROUP + own_member).to(tl.int64)
+        all_peak = tl.full([MEMBERS], _NO_PEAK, tl.float32)
+        all_total = tl.full([MEMBERS], 0, tl.float32)
+        all_sums = tl.full([MEMBERS, SPAN], 0, tl.float32)
+        PARTIALS: tl.constexpr = 1 if FOLD else SPLITS
+        for split in tl.range(PARTIALS, loop_unroll_factor=8):
+            filled = (0 if FOLD else (split + SPLITS - opening % SPLITS) % SPLITS) < skipped
+            wanted, partial = own_member < tl.where(filled, GROUP, 0), query * PARTIALS + split
+            other, weight, more = _load(partial_sums, partial_norms, partial, wanted, SPAN)
+            all_peak, all_total, all_sums = _merge(all_peak, all_total, all_sums, other, weight, more)
+        _, total, sums = _merge(all_peak, all_total, all_sums, peak, total, sums)
+        stored = (own_member < GROUP)[:, None] & (dims < SIZE)
+        tl.store(out + query[:, None] * SIZE + dims, narrow(sums / total[:, None], q.dtype), stored)
 
 
 def attend(
+    scratch: Scratch,
     qkv: Tensor,
     cache: state.KVCache,
     layer: int,
     batch: state.ForwardBatch,
     out: Tensor,
-    window: int | None = None,
-    scale: float | None = None,
+    window: int | None,
+    scale: float | None,
 ) -> None:
     _, kv_heads, pool, _ = cache.keys.shape
     size, heads, pages = cache.head_dim, out.shape[1] // cache.head_dim, cache.block_tables.shape[1]
     group, span = heads // kv_heads, max(triton.next_power_of_2(size), 16)
     tile = min(max((16 << 10) // (span * qkv.element_size()), 16), 64)
-    splits = min(max(_PROGRAMS // kv_heads, 4), 64)
-    sums, norms = (
-        torch.empty(len(out), heads, splits, width, dtype=torch.float32, device=out.device)
-        for width in (span, 2)
-    )
-    tensors = (
-        qkv,
-        cache.keys[layer],
-        cache.values[layer],
-        cache.block_tables,
-        batch.count,
-        batch.rows,
-        sums,
-        norms,
-    )
-    arguments = *tensors, pool * state.PAGE, pages
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "SPAN": span}
+    splits, key = min(max(_PROGRAMS // kv_heads, 4), 64), tiles.attention_key(len(out))
+    fold, sequences = tiles.ATTENTION[key]
+    partials = max(min(key, batch.max_rows), len(out)) * heads * (1 if fold else splits)
+    sums, norms = scratch.get("partial sums", partials, span), scratch.get("partial norms", partials, 2)
+    tensors = qkv, cache.keys[layer], cache.values[layer], cache.block_tables, batch.count, batch.rows
+    arguments = *tensors, sums, norms, pool * state.PAGE, pages
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "SPAN": span, "TILE": tile, "SPLITS": splits}
     rule = {
         "SCALE": math.log2(math.e) * (scale or size**-0.5),
         "WINDOW": min(window or _FAR.value, _FAR.value),
     }
-    constants = {**shape, **rule, "TILE": tile, "SPLITS": splits, "num_warps": 4 if span <= 128 else 8}
+    constants = {**shape, **rule, "FOLD": fold, "num_warps": 4 if span <= 128 else 8}
 
     queries = 16 if qkv.dtype == torch.float32 else 64
-    used = min(splits, triton.cdiv(pages * state.PAGE, tile))  # no sequence has more tiles
+    used = 1 if fold else min(splits, triton.cdiv(pages * state.PAGE, tile))  # no sequence has more tiles
+    # A program that finds no sequence of its own still takes its turn, so a small batch gets fewer.
+    sequences = max(min(sequences, len(out), batch.max_batch // (1 if fold else _FEW_SEQUENCES)), 1)
     # Looking pages up takes half of the stages, so five keep two or three tiles in flight.
     stages = 5 if shared_memory(out.device) >= (96 << 10 if span <= 128 else 160 << 10) else 2
-    grid = triton.cdiv(len(out) * group, queries), kv_heads, used
-    launch(_attend_body, grid, *arguments, **constants, QUERIES=queries, num_stages=stages)
-    grid = len(out), kv_heads, triton.cdiv(group, 16)
-    launch(_attend_edges, grid, out, *arguments, **constants, QUERIES=16, num_stages=1)
+    grid = triton.cdiv(len(out) * group, queries), kv_heads, used * sequences
+    launch(
+        _attend_body, grid, *arguments, **constants, QUERIES=queries, SEQUENCES=sequences, num_stages=stages
+    )
+    grid, members = (
+        (len(out), kv_heads, triton.cdiv(group, 16)),
+        min(max(triton.next_power_of_2(group), 2), 16),
+    )
+    launch(_attend_edges, grid, out, *arguments, **constants, QUERIES=16, MEMBERS=members, num_stages=1)

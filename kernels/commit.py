@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from specfast.backends import state
-from specfast.kernels.common import BASE, FIELDS, NODE, OFF_PATH, POSITION, REQ_INDEX, launch, slots_of
+from specfast.kernels.common import BASE, FIELDS, NODE, OFF_PATH, POSITION, REQ_INDEX, begin, launch, slots_of
 
 
 @triton.jit
@@ -21,6 +21,7 @@ def _commit(
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    begin()
     live = tl.load(outputs).to(tl.int32)
     head = tl.program_id(0).to(tl.int64) * slots
     dims = tl.arange(0, SPAN)[None, :]

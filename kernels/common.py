@@ -1,13 +1,17 @@
 """What all kernels share: the layout of the batch, page look-up, rounding, and the launch."""
 
+from functools import cache
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import target_info
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from specfast.backends import state
+from specfast.kernels import tiles
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
@@ -18,20 +22,55 @@ FIELDS = tl.constexpr(len(state.Row._fields))
 TOKEN, REQ_INDEX, POSITION, BASE, NODE, ANCESTORS, NOISE_POSITION = map(tl.constexpr, range(FIELDS.value))
 
 
+class Scratch:
+    """Holds the buffers that ops need only while they run. Each is made once, so all graphs share it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.buffers = device, dict[tuple[object, ...], Tensor]()
+
+    def get(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns a buffer that may hold anything. Ask for the largest bucket's shape, whatever the rows."""
+        if (key := (name, *shape)) not in self.buffers:
+            with torch.inference_mode(False):
+                self.buffers[key] = torch.empty(*shape, dtype=dtype, device=self._device)
+        return self.buffers[key]
+
+    def counters(self, count: int) -> Tensor:
+        """Returns counters that are 0, and that a kernel must leave so."""
+        new, found = ("counters", count) not in self.buffers, self.get("counters", count, dtype=torch.int32)
+        return found.zero_() if new else found
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Runs a kernel on the device of its first argument, which need not be the current one."""
     if not all(each.is_contiguous() for each in arguments if isinstance(each, Tensor)):
         raise ValueError(f"{kernel.__name__} takes contiguous tensors")
+    if (
+        tiles.DEPENDENT_LAUNCH
+        and arguments[0].is_cuda
+        and torch.cuda.get_device_capability(arguments[0].device) >= (9, 0)
+    ):
+        constants["launch_pdl"] = True
     with torch.cuda.device_of(arguments[0]):
         # Left to fuse multiplies and adds, the compiler could round two rows of one tile differently.
         kernel[grid](*arguments, enable_fp_fusion=False, **constants)
 
 
+@cache  # The driver takes up to a millisecond to answer.
 def shared_memory(device: torch.device) -> int:
     """Returns the bytes of shared memory that one program may have."""
     if INTERPRETED:
         return 227 << 10  # an H100's
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+@triton.jit
+def begin() -> None:
+    """Starts every kernel. Under dependent launch it waits for the one before, and lets the next be set up."""
+    if not INTERPRETED:  # noqa: SIM102 - The interpreter has no target to ask about.
+        if target_info.cuda_capability_geq(9, 0):
+            gdc_wait()
+            gdc_launch_dependents()
 
 
 @triton.jit

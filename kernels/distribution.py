@@ -1,4 +1,8 @@
-"""Applies a request's sampling parameters to one row of logits, in a row of scratch."""
+"""Applies a request's sampling parameters to rows of logits, in rows of scratch.
+
+Two kernels do so for fixed slices of each row, side by side. The second also lists each slice's
+finalists: the tokens that top-k or top-p could keep. The search for the cut then looks at those alone.
+"""
 
 from typing import Any
 
@@ -8,22 +12,45 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends.state import ForwardBatch, Sampler, SamplingParams
-from specfast.kernels.common import ANCESTORS, INF, NODE, NODES, REQ_INDEX
-from specfast.kernels.ranking import cut, key_of, least_key_of, weigh
+from specfast.kernels.common import ANCESTORS, FIELDS, INF, NODE, NODES, REQ_INDEX, Scratch, begin, launch
+from specfast.kernels.ranking import LANES, cut, key_of, least_key_of, row_tiling, weigh
 
 SETTINGS = tl.constexpr(len(SamplingParams._fields))
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, REJECTION = map(
     tl.constexpr, range(SETTINGS.value)
 )
+_VALID, _COUNT, _MASS, _SUMMARY = map(tl.constexpr, range(4))  # These are the fields of a slice's summary.
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
-def sampling_arguments(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> tuple[Any, ...]:
-    """Returns the arguments that the kernels of `propose` and `accept` both start with."""
-    size = sampler.bias.shape[1]
-    scratch = torch.empty(len(logits), size, dtype=torch.float32, device=logits.device)
-    per_request = sampler.settings, sampler.seeds, sampler.bias, sampler.seen, sampler.proposal_addresses
-    return logits, scratch, batch.outputs, batch.rows, batch.drafts, *per_request, logits.shape[1], size
+def score_rows(
+    scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler
+) -> tuple[tuple[Any, ...], dict[str, int]]:
+    """Scores the rows. Returns the first arguments and the constants of the kernel that goes on from there."""
+    size, most = sampler.bias.shape[1], max(batch.max_outputs, len(logits))
+    tiling = row_tiling(size)
+    slices = triton.cdiv(size, tiling["BLOCK"])
+    constants = {**tiling, "SLICES": triton.next_power_of_2(slices)}
+    x, peaks = scratch.get("scores", most, size), scratch.get("peaks", most, slices, LANES.value)
+    finalists = scratch.get("finalists", most, size, dtype=torch.int16)
+    summaries, grid = scratch.get("summaries", most, slices, _SUMMARY.value), (len(logits), slices)
+    rows = batch.outputs, batch.rows, sampler.settings
+    launch(
+        _adjust,
+        grid,
+        x,
+        peaks,
+        logits,
+        *rows,
+        batch.drafts,
+        sampler.bias,
+        sampler.seen,
+        logits.shape[1],
+        size,
+        **tiling,
+    )
+    launch(_sift, grid, x, peaks, finalists, summaries, *rows, size, **constants)
+    return (x, finalists, summaries, *rows, sampler.seeds, sampler.proposal_addresses, size), constants
 
 
 @triton.jit
@@ -46,75 +73,127 @@ def _penalize(
 
 
 @triton.jit
-def _filter(x: tl.tensor, size: tl.tensor, settings: tl.tensor, BLOCK: tl.constexpr) -> None:
-    top_k = tl.load(settings + TOP_K)
-    top_p = tl.load(settings + TOP_P)
-    min_p = tl.load(settings + MIN_P)
-    lowest = least_key_of(tl.full([], _LOWEST, tl.float32))
-    floor = lowest
-    if top_k > 0:
-        floor = cut(x, size, floor, top_k, True, BLOCK)
-    if (top_p > 0) & (top_p < 1):
-        total, _, _ = weigh(x, size, floor, False, BLOCK)
-        floor = cut(x, size, floor, top_p * total, False, BLOCK)
-    if min_p > 0:
-        floor = tl.maximum(floor, least_key_of(tl.log(min_p)))
-    if floor > lowest:
-        for start in range(0, size, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            dropped = (ids < size) & (key_of(tl.load(x + ids, ids < size), ids) < floor)
-            tl.debug_barrier()
-            tl.store(x + ids, -INF, dropped)
-        tl.debug_barrier()
-
-
-@triton.jit
-def distribution(
-    x: tl.tensor,
-    logits: tl.tensor,
-    row: tl.tensor,
-    drafts: tl.tensor,
+def _adjust(
+    x: tl.tensor,  # [rows, size]
+    peaks: tl.tensor,  # [rows, slices, LANES]
+    logits: tl.tensor,  # [rows, width]
+    outputs: tl.tensor,
+    rows: tl.tensor,
     settings: tl.tensor,
+    drafts: tl.tensor,
     bias: tl.tensor,
     seen: tl.tensor,
     width: tl.tensor,
     size: tl.tensor,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Leaves `size` scores at `x`; when sampling, the largest is 0 and those filtered out are -inf.
-
-    Returns whether the `width` logits were numbers. If not, token 0 is certain.
-    """
-    req_index = tl.load(row + REQ_INDEX)
-    own = settings + req_index * SETTINGS
-    penalized = (
-        (tl.load(own + REPETITION) != 1) | (tl.load(own + PRESENCE) != 0) | (tl.load(own + FREQUENCY) != 0)
-    )
-    peaks = tl.full([BLOCK], -INF, tl.float32)
-    for start in range(0, size, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        score = tl.load(logits + ids, ids < width, other=-INF)
+) -> None:
+    """Applies the bias and the penalties, and finds each lane's largest score. A NaN counts as infinite."""
+    begin()
+    r = tl.program_id(0).to(tl.int64)
+    if r < tl.load(outputs):
+        row, ids = rows + r * FIELDS, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        req_index = tl.load(row + REQ_INDEX)
+        own = settings + req_index * SETTINGS
+        score = tl.load(logits + r * width + ids, ids < width, other=-INF)
         score += tl.load(bias + req_index * size + ids, ids < size, other=0)
-        if penalized:
+        if (
+            (tl.load(own + REPETITION) != 1)
+            | (tl.load(own + PRESENCE) != 0)
+            | (tl.load(own + FREQUENCY) != 0)
+        ):
             counts = tl.load(seen + req_index * size + ids, ids < size, other=0)
             score = _penalize(score, ids, counts, row, drafts + req_index * NODES, own)
-        tl.store(x + ids, score, ids < size)
-        peaks = tl.maximum(peaks, tl.where(score == score, score, INF))
-    tl.debug_barrier()
-    peak = tl.max(peaks)
-    valid = (peak > -INF) & (peak < INF)
+        tl.store(x + r * size + ids, score, ids < size)
+        largest = tl.max(tl.reshape(tl.where(score == score, score, INF), BLOCK // LANES, LANES), 0)
+        tl.store(peaks + (r * tl.num_programs(1) + tl.program_id(1)) * LANES + tl.arange(0, LANES), largest)
 
-    temperature = tl.load(own + TEMPERATURE)
-    if (temperature > 0) | ~valid:
-        for start in range(0, size, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
+
+@triton.jit
+def _sift(
+    x: tl.tensor,
+    peaks: tl.tensor,
+    finalists: tl.tensor,  # [rows, size]: each slice starts with the places of its own.
+    summaries: tl.tensor,  # [rows, slices, _SUMMARY]
+    outputs: tl.tensor,
+    rows: tl.tensor,
+    settings: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> None:
+    """Applies the temperature, and lists the finalists. If the logits are not numbers, token 0 is certain."""
+    begin()
+    r = tl.program_id(0).to(tl.int64)
+    if r < tl.load(outputs):
+        own, slices = (
+            settings + tl.load(rows + r * FIELDS + REQ_INDEX) * SETTINGS,
+            tl.arange(0, SLICES)[:, None],
+        )
+        at = (r * tl.num_programs(1) + slices) * LANES + tl.arange(0, LANES)[None, :]
+        lanes = tl.max(tl.load(peaks + at, slices < tl.num_programs(1), other=-INF), 0)
+        peak, summary = tl.max(lanes), summaries + (r * tl.num_programs(1) + tl.program_id(1)) * _SUMMARY
+        valid = (peak > -INF) & (peak < INF)
+        tl.store(summary + _VALID, valid.to(tl.float32))
+        if (tl.load(own + TEMPERATURE) > 0) | ~valid:
             # The bound keeps clear of subnormal numbers, which a GPU may take for zero.
-            score = tl.div_rn(tl.load(x + ids, ids < size) - peak, tl.maximum(temperature, 1e-37))
+            temperature, start = tl.maximum(tl.load(own + TEMPERATURE), 1e-37), tl.program_id(1) * BLOCK
+            ids = start + tl.arange(0, BLOCK)
+            score = tl.div_rn(tl.load(x + r * size + ids, ids < size, other=-INF) - peak, temperature)
+            score = tl.where(valid, score, tl.where(ids == 0, 0.0, -INF))
             tl.debug_barrier()
-            tl.store(x + ids, tl.where(valid, score, tl.where(ids == 0, 0.0, -INF)), ids < size)
-        tl.debug_barrier()
-        _filter(x, size, own, BLOCK)
-    return valid
+            tl.store(x + r * size + ids, score, ids < size)
+            top_k, top_p = tl.load(own + TOP_K), tl.load(own + TOP_P)
+            if (top_k > 0) | ((top_p > 0) & (top_p < 1)):
+                # Each lane has a token that reaches the lowest of their peaks. And the tokens below the
+                # bound for top-p weigh less than half of what it drops, all together.
+                by_count = tl.where(
+                    valid & (top_k <= LANES), tl.div_rn(tl.min(lanes) - peak, temperature), -INF
+                )
+                bound = tl.where(top_k > 0, by_count, tl.log(tl.maximum(1 - top_p, 1e-9) / (2 * size)))
+                kept = (score >= bound) & (score > -INF)
+                places = tl.cumsum(kept.to(tl.int32), 0) - 1
+                tl.store(finalists + r * size + start + places, tl.arange(0, BLOCK).to(tl.int16), kept)
+                tl.store(summary + _COUNT, tl.sum(kept.to(tl.float32)))
+                tl.store(summary + _MASS, tl.sum(tl.exp(score)))
+
+
+@triton.jit
+def apply_filters(
+    x: tl.tensor,
+    finalists: tl.tensor,
+    summaries: tl.tensor,
+    r: tl.tensor,
+    settings: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> tl.tensor:
+    """Sets the scores of row r at `x` to -inf where they are filtered out. Returns whether they were numbers."""
+    slices, used = tl.arange(0, SLICES), (size + BLOCK - 1) // BLOCK
+    summaries += r * used * _SUMMARY
+    if tl.load(settings + TEMPERATURE) > 0:
+        top_k, top_p, min_p = tl.load(settings + TOP_K), tl.load(settings + TOP_P), tl.load(settings + MIN_P)
+        lowest = least_key_of(tl.full([], _LOWEST, tl.float32))
+        floor, by_mass = lowest, (top_p > 0) & (top_p < 1)
+        if (top_k > 0) | by_mass:
+            counts = tl.load(summaries + slices * _SUMMARY + _COUNT, slices < used, other=0).to(tl.int32)
+            total = tl.sum(tl.load(summaries + slices * _SUMMARY + _MASS, slices < used, other=0))
+            finalists += r * size
+            if top_k > 0:
+                floor = cut(x, finalists, counts, floor, top_k, True, BLOCK)
+                total, _, _ = weigh(x, finalists, counts, floor, False, BLOCK)
+            if by_mass:
+                floor = cut(x, finalists, counts, floor, top_p * total, False, BLOCK)
+        if min_p > 0:
+            floor = tl.maximum(floor, least_key_of(tl.log(min_p)))
+        if floor > lowest:
+            for start in range(0, size, BLOCK):
+                ids = start + tl.arange(0, BLOCK)
+                dropped = (ids < size) & (key_of(tl.load(x + ids, ids < size), ids) < floor)
+                tl.debug_barrier()
+                tl.store(x + ids, -INF, dropped)
+            tl.debug_barrier()
+    return tl.load(summaries + _VALID) != 0
 
 
 @triton.jit

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from specfast.backends.base import Weight
 from specfast.backends.state import ForwardBatch
-from specfast.kernels.common import FIELDS, NODE, NODES, POSITION, REQ_INDEX, TOKEN, launch
-from specfast.kernels.weights import BLOCK, TILE, format_constants, unpack
+from specfast.kernels.common import FIELDS, NODE, NODES, POSITION, REQ_INDEX, TOKEN, begin, launch
+from specfast.kernels.weights import format_constants, unpack
 
 
 @triton.jit
@@ -29,6 +29,7 @@ def _embed(
     SCALE: tl.constexpr,
     BY_POSITION: tl.constexpr,
 ) -> None:
+    begin()
     r = tl.program_id(0)
     if r < tl.load(count):
         row = rows + r * FIELDS
@@ -40,17 +41,18 @@ def _embed(
             token = tl.load(row + POSITION)
         known = token < tokens
         token = tl.where(known, token, 0)
-        block = token // TILE * tl.num_programs(1) + tl.program_id(1)
+        block, channel = token // TILE * tl.num_programs(1) + tl.program_id(1), tl.arange(0, 1)
         for group in tl.static_range(BLOCK // GROUP):
-            channel = token % TILE + tl.arange(0, 1)
             w = unpack(
                 values,
                 words,
                 table,
-                block,
-                channel,
+                block + channel,
+                token % TILE + channel,
                 group,
                 out.dtype.element_ty,
+                TILE,
+                BLOCK,
                 BITS,
                 GROUP,
                 ZERO_POINT,
@@ -66,8 +68,6 @@ def embed(weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = 
         (len(out), weight.values.shape[1]),
         *(out, weight.values, weight.scales, weight.table, batch.count, batch.rows, batch.drafts),
         *(weight.channels, weight.columns),
-        TILE=TILE,
-        BLOCK=BLOCK,
         **format_constants(weight.format),
         BY_POSITION=by_position,
         num_warps=1,

@@ -16,6 +16,7 @@ from specfast.kernels.common import (
     POSITION,
     REQ_INDEX,
     TOKEN,
+    begin,
     launch,
 )
 from specfast.kernels.distribution import SETTINGS, TEMPERATURE
@@ -157,6 +158,7 @@ def _grow(
     count: tl.tensor,
     roots: tl.tensor,
 ) -> None:
+    begin()
     index = tl.program_id(0)
     if index < tl.load(count):
         tree, shape, nodes = state + index * _TREE, shapes + index * _SHAPE, tl.arange(0, NODES)
@@ -222,6 +224,7 @@ def _lay_out(
     SLOTS: tl.constexpr,
     LAST: tl.constexpr,
 ) -> None:
+    begin()
     index, count = tl.program_id(0), tl.load(plain + 1).to(tl.int32)
     if index < count:
         tree, shape, nodes = state + index * _TREE, shapes + index * _SHAPE, tl.arange(0, NODES)

@@ -1,8 +1,12 @@
 """Computes out = activation(x Wᵀ + bias), or activation(gate) * up.
 
-A program owns TILE channels and adds their terms block by block, in the order of the columns. It
-computes the transpose, W xᵀ: the weights fill the tall side of the tensor cores' instruction, which
-is therefore of the same kind for one row as for prefill.
+A program adds its channels' terms block by block, in the order of the columns. It computes the
+transpose, W xᵀ: the weights fill the tall side of the tensor cores' instruction, which is therefore of
+the same kind for one row as for prefill.
+
+A weight with too few channels to fill the GPU has its columns cut into segments, by its shape alone.
+Each segment's sum starts from zero, and the sums are added in their order. So it makes no difference
+whether one program takes the segments in turn, or each has its own and the last to end adds them up.
 """
 
 import torch
@@ -11,26 +15,33 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends.base import Activation, Weight
-from specfast.kernels.common import dot, launch, narrow, shared_memory
-from specfast.kernels.weights import BLOCK, TILE, format_constants, unpack
+from specfast.kernels import tiles
+from specfast.kernels.common import Scratch, begin, dot, launch, narrow, shared_memory
+from specfast.kernels.tiles import LinearTile
+from specfast.kernels.weights import TILE, block_of, format_constants, unpack
 
 _FEWEST_ROWS = 16  # tl.dot takes no fewer.
-_DECODING_BYTES = 108 << 10  # With this many bytes in flight, an H100's multiprocessor holds two programs.
-_MOST_STAGES = 6
+# These three decide a weight's segments. They change its sums, so they are no part of the tile table.
+_PROGRAMS, _MOST_SEGMENTS, _FEWEST_BLOCKS = 256, 8, 4
+_MOST_ROWS_APART = 256  # The scratch for the segments' sums has room for this many rows.
 
 
 @triton.jit
 def _linear(
-    x: tl.tensor,  # [rows, columns]
+    x: tl.tensor,  # [rows, COLUMNS]
     out: tl.tensor,  # [rows, channels]
     values: tl.tensor,
     words: tl.tensor,
     table: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
+    sums: tl.tensor,  # [tiles of the output, SEGMENTS, CHANNELS, ROWS], if each segment has a program
+    arrived: tl.tensor,  # [tiles of the output]
     channels: tl.tensor,
-    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
@@ -40,87 +51,144 @@ def _linear(
     PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
+    begin()
+    BLOCKS: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
     live = tl.load(count).to(tl.int32)
     if tl.program_id(0) * ROWS < live:
         rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-        within = tl.arange(0, TILE)
-        blocks = (columns + BLOCK - 1) // BLOCK
-        y = tl.full([TILE, ROWS], 0, tl.float32)
-        up = tl.full([TILE, ROWS], 0, tl.float32)
-        for index in range(blocks):
-            block = (tl.program_id(1).to(tl.int64) * blocks + index) * PARTS
-            for group in tl.static_range(BLOCK // GROUP):
-                at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
-                inputs = tl.load(x + rows * columns + at, (rows < live) & (at < columns), other=0)
-                w = unpack(
-                    values, words, table, block, within, group, inputs.dtype, BITS, GROUP, ZERO_POINT, SCALE
-                )
-                y = dot(w, inputs, y)
-                if PARTS == 2:
-                    w = unpack(
-                        values,
-                        words,
-                        table,
-                        block + 1,
-                        within,
-                        group,
-                        inputs.dtype,
-                        BITS,
-                        GROUP,
-                        ZERO_POINT,
-                        SCALE,
+        channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+        first = (tl.minimum(channel, channels - 1) // TILE).to(tl.int64) * BLOCKS
+        y = tl.full([CHANNELS, ROWS], 0, tl.float32)
+        up = tl.full([CHANNELS, ROWS], 0, tl.float32)
+        for turn in range(SEGMENTS if sums is None else 1):
+            term = tl.full([CHANNELS, ROWS], 0, tl.float32)
+            for step in range(BLOCKS // SEGMENTS):
+                index = (tl.program_id(2) + turn) * (BLOCKS // SEGMENTS) + step
+                for group in tl.static_range(BLOCK // GROUP):
+                    at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
+                    inside = rows < live if COLUMNS % BLOCK == 0 else (rows < live) & (at < COLUMNS)
+                    inputs = tl.load(x + rows * COLUMNS + at, inside, other=0)
+                    for part in tl.static_range(PARTS):
+                        block = (first + index) * PARTS + part
+                        w = unpack(
+                            values,
+                            words,
+                            table,
+                            block,
+                            channel % TILE,
+                            group,
+                            inputs.dtype,
+                            TILE,
+                            BLOCK,
+                            BITS,
+                            GROUP,
+                            ZERO_POINT,
+                            SCALE,
+                        )
+                        if part == 0:
+                            term = dot(w, inputs, term)
+                        else:
+                            up = dot(w, inputs, up)
+            y = term if SEGMENTS == 1 or sums is not None else y + term
+
+        last = True
+        if sums is not None:
+            tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+            own = sums + (tile * SEGMENTS * CHANNELS + tl.arange(0, CHANNELS)[:, None]) * ROWS + rows % ROWS
+            tl.store(own + tl.program_id(2) * (CHANNELS * ROWS), y, rows < live)
+            tl.debug_barrier()
+            last = tl.atomic_add(arrived + tile, 1, sem="acq_rel", scope="gpu") == SEGMENTS - 1
+            tl.debug_barrier()
+            if last:
+                tl.store(arrived + tile, 0)
+                y = tl.full([CHANNELS, ROWS], 0, tl.float32)
+                for segment in tl.static_range(SEGMENTS):
+                    y += tl.load(
+                        own + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"
                     )
-                    up = dot(w, inputs, up)
+        if last:
+            y = _finish(y, up, bias, channel[:, None], channels, PARTS, ACTIVATION)
+            stored = (rows < live) & (channel[:, None] < channels)
+            tl.store(
+                out + rows.to(tl.int64) * channels + channel[:, None], narrow(y, out.dtype.element_ty), stored
+            )
 
-        channel = tl.program_id(1) * TILE + within[:, None]
-        if bias is not None:
-            y += tl.load(bias + channel, channel < channels)
-            if PARTS == 2:
-                up += tl.load(bias + channels + channel, channel < channels)
-        if ACTIVATION == "silu":
-            y = y / (1 + tl.exp(-y))
-        elif ACTIVATION == "gelu":
-            y = y / (1 + tl.exp(-y * (1.59576912 + 0.0713548163 * y * y)))
-        elif ACTIVATION == "relu":
-            y = tl.where(y < 0, 0, y)  # keeps a NaN
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    up: tl.tensor,
+    bias: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    if bias is not None:
+        y += tl.load(bias + channel, channel < channels)
         if PARTS == 2:
-            y *= up
-        y = narrow(y, out.dtype.element_ty)
-        tl.store(out + rows.to(tl.int64) * channels + channel, y, (rows < live) & (channel < channels))
+            up += tl.load(bias + channels + channel, channel < channels)
+    if ACTIVATION == "silu":
+        y = y / (1 + tl.exp(-y))
+    elif ACTIVATION == "gelu":
+        y = y / (1 + tl.exp(-y * (1.59576912 + 0.0713548163 * y * y)))
+    elif ACTIVATION == "relu":
+        y = tl.where(y < 0, 0, y)  # keeps a NaN
+    if PARTS == 2:
+        y *= up
+    return y
 
 
-def _tiling(x: Tensor, weight: Weight, rows: int) -> tuple[int, int]:
-    """Returns the rows of a program, and the blocks that it has in flight. Neither changes a sum."""
-    room, parts = shared_memory(x.device), weight.values.shape[2]
+def segments_of(weight: Weight) -> int:
+    """Returns the segments of a weight's columns. A gated one has no registers to spare for a second sum."""
+    channel_tiles, blocks = weight.values.shape[:2]
+    most = 1 if weight.gated else min(_PROGRAMS // channel_tiles, _MOST_SEGMENTS, blocks // _FEWEST_BLOCKS)
+    return max((count for count in range(1, most + 1) if blocks % count == 0), default=1)
+
+
+def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
+    """Returns the table's tile, shrunk to what this chip, dtype and format have room for."""
+    room, parts, block = shared_memory(x.device), weight.values.shape[2], block_of(weight.format)
+    tile = tiles.LINEAR[tiles.linear_key(bool(weight.format.group_size), weight.gated, rows)]
     large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
-    unpacked = weight.values.dtype != x.dtype
-    # With more, Blackwell's tensor memory would overflow, or the look-ups would spill.
-    most = 128 if large and not (unpacked and parts == 2) and weight.table is None else 64
-    tile = (
-        _FEWEST_ROWS
-        if x.dtype == torch.float32
-        else min(max(triton.next_power_of_2(rows), _FEWEST_ROWS), most)
-    )
-    if unpacked:  # they may pass through shared memory a second time
-        room -= parts * TILE * (weight.format.group_size or BLOCK) * x.element_size()
-    budget = min(room, _DECODING_BYTES) if tile == _FEWEST_ROWS else room
-    buffers = budget // (weight.values[0, 0].nbytes + tile * BLOCK * x.element_size())
-    return tile, min(max(buffers + (not large), 1), _MOST_STAGES)  # before Hopper, one stage needs no buffer
+    if x.dtype == torch.float32:
+        tile = tile._replace(rows=_FEWEST_ROWS, channels=TILE, warps=4)
+    elif not large or weight.table is not None:  # With more, the operands or the look-ups would spill.
+        tile = tile._replace(rows=min(tile.rows, 64), channels=TILE, warps=4)
+    if weight.values.dtype != x.dtype:  # Unpacked weights may pass through shared memory a second time.
+        room -= parts * tile.channels * block * x.element_size()
+    stage = _block_bytes(weight) * tile.channels // TILE + tile.rows * block * x.element_size()
+    stages = min(
+        max(room // stage + (not large), 1), tile.stages
+    )  # Before Hopper, one stage needs no buffer.
+    return tile._replace(stages=stages, apart=tile.apart and rows <= _MOST_ROWS_APART)
 
 
-def linear(x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none") -> None:
-    tile, stages = _tiling(x, weight, len(out))
+def _block_bytes(weight: Weight) -> int:
+    return sum(each[0, 0].nbytes for each in (weight.values, weight.scales) if each is not None)
+
+
+def linear(
+    scratch: Scratch, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation
+) -> None:
+    tile, segments = _tiling(x, weight, len(out)), segments_of(weight)
+    apart: tuple[Tensor | None, ...] = None, None
+    if tile.apart and segments > 1:
+        sums = scratch.get("segments", 2 * _PROGRAMS * TILE * _MOST_ROWS_APART)
+        apart = sums, scratch.counters(_PROGRAMS * _MOST_ROWS_APART // _FEWEST_ROWS)
+    # The programs that share weights are neighbours, so they run together.
+    grid = triton.cdiv(len(out), tile.rows), triton.cdiv(weight.channels, tile.channels)
     launch(
         _linear,
-        (triton.cdiv(len(out), tile), len(weight.values)),  # programs that share weights run together
-        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count),
-        *(weight.channels, weight.columns),
-        ROWS=tile,
-        TILE=TILE,
-        BLOCK=BLOCK,
+        (*grid, segments if tile.apart else 1),
+        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *apart, weight.channels),
+        COLUMNS=weight.columns,
+        SEGMENTS=segments,
+        ROWS=tile.rows,
+        CHANNELS=tile.channels,
         **format_constants(weight.format),
         PARTS=weight.values.shape[2],
         ACTIVATION=activation,
-        num_warps=4,
-        num_stages=stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )

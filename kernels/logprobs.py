@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends.state import ForwardBatch
-from specfast.kernels.common import launch
+from specfast.kernels.common import begin, launch
 from specfast.kernels.distribution import exp_sum
 from specfast.kernels.ranking import argmax, rank, row_tiling
 
@@ -22,6 +22,7 @@ def _logprobs(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
+    begin()
     r = tl.program_id(0).to(tl.int64)
     token = tl.load(chosen + r, r < tl.load(outputs), other=-1)
     if token >= 0:

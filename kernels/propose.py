@@ -5,46 +5,44 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends.state import ForwardBatch, Sampler
-from specfast.kernels.common import FIELDS, NODE, NOISE_POSITION, REQ_INDEX, launch
+from specfast.kernels.common import FIELDS, NODE, NOISE_POSITION, REQ_INDEX, Scratch, begin, launch
 from specfast.kernels.distribution import (
     REJECTION,
     SETTINGS,
     TEMPERATURE,
-    distribution,
+    apply_filters,
     exp_sum,
     proposal,
-    sampling_arguments,
+    score_rows,
 )
 from specfast.kernels.noise import DRAW, PROPOSAL, add_gumbel
-from specfast.kernels.ranking import rank, row_tiling
+from specfast.kernels.ranking import rank
 
 
 @triton.jit
 def _propose(
-    logits: tl.tensor,  # [rows, width]
     scratch: tl.tensor,  # [rows, size]
+    finalists: tl.tensor,
+    summaries: tl.tensor,
     outputs: tl.tensor,
     rows: tl.tensor,
-    drafts: tl.tensor,
     settings: tl.tensor,
     seeds: tl.tensor,
-    bias: tl.tensor,
-    seen: tl.tensor,
     proposals: tl.tensor,
-    width: tl.tensor,
     size: tl.tensor,
     tokens: tl.tensor,  # [rows, RANKS], as are the scores
     scores: tl.tensor,
     RANKS: tl.constexpr,
     BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
+    begin()
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
         row = rows + r * FIELDS
         req_index = tl.load(row + REQ_INDEX)
         x = scratch + r * size
-        distribution(x, logits + r * width, row, drafts, settings, bias, seen, width, size, BLOCK)
+        apply_filters(x, finalists, summaries, r, settings + req_index * SETTINGS, size, BLOCK, SLICES)
         if tl.load(settings + req_index * SETTINGS + TEMPERATURE) > 0:
             rejection = tl.load(settings + req_index * SETTINGS + REJECTION) != 0
             if rejection:
@@ -55,12 +53,11 @@ def _propose(
                     tl.store(q + ids, tl.exp(tl.load(x + ids, ids < size)) / total, ids < size)
             stream = tl.where(rejection, PROPOSAL, DRAW)
             add_gumbel(x, tl.load(seeds + req_index), tl.load(row + NOISE_POSITION), stream, size, BLOCK)
-        rank(x, size, tokens + r * RANKS, scores + r * RANKS, 0.0, RANKS, BLOCK, BLOCKS)
+        rank(x, size, tokens + r * RANKS, scores + r * RANKS, 0.0, RANKS, BLOCK, SLICES)
 
 
-def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
-    size, ranks = sampler.bias.shape[1], tokens.shape[1]
-    tiling = row_tiling(size)
-    blocks = triton.next_power_of_2(triton.cdiv(size, tiling["BLOCK"]))
-    arguments = *sampling_arguments(logits, batch, sampler), tokens, scores
-    launch(_propose, (len(logits),), *arguments, RANKS=ranks, BLOCKS=blocks, **tiling)
+def propose(
+    scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+) -> None:
+    arguments, constants = score_rows(scratch, logits, batch, sampler)
+    launch(_propose, (len(logits),), *arguments, tokens, scores, RANKS=tokens.shape[1], **constants)

@@ -10,12 +10,13 @@ import triton.language as tl
 from specfast.kernels.common import INF
 
 NO_KEY = tl.constexpr(-(2**63) + 1)
+LANES = tl.constexpr(256)  # Token ids that differ by a multiple of this are in one lane.
 _LAST_ID = tl.constexpr(2**31 - 1)
 
 
 def row_tiling(size: int) -> dict[str, int]:
     """Returns the launch options of a kernel whose programs each walk over `size` scores."""
-    block = min(max(triton.next_power_of_2(size), 32), 4096)
+    block = min(max(triton.next_power_of_2(size), LANES.value), 4096)
     return {"BLOCK": block, "num_warps": max(block // 256, 1), "num_stages": 1}
 
 
@@ -80,16 +81,29 @@ def rank(
 
 @triton.jit
 def weigh(
-    x: tl.tensor, size: tl.tensor, pivot: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    finalists: tl.tensor,
+    counts: tl.tensor,
+    pivot: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns the count or the summed exp(score) of the keys from `pivot` up, and its two neighbours."""
-    weight = tl.full([BLOCK], 0, tl.float32)
-    above = tl.full([BLOCK], -NO_KEY, tl.int64)
-    below = tl.full([BLOCK], NO_KEY, tl.int64)
-    for start in range(0, size, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        score = tl.load(x + ids, ids < size, other=-INF)
-        key = key_of(score, ids)
+    """Returns the count or the summed exp(score) of the finalists from `pivot` up, and its two neighbours.
+
+    Each slice of BLOCK scores has its count of finalists, and lists their places within it.
+    """
+    SLICES: tl.constexpr = counts.shape[0]
+    STEP: tl.constexpr = BLOCK // SLICES
+    weight = tl.full([SLICES, STEP], 0, tl.float32)
+    above = tl.full([SLICES, STEP], -NO_KEY, tl.int64)
+    below = tl.full([SLICES, STEP], NO_KEY, tl.int64)
+    firsts = tl.arange(0, SLICES)[:, None] * BLOCK
+    for start in range(0, tl.max(counts), STEP):
+        places = start + tl.arange(0, STEP)[None, :]
+        listed = places < counts[:, None]
+        ids = firsts + tl.load(finalists + firsts + places, listed, other=0)
+        score = tl.load(x + ids, listed, other=-INF)
+        key = tl.where(listed, key_of(score, ids), NO_KEY)
         weight += tl.where(key >= pivot, 1.0 if COUNT else tl.exp(score), 0.0)
         above = tl.where(key >= pivot, tl.minimum(above, key), above)
         below = tl.where(key < pivot, tl.maximum(below, key), below)
@@ -98,7 +112,13 @@ def weigh(
 
 @triton.jit
 def cut(
-    x: tl.tensor, size: tl.tensor, low: tl.tensor, need: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    finalists: tl.tensor,
+    counts: tl.tensor,
+    low: tl.tensor,
+    need: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Returns the highest key, `low` at least, from which the weight upwards is `need` or more.
 
@@ -107,7 +127,7 @@ def cut(
     """
     high = tl.full([], _LAST_ID, tl.int64)
     while low < high:
-        weight, above, below = weigh(x, size, high - (high - low) // 2, COUNT, BLOCK)
+        weight, above, below = weigh(x, finalists, counts, high - (high - low) // 2, COUNT, BLOCK)
         enough = (weight >= need) & (weight > 0)
         low = tl.where(enough, above, low)
         high = tl.where(enough, high, below)

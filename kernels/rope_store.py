@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specfast.backends import state
 from specfast.backends.base import Norm
-from specfast.kernels.common import BASE, FIELDS, NODE, POSITION, REQ_INDEX, launch, narrow, slots_of
+from specfast.kernels.common import BASE, FIELDS, NODE, POSITION, REQ_INDEX, begin, launch, narrow, slots_of
 
 _HEADS = 16  # The heads that one program takes, whether of queries, keys or values.
 
@@ -33,6 +33,7 @@ def _rope_store(
     SPAN: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
+    begin()
     if tl.program_id(0) < tl.load(count):
         HALF: tl.constexpr = SIZE // 2
         row = rows + tl.program_id(0) * FIELDS

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfast.kernels.common import launch
+from specfast.kernels.common import begin, launch
 
 
 @triton.jit
 def _scatter(staged: tl.tensor, BLOCK: tl.constexpr) -> None:
+    begin()
     count = tl.load(staged).to(tl.int32)
     source = (staged + 1 + 2 * count).to(tl.pointer_type(tl.int32))
     for index in range(count):

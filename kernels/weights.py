@@ -3,12 +3,14 @@
 It is cut into blocks of TILE channels by BLOCK columns, padded with zeros. The blocks of one tile
 of channels follow each other, so that a program reads one unbroken range.
 
-A weight's `values` are [tiles, blocks, parts, TILE, BLOCK], with half as many bytes for 4-bit codes.
-Its `scales` are int32 words, [tiles, blocks, parts, words, TILE]. A channel's words hold the scales
-of the block's groups, and then a byte for each group's zero point.
+A weight's `values` are [tiles, blocks, parts, TILE, GROUP]. An unquantised block is one group. In a
+quantised one, an element holds one column's code of each group, so that a 32-bit register holds
+neighbouring columns, which are unpacked as a pair. Its `scales` are int32 words, [tiles, blocks, parts,
+words, TILE]. A channel's words hold the scales of the block's groups, and then a byte for each zero point.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, cast
 
 import torch
@@ -20,18 +22,44 @@ from torch import Tensor
 from specfast.backends.base import QuantizedSource, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantize
-from specfast.kernels.common import narrow
+from specfast.kernels.common import INTERPRETED, narrow
 
 TILE, BLOCK = 64, 128
-_TILE, _BLOCK = tl.constexpr(TILE), tl.constexpr(BLOCK)
+_FLOAT_BLOCK = 64  # An unquantised block is narrower, so that wide tiles can have several in flight.
 _SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
+
+# These turn two codes into two weights in bfloat16, with the values of the formula in `unpack`. Up to seven
+# bits become the mantissa of 128, and the subtractions after that are exact. Ampere has only the fma.
+_ONE, _MINUS_128, _MINUS_0 = "0x3F803F80", "0xC300C300", "0x80008000"
+PAIRED_INT4 = (
+    f"{{ .reg .b32 w, one, offset, zero; mov.b32 one, {_ONE}; mov.b32 offset, {_MINUS_128};"
+    f" mov.b32 zero, {_MINUS_0}; shr.b32 w, $1, SHIFT; lop3.b32 w, w, 0x000F000F, 0x43004300, 0xEA;"
+    " fma.rn.bf16x2 w, w, one, offset; fma.rn.bf16x2 w, w, one, $3; fma.rn.bf16x2 $0, w, $2, zero; }"
+)
+PAIRED_INT8 = (
+    f"{{ .reg .b32 w, one, offset, zero; mov.b32 one, {_ONE}; mov.b32 zero, {_MINUS_0};"
+    " shr.b32 w, $1, SHIFT; lop3.b32 offset, w, 0x00800080, 0xC380C380, 0x6A;"
+    " lop3.b32 w, w, 0x007F007F, 0x43004300, 0xEA; fma.rn.bf16x2 w, w, one, offset;"
+    " fma.rn.bf16x2 $0, w, $2, zero; }"
+)
+
+
+@triton.constexpr_function
+def _paired(bits: int, group: int) -> str:
+    return (PAIRED_INT4 if bits == 4 else PAIRED_INT8).replace("SHIFT", str(bits * group))
+
+
+def block_of(format: WeightFormat) -> int:
+    return BLOCK if format.group_size else _FLOAT_BLOCK
 
 
 def format_constants(format: WeightFormat) -> dict[str, Any]:
     """Returns the compile-time constants with which a kernel passes a format on to `unpack`."""
     return {
+        "TILE": TILE,
+        "BLOCK": block_of(format),
         "BITS": format.bits,
-        "GROUP": format.group_size or BLOCK,
+        "GROUP": format.group_size or _FLOAT_BLOCK,
         "ZERO_POINT": format.zero_point,
         "SCALE": getattr(tl, str(format.dtype).removeprefix("torch.")),
     }
@@ -43,13 +71,13 @@ def _held_as(format: WeightFormat, dtype: torch.dtype) -> torch.dtype:
     Tensor cores take two operands of one type, so only float32 activations leave the choice.
     """
     if format.group_size:
-        return torch.uint8
+        return {8: torch.uint8, 16: torch.int16}[BLOCK // format.group_size * format.bits]
     return format.dtype if dtype == torch.float32 else dtype
 
 
 def _row(format: WeightFormat) -> int:
     """Returns the number of elements that hold one channel of a block."""
-    return BLOCK * min(format.bits, 8) // 8
+    return format.group_size or _FLOAT_BLOCK
 
 
 def _words(format: WeightFormat) -> int:
@@ -60,7 +88,7 @@ def _words(format: WeightFormat) -> int:
 
 def packed_bytes(channels: int, columns: int, format: WeightFormat, dtype: torch.dtype) -> int:
     row = _row(format) * _held_as(format, dtype).itemsize
-    return -(-channels // TILE) * -(-columns // BLOCK) * TILE * (row + 4 * _words(format))
+    return -(-channels // TILE) * -(-columns // block_of(format)) * TILE * (row + 4 * _words(format))
 
 
 def pack(
@@ -73,7 +101,7 @@ def pack(
 ) -> Weight:
     """Lays a matrix out in blocks, for activations of type `dtype`."""
     channels, columns = parts[0].shape
-    blocks = -(-channels // TILE), -(-columns // BLOCK), len(parts)
+    blocks = -(-channels // TILE), -(-columns // block_of(format)), len(parts)
     values = torch.empty(*blocks, TILE, _row(format), dtype=_held_as(format, dtype), device=device)
     words = None
     if format.group_size:
@@ -85,7 +113,7 @@ def pack(
         for first in range(0, len(values), slab):
             taken = slice(first * TILE, (first + slab) * TILE)
             if words is None:
-                rows = _padded(part[taken].to(device), BLOCK).to(format.dtype)
+                rows = _padded(part[taken].to(device), _FLOAT_BLOCK).to(format.dtype)
             else:
                 rows, grids = _encode(*_codes(part, taken, format, importance, device), format)
                 words[first : first + slab, :, index] = _blocks(grids, blocks[1]).mT
@@ -116,14 +144,15 @@ def _codes(
 
 
 def _encode(codes: Tensor, scales: Tensor, zeros: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
-    """Returns each channel's bytes and words. Two neighbouring groups of 4-bit codes share their bytes."""
+    """Returns each channel's elements and words."""
     codes = codes.nan_to_num()  # A NaN lives on in its group's scale.
     shape = len(codes), -1, BLOCK // format.group_size
     words = [scales.to(format.dtype).view(shape).view(torch.int32)]
     if format.zero_point:
         words.append((zeros * 16).nan_to_num().to(torch.uint8).view(shape).view(torch.int32))
-    data = codes + 128 if format.bits == 8 else codes[:, 0::2] + 16 * codes[:, 1::2]
-    return data.to(torch.uint8), torch.cat(words, dim=-1)
+    groups = (codes.int() + 128 * (format.bits == 8)).view(*shape, format.group_size).unbind(2)
+    data = reduce(torch.bitwise_or, (each << format.bits * index for index, each in enumerate(groups)))
+    return data.to(_held_as(format, torch.float32)), torch.cat(words, dim=-1)
 
 
 @triton.jit
@@ -133,12 +162,12 @@ def _above_2_to_23(small: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale(words: tl.tensor, group: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
+def _scale(words: tl.tensor, group: tl.constexpr, TILE: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
     """Loads one group's scale for each channel, as float32."""
     if tl.float32 == SCALE:
-        scale = tl.load(words + group * _TILE).to(tl.float32, bitcast=True)
+        scale = tl.load(words + group * TILE).to(tl.float32, bitcast=True)
     else:
-        half = tl.load(words + group // 2 * _TILE) >> (group % 2 * 16)
+        half = tl.load(words + group // 2 * TILE) >> (group % 2 * 16)
         if tl.bfloat16 == SCALE:
             scale = (half << 16).to(tl.float32, bitcast=True)
         else:
@@ -151,36 +180,40 @@ def unpack(
     values: tl.tensor,
     words: tl.tensor,
     table: tl.tensor,
-    block: tl.tensor,
-    channels: tl.tensor,
+    blocks: tl.tensor,
+    within: tl.tensor,
     group: tl.constexpr,
     dtype: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ZERO_POINT: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns one group of a block's columns, as [channels, GROUP]. The block's index is 64-bit."""
-    ROW: tl.constexpr = _BLOCK // 2 if BITS == 4 else _BLOCK
-    at = channels[:, None] * ROW + (group // 2 if BITS == 4 else group) * GROUP + tl.arange(0, GROUP)[None, :]
-    stored = tl.load(values + block * (_TILE * ROW) + at)
+    """Returns one group of columns, as [channels, GROUP]. Each channel has a 64-bit block and a place in it."""
+    stored = tl.load(values + (blocks * TILE + within)[:, None] * GROUP + tl.arange(0, GROUP)[None, :])
     if words is None:
         w = stored.to(dtype)
     else:
-        SCALE_WORDS: tl.constexpr = _BLOCK // GROUP // (1 if tl.float32 == SCALE else 2)
-        own = words + block * ((SCALE_WORDS + (1 if ZERO_POINT else 0)) * _TILE) + channels
-        codes = stored.to(tl.int32)
-        scale = _scale(own, group, SCALE)
+        SCALE_WORDS: tl.constexpr = BLOCK // GROUP // (1 if tl.float32 == SCALE else 2)
+        own = words + blocks * ((SCALE_WORDS + (1 if ZERO_POINT else 0)) * TILE) + within
+        scale = _scale(own, group, TILE, SCALE)[:, None]
+        if ZERO_POINT:
+            sixteenths = (tl.load(own + SCALE_WORDS * TILE) >> (8 * group)) & 0xFF
+            zero = (_above_2_to_23(sixteenths) - 2.0**23)[:, None] * (1 / 16)
+        codes = (stored.to(tl.int32) >> (group * BITS)) & ((1 << BITS) - 1)
         if table is not None:
             # A load for each weight would be prefetched into shared memory, so the table is gathered from.
             entries = tl.broadcast_to(tl.load(table + tl.arange(0, 16))[None, :], codes.shape[0], 16)
-            steps = tl.gather(entries, (codes >> (group % 2 * 4)) & 15, 1)
+            w = narrow(tl.gather(entries, codes, 1) * scale, dtype)
+        elif INTERPRETED or dtype != tl.bfloat16 or tl.bfloat16 != SCALE:
+            w = narrow((_above_2_to_23(codes) - 2.0**23 - (zero if ZERO_POINT else 128)) * scale, dtype)
         elif ZERO_POINT:
-            sixteenths = (codes << (4 - group % 2 * 4)) & 0xF0
-            zero = (tl.load(own + SCALE_WORDS * _TILE) >> (8 * group)) & 0xFF
-            steps = _above_2_to_23(sixteenths) - _above_2_to_23(zero)[:, None]
-            scale *= 1 / 16
+            pair = [stored, scale.to(dtype), (-zero).to(dtype)]
+            w = tl.inline_asm_elementwise(_paired(BITS, group), "=r,r,r,r", pair, tl.bfloat16, True, 2)
         else:
-            steps = _above_2_to_23(codes) - (2.0**23 + 128)
-        w = narrow(steps * scale[:, None], dtype)
+            w = tl.inline_asm_elementwise(
+                _paired(BITS, group), "=r,r,r", [stored, scale.to(dtype)], tl.bfloat16, True, 2
+            )
     return w

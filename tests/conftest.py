@@ -53,6 +53,12 @@ def always_planning():
         yield
 
 
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
+def overlapping(request, monkeypatch):
+    """Runs a test twice: the second time, a round's tokens are delivered during the next, as on a GPU."""
+    monkeypatch.setattr("specfast.backends.queue.Queue.asynchronous", request.param)
+
+
 @pytest.fixture
 def specfast_command(monkeypatch, capsys):
     """Runs the command in this process, checks its exit status, and returns what it printed."""

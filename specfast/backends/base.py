@@ -98,8 +98,11 @@ class Backend(Protocol):
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that runs the ops that `ops` calls."""
 
-    def host(self, work: Callable[[], None]) -> None:
-        """Runs an op in Python, such as an exchange with other ranks. It splits a capture."""
+    def collective(self, exchange: Callable[[], None]) -> None:
+        """Runs an exchange with other ranks as an op. On a GPU, a replay does not call `exchange` again."""
+
+    def close(self) -> None:
+        """Frees the captures that hold a collective. Destroying their process group would hang otherwise."""
 
     def embed(self, weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = False) -> None:
         """Looks up each row's token, or its position. One that the weight lacks gives zeros."""
@@ -180,13 +183,3 @@ class Backend(Protocol):
 
         `values` gets N + 1 log-probabilities, the chosen token's first.
         """
-
-
-def run_in_order(parts: Sequence[Callable[[], None]]) -> Callable[[], None]:
-    """Joins the parts of a capture that host ops have split into one replay."""
-
-    def replay() -> None:
-        for part in parts:
-            part()
-
-    return replay

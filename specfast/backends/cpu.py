@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from specfast import _native
-from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight, run_in_order
+from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight
 from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8, TABLE4, WeightFormat
 from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
@@ -59,6 +59,11 @@ def _table_blocks(codes: Tensor, scales: Tensor) -> np.ndarray:
     words = [part.numpy().view(np.int32).reshape(*scales.shape, -1) for part in (codes, scales)]
     padded = np.pad(np.concatenate(words, axis=-1), [(0, -len(codes) % _native.TILE), (0, 0), (0, 0)])
     return padded.reshape(-1, _native.TILE, *padded.shape[1:]).transpose(0, 2, 3, 1)
+
+
+def _run_in_order(parts: Sequence[Callable[[], None]]) -> None:
+    for part in parts:
+        part()
 
 
 class CpuBackend:
@@ -135,15 +140,18 @@ class CpuBackend:
             for in_python, run in groupby(self._recording, callable):
                 members: list[Any] = list(run)
                 parts += members if in_python else [partial(self.native.run, _native.Program(members))]
-            return run_in_order(parts)
+            return parts[0] if len(parts) == 1 else partial(_run_in_order, parts)
         finally:
             self._recording = None
 
-    def host(self, work: Callable[[], None]) -> None:
+    def collective(self, exchange: Callable[[], None]) -> None:
         if self._recording is None:
-            work()
+            exchange()
         else:
-            self._recording.append(work)
+            self._recording.append(exchange)
+
+    def close(self) -> None:
+        """Does nothing, since its collectives run in Python."""
 
     def _submit(self, op: _native.Op) -> None:
         if self._recording is None:

@@ -1,46 +1,50 @@
-"""Records CUDA graphs. Apart from a few device queries, this is the only code that needs a GPU."""
+"""Records CUDA graphs."""
 
-import threading
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
-from specfast.backends.base import run_in_order
+from specfast.utils.machine import CAPTURING
 
-_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Keeps the garbage collector from freeing an old engine's graph, which would spoil a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class CudaGraphs:
-    """Holds one engine's graphs. They never run at the same time, so their scratch shares one pool."""
+    """Holds one engine's graphs. They never run at the same time, so what they allocate shares one pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # The default stream cannot be captured.
         self._pool = torch.cuda.graph_pool_handle()
         self.graphs: list[torch.cuda.CUDAGraph] = []  # A pool cannot be used again once it has no graph.
-        self.recording: list[Callable[[], None]] = []  # A capture collects its parts here.
 
     def record(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Captures the ops without running them. The replay runs on the stream that is then current."""
         # This avoids torch.cuda.graph(), which stalls the device and empties the allocator's cache each
         # time. The first capture also makes tensors that later ones write, in or out of inference mode.
-        with _CAPTURING, torch.cuda.stream(self._stream), torch.inference_mode(False):
-            self._begin()
+        with CAPTURING, _no_collections(), torch.cuda.stream(self._stream), torch.inference_mode(False):
+            graph = torch.cuda.CUDAGraph()
+            self.graphs.append(graph)
+            # The mode "relaxed" lets other threads go on allocating and copying.
+            graph.capture_begin(pool=self._pool, capture_error_mode="relaxed")
             try:
                 ops()
             finally:
-                parts, self.recording = self.recording, []
-                self.graphs[-1].capture_end()
-        return run_in_order(parts)
+                graph.capture_end()
+        return graph.replay
 
-    def split(self, work: Callable[[], None]) -> None:
-        """Ends the graph and begins another, between which a replay calls `work`."""
-        self.graphs[-1].capture_end()
-        self.recording.append(work)
-        self._begin()
-
-    def _begin(self) -> None:
-        graph = torch.cuda.CUDAGraph()
-        self.graphs.append(graph)
-        # The mode "relaxed" lets other threads go on allocating and copying.
-        graph.capture_begin(pool=self._pool, capture_error_mode="relaxed")
-        self.recording.append(graph.replay)
+    def free(self) -> None:
+        with CAPTURING:
+            while self.graphs:
+                self.graphs.pop().reset()

@@ -84,8 +84,11 @@ class ReferenceBackend:
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         return ops
 
-    def host(self, work: Callable[[], None]) -> None:
-        work()
+    def collective(self, exchange: Callable[[], None]) -> None:
+        exchange()
+
+    def close(self) -> None:
+        """Does nothing, since its collectives run in Python."""
 
     def embed(self, weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = False) -> None:
         for r, row in enumerate(batch.read()):

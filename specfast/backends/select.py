@@ -14,6 +14,7 @@ from specfast.utils.logging import log
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _MAX_THREADS = 1024
 _OLDEST_TRITON = (3, 6)
+_SOUND_ON_B300 = (3, 9)  # Before it, several dots into one accumulator go wrong on sm_103.
 _SLOW_WAY = "or choose the slow backend='reference'"
 
 
@@ -102,7 +103,7 @@ def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Back
         import triton
     except ImportError as error:
         raise SpecfastError(f"the GPU kernels need Triton ({one_line(error)}): {remedy}") from error
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+    if (version := tuple(map(int, triton.__version__.split(".")[:2]))) < _OLDEST_TRITON:
         raise SpecfastError(f"the GPU kernels do not run on Triton {triton.__version__}: {remedy}")
     # Triton's own functions are made one way or the other when it is imported.
     interpreted = triton.knobs.runtime.interpret and not isinstance(triton.language.sum, triton.JITFunction)
@@ -110,6 +111,21 @@ def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Back
         raise SettingError(
             "backend='triton' needs a CUDA device: leave backend on 'auto', or, to try the kernels in"
             " Triton's slow interpreter, start Python with TRITON_INTERPRET=1"
+        )
+
+    try:
+        if not interpreted:
+            triton.runtime.driver.active.get_current_target()  # This builds Triton's own C module.
+    except Exception as error:
+        raise SpecfastError(
+            f"Triton cannot start ({one_line(error)}). It needs a C compiler, Python.h and the driver's"
+            " libcuda.so: on Debian or Ubuntu, run `apt install gcc python3-dev`"
+        ) from error
+
+    if not interpreted and version < _SOUND_ON_B300 and torch.cuda.get_device_capability(device) == (10, 3):
+        log.warning(
+            "Triton %s can miscompile quantised weights for this GPU: install 3.9 or newer",
+            triton.__version__,
         )
 
     from specfast.backends.triton import TritonBackend

@@ -11,6 +11,7 @@ from torch import Tensor
 
 PAGE = 16  # A page of the KV cache holds this many tokens.
 NODES = 64  # A tree has at most this many nodes, its root included: one for each bit of Row.ancestors.
+MAX_OUTPUTS = 512  # No more rows of a pass get logits.
 OFF_PATH = -1  # In ForwardBatch.chosen, this marks a row that was not accepted.
 INVALID = -2  # In ForwardBatch.chosen, this marks a row whose logits are not numbers.
 
@@ -40,7 +41,7 @@ class ForwardBatch:
 
     def __init__(self, max_rows: int, max_batch: int, device: torch.device) -> None:
         self.max_rows, self.max_batch = max_rows, max_batch
-        self.max_outputs = min(max_rows, max_batch * NODES)
+        self.max_outputs = min(max_rows, max_batch * NODES, MAX_OUTPUTS)
         self.table = torch.zeros(2 + max_rows * len(Row._fields), dtype=torch.int64, device=device)
         self.count, self.outputs = self.table[0:1], self.table[1:2]
         self.rows = self.table[2:].view(max_rows, -1)

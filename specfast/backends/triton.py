@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Source, Weight
+from specfast.backends.base import Activation, Source, Weight
 from specfast.backends.cuda_graphs import CudaGraphs
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
 from specfast.backends.staging import CudaQueue, StagedQueue
-from specfast.backends.state import PAGE, KVCache
+from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
 from specfast.kernels import (
     accept,
     add_norm,
@@ -24,16 +24,18 @@ from specfast.kernels import (
     rope_store,
     weights,
 )
+from specfast.kernels.common import Scratch
 
 
 class TritonBackend:
     name = "triton"
-    buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+    buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
     max_head_dim = 256  # A wider head would outgrow the registers.
     cheap_rows = 64
 
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
         self.device, self.dtype, self.graphs = device, dtype, graphs
+        self.scratch = Scratch(device)
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
@@ -71,19 +73,41 @@ class TritonBackend:
 
         return run
 
-    def host(self, work: Callable[[], None]) -> None:
-        if self.graphs and self.graphs.recording:
-            self.graphs.split(work)
-        else:
-            work()
+    def collective(self, exchange: Callable[[], None]) -> None:
+        exchange()  # NCCL's kernels are captured with ours.
+
+    def close(self) -> None:
+        if self.graphs:
+            self.graphs.free()
+
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
+    ) -> None:
+        linear.linear(self.scratch, x, weight, out, count, activation)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        layer: int,
+        batch: ForwardBatch,
+        out: Tensor,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> None:
+        attend.attend(self.scratch, qkv, cache, layer, batch, out, window, scale)
+
+    def propose(
+        self, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+    ) -> None:
+        propose.propose(self.scratch, logits, batch, sampler, tokens, scores)
+
+    def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
+        accept.accept(self.scratch, logits, batch, sampler)
 
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)
-    linear = staticmethod(linear.linear)
     rope_store = staticmethod(rope_store.rope_store)
-    attend = staticmethod(attend.attend)
-    propose = staticmethod(propose.propose)
     grow = staticmethod(grow.grow)
-    accept = staticmethod(accept.accept)
     commit = staticmethod(commit.commit)
     logprobs = staticmethod(logprobs.logprobs)

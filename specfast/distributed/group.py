@@ -49,8 +49,15 @@ class TensorParallelGroup:
             backends = ["gloo", "nccl"] if device.type == "cuda" else ["gloo"]
             # The first group is for the host's tensors, and the last for the device's.
             self._groups: list[Any] = [dist.new_group(backend=name, timeout=_FOREVER) for name in backends]
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # Otherwise every rank would open a context on GPU 0.
+                # NCCL takes its buffers at the first exchange, which has to precede the measuring of memory.
+                own, every = (torch.zeros(count, device=device) for count in (1, self.count))
+                dist.all_gather_into_tensor(every, own, self._groups[-1])
+                self.broadcast(own)
             self._watchdog = Watchdog(self._groups[0].group_name, self.rank, self.count)
         self._stop = weakref.finalize(self, self._watchdog.stop)  # It also runs at exit.
+        self.before_close: Callable[[], None] = lambda: None
         self.mid_pass = False  # On rank 0, this is True while the others are inside a forward pass.
 
     @contextmanager
@@ -69,6 +76,7 @@ class TensorParallelGroup:
 
     def close(self) -> None:
         self._stop()
+        self.before_close()
         while self._groups and dist.is_initialized():
             dist.destroy_process_group(self._groups.pop())
 
@@ -93,7 +101,7 @@ class TensorParallelGroup:
             raise error
         return cast(Value, own)
 
-    def _broadcast(self, *tensors: Tensor) -> None:
+    def broadcast(self, *tensors: Tensor) -> None:
         """Overwrites the tensors with those of rank 0."""
         with _reported():
             for tensor in tensors:
@@ -105,13 +113,8 @@ class TensorParallelGroup:
         with _reported():
             dist.broadcast(header, 0, self._groups[0])
         if int(header):
-            self._broadcast(*inputs)
+            self.broadcast(*inputs)
         return int(header)
-
-    def broadcast_sampled(self, chosen: Tensor) -> None:
-        """Sends the tokens that rank 0 has sampled to all ranks, which ends a pass."""
-        self._broadcast(chosen)
-        self.mid_pass = False
 
     def gather(self, own: Tensor, every: Tensor, count: Tensor) -> None:
         """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""

@@ -37,6 +37,8 @@ class EngineCore:
         # Tensors made in inference mode could not be written outside it.
         with group.synchronized() if group else nullcontext(), capacity_errors(), torch.inference_mode(False):
             loader, drafter = plan_models(args, device, group)
+            if group:
+                group.before_close = loader.backend.close
             decoder, pool = loader.load_target(drafter.cache)
             if loader.is_driver:
                 target = Target(decoder, pool)

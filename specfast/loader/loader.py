@@ -9,7 +9,7 @@ import torch
 from specfast.backends.base import Backend
 from specfast.backends.formats import FLOATS, INT8, QUANTIZED, WeightFormat
 from specfast.backends.select import pick_dtype
-from specfast.backends.state import NODES, PAGE, ForwardBatch
+from specfast.backends.state import MAX_OUTPUTS, NODES, PAGE, ForwardBatch
 from specfast.checkpoint.files import ModelFiles
 from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
@@ -83,7 +83,7 @@ class Loader:
         else:
             free = free // (launch.local_world_size() if self._group else 1) - _HEADROOM
         # Beside the weights lie two models' logits, the scratch for sampling, and each slot's sampler state.
-        outputs = min(self.backend.buckets[-1], slots * NODES)
+        outputs = min(self.backend.buckets[-1], slots * NODES, MAX_OUTPUTS)
         return free - 4 * self.config.vocabulary * (3 * outputs + 2 * slots)
 
     def _open(

@@ -122,5 +122,5 @@ class Decoder:
         if self.group is None:
             return own
         terms = self._terms[: self.group.count * len(own)]
-        self.backend.host(partial(self.group.gather, own, terms, self.batch.count))
+        self.backend.collective(partial(self.group.gather, own, terms, self.batch.count))
         return terms

@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 _KNOTS = np.log2([*range(1, 18), 24, 32, 33, 48, 64, 128, 512, 2**24])  # The state has these row counts.
-_ROWS = np.log2(np.arange(1, 513))  # No back end's pass has more rows.
+_ROWS = np.log2(np.arange(1, 513))  # No pass has more rows that get logits.
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`. An _SD is a standard
 # deviation, in natural logarithms.
 _TIMING_SD = 0.08  # One timing is this noisy (8% once rows become cheap).

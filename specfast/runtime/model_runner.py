@@ -84,7 +84,10 @@ class ModelRunner:
 
     def replay(self, rows: int) -> bool:
         """Runs one pass over the batch, which has at most `rows` rows. Returns False if it may have compiled."""
-        return self._graphs.run(rows)
+        warm = self._graphs.run(rows)
+        if self.decoder.group:
+            self.decoder.group.mid_pass = False
+        return warm
 
     def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
         for each in inputs:
@@ -111,4 +114,5 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Runs every bucket with no live row."""
         self.upload(self._batch, [], [])
-        self._graphs.warm_up()
+        for bucket in reversed(self.decoder.backend.buckets):
+            self.replay(bucket)

@@ -54,7 +54,7 @@ def verification_ops(
     if sampler:
         backend.accept(logits, batch, sampler)
     if decoder.group:
-        backend.host(partial(decoder.group.broadcast_sampled, batch.chosen))
+        backend.collective(partial(decoder.group.broadcast, batch.chosen))
     backend.commit(pool.cache, batch)
 
 

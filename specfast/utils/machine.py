@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from specfast.errors import CapacityError, SpecfastError, one_line
 
+CAPTURING = threading.Lock()  # A CUDA graph's capture can bear neither another, nor that memory is freed.
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # PyTorch, the system, the dynamic linker and Python's threads each have their own words for it.
@@ -54,7 +56,8 @@ def cores() -> int:
 def free_memory(device: torch.device) -> int:
     """Returns the bytes that can still be allocated on the device. Cached files do not count as used."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # Otherwise the memory of a closed engine would count as used.
+        with CAPTURING:
+            torch.cuda.empty_cache()  # Otherwise the memory of a closed engine would count as used.
         return int(torch.cuda.mem_get_info(device)[0])
     limits, process = [psutil.virtual_memory().available], psutil.Process()
     if hasattr(process, "rlimit"):  # These are the limits of `ulimit -v` and `ulimit -d`.

@@ -25,12 +25,17 @@ class Guarded:
         cache = self._backend.new_cache(*arguments)
         return KVCache(cache.keys.cpu(), cache.values.cpu(), cache.block_tables, cache.head_dim)
 
+    def buffers(self):
+        """Returns the scratch of the last op."""
+        return self._backend.scratch.buffers
+
     def __getattr__(self, name):
         op = getattr(self._backend, name)
 
         def call(*arguments, **more):
             areas, copies = [], []
             BY_ADDRESS.clear()
+            self._backend.scratch.buffers.clear()
 
             def empty(*shape, dtype, device=None):
                 size = math.prod(shape) * dtype.itemsize + 2 * _GUARD

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from specfast.backends.base import Norm
 from specfast.backends.state import OFF_PATH, Row
 from tests.backends.helpers import (
+    GPU,
+    INTERPRETED,
     activations,
     in_one_dtype,
     make_batch,
@@ -209,3 +211,19 @@ def test_the_16_bit_cache_rounds_to_float16_and_saturates(cpu):
     qkv[0, -40:] = values
     out = rig.run(qkv[:1], prompt(0, 1)).view(2, 3, 20)[:, 0].flatten()
     assert torch.equal(out, values.clamp(-65504, 65504).half().float())
+
+
+@pytest.mark.parametrize("backend", [INTERPRETED[0], GPU], indirect=True)
+@pytest.mark.parametrize("window", [None, 200])
+def test_no_choice_of_tiles_changes_a_bit(backend, window, monkeypatch):
+    from specfast.kernels import attend, tiles
+
+    monkeypatch.setattr(attend, "_PROGRAMS", 4)  # so that a split gets several tiles
+    monkeypatch.setattr(attend, "_FEW_SEQUENCES", 1)
+    rig, results = Rig(backend, 3, 1, 8, window, pages=32), []
+    rig.store(rig.random(640), others=prompt(0, 440) + prompt(0, 200, req_index=1))
+    qkv = rig.random(13)
+    for tile in [(False, 1), (False, 2), (True, 1), (True, 2)]:
+        monkeypatch.setattr(tiles, "ATTENTION", {64: tiles.AttentionTile(*tile)})
+        results.append(rig.run(qkv, tree_rows([0, 0], 200, req_index=1), prompt(440, 450)))
+    assert all(torch.equal(each, results[0]) for each in results[1:])

@@ -218,6 +218,26 @@ def test_a_row_gets_the_same_bits_in_any_company(tuned, format):
         assert torch.equal(linear(x[rows : rows + 1]), whole[rows : rows + 1])
 
 
+@pytest.mark.parametrize("tuned", [INTERPRETED[0], GPU], indirect=True)
+@pytest.mark.parametrize("format", [FLOAT32, INT4])
+def test_no_choice_of_tiles_changes_a_bit_of_a_weight_in_segments(tuned, format, monkeypatch):
+    from specfast.kernels import linear, tiles
+
+    w, bias, x = torch.randn(130, 1024) / 32, torch.randn(1, 130), activations(tuned, 20, 1024)
+    weight, results = tuned.pack([w], format, bias), []
+    assert linear.segments_of(weight) == (2 if format == INT4 else 4)
+    for tile in [(16, 64, 4, 2, True), (32, 64, 4, 2, False), (32, 128, 8, 2, True)]:
+        monkeypatch.setattr(linear, "_tiling", lambda *_, tile=tile: tiles.LinearTile(*tile))
+        results.append(poisoned(20, 130))
+        tuned.linear(x, weight, results[-1], count(20))
+        assert not any(each.any() for key, each in tuned.buffers().items() if key[0] == "counters")
+    assert all(torch.equal(each, results[0]) for each in results[1:])
+    stored = unpack(tuned, weight, 130, 1024) if format == INT4 else rounded(tuned, w)
+    assert_close(
+        results[0], F.linear(x.double(), stored.double(), bias[0].double()).float(), **one_rounding(tuned)
+    )
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_nan_is_neither_lost_nor_spread(backend, format):
     w, x, out = torch.randn(20, 70), torch.randn(3, 70), poisoned(3, 20)

@@ -85,7 +85,10 @@ def test_edges_of_the_filters_and_ties_to_the_lowest_id(backend, settings, kept)
 
 
 @pytest.mark.parametrize("tuned", ONE_DTYPE, indirect=True)
-@pytest.mark.parametrize("filters", [{}, {"top_k": 5000}, {"top_p": 0.9, "min_p": 1e-4}])
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"top_k": 5000}, {"top_k": 256}, {"top_k": 40, "top_p": 0.7}, {"top_p": 0.9, "min_p": 1e-4}],
+)
 def test_a_large_vocabulary_with_many_ties(tuned, reference, filters):
     logits, results = (torch.randn(1, 9001) * 8).round() / 4, []
     for backend in (tuned, reference):

@@ -145,7 +145,16 @@ def random_round(backend, seed):
         )
         passes = rng.choice([1, 3, 6]) if kind == 1 else 1
         shapes.append(
-            Shape(rng.choice([*Growth, Growth.PRICED]), nodes, depth, *guess, *drafter, passes, rng.randrange(-999, 0), kind)
+            Shape(
+                rng.choice([*Growth, Growth.PRICED]),
+                nodes,
+                depth,
+                *guess,
+                *drafter,
+                passes,
+                rng.randrange(-999, 0),
+                kind,
+            )
         )
 
     def drafter(req_index, path):

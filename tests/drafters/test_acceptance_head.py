@@ -66,7 +66,7 @@ def lengths_follow_the_rule(engine, draft, folder, monkeypatch, blocks, threshol
     monkeypatch.setattr(Request, "take", recording)
     stream = engine.stream([5, 6], speculate=AcceptanceHead(folder, threshold, bound), ignore_eos=True)
     assert all(next(stream) for _ in range(rounds + 1))
-    del found[0]
+    found = found[1 : rounds + 1]
     model = LlamaForCausalLM.from_pretrained(draft).requires_grad_(False)
     lengths = [drafted for _, drafted in found]
     assert lengths == [

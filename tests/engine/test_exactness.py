@@ -112,7 +112,7 @@ def oracle(target):
 
 
 @pytest.mark.parametrize("mode", [7, Tree(20), "heuristic"])
-def test_an_end_at_every_offset_of_a_draft(oracle, mode):
+def test_an_end_at_every_offset_of_a_draft(oracle, mode, overlapping):
     letters = dict.fromkeys(
         oracle.tokenizer.encode("abcdefghijklmnopqrstuvwxyz", add_special_tokens=False), 30.0
     )
@@ -153,7 +153,7 @@ def test_up_to_the_last_position_of_the_context(engine, room):
         assert outcome(engine.generate(prompt, speculate=mode, ignore_eos=True)) == outcome(plain)
 
 
-def test_nan_off_the_path_or_after_the_end_is_no_error(tmp_path, target, engine):
+def test_nan_off_the_path_or_after_the_end_is_no_error(tmp_path, target, engine, overlapping):
     tokens = engine.generate(PROMPT, max_new_tokens=5).token_ids
     unused = sorted(set(range(267)) - {*engine.tokenizer.encode(PROMPT), *tokens[:-1]})
 

@@ -14,6 +14,8 @@ from tests import tiny
 from tests.drafters import eager_dflash
 from tests.tiny import outcome
 
+pytestmark = pytest.mark.usefixtures("overlapping")
+
 
 def case(index):
     """Two of these do not fit in the pool together."""

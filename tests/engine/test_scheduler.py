@@ -16,6 +16,8 @@ from tests.drafters.test_acceptance_head import save_head
 from tests.engine.test_exactness import SETTINGS
 from tests.tiny import outcome
 
+pytestmark = pytest.mark.usefixtures("overlapping")
+
 IDS = random.Random(0).choices(range(3, 267), k=300)
 LONG = {"max_new_tokens": 30, "ignore_eos": True}
 PENALIZED = {"frequency_penalty": -0.7}  # A token that was counted once too often would change the text.
@@ -230,3 +232,18 @@ def test_the_hosts_work_grows_no_faster_than_the_queue(target):
 
     lines(8)
     assert lines(800) < 10.5 * lines(80)
+
+
+def test_scoring_between_rounds_leaves_the_penalties_counts_alone(engine):
+    expected = outcome(engine.generate([5], **LONG, **PENALIZED))
+    for chunk in engine.stream([5], **LONG, **PENALIZED):  # noqa: B007
+        engine.score([7, 8, 9])
+    assert outcome(chunk.result) == expected
+
+
+def test_where_the_device_runs_by_itself_a_round_is_delivered_during_the_next(target, passes, monkeypatch):
+    engine, seen = tiny.core(target, draft=None, device="cpu"), []
+    request = engine.make_request([5], engine.check_settings({**LONG, "max_new_tokens": 5}))
+    engine.loop.submit(request, lambda _: seen.append(len(passes)))
+    engine.loop.run_until(lambda: len(seen) == 5)
+    assert seen == ([1, 3, 4, 5, 5] if engine.loop.scheduler.queue.asynchronous else [1, 2, 3, 4, 5])

@@ -84,11 +84,18 @@ class StrictGraph:
             self.record.append(partial(run, *frozen, **more))
 
         self._stack.enter_context(patch.object(InterpretedFunction, "run", launch))
+        # NCCL's kernels can be captured. Gloo's exchanges stand in for them, and are replayed whole.
+        self._stack.enter_context(
+            patch("specfast.backends.triton.TritonBackend.collective", self.record.append)
+        )
         self._stack.enter_context(HostReads(_refuse))
         self._stack.enter_context(_TensorOps(self))
 
     def capture_end(self):
         self._stack.close()
+
+    def reset(self):
+        self.record = None
 
     def replay(self):
         for tensor in self.scratch:

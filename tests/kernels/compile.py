@@ -8,6 +8,7 @@ stand-in, and nothing is loaded or run.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from specfast.drafters.dflash import DFlash, DFlashSpec
 from specfast.drafters.dflash_config import DFlashConfig
 from specfast.drafters.draft_model import DraftModel
 from specfast.drafters.drafting import Drafting
+from specfast.kernels import common
 from specfast.kernels import weights as layout
 from specfast.loader.packing import convert
 from specfast.loader.shard import Shard
@@ -34,6 +36,7 @@ from specfast.models.decoder import Decoder
 from specfast.models.families import gpt2, llama
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
+from tests.kernels import sass
 
 META = torch.device("meta")
 BUCKETS = TritonBackend.buckets
@@ -113,12 +116,19 @@ def models(config, dtype, format):
 
 
 def describe(kernel):
+    env = {**os.environ, "NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        usage, listing = (
+            subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True, env=env
+            )
+            if wanted
+            else ""
+            for option, wanted in (("-res-usage", True), ("-sass", "wgmma" in kernel.asm["ptx"]))
         )
+    code = sass.instructions(listing)
     figures = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL|SHARED):(\d+)", usage)}
     ptx = kernel.asm["ptx"]
     return {
@@ -128,6 +138,9 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
         "instructions": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", ptx))),
+        "hazards": sass.hazards(code),
+        "register_operands": any(re.match(r"HGMMA\S* R\d+, R", text) for _, text in code),
+        "inner_loop": sass.inner_loop(code),
         "prefetches": "cp.async" in ptx,
     }
 
@@ -139,13 +152,19 @@ def main(cases):
         kernel = run(function, *arguments, grid=grid, warmup=True, **constants)
         if kernel.hash not in found:
             found.add(kernel.hash)
-            given = {"case": case, "most_shared": SHARED_MEMORY[int(chip)], "constants": constants}
+            given = {
+                "case": case,
+                "most_shared": SHARED_MEMORY[int(chip)],
+                "constants": constants,
+                "grid": grid,
+            }
             print(json.dumps(given | describe(kernel), default=str))
 
     triton.JITFunction.run = compile_only
     for case in cases:
         chip, shape, dtype, format, *only = case.split(":")
         TritonBackend.buckets = [*map(int, only)] or BUCKETS
+        common.shared_memory.cache_clear()
         triton.runtime.driver.set_active(driver_for(int(chip)))
         target, draft = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
         target.warm_up()

@@ -65,7 +65,7 @@ class _Launch:
     def __init__(self, tensors):
         self.tensors, self.marks = tensors, {}
         self.program = self.epoch = 0
-        self.index = None
+        self.index, self.counted = None, [0]  # These programs have passed an atomic counter.
 
     def touch(self, index, pointers, mask, writes):
         if index != self.index:
@@ -81,7 +81,8 @@ class _Launch:
             self.marks[start] = np.zeros((4, owners[0].numel()), dtype=np.int32)
         writer, written, reader, read = self.marks[start]
         for who, when in [(writer, written), (reader, read)][: 1 + writes]:
-            assert ((who[cells] == 0) | (who[cells] == self.program)).all(), "a race between programs"
+            earlier = self.counted if self.program in self.counted else [0, self.program]
+            assert np.isin(who[cells], earlier).all(), "a race between programs"
             assert (when[cells] != self.epoch).all(), "a race between a program's threads: no barrier"
         if writes:
             writer[cells], written[cells] = self.program, self.epoch
@@ -97,6 +98,7 @@ def watching_memory():
     from triton.runtime import interpreter
 
     builder, launch = interpreter.interpreter_builder, None
+    atomic = builder.create_atomic_rmw
     run, load, store = (
         interpreter.InterpretedFunction.run,
         builder.create_masked_load,
@@ -120,6 +122,12 @@ def watching_memory():
         launch.touch(builder.grid_idx, pointers, mask, writes=True)
         return store(pointers, values, mask, *more)
 
+    def watched_atomic(*arguments):
+        """What a program wrote before a barrier and an atomic is there for those whose atomic comes later."""
+        assert all((written != launch.epoch).all() for _, written, *_ in launch.marks.values()), "no barrier"
+        launch.counted.append(launch.program)
+        return atomic(*arguments)
+
     def barrier(*_):
         launch.epoch += 1
 
@@ -130,6 +138,7 @@ def watching_memory():
             create_masked_load=watched_load,
             create_masked_store=watched_store,
             create_barrier=barrier,
+            create_atomic_rmw=watched_atomic,
         ),
     ):
         yield

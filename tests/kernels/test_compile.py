@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels import sass
+
 pytestmark = pytest.mark.slow
 
 CHIPS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and their tensor cores
@@ -19,7 +21,18 @@ MODELS = [
 ]
 KERNELS = {
     *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
-    *("_propose", "_grow", "_lay_out", "_scatter", "_draw", "_walk", "_commit", "_logprobs"),
+    *(
+        "_propose",
+        "_grow",
+        "_lay_out",
+        "_scatter",
+        "_adjust",
+        "_sift",
+        "_draw",
+        "_walk",
+        "_commit",
+        "_logprobs",
+    ),
 }
 
 
@@ -32,6 +45,7 @@ def compiled(cases):
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert [k for k in kernels if k["shared"] > k["most_shared"] or k["tensor_memory"] > 512] == []
+    assert [kernel for kernel in kernels if kernel["hazards"]] == []
     return kernels
 
 
@@ -61,3 +75,19 @@ def test_layer_norms_gelu_and_4_bit_checkpoints(chip):
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
     cases = ["89:head-256:bfloat16:bfloat16", "89:head-64:float32:float32", "75:head-64:float16:float16"]
     assert {kernel["case"] for kernel in compiled(cases)} == set(cases)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("format", ["int4", "int8", "table4"])
+def test_no_wgmma_has_its_weights_overwritten_on_hopper(format):
+    """`compiled` scans for that. Triton 3.6 has been seen to do it, for some shapes of the loop."""
+    kernels = compiled([f"90:llama-3.1-8b:bfloat16:{format}:16:32:64:256:512"])
+    assert {kernel["constants"]["ROWS"] for kernel in kernels if kernel["register_operands"]} >= {16, 32, 64}
+
+
+def test_the_scan_finds_a_write_ahead_of_the_wait():
+    loop = ["HGMMA.64x16x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x{}"]
+    loop += ["LDS.64 R2, [R4]", "@P0 LOP3.LUT R7, R2, 0xf, RZ, 0xc0, !PT", "STS [R9], R4", "@P1 BRA 0x0"]
+    listing = "\n".join(f"    /*{16 * index:04x}*/    {text} ;" for index, text in enumerate(loop))
+    assert sass.hazards(sass.instructions(listing.format(0))) == []
+    assert sass.hazards(sass.instructions(listing.format(1))) == ["LOP3.LUT R7, R2, 0xf, RZ, 0xc0, !PT"]

@@ -1,9 +1,11 @@
 """What the engine decides from a device's properties, with stand-ins for the queries."""
 
+import gc
 import os
+import random
 import subprocess
 import sys
-from unittest.mock import create_autospec
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
@@ -21,6 +23,96 @@ from specfast.utils import machine
 from tests import tiny
 
 CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Lets a back end be made for a GPU that is not there."""
+    triton, driver = pytest.importorskip("triton"), Mock()
+    monkeypatch.setattr(triton.runtime, "driver", Mock(active=driver))
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setattr("specfast.backends.triton.CudaQueue", Mock())
+    return driver
+
+
+def test_a_missing_c_compiler_is_named(driver):
+    driver.get_current_target.side_effect = RuntimeError("Failed to find C compiler.")
+    with pytest.raises(SpecfastError, match=r"Failed to find C compiler.*Python\.h.*python3-dev"):
+        select.make_backend("auto", CUDA, torch.float16, "float16", 1, False)
+
+
+@pytest.mark.parametrize(
+    ("capability", "version"), [((10, 3), "3.8.0"), ((10, 3), "3.9.0"), ((10, 0), "3.6.0")]
+)
+def test_a_b300_with_a_triton_that_miscompiles_gets_a_warning(
+    driver, monkeypatch, caplog, capability, version
+):
+    monkeypatch.setattr("triton.__version__", version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    select.make_backend("auto", CUDA, None, "bfloat16", 1, False)
+    assert ("miscompile" in caplog.text) == (version == "3.8.0")
+
+
+def test_the_cuda_queue_keeps_to_pytorchs_signatures_and_to_one_stream(monkeypatch):
+    pytest.importorskip("triton")
+    from specfast.backends.staging import CudaQueue
+
+    for name in ("Event", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    event, stream, scatter = torch.cuda.Event.return_value, torch.cuda.current_stream.return_value, Mock()
+    queue, tensor = CudaQueue(torch.device("cpu"), lambda _: scatter), torch.arange(5)
+    queue.upload(tensor, [7]), queue.upload(tensor, [8], start=3), queue.flush(), queue.flush()
+    wait = queue.download(tensor, tensor.float())
+    assert (scatter.call_count, event.synchronize.call_count) == (1, 1)  # It waited for the buffer.
+    assert [each.tolist() for each in wait()] == [[0, 1, 2, 3, 4]] * 2 and event.synchronize.call_count == 2
+    event.elapsed_time.return_value = 250
+    assert queue.seconds(queue.mark(), queue.mark()) == 0.25
+    queue.current()
+    assert {call.args for call in (*event.record.call_args_list, torch.cuda.stream.call_args)} == {(stream,)}
+
+
+def test_uploads_arrive_in_their_order_whatever_their_size(device, monkeypatch):
+    from specfast.backends.triton import TritonBackend
+
+    monkeypatch.setattr("specfast.backends.staging._BYTES", 4096)
+    queue, rng = TritonBackend(torch.device(device), torch.float16, None).queue, random.Random(0)
+    tensors = [
+        torch.zeros(3, 700, dtype=dtype, device=device) for dtype in (torch.int32, torch.int64, torch.float32)
+    ]
+    expected = [[0] * 2100 for _ in tensors]
+    for _ in range(40):
+        index, length = rng.randrange(3), rng.choice([0, 1, 7, 1500])
+        start, values = rng.randrange(2100 - length), rng.choices(range(-99, 99), k=length)
+        queue.upload(tensors[index], values, start)
+        expected[index][start : start + length] = values
+    queue.flush()
+    assert [tensor.flatten().tolist() for tensor in tensors] == expected
+
+
+def test_a_dead_device_closes_the_engine_and_fails_the_health_check(target, monkeypatch):
+    pytest.importorskip("fastapi")
+    from fastapi.testclient import TestClient
+
+    from specfast.server.app import make_app
+    from specfast.server.service import Service
+
+    def illegal(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    engine = tiny.core(target, device="cpu")
+    client, other = (
+        TestClient(make_app(Service(engine, "tiny", {}, 1), None)),
+        engine.stream("b", ignore_eos=True),
+    )
+    assert next(other) and client.get("/health").status_code == 200
+    monkeypatch.setattr("specfast.runtime.model_runner.ModelRunner.replay", illegal)
+    monkeypatch.setattr("specfast.backends.queue.Queue.check", illegal)
+    for use in (lambda: engine.generate("a"), lambda: list(other), lambda: engine.score("ab")):
+        with pytest.raises(SpecfastError, match=r"device has failed.*illegal memory access"):
+            use()
+    health = client.get("/health")
+    assert health.status_code == 503 and "device has failed" in health.text
 
 
 def test_without_the_interpreter_a_cpu_is_refused(target):
@@ -52,8 +144,9 @@ def test_a_missing_or_old_triton_is_an_error_and_no_fallback(target, monkeypatch
         ((7, 5), None, "bfloat16", torch.float16),
     ],
 )
-def test_a_gpu_gets_triton_in_a_type_that_it_has(monkeypatch, caplog, capability, asked, stored, expected):
-    pytest.importorskip("triton")
+def test_a_gpu_gets_triton_in_a_type_that_it_has(
+    driver, monkeypatch, caplog, capability, asked, stored, expected
+):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     backend = select.make_backend("auto", CUDA, asked, stored, 1, False)
     assert (backend.name, backend.dtype) == ("triton", expected)
@@ -107,7 +200,9 @@ def test_graphs_keep_to_pytorchs_signatures_share_a_pool_and_end_a_failed_captur
     graphs, graph = CudaGraphs(CUDA), torch.cuda.CUDAGraph.return_value
     with pytest.raises(ZeroDivisionError):
         graphs.record(lambda: 1 / 0)
-    graphs.record(lambda: None)()
+    seen = []
+    graphs.record(lambda: seen.extend([gc.isenabled(), machine.CAPTURING.locked()]))()
+    assert seen == [False, True] and gc.isenabled()
     assert [call[0] for call in graph.method_calls] == [*["capture_begin", "capture_end"] * 2, "replay"]
     pools = {call.kwargs["pool"] for call in graph.capture_begin.call_args_list}
     assert pools == {torch.cuda.graph_pool_handle.return_value}

@@ -2,13 +2,16 @@
 
 import math
 import random
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
 from specfast.backends.triton import TritonBackend
+from specfast.planning.costs import Costs, Prices
 from tests import tiny
 from tests.drafters import eager_dflash
 from tests.drafters.test_acceptance_head import lengths_follow_the_rule
@@ -129,24 +132,38 @@ def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, targe
     before = [pool.cache.keys.view(torch.int16).clone() for pool in tiny.pools(engine)]
     engine.loop.warm_up()
     assert_close([pool.cache.keys.view(torch.int16) for pool in tiny.pools(engine)], before)
-    assert len(graphs_of(engine)) == 3 + 3 + 1
+    assert len(graphs_of(engine)) == (count := 3 + 3 + 4)  # also for logprobs, uploads and growing trees
     *_, last = stream
     assert outcome(last.result) == outcome(engine.generate(IDS[:9], speculate=0, logprobs=1, **COMMON))
-    assert len(graphs_of(engine)) == 7
+    assert len(graphs_of(engine)) == count
 
 
-@pytest.mark.parametrize("settings", [{}, {**SAMPLED, "logprobs": 1, "acceptance": "rejection"}])
-def test_a_round_of_fixed_shape_is_replays_and_one_read(open_engine, target, draft, settings, monkeypatch):
-    monkeypatch.setattr(TritonBackend, "buckets", (1, 2, 4, 64))
-    engine = open_engine(target, draft=draft, dtype="bfloat16", max_context=32)
-    engine.warmup(speculate=3)
-    stream = engine.stream(IDS[:2], speculate=3, **settings)
-    next(stream)
+@pytest.mark.parametrize(
+    "settings",
+    [{"speculate": 3, **SAMPLED, "logprobs": 1, "acceptance": "rejection"}, {"speculate": Tree(5)}, SAMPLED],
+    ids=["chain", "tree", "auto"],
+)
+def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, settings, monkeypatch):
+    monkeypatch.setattr(TritonBackend, "buckets", (2, 16))
+    engine = open_engine(target, draft=draft, dtype="bfloat16", max_context=64, cache_tokens=200)
+    engine.loop.warm_up()
+    scheduler, queue, calls = engine.loop.scheduler, engine.target.decoder.backend.queue, []
+    if "speculate" not in settings:  # The planner is told that drafting costs nothing.
+        monkeypatch.setattr(Costs, "observe", lambda *_, **__: None)
+        scheduler.planner.stats.costs.prices = Prices(
+            1e3, np.ones(512), np.full(512, 1e-3), np.full(25, -7.0)
+        )
+    for prompt in (IDS[:14], IDS[20:22]):
+        engine.loop.submit(engine.make_request(prompt, engine.check_settings(settings)), calls.append)
+    while len(calls) < 2:
+        scheduler.step()
+    for name in ("_scatter", "download"):
+        monkeypatch.setattr(queue, name, Mock(wraps=getattr(queue, name)))
     monkeypatch.setattr("specfast.models.decoder.Decoder.forward", lambda *_: pytest.fail("not a replay"))
-    reads = []
-    with HostReads(reads.append):
-        next(stream)
-    assert len(reads) == 1
+    with HostReads(pytest.fail):
+        scheduler.step(), scheduler.step()
+    assert queue._scatter.call_count == queue.download.call_count == 2
+    assert all(each.request._stats.drafted for each in scheduler.running)
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -164,13 +181,14 @@ def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypat
     """The position that keys the noise comes from Python, which is right only without graphs."""
     accept, position = TritonBackend.accept, [0]
 
-    def planted(_, logits, batch, sampler):
+    def planted(backend, logits, batch, sampler):
         batch.rows[:, -1].fill_(position[0])
-        accept(logits, batch, sampler)
+        accept(backend, logits, batch, sampler)
 
     def tokens(**options):
         position[0], found = 1, []
         engine = open_engine(target, draft=None, dtype="bfloat16", **options)
+        engine.loop.scheduler.queue.asynchronous = False  # Each chunk then comes before the next round.
         for chunk in engine.stream([5], temperature=5, seed=0, max_new_tokens=3):
             found += chunk.token_ids
             position[0] += 1
