@@ -8,7 +8,7 @@ KV head. Tile t goes to split t % SPLITS, which gives one long sequence enough p
 
 The *edges* are the other tiles: the last ones, and the one that a window cuts. Each row gathers them
 for itself. The splits are merged in their order, and then the edges. With many rows, one program takes
-all splits of its queries and merges them as it goes, by the same formula. Which tile goes where depends on the
+all splits of its queries and merges them in registers, by the same formula. Which tile goes where depends on the
 row's position alone, so it gets the same bits in a tree as in a prompt.
 """
 
@@ -30,6 +30,7 @@ from specfast.kernels.common import (
     POSITION,
     REQ_INDEX,
     Scratch,
+    architecture,
     begin,
     dot,
     launch,
@@ -40,7 +41,7 @@ from specfast.kernels.common import (
 
 _PROGRAMS = 128  # A sequence's body is spread over about one program for each multiprocessor.
 _FEW_SEQUENCES = 8  # Each split has a program for every so many request slots.
-_FAR = tl.constexpr(1 << 30)
+_FAR, _NO_RUN = tl.constexpr(1 << 30), tl.constexpr(1 << 62)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is a number
 
 
@@ -102,6 +103,29 @@ def _store(
 
 
 @triton.jit
+def _runs(
+    rows: tl.tensor,
+    count: tl.tensor,
+    split: tl.tensor,
+    GROUP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SEQUENCES: tl.constexpr,
+) -> tl.tensor:
+    """Returns for each of a program's queries a key of its request slot, and of its range of the split's tiles."""
+    r = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)) // GROUP
+    live = r < tl.load(count)
+    req_index = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0)
+    _, start, end = _extent(tl.load(rows + r * FIELDS + POSITION, live, other=0).to(tl.int32), WINDOW, TILE)
+    start += (split + SPLITS - start % SPLITS) % SPLITS
+    live &= (start < end) & (req_index.to(tl.int32) % SEQUENCES == tl.program_id(2) % SEQUENCES)
+    end += (split + SPLITS - end % SPLITS) % SPLITS
+    return tl.where(live, (req_index << 48) + (start.to(tl.int64) << 24) + end, _NO_RUN)
+
+
+@triton.jit
 def _attend_body(
     qkv: tl.tensor,  # [rows, KV_HEADS * (GROUP + 2), SIZE]
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
@@ -130,54 +154,51 @@ def _attend_body(
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     r = query // GROUP
     head = kv_head * GROUP + query % GROUP
-    live = r < tl.load(count)
-    req_indices = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0).to(tl.int32)
-    _, opening, closing = _extent(
-        tl.load(rows + r * FIELDS + POSITION, live, other=0).to(tl.int32), WINDOW, TILE
+    owned = r < tl.load(count)
+    owned &= (
+        tl.load(rows + r * FIELDS + REQ_INDEX, owned, other=0) % SEQUENCES == tl.program_id(2) % SEQUENCES
     )
-    live &= (req_indices % SEQUENCES == tl.program_id(2) % SEQUENCES) & (opening < closing)
-    if tl.max(live.to(tl.int32)) > 0:
+    if tl.max(owned.to(tl.int32)) > 0:
         dims = tl.arange(0, SPAN)[None, :]
         source = qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims
-        q = tl.load(source, live[:, None] & (dims < SIZE), other=0)
-        partial = (r * (KV_HEADS * GROUP) + head).to(tl.int64)
-        begun = live & ~live
+        q = tl.load(source, owned[:, None] & (dims < SIZE), other=0)
+        partial = r * (KV_HEADS * GROUP) + head
+        all_peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
+        all_total = tl.full([QUERIES], 0, tl.float32)
+        all_sums = tl.full([QUERIES, SPAN], 0, tl.float32)
         for turn in range(SPLITS if FOLD else 1):
+            # Nothing is masked, since a weight of zero would let a NaN through. Instead, only those queries
+            # run together that see the same tiles of the same sequence.
             split = turn + tl.program_id(2) // SEQUENCES
-            start = opening + (split + SPLITS - opening % SPLITS) % SPLITS
-            waiting = live & (start < closing)
-            end = closing + (split + SPLITS - closing % SPLITS) % SPLITS
-            # Nothing is masked, since a weight of zero would let a NaN through. Queries that start at the
-            # same tile of the same sequence run together, and each is done before a tile that it does not see.
-            req_index = tl.min(tl.where(waiting, req_indices, _FAR))
-            while req_index < _FAR:
-                first = tl.min(tl.where(waiting & (req_indices == req_index), start, _FAR))
-                running = waiting & (req_indices == req_index) & (start == first)
+            run = tl.min(_runs(rows, count, split, GROUP, WINDOW, TILE, SPLITS, QUERIES, SEQUENCES))
+            while run < _NO_RUN:
                 peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
                 total = tl.full([QUERIES], 0, tl.float32)
                 sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-                stop = tl.min(tl.where(running, end, _FAR))
-                while stop < _FAR:
-                    for tile in range(first, stop, SPLITS):
-                        slot = slots_of(table + req_index * pages, tile * TILE + tl.arange(0, TILE), True)
-                        at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
-                        k = tl.load(keys + at, dims < SIZE, other=0)
-                        v = tl.load(values + at, dims < SIZE, other=0)
-                        peak, total, sums = _absorb(dot(q, tl.trans(k), None) * SCALE, v, peak, total, sums)
-                    done = running & (end == stop)
-                    if FOLD:  # A second set of sums would spill, so the merged ones stay in the cache.
-                        tl.debug_barrier()
-                        other, weight, more = _load(partial_sums, partial_norms, partial, done & begun, SPAN)
-                        other, weight, more = _merge(other, weight, more, peak, total, sums)
-                        tl.debug_barrier()
-                        _store(partial_sums, partial_norms, partial, other, weight, more, done)
-                        begun |= done
-                    else:
-                        _store(partial_sums, partial_norms, partial * SPLITS + split, peak, total, sums, done)
-                    first = stop
-                    stop = tl.min(tl.where(running & (end > first), end, _FAR))
-                waiting &= ~running
-                req_index = tl.min(tl.where(waiting, req_indices, _FAR))
+                own = table + (run >> 48) * pages
+                for tile in range(
+                    ((run >> 24) & 0xFFFFFF).to(tl.int32), (run & 0xFFFFFF).to(tl.int32), SPLITS
+                ):
+                    slot = slots_of(own, tile * TILE + tl.arange(0, TILE), True)
+                    at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
+                    k = tl.load(keys + at, dims < SIZE, other=0)
+                    v = tl.load(values + at, dims < SIZE, other=0)
+                    peak, total, sums = _absorb(dot(q, tl.trans(k), None) * SCALE, v, peak, total, sums)
+                # The keys are found again, since keeping them would take registers from the loop above.
+                runs = _runs(rows, count, split, GROUP, WINDOW, TILE, SPLITS, QUERIES, SEQUENCES)
+                running = runs == run
+                if FOLD:
+                    higher, weight, more = _merge(all_peak, all_total, all_sums, peak, total, sums)
+                    all_peak, all_total = (
+                        tl.where(running, higher, all_peak),
+                        tl.where(running, weight, all_total),
+                    )
+                    all_sums = tl.where(running[:, None], more, all_sums)
+                else:
+                    _store(partial_sums, partial_norms, partial * SPLITS + split, peak, total, sums, running)
+                run = tl.min(tl.where(runs > run, runs, _NO_RUN))
+        if FOLD:
+            _store(partial_sums, partial_norms, partial, all_peak, all_total, all_sums, owned)
 
 
 @triton.jit
@@ -285,6 +306,8 @@ def attend(
         "WINDOW": min(window or _FAR.value, _FAR.value),
     }
     constants = {**shape, **rule, "FOLD": fold, "num_warps": 4 if span <= 128 else 8}
+    # Only Hopper has the registers for a head of 128 in four warps. The warps decide the order of a sum.
+    body = constants | {"num_warps": 4 if span <= (128 if architecture(out.device) == 90 else 64) else 8}
 
     queries = 16 if qkv.dtype == torch.float32 else 64
     used = 1 if fold else min(splits, triton.cdiv(pages * state.PAGE, tile))  # no sequence has more tiles
@@ -293,9 +316,7 @@ def attend(
     # Looking pages up takes half of the stages, so five keep two or three tiles in flight.
     stages = 5 if shared_memory(out.device) >= (96 << 10 if span <= 128 else 160 << 10) else 2
     grid = triton.cdiv(len(out) * group, queries), kv_heads, used * sequences
-    launch(
-        _attend_body, grid, *arguments, **constants, QUERIES=queries, SEQUENCES=sequences, num_stages=stages
-    )
+    launch(_attend_body, grid, *arguments, **body, QUERIES=queries, SEQUENCES=sequences, num_stages=stages)
     grid, members = (
         (len(out), kv_heads, triton.cdiv(group, 16)),
         min(max(triton.next_power_of_2(group), 2), 16),

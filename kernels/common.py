@@ -45,15 +45,21 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     """Runs a kernel on the device of its first argument, which need not be the current one."""
     if not all(each.is_contiguous() for each in arguments if isinstance(each, Tensor)):
         raise ValueError(f"{kernel.__name__} takes contiguous tensors")
-    if (
-        tiles.DEPENDENT_LAUNCH
-        and arguments[0].is_cuda
-        and torch.cuda.get_device_capability(arguments[0].device) >= (9, 0)
-    ):
+    if tiles.DEPENDENT_LAUNCH and architecture(arguments[0].device) >= 90:
         constants["launch_pdl"] = True
     with torch.cuda.device_of(arguments[0]):
         # Left to fuse multiplies and adds, the compiler could round two rows of one tile differently.
         kernel[grid](*arguments, enable_fp_fusion=False, **constants)
+
+
+@cache
+def architecture(device: torch.device) -> int:
+    """Returns the compute capability as one number, such as 90 for Hopper."""
+    if INTERPRETED:
+        return 90
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        target = triton.runtime.driver.active.get_current_target()
+    return int(target.arch) if target.backend == "cuda" else 0
 
 
 @cache  # The driver takes up to a millisecond to answer.

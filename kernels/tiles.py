@@ -16,7 +16,7 @@ class LinearTile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    fold: bool  # With True, one program takes all splits of its queries, and merges them as it goes.
+    fold: bool  # With True, one program takes all splits of its queries, and merges them in registers.
     sequences: int  # The sequences among a tile of queries are shared out among up to this many programs.
 
 
@@ -36,7 +36,7 @@ LINEAR = {
     (True, False, 16): LinearTile(16, 64, 4, 6, True),
     (True, False, 32): LinearTile(32, 64, 4, 6, True),
     (True, False, 64): LinearTile(64, 64, 4, 4, True),
-    (True, False, 256): LinearTile(128, 64, 4, 4),
+    (True, False, 256): LinearTile(64, 128, 8, 4),
     (True, False, 2048): LinearTile(128, 128, 8, 4),
     (True, True, 16): LinearTile(16, 64, 4, 5),
     (True, True, 32): LinearTile(32, 64, 4, 4),

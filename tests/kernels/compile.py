@@ -164,7 +164,7 @@ def main(cases):
     for case in cases:
         chip, shape, dtype, format, *only = case.split(":")
         TritonBackend.buckets = [*map(int, only)] or BUCKETS
-        common.shared_memory.cache_clear()
+        common.shared_memory.cache_clear(), common.architecture.cache_clear()
         triton.runtime.driver.set_active(driver_for(int(chip)))
         target, draft = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
         target.warm_up()
