@@ -1,145 +1,24 @@
 """Times each op and the whole pass by the number of rows, beside PyTorch's matmul and attention."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Annotated, Any
 
 import measure
 import random_model
-import torch
-import torch.nn.functional as F
 import typer
 from measure import (
     DEFAULT_MODEL,
-    Bandwidth,
-    TimedPass,
-    Work,
-    bytes_per_pass,
     describe,
-    medians,
-    seconds,
 )
+from op_times import READING, time_ops
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from specfast.backends.state import NODES, SamplingParams, write
 from specfast.cli import flags
-from specfast.runtime.target import Target
-from specfast.settings import MAX_LOGPROBS, integer
+from specfast.settings import integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-_READING = "reading", 0  # the time for as many bytes as a pass reads, and nothing else
-_UNCACHED = 1 << 29  # bytes, far more than a processor's cache holds
-
-
-def each_layer(op: Callable[[int], object], layers: int, times: int = 1) -> Callable[[], None]:
-    """Calls an op as often as a pass does, on each layer's own data so that none stays cached."""
-
-    def each() -> None:
-        for index in list(range(layers)) * times:
-            op(index)
-
-    return each
-
-
-def our_ops(target: Target, count: int) -> dict[str, Work]:
-    decoder, cache, sampler = target.decoder, target.pool.cache, target.sampler
-    ops, batch, weights, config = decoder.backend, decoder.batch, decoder.weights, decoder.config
-    bucket, layers = (
-        next(rows for rows in ops.buckets if rows >= count),
-        partial(each_layer, layers=len(config.layers)),
-    )
-
-    mlp, head = config.layers[0].mlp, weights.head
-    assert head
-
-    def noise(width: int) -> torch.Tensor:
-        return torch.randn(bucket, width, dtype=ops.dtype, device=ops.device)
-
-    x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [mlp.width] * 2)
-    token = noise(config.embedding_width or config.hidden)
-    qkv = noise((config.heads + 2 * config.kv_heads) * config.head_dim)
-    attended, logits = noise(config.heads * config.head_dim), decoder.logits[:bucket]
-    rope, layer, rows = decoder.rope_tables, weights.layers, batch.count
-    ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
-    scores, values = (torch.zeros(len(logits), MAX_LOGPROBS + n, device=ops.device) for n in (0, 1))
-    work: dict[str, Callable[[], None]] = {
-        "embed": lambda: ops.embed(weights.embedding, batch, token),
-        "add_norm": layers(lambda i: ops.add_norm(residual, x, layer[i].mlp_norm, y, rows), times=2),
-        "linear: qkv": layers(lambda i: ops.linear(x, layer[i].mixer.qkv, qkv, rows)),
-        "rope_store": layers(lambda i: ops.rope_store(qkv, rope[i], cache, i, batch)),
-        "attend": layers(lambda i: ops.attend(qkv, cache, i, batch, attended)),
-        "linear: attention out": layers(lambda i: ops.linear(attended, layer[i].mixer.out, y, rows)),
-        "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].mlp.up, gated, rows, mlp.activation)),
-        "linear: down": layers(lambda i: ops.linear(wide, layer[i].mlp.down, y, rows)),
-        "linear: head": lambda: ops.linear(token, head, logits, batch.outputs),
-        "propose": lambda: ops.propose(logits, batch, sampler, ids, scores),
-        "accept": lambda: ops.accept(logits, batch, sampler),
-        "commit": lambda: ops.commit(cache, batch),
-        "logprobs": lambda: ops.logprobs(logits, batch, ids, values),
-    }
-    return {name: ops.capture(op) for name, op in work.items()}
-
-
-class PyTorchOps:
-    """Runs PyTorch's matmul and fused attention on 16-bit numbers, with no pages, mask or activation."""
-
-    def __init__(self, target: Target, context: int) -> None:
-        self._backend, self._config = backend, config = target.decoder.backend, target.decoder.config
-        dtype = torch.bfloat16 if backend.name == "cpu" else backend.dtype
-        self._noise = partial(torch.randn, dtype=dtype, device=backend.device)
-
-        def copies(*shape: int, most: int = len(config.layers)) -> list[torch.Tensor]:
-            first = self._noise(shape)
-            return [first.clone() for _ in range(min(_UNCACHED // first.nbytes + 1, most))]
-
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self._matrices = {
-            "linear: qkv": copies(queries + 2 * keys, config.hidden),
-            "linear: attention out": copies(config.hidden, queries),
-            "linear: gate and up": copies(len(config.names.up) * config.layers[0].mlp.width, config.hidden),
-            "linear: down": copies(config.hidden, config.layers[0].mlp.width),
-            "linear: head": copies(config.vocabulary, config.embedding_width or config.hidden, most=1),
-        }
-        self._caches = copies(2, 1, config.kv_heads, context, config.head_dim)
-
-    def ops(self, count: int) -> dict[str, Work]:
-        config, caches = self._config, self._caches
-        q = self._noise(1, config.heads, count, config.head_dim)
-
-        def attend(index: int) -> None:
-            keys, values = caches[index % len(caches)]
-            F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
-
-        def linear(x: torch.Tensor, copies: list[torch.Tensor], index: int) -> None:
-            F.linear(x, copies[index % len(copies)])
-
-        work = {"attend": each_layer(attend, len(config.layers))}
-        for name, copies in self._matrices.items():
-            op = partial(linear, self._noise(count, copies[0].shape[1]), copies)
-            work[name] = each_layer(op, 1 if name == "linear: head" else len(config.layers))
-        graphed = self._backend.name == "triton"  # the cpu back end can capture only its own ops
-        return {name: self._backend.capture(op) if graphed else op for name, op in work.items()}
-
-
-def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> dict[tuple[str, int], float]:
-    passes, peer, device = (
-        TimedPass(target, context),
-        PyTorchOps(target, context),
-        target.decoder.backend.device,
-    )
-    ours: dict[tuple[str, int], Work] = {}
-    theirs: dict[tuple[str, int], Work] = {}
-    for count in counts:
-        ours["whole pass", count] = partial(passes.run, count, context)  # It writes the batch.
-        ours |= {(name, count): op for name, op in our_ops(target, count).items()}
-        theirs |= {(f"{name}, PyTorch", count): op for name, op in peer.ops(count).items()}
-    # PyTorch's threads spin on after their work, so its ops follow ours rather than mix with them.
-    timers = {key: partial(seconds, op, device) for key, op in (ours | theirs).items()}
-    bandwidth, size = Bandwidth(target.decoder.backend), bytes_per_pass(target, context)
-    return medians({_READING: lambda: size / bandwidth.measure(), **timers}, repeats)
 
 
 @app.command(help=__doc__)
@@ -165,7 +44,7 @@ def main(
         write(target.sampler.settings[0], SamplingParams(temperature=shared["temperature"]))
         times = time_ops(target, counts, context, repeats)
 
-    reading = times.pop(_READING)
+    reading = times.pop(READING)
     table = Table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts), box=box.SIMPLE)
     whole, *names = dict.fromkeys(name for name, _ in times)
     for name in sorted(names, key=lambda name: names.index(name.removesuffix(", PyTorch"))):

@@ -18,8 +18,10 @@ class _Clock(list[tuple[float, int]]):
         pass
 
 
-def generate(model: Any, prompt: list[int], tokens: int, temperature: float, **settings: Any) -> Speeds:
-    ids, clock = torch.tensor([prompt], device=model.device), _Clock()
+def generate(
+    model: Any, prompt: list[int], tokens: int, temperature: float, batch: int = 1, **settings: Any
+) -> Speeds:
+    ids, clock = torch.tensor([prompt] * batch, device=model.device), _Clock()
     settings |= {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": bool(temperature)}
     if temperature:
         settings |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}

@@ -11,9 +11,11 @@ import torch
 import typer
 from torch import Tensor
 
+from specfast.backends import select
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
+from specfast.loader.spec import ModelSpec
 from specfast.models.config import ModelConfig
 from specfast.models.shapes import placeholders, tensor_shapes
 from specfast.settings import choice
@@ -42,10 +44,36 @@ def config_of(shape: str) -> dict[str, Any]:
     return {"model_type": "llama", "dtype": "bfloat16", **dict(zip(_KEYS, _SHAPES[shape], strict=True))}
 
 
-def open_engine(options: dict[str, Any]) -> EngineCore:
-    """Opens an engine without a drafter, which loads the random weights as it would a checkpoint's."""
-    config = config_of(options["random_weights"])
-    noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # a prime, so that rows do not repeat
+def _dflash_config(target: dict[str, Any]) -> dict[str, Any]:
+    """Has the shape of the published drafters: five of the target's layers, and a block of 16."""
+    layers, head_dim = target["num_hidden_layers"], target["hidden_size"] // target["num_attention_heads"]
+    own = {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "block_size": 16,
+        "head_dim": head_dim,
+    }
+    section = {"mask_token_id": 0, "target_layer_ids": sorted({index * layers // 5 for index in range(5)})}
+    return (
+        target
+        | own
+        | {"num_target_layers": layers, "num_hidden_layers": min(layers, 5), "dflash_config": section}
+    )
+
+
+def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int | None = None) -> EngineCore:
+    """Opens an engine that loads the random weights as it would a checkpoint's.
+
+    `drafter` is a shape or "dflash". With `layers`, both models have only so many.
+    """
+    fewer = {"num_hidden_layers": layers} if layers else {}
+    configs = {"model": config_of(options["random_weights"]) | fewer}
+    if drafter:
+        configs["draft"] = (
+            _dflash_config(configs["model"]) if drafter == "dflash" else config_of(drafter) | fewer
+        )
+    device = select.pick_device(options.get("device", "auto"), options.get("backend", "auto"))
+    noise = (0.02 * torch.randn(1_000_003, device=device)).bfloat16()  # a prime, so that rows do not repeat
 
     def fill(shape: list[int]) -> Tensor:
         if len(shape) == 1:
@@ -56,10 +84,20 @@ def open_engine(options: dict[str, Any]) -> EngineCore:
     def tensors(_: object, config: ModelConfig) -> dict[str, StoredTensor]:
         return placeholders(tensor_shapes(config), config, fill)
 
-    context = options.get("max_context") or min(config["max_position_embeddings"], _LONGEST)
-    sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
-    with tempfile.TemporaryDirectory() as folder, patch("specfast.loader.spec.find_tensors", tensors):
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return flags.open_engine(
-            {**options, **sizes, "model": folder, "draft": "none", "prefix_cache": False}
+    def block_tensors(spec: ModelSpec, _: object) -> dict[str, StoredTensor]:
+        return placeholders(
+            {name: tuple(each.shape) for name, each in spec.tensors.items()}, spec.shard.whole, fill
         )
+
+    context = options.get("max_context") or min(configs["model"]["max_position_embeddings"], _LONGEST)
+    sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch("specfast.loader.spec.find_tensors", tensors),
+        patch("specfast.drafters.dflash.DFlashSpec.find_tensors", block_tensors),
+    ):
+        for name, config in configs.items():
+            Path(folder, name).mkdir()
+            Path(folder, name, "config.json").write_text(json.dumps(config))
+        folders = {"draft": "none", **{name: str(Path(folder, name)) for name in configs}}
+        return flags.open_engine({**options, **sizes, **folders, "prefix_cache": False})

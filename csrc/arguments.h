@@ -158,7 +158,8 @@ inline void check(const Grow& op) {
     require(within(s->nodes, 1, kNodes) && within(s->ranked - s->fresh, s->fresh, kNodes) &&
                 within(s->passes, 1, kNodes) && s->match >= 0,
             "a tree is too large");
-    require(within(s->first, s->fresh, op.tokens.rows) && within(s->guess_start, s->guess_length, op.guesses.cols),
+    require(within(s->first, s->fresh, op.tokens.rows) &&
+                within(s->guess_start, s->guess_length, op.guesses.cols),
             "a tree's candidates lie outside their buffer");
     rows += s->nodes;
   }

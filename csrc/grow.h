@@ -13,7 +13,8 @@ enum class Growth : int32_t { priced, likeliest, chain };
 
 struct Shape {
   Growth growth;
-  int32_t nodes, depth, guess_start, guess_length, match, width, draft_base, block, ranked_depth, most_passes, miss;
+  int32_t nodes, depth, guess_start, guess_length, match, width, draft_base, block, ranked_depth, most_passes,
+      miss;
   int32_t ranked, fresh, first, passes;
 };
 
@@ -67,7 +68,8 @@ class TreeGrower {
       int ranking = shape_.ranked - shape_.fresh + i, row = shape_.first + i;
       for (int k = 0; k < kBranches; k++) {
         tree_.candidates[ranking][k] = int32_t(op.tokens[row][k]);
-        tree_.logits[ranking][k] = (op.scores[row][k] - op.scores[row][0]) * (temperature > 0 ? temperature : 1);
+        tree_.logits[ranking][k] =
+            (op.scores[row][k] - op.scores[row][0]) * (temperature > 0 ? temperature : 1);
       }
     }
   }
@@ -141,7 +143,8 @@ class TreeGrower {
     float copies = guess_chance(node);
     if (ranking >= 0 && tree_.depths[node] < shape_.depth) {
       float sharpness = priced_ ? prices_.sharpness : kFixedSharpness, weights[kBranches], total = 0;
-      for (int k = 0; k < kBranches; k++) total += weights[k] = std::exp(sharpness * tree_.logits[ranking][k]);
+      for (int k = 0; k < kBranches; k++)
+        total += weights[k] = std::exp(sharpness * tree_.logits[ranking][k]);
       total += std::exp(shape_.miss / kMissSteps) * total * total;
       for (int k = 0; k < kBranches && tree_.logits[ranking][k] > -INFINITY; k++) {
         int token = tree_.candidates[ranking][k];
@@ -178,7 +181,8 @@ inline Row* add_target_rows(const Tree& tree, const Row& root, int64_t* drafts, 
   for (int node = 1; node <= tree.selected; node++) {
     int64_t depth = tree.depths[node];
     drafts[node] = tree.tokens[node];
-    *row++ = {0, root.req_index, root.base + depth, root.base, node, tree.ancestors[node], root.noise_position + depth};
+    *row++ = {0,    root.req_index,       root.base + depth,          root.base,
+              node, tree.ancestors[node], root.noise_position + depth};
   }
   return row;
 }
@@ -190,7 +194,8 @@ inline Row* add_draft_rows(Tree& tree, Shape& shape, const Row& root, int64_t* d
     uint64_t ancestors = (above ? tree.draft_ancestors[above] : 1) | uint64_t(1) << index;
     drafts[index] = tree.tokens[node];
     tree.keys[index] = drafts[index] * kNodes + above, tree.draft_ancestors[index] = ancestors;
-    *row++ = {0, root.req_index, shape.draft_base + depth, shape.draft_base, index, ancestors, root.noise_position + depth};
+    *row++ = {0,     root.req_index, shape.draft_base + depth,   shape.draft_base,
+              index, ancestors,      root.noise_position + depth};
   }
   return row;
 }

@@ -134,8 +134,8 @@ struct Sampler {
   const SamplingParams* settings;
   const int64_t* seeds;
   Matrix<const float> bias;
-  Matrix<int32_t> seen;  // twice the count in the output, plus one if in the prompt
-  float* const* proposals;     // [requests][kNodes * vocabulary], or null without the rejection rule
+  Matrix<int32_t> seen;     // twice the count in the output, plus one if in the prompt
+  float* const* proposals;  // [requests][kNodes * vocabulary], or null without the rejection rule
 
   float* proposal(const Row& row) const { return proposals[row.req_index] + row.node * bias.cols; }
 };

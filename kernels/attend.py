@@ -8,8 +8,8 @@ KV head. Tile t goes to split t % SPLITS, which gives one long sequence enough p
 
 The *edges* are the other tiles: the last ones, and the one that a window cuts. Each row gathers them
 for itself. The splits are merged in their order, and then the edges. With many rows, one program takes
-all splits of its queries and merges them in registers, by the same formula. Which tile goes where depends on the
-row's position alone, so it gets the same bits in a tree as in a prompt.
+all splits of its queries and merges them in registers, by the same formula. Which tile goes where
+depends on the row's position alone, so it gets the same bits in a tree as in a prompt.
 """
 
 import math
@@ -114,7 +114,7 @@ def _runs(
     QUERIES: tl.constexpr,
     SEQUENCES: tl.constexpr,
 ) -> tl.tensor:
-    """Returns for each of a program's queries a key of its request slot, and of its range of the split's tiles."""
+    """Returns for each of the program's queries a key of its request slot and its tiles in the split."""
     r = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)) // GROUP
     live = r < tl.load(count)
     req_index = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0)

@@ -72,7 +72,7 @@ def shared_memory(device: torch.device) -> int:
 
 @triton.jit
 def begin() -> None:
-    """Starts every kernel. Under dependent launch it waits for the one before, and lets the next be set up."""
+    """Starts every kernel. Under dependent launch it waits for the one before, and admits the next."""
     if not INTERPRETED:  # noqa: SIM102 - The interpreter has no target to ask about.
         if target_info.cuda_capability_geq(9, 0):
             gdc_wait()

@@ -19,7 +19,7 @@ SETTINGS = tl.constexpr(len(SamplingParams._fields))
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, REJECTION = map(
     tl.constexpr, range(SETTINGS.value)
 )
-_VALID, _COUNT, _MASS, _SUMMARY = map(tl.constexpr, range(4))  # These are the fields of a slice's summary.
+_VALID, _COUNT, _MASS, _SUMMARY = map(tl.constexpr, range(4))  # A slice's summary has these fields.
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
@@ -168,7 +168,7 @@ def apply_filters(
     BLOCK: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """Sets the scores of row r at `x` to -inf where they are filtered out. Returns whether they were numbers."""
+    """Sets row r's scores at `x` to -inf where a filter drops them. Returns whether they were numbers."""
     slices, used = tl.arange(0, SLICES), (size + BLOCK - 1) // BLOCK
     summaries += r * used * _SUMMARY
     if tl.load(settings + TEMPERATURE) > 0:

@@ -191,7 +191,7 @@ def unpack(
     ZERO_POINT: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns one group of columns, as [channels, GROUP]. Each channel has a 64-bit block and a place in it."""
+    """Returns one group of columns, as [channels, GROUP]. A channel has a 64-bit block and a place."""
     stored = tl.load(values + (blocks * TILE + within)[:, None] * GROUP + tl.arange(0, GROUP)[None, :])
     if words is None:
         w = stored.to(dtype)

@@ -48,7 +48,7 @@ def retries():
 
 @pytest.fixture(autouse=True)
 def always_planning():
-    """Keeps "auto" drafting on tiny models, whose passes are too short to make up for the planner's own time."""
+    """Keeps "auto" drafting on tiny models, whose passes are too short to repay the planner's time."""
     with patch("specfast.planning.host._ALLOWANCE", 1e9):
         yield
 

@@ -48,8 +48,8 @@ class _Tree:
         )
 
     def _children(self, node: _Node) -> list[tuple[float, int, int]]:
-        """Returns each child's chance given its parent, its place among equally likely ones, and its token."""
-        children, copies = {}, self._guess_chance(node)
+        """Returns each child's chance given its parent, its place among equals, and its token."""
+        children, copies = dict[int, tuple[float, int]](), self._guess_chance(node)
         if node.ranking >= 0 and node.depth < self._shape.depth:
             tokens, logits = (self._state[name][node.ranking] for name in ("candidates", "logits"))
             sharpness = self._prices["sharpness"] if self._priced else SHARPNESS
@@ -60,7 +60,7 @@ class _Tree:
                 chances = np.eye(BRANCHES)[0]
             first = (node.ancestors.bit_length() - 1) * BRANCHES
             children = {
-                int(tokens[k]): (float(chances[k]), first + k) for k in np.flatnonzero(logits > -np.inf)
+                int(tokens[k]): (float(chances[k]), first + int(k)) for k in np.flatnonzero(logits > -np.inf)
             }
         if copies:
             chance, place = children.get(self._guess[node.depth], (0, NODES * BRANCHES))
@@ -78,7 +78,7 @@ class _Tree:
         return _Node(chance, token, depth, parent.ancestors | 1 << index, ranking, parent.ranking, on_guess)
 
     def _likeliest(self) -> list[_Node]:
-        """Returns the root and the likeliest nodes. For the planner it goes on beyond those that may be used."""
+        """Returns the root and the likeliest nodes. The planner gets more than may be used."""
         shape = self._shape
         most, floor = (min(2 * shape.nodes, NODES - 1), MIN_CHANCE) if self._priced else (shape.nodes, 0)
         nodes = [_Node(1, 0, 0, 1, 0 if shape.ranked else -1, -1, True)]

@@ -51,7 +51,7 @@ class Proposer:
         return False
 
     def advance(self, rankings: Sequence[int]) -> None:
-        """Ends a round in which it ranked. Each node on the accepted path had this index in its passes, or -1."""
+        """Ends a round in which it ranked. Each accepted node had this index in its passes, or -1."""
 
     def release(self) -> None:
         """Frees the request's pages. After a preemption the proposer is used again."""
@@ -78,7 +78,7 @@ class Speculator:
         return self.runner.run(inputs)
 
     def expand(self, rows: int) -> bool:
-        """Runs a later pass, whose rows `grow` has put in the target's batch. Returns False if it compiled."""
+        """Runs a later pass over the rows that `grow` has laid out. Returns False if it compiled."""
         assert self.runner
         return self.runner.replay(rows)
 

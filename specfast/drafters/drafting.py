@@ -54,7 +54,7 @@ class Drafting:
         )
 
     def launch(self, drafts: Sequence[Draft | None], laps: list[Lap] | None = None) -> None:
-        """Turns the staged plain batch into the target's batch with these drafts, one for each of its outputs.
+        """Turns the staged plain batch into the target's, with a draft for each of its outputs.
 
         Nothing here waits for the device, unless a draft `asks`. If `laps` is given, it gets the passes.
         """

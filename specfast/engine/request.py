@@ -71,7 +71,7 @@ class Request(RequestState):
         return self._limit - length - 1 if length > len(self.prompt) else 0
 
     def take(self, verified: Verified) -> None:
-        """Appends a round's tokens up to the one that ends the request. That is all that the next round needs."""
+        """Appends a round's tokens up to one that ends the request. The next round needs no more."""
         tokens, self._verified = self.tokens, verified
         for token in verified.tokens:
             if token != INVALID:

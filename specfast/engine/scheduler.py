@@ -44,7 +44,7 @@ class Scheduler:
         # These were in a round that failed, and run alone until they gain a token.
         self._retrying: list[Sequence] = []
         self._rounds = 0
-        # The last round's tokens have yet to be delivered for these, and the planner has yet to learn from it.
+        # These have yet to get the last round's text, and the planner has yet to learn from that round.
         self._late: OrderedDict[Sequence, None] = OrderedDict()
         self._lesson: tuple[Plan, Outcome] | None = None
 
@@ -187,7 +187,7 @@ class Scheduler:
         return drafts, plan
 
     def _collect(self, drafts: dict[Sequence, Draft | None], plan: Plan | None, outcome: Outcome) -> None:
-        """Takes the tokens. Where the device runs by itself, all else waits until the next pass is launched."""
+        """Takes the tokens. Where the device runs by itself, all else waits for the next pass's launch."""
         for (each, draft), verified in zip(drafts.items(), outcome.requests, strict=True):
             self._guarded(each, self._take, each, draft, verified)
         if plan:

@@ -53,7 +53,7 @@ class HostCosts:
         )
 
     def charge_planning(self, size: int, saved: float, round_seconds: float) -> float:
-        """Settles a planned round whose drafts saved so many plain rounds. Returns its extra host time in them."""
+        """Settles a planned round that saved so many plain ones, and returns its extra host time in them."""
         extra = (self.seconds(True, size) - self.seconds(False, size)) / round_seconds
         self._credit = min(self._credit + max(saved, 0) - extra, _RESERVE * max(extra, 1))
         self._since_plain += self.seconds(True, size) > _NOTICEABLE * round_seconds

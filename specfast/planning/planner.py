@@ -115,7 +115,7 @@ class Planner:
             self.stats.host.charge_timing(started, self.clock())
 
     def _node_prices(self, active: int, fewest: int = 0) -> np.ndarray:
-        """Returns the extra time for 0, 1, ... nodes of each active request. `fewest` rows are paid anyway."""
+        """Returns the extra time for 0, 1, ... nodes of each active request, `fewest` rows at least."""
         if (active, fewest) not in self._curves:
             rows = np.maximum(_COUNTS * active, fewest)
             self._curves[active, fewest] = self._prices.verify.take(rows, mode="clip") - 1
@@ -158,7 +158,7 @@ class Planner:
         return (hope * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained
 
     def _start_proposers(self, plans: list[RequestPlan]) -> dict[RequestPlan, int]:
-        """Decides whose drafters take part in this round, and returns the rows that each may take at first."""
+        """Decides whose drafters take part, and returns the rows that each may take in the first pass."""
         if not (able := [plan for plan in plans if plan.ranker and plan.max_draft]):
             return {}
         gains, rate = {plan: self._first_pass_gain(plan) for plan in able}, self._rate * self._size
@@ -166,8 +166,8 @@ class Planner:
         usual, price = _ranker(able[0]).first_pass_rows, self._prices.draft
         most = min((self._size + self._spare) // usual, self._spare)
         totals = accumulate(gains[plan] for plan in able[:most])
-        rows = accumulate(min(_ranker(plan).pending_rows, usual) for plan in able)
-        net = [0, *(total / rate - price(count) for total, count in zip(totals, rows, strict=False))]
+        sizes = accumulate(min(_ranker(plan).pending_rows, usual) for plan in able)
+        net = [0, *(total / rate - price(count) for total, count in zip(totals, sizes, strict=False))]
         saving = max(net)
         budgets = {plan: self._catch_up_rows(plan, saving / self._size) for plan in able[: net.index(saving)]}
         if benched := able[len(budgets) : most]:
@@ -224,7 +224,7 @@ class Planner:
         return paid_rows(stats.buckets, plain + nodes * len(active))
 
     def _upload_prices(self, active: list[RequestPlan], ranking: Mapping[RequestPlan, int]) -> int:
-        """Tells the device what rows and passes cost, and returns the most nodes that a request may verify."""
+        """Tells the device what rows and passes cost, and returns the most nodes of a request's tree."""
         stats, table, rate = self.stats, self._table, self._rate * self._size
         bucket, plain = self._bucket(active, ranking), self._size + self._others
         prices = self._node_prices(len(active), max(bucket.start - plain, 0))

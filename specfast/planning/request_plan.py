@@ -17,9 +17,8 @@ class RequestPlan:
     def __init__(self, tokens: list[int], proposer: Proposer | None) -> None:
         self._tokens, self._ngrams, self._own = tokens, SuffixAutomaton(), list[int]()
         # A proposer either ranks on the device, or guesses on the host as lookup does.
-        self.ranker, self._guesser = (
-            (proposer, None) if proposer and proposer.first_pass_rows else (None, proposer)
-        )
+        self.ranker = proposer if proposer and proposer.first_pass_rows else None
+        self._guesser = None if self.ranker else proposer
         self.max_draft, self.match = 0, NO_GUESS
         self.misses = Misses(0)  # The planner sets this, and the yields, before the drafter's first pass.
         self.yields: deque[list[float]] = deque()  # Each recent expansion has its children's chances.
@@ -30,7 +29,7 @@ class RequestPlan:
         return 1
 
     def start_round(self, max_draft: int, calibration: Calibration) -> int:
-        """Finds the likelier guess, and returns its match. The request can use `max_draft` more draft tokens."""
+        """Finds the likelier guess, and returns its match. `max_draft` more draft tokens are of use."""
         self.max_draft, self.match = max_draft, NO_GUESS
         if not max_draft:
             return NO_GUESS

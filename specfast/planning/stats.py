@@ -66,7 +66,7 @@ class PlannerStats:
         self.yields.append(self._expected(0.9, 0.05))
 
     def welcome(self, request: RequestPlan) -> None:
-        """Starts a request from the others' record and from the prior, since its text may suit the drafter."""
+        """Starts a request from the others' record. A poor one gets some hope, since this text is new."""
         request.misses, request.yields = Misses(self.calibration.miss_logit), self.yields.copy()
         prior = self._expected(0.6, 0.2)
         if len(self.yields) == 1 or fmean(each[0] for each in self.yields) < prior[0] / 2:
@@ -127,7 +127,7 @@ class PlannerStats:
                     {token: logit for token, logit in zip(tokens, logits, strict=True) if logit > -math.inf}
                 )
         if rankings and self.block:
-            added, reach = [], 1.0
+            added, reach = list[float](), 1.0
             for ranking in rankings:
                 chances = [reach * chance for chance in calibration.chances(ranking, request.misses.logit)]
                 added, reach = added + chances, chances[0]

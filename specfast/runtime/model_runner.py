@@ -83,7 +83,7 @@ class ModelRunner:
         return len(outputs) + len(others)
 
     def replay(self, rows: int) -> bool:
-        """Runs one pass over the batch, which has at most `rows` rows. Returns False if it may have compiled."""
+        """Runs a pass over the batch's at most `rows` rows. Returns False if it may have compiled."""
         warm = self._graphs.run(rows)
         if self.decoder.group:
             self.decoder.group.mid_pass = False

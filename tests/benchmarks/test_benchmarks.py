@@ -276,3 +276,40 @@ def test_random_weights_in_the_interpreter(benchmarks, monkeypatch):
     with interpreting():
         done = CliRunner().invoke(script.app, [*flags.split(), "--max-context=32"], catch_exceptions=False)
     assert [text for text in ("triton", "GB/s", "transformers", "4 rows") if text not in done.output] == []
+
+
+def test_the_hosts_share():
+    run("host.py", "--tokens=4", "--repeats=1", expected=["Python per", "default", "a useless drafter"])
+
+
+@pytest.mark.slow
+def test_the_gpu_check_in_the_interpreter(tmp_path):
+    arguments = "--tiny", "--tune", "--minutes=30", f"--out={tmp_path / 'check.json'}"
+    run("gpu_check.py", *arguments, expected=["GB/s", "PyTorch", "projection", "LinearTile", "DEPENDENT"])
+    saved = json.loads((tmp_path / "check.json").read_text())
+    assert saved["format_version"] == 1 and [each["status"] for each in saved["stages"]] == ["passed"] * 12
+    tuned = [row for each in saved["stages"][7:] for _, *rows in each["tables"] for row in rows]
+    assert [row[-1] for row in tuned] == [""] * 7  # No choice of tiles has changed a bit.
+
+
+def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, tmp_path, monkeypatch):
+    script, out, saved = benchmarks("gpu_check"), tmp_path / "check.json", []
+    programs, start = iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "pass"]), script._run
+
+    def instead(command, seconds):
+        saved.append(len(json.loads(out.read_text())["stages"]))
+        return start(["-c", program := next(programs)], 0.2 if "sleep" in program else seconds)
+
+    monkeypatch.setattr(script, "_run", instead)
+    done = CliRunner().invoke(
+        script.app, ["--tiny", f"--out={out}", "--only=tests", "--only=int4", "--only=int8"]
+    )
+    stages = json.loads(out.read_text())["stages"]
+    assert [each["status"] for each in stages] == ["failed", "out of time", "passed"] and saved == [0, 1, 2]
+    assert "broken" in stages[0]["output"] and "did not pass" in str(done.exception)
+
+
+def test_the_gpu_check_names_tests_that_exist(benchmarks):
+    for test in benchmarks("gpu_check")._TESTS:
+        file, _, name = test.partition("::")
+        assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()

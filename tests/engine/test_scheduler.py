@@ -30,7 +30,7 @@ def block(tmp_path_factory, target):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Lists each pass that the host lays out: its runner, and the request slots of its outputs and other rows."""
+    """Lists each pass that the host lays out: its runner, and the slots of its outputs and other rows."""
     found, upload = [], ModelRunner.upload
 
     def recording(runner, batch, outputs, others):

@@ -27,7 +27,7 @@ def _written(text):
 
 
 def hazards(code):
-    """Returns the instructions that write a register from which a wgmma in flight may still read its weights.
+    """Returns the instructions that write a register which a wgmma in flight may still read.
 
     It follows both ways of every branch. The state is the groups of wgmmas that have not been waited for.
     """

@@ -61,9 +61,7 @@ def test_a_rows_sums_are_the_same_bits_in_any_company_every_time(device, name, c
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_the_logits_of_a_wide_model_are_the_same_bits_alone_in_a_tree_and_in_a_prompt(
-    device, open_engine, tmp_path, quantize
-):
+def test_the_logits_of_a_wide_model_are_the_same_bits_by_every_route(device, open_engine, tmp_path, quantize):
     size = SIZES[device]
     start, shrink, rng = size["context"], size["shrink"], random.Random(0)
     shape = {

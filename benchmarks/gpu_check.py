@@ -1,0 +1,203 @@
+"""Tests the GPU back end and measures it, with no network and no model. Attach its file to a bug report.
+
+Each stage runs in a process of its own, so one that crashes or hangs does not stop the others.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import gpu_stages
+import gpu_tuning
+import measure
+import torch
+import typer
+from gpu_stages import FULL, TINY
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from specfast import SpecfastError
+from specfast.settings import choice, number
+from specfast.utils.saving import staged
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+_VERSION = 1
+_ROOT = Path(__file__).resolve().parents[1]
+# The most telling come first: row invariance, the unpacking that no interpreter can run, and real graphs.
+_TESTS = [
+    "tests/kernels/test_invariance.py::test_a_rows_sums_are_the_same_bits_in_any_company_every_time",
+    "tests/backends/test_linear.py::test_pack_keeps_the_values_of_its_format",
+    "tests/kernels/test_invariance.py::test_the_logits_of_a_wide_model_are_the_same_bits_by_every_route",
+    "tests/kernels/test_engine.py::test_speculation_with_graphs_equals_plain_decoding_without",
+    "tests/kernels/test_engine.py::test_a_round_is_one_upload_replays_and_one_read",
+    "tests/backends/test_trees.py",
+    "tests/backends/test_attention.py::test_no_choice_of_tiles_changes_a_bit",
+    "tests/backends/test_sampling.py::test_a_large_vocabulary_with_many_ties",
+]
+_FORMATS = ("bfloat16", "int4", "int8", "table4")  # The first test runs for each in a process of its own.
+_TINY_TESTS = ["tests/backends/test_trees.py::test_a_guess_and_a_drafter_share_one_tree"]
+_TEST_SHARE = 0.45  # The tests, and the compiling beside them, may take this share of the time.
+_PROCESS_BYTES = 5 << 30  # A process that tests or compiles takes up to this much of the GPU's memory.
+_TUNING_SECONDS = 900
+
+
+def _run(command: list[str], seconds: float) -> tuple[str, str]:
+    """Returns how a process ended, and the last of its output."""
+    try:
+        done = subprocess.run(
+            [sys.executable, *command],
+            cwd=_ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=max(seconds, 0),
+        )
+        status, output = "failed" if done.returncode else "passed", done.stdout
+    except subprocess.TimeoutExpired as expired:
+        status, output = "out of time", expired.stdout or b""
+    return status, output.decode(errors="replace")[-4000:]
+
+
+class _Check:
+    def __init__(self, out: Path, tiny: bool) -> None:
+        self._out, self._tiny, self._console = out, tiny, Console(markup=False)
+        self.stages: list[dict[str, Any]] = []
+        room = 1 if tiny else torch.cuda.mem_get_info()[0] // _PROCESS_BYTES
+        self._processes = max(min(os.cpu_count() or 1, room), 1)
+        self._about = {
+            "format_version": _VERSION,
+            "hardware": "Triton's interpreter" if tiny else torch.cuda.get_device_name(),
+            "versions": {name: version(name) for name in ("torch", "triton", "transformers")},
+        }
+        self._save()
+
+    def _save(self) -> None:
+        with staged(self._out) as staging:
+            staging.write_text(
+                json.dumps({**self._about, "stages": self.stages}, indent=1) + "\n", encoding="utf-8"
+            )
+
+    def _add(self, name: str, status: str, output: str, started: float, tables: list[Any]) -> None:
+        seconds = round(time.monotonic() - started)
+        self.stages.append(
+            {"name": name, "status": status, "seconds": seconds, "output": output, "tables": tables}
+        )
+        self._save()
+        self._console.print(f"{name}: {status} after {seconds} s")
+        if status != "passed":
+            self._console.print(output)
+        for header, *rows in tables:
+            table = Table(*header, box=box.SIMPLE)
+            for row in rows:
+                table.add_row(*row)
+            self._console.print(table)
+
+    def _stage(self, name: str, seconds: float, *flags: str) -> tuple[str, str, list[Any]]:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "tables")
+            file.touch()
+            command = [
+                str(Path(__file__).resolve()),
+                f"--stage={name}",
+                f"--out={file}",
+                *flags,
+                *["--tiny"] * self._tiny,
+            ]
+            return *_run(command, seconds), [json.loads(line) for line in file.read_text().splitlines()]
+
+    def test_and_compile(self, stages: list[str], seconds: float) -> None:
+        """Runs the tests side by side. Meanwhile the stages run on two layers, which fills Triton's cache."""
+        started, pytest = (
+            time.monotonic(),
+            [
+                "-m",
+                "pytest",
+                "-q",
+                "--tb=short",
+                "-p",
+                "no:cacheprovider",
+                "-m",
+                "slow" if self._tiny else "gpu",
+            ],
+        )
+        tests = [[_TESTS[0], "-k", name] for name in _FORMATS] + [[each] for each in _TESTS[1:]]
+        with ThreadPoolExecutor(self._processes) as pool:
+
+            def left() -> float:
+                return started + seconds - time.monotonic()
+
+            runs = {
+                " ".join(test).rpartition("::")[2]: pool.submit(
+                    lambda each: _run(pytest + each, left()), test
+                )
+                for test in ([_TINY_TESTS] if self._tiny else tests)
+            }
+            for name in [] if self._tiny else stages:
+                pool.submit(lambda each: self._stage(each, left(), "--rehearse"), name)
+            for name, run in runs.items():
+                self._add(name, *run.result(), started, [])
+
+    def compile(self, stages: list[str], seconds: float) -> None:
+        with ThreadPoolExecutor(self._processes) as pool:
+            for name in [] if self._tiny else stages:
+                pool.submit(self._stage, name, seconds, "--rehearse")
+
+    def measure(self, stages: list[str], deadline: float) -> None:
+        for index, name in enumerate(stages):
+            started = time.monotonic()
+            # A stage may take twice its share of the time left, so one that hangs leaves some for the others.
+            status, output, tables = self._stage(
+                name, (deadline - started) * min(2 / (len(stages) - index), 1)
+            )
+            self._add(name, status, output, started, tables)
+
+
+@app.command(help=__doc__)
+def main(
+    out: Annotated[Path, typer.Option(help="The results, saved after each stage.", dir_okay=False)] = Path(
+        "gpu_check.json"
+    ),
+    minutes: Annotated[float, typer.Option(help="The time for everything but tuning.")] = 7.5,
+    only: Annotated[list[str] | None, typer.Option(help="tests, or a stage. Can be repeated.")] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Then look for the best tile table.")] = False,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Run at toy sizes in Triton's interpreter.")] = False,
+    stage: Annotated[str | None, typer.Option(hidden=True)] = None,
+    rehearse: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    if stage:
+        sizes = TINY if tiny else FULL._replace(layers=2, repeats=1, tokens=4) if rehearse else FULL
+        for table in (gpu_stages.STAGES | gpu_tuning.STAGES)[stage](sizes):
+            with out.open("a") as file:
+                print(json.dumps(table), file=file)
+        return
+    started, seconds = time.monotonic(), 60 * number("--minutes", minutes, 0.1, 1e4)
+    for name in only or ():
+        choice("--only", name, ("tests", *gpu_stages.STAGES, *gpu_tuning.STAGES))
+    if tiny:
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif not torch.cuda.is_available():
+        raise SpecfastError("PyTorch finds no CUDA device: --tiny runs this check in Triton's interpreter")
+    wanted = only or ["tests", *gpu_stages.STAGES]
+    stages = [name for name in gpu_stages.STAGES if name in wanted]
+    tuning = [name for name in gpu_tuning.STAGES if tune or name in wanted]
+    check = _Check(out, tiny)
+    if "tests" in wanted:
+        check.test_and_compile(stages, _TEST_SHARE * seconds)
+    check.measure(stages, started + seconds)
+    check.compile(tuning, _TUNING_SECONDS)
+    check.measure(tuning, time.monotonic() + _TUNING_SECONDS)
+    if failed := [each["name"] for each in check.stages if each["status"] != "passed"]:
+        raise SpecfastError(f"these did not pass: {', '.join(failed)}. {out} has their output")
+    print(f"The results are in {out}.")
+
+
+if __name__ == "__main__":
+    measure.run(app)

@@ -1,0 +1,201 @@
+"""The measurements of gpu_check.py. A stage yields tables, each a header and then its rows."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from statistics import median
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import peer_transformers
+import random_model
+import torch
+from measure import Bandwidth, bytes_per_pass, medians
+from op_times import READING, time_ops
+
+from specfast import Tree
+from specfast.drafters.drafting import Drafting
+from specfast.engine.core import EngineCore
+from specfast.runtime.target import Target
+
+Rows = list[list[str]]
+
+
+class Sizes(NamedTuple):
+    shape: str
+    draft_shape: str
+    device: str
+    context: int  # Decoding follows a prompt of this length,
+    prompt: int  # and prefill is timed on this one.
+    batch: int
+    tokens: int
+    nodes: tuple[int, ...]  # A tree's root is among them.
+    rows: tuple[int, ...]
+    tuned_rows: tuple[int, ...]
+    repeats: int
+    layers: int | None = None
+
+
+FULL = Sizes(
+    "llama-3.1-8b",
+    "llama-3.2-1b",
+    "cuda",
+    1000,
+    4096,
+    32,
+    64,
+    (8, 16, 32, 64),
+    (1, 16, 64),
+    (16, 32, 64, 256, 2048),
+    3,
+)
+TINY = Sizes("tiny", "tiny", "cpu", 2, 4, 2, 2, (3,), (1,), (16,), 1, layers=1)
+_BATCH_CONTEXT = 128
+# A DFlash chain of 16 nodes gains this many tokens a round for Qwen3-8B on MT-Bench (arXiv 2609.39972).
+_PUBLISHED_ACCEPTANCE = 4.54
+# With this bias, random models agree on a few likely tokens, so trees grow as deep as with trained ones.
+_LIKELY = {"logit_bias": {5: 30.0, 6: 28.0, 7: 27.0}, "ignore_eos": True}
+
+
+def open_engine(sizes: Sizes, format: str, drafter: str | None = None) -> EngineCore:
+    longest = max(sizes.prompt + 1, sizes.context + sizes.tokens * max(sizes.nodes))
+    options = {
+        "random_weights": sizes.shape,
+        "backend": "triton",
+        "device": sizes.device,
+        "dtype": "bfloat16",
+    }
+    room = {
+        "max_context": longest,
+        "cache_tokens": longest + sizes.batch * 2 * _BATCH_CONTEXT,
+        "max_batch": sizes.batch,
+    }
+    quantize = None if format == "bfloat16" else format
+    return random_model.open_engine({**options, **room, "quantize": quantize}, drafter, sizes.layers)
+
+
+def _prompt(length: int) -> list[int]:
+    return [3 + index % 500 for index in range(length)]
+
+
+def _speeds(name: str, sizes: Sizes, found: dict[str, float]) -> Rows:
+    return [
+        [name, "tokens/s"],
+        [f"plain decoding behind {sizes.context} tokens", f"{found['plain']:.1f}"],
+        [f"prefill of {sizes.prompt} tokens", f"{found['prefill']:.0f}"],
+        [f"batch {sizes.batch}, in all", f"{found['batch']:.0f}"],
+    ]
+
+
+def plain(format: str, sizes: Sizes) -> Iterator[Rows]:
+    with open_engine(sizes, format) as engine:
+        generate, target = (
+            partial(engine.generate, ignore_eos=True, max_new_tokens=sizes.tokens),
+            engine.target,
+        )
+        batch = [_prompt(min(sizes.context, _BATCH_CONTEXT))] * sizes.batch
+        measures = {
+            "plain": lambda: generate(_prompt(sizes.context)).stats.tokens_per_second,
+            "prefill": lambda: (
+                sizes.prompt / generate(_prompt(sizes.prompt), max_new_tokens=1).stats.time_to_first_token
+            ),
+            # The last request's first token comes after all prefill.
+            "batch": lambda: (
+                sizes.batch * engine.generate(batch, **generate.keywords)[-1].stats.tokens_per_second
+            ),
+            "bandwidth": Bandwidth(target.decoder.backend).measure,
+        }
+        found = medians(measures, sizes.repeats)
+        most = found["bandwidth"] / bytes_per_pass(target, sizes.context + sizes.tokens / 2)
+        yield [
+            *_speeds(format, sizes, found),
+            [f"plain at the measured {found['bandwidth'] / 1e9:.0f} GB/s", f"{most:.1f}"],
+        ]
+
+        times = time_ops(target, list(sizes.rows), sizes.context, 3 * sizes.repeats - 2)
+        names = dict.fromkeys(name for name, rows in times if (name, rows) != READING)
+        header = [f"ms per pass in {format}", *(f"{rows} row{'s' * (rows > 1)}" for rows in sizes.rows)]
+        yield [
+            header,
+            *([name, *(f"{times[name, rows] * 1e3:.3f}" for rows in sizes.rows)] for name in sorted(names)),
+        ]
+
+
+def transformers(sizes: Sizes) -> Iterator[Rows]:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = random_model.config_of(sizes.shape)
+    config["num_hidden_layers"] = sizes.layers or config["num_hidden_layers"]
+    with torch.device(sizes.device):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16).eval()
+    generate = partial(peer_transformers.generate, model, temperature=0)
+    measures = {
+        "plain": lambda: generate(_prompt(sizes.context), sizes.tokens).answer,
+        "prefill": lambda: generate(_prompt(sizes.prompt), 1).prompt,
+        "batch": lambda: (
+            generate(_prompt(min(sizes.context, _BATCH_CONTEXT)), sizes.tokens, batch=sizes.batch).answer
+        ),
+    }
+    yield _speeds("transformers in bfloat16", sizes, medians(measures, 1))
+
+
+def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
+    """Returns the median seconds of a whole round, of the device's drafting, and of its verifying."""
+    queue, launch, collector = engine.loop.scheduler.queue, Drafting.launch, Target.collector
+    rounds: list[list[Any]] = []
+
+    def launching(*arguments: Any) -> None:
+        rounds.append([time.perf_counter(), queue.mark()])
+        launch(*arguments)
+        rounds[-1].append(queue.mark())
+
+    def collecting(*arguments: Any) -> Any:
+        if rounds:
+            rounds[-1].append(queue.mark())
+        return collector(*arguments)
+
+    def run() -> None:
+        stream = engine.stream(
+            _prompt(sizes.context), speculate=Tree(nodes - 1), max_new_tokens=10**6, **_LIKELY
+        )
+        while len(rounds) < 2 + sizes.tokens // 4:
+            next(stream)
+        stream.close()
+
+    with patch.object(Drafting, "launch", launching), patch.object(Target, "collector", collecting):
+        for _ in range(min(sizes.repeats, 2)):  # The first run compiles.
+            rounds.clear()
+            run()
+    each = [
+        (after[0] - own[0], queue.seconds(own[1], own[2]), queue.seconds(own[2], own[3]))
+        for own, after in pairwise(rounds)
+    ]
+    return [median(times) for times in zip(*each, strict=True)]
+
+
+def rounds(block: bool, sizes: Sizes) -> Iterator[Rows]:
+    name = "dflash" if block else sizes.draft_shape
+    with open_engine(sizes, "bfloat16", name) as engine:
+        run = partial(
+            engine.generate, _prompt(sizes.context), speculate=0, max_new_tokens=sizes.tokens, **_LIKELY
+        )
+        token = 1 / medians({"plain": lambda: run().stats.tokens_per_second}, 1)["plain"]
+        header = [f"nodes, drafted by {name}", "round, ms", "drafter", "target", "host", "plain rounds"]
+        table = [header + [f"projection: tokens/s at {_PUBLISHED_ACCEPTANCE} a round"] * block]
+        for nodes in sizes.nodes:
+            whole, drafter, target = _round_times(engine, sizes, nodes)
+            times = (f"{each * 1e3:.2f}" for each in (whole, drafter, target, whole - drafter - target))
+            projection = f"{_PUBLISHED_ACCEPTANCE / whole:.0f}" if nodes >= 16 else ""
+            table.append([str(nodes), *times, f"{whole / token:.2f}"] + [projection] * block)
+        yield table
+
+
+STAGES: dict[str, Callable[[Sizes], Iterator[Rows]]] = {
+    "bfloat16": partial(plain, "bfloat16"),
+    "dflash": partial(rounds, True),
+    "int4": partial(plain, "int4"),
+    "draft-model": partial(rounds, False),
+    "int8": partial(plain, "int8"),
+    "transformers": transformers,
+}

@@ -1,0 +1,153 @@
+"""Times other tiles for `gpu_check.py --tune`, and reports the best as lines for kernels/tiles.py."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from gpu_stages import Rows, Sizes, open_engine
+from measure import TimedPass, medians, seconds
+from op_times import each_layer
+
+from specfast.backends.base import Backend, Weight
+from specfast.runtime.target import Target, verification_ops
+from specfast.runtime.tree import committed_rows, root_row
+
+_HEADER = ["for kernels/tiles.py", "ms now", "ms then", "choices that changed a bit"]
+
+
+def _best(
+    backend: Backend, choices: dict[Any, Any], ops: Callable[[], None], outs: list[torch.Tensor], repeats: int
+) -> list[Any]:
+    """Times the ops under each choice's patch, the present choice first. Returns a table's row."""
+    from triton.errors import TritonError
+
+    replays, expected, refused = {}, None, []
+    for choice, patched in choices.items():
+        try:
+            with patched:
+                (replay := backend.capture(ops))()
+        except TritonError:  # The chip has no room for it.
+            continue
+        expected = expected or [out.clone() for out in outs]
+        if all(map(torch.equal, outs, expected)):
+            replays[choice] = partial(_under, patched, replay)
+        else:
+            refused.append(choice)
+    times = medians(
+        {choice: partial(seconds, run, backend.device) for choice, run in replays.items()}, repeats
+    )
+    best = min(times, key=times.__getitem__)
+    return [
+        best,
+        *(f"{each * 1e3:.3f}" for each in (next(iter(times.values())), times[best])),
+        ", ".join(map(str, refused)),
+    ]
+
+
+def _under(patched: Any, replay: Callable[[], None]) -> None:
+    with patched:  # Without graphs, a replay reads the table again.
+        replay()
+
+
+def _neighbours(tile: Any, most_rows: int, gated: bool) -> list[Any]:
+    """Returns the tile, and those that differ from it in one respect."""
+    others = [tile._replace(stages=max(tile.stages + step, 2)) for step in (-2, -1, 2)]
+    others.append(tile._replace(channels=192 - tile.channels, warps=12 - tile.warps))
+    others += [
+        tile._replace(rows=rows)
+        for rows in (tile.rows // 2, tile.rows * 2)
+        if 32 <= rows <= min(most_rows, 256)
+    ]
+    return list(
+        dict.fromkeys(
+            [tile, *others, *[tile._replace(apart=not tile.apart)] * (not gated and most_rows <= 256)]
+        )
+    )
+
+
+def _matmuls(
+    backend: Backend, layers: list[list[Weight]], rows: int
+) -> tuple[Callable[[], None], list[torch.Tensor]]:
+    new = partial(torch.randn, rows, dtype=backend.dtype, device=backend.device)
+    inputs, outs = (
+        [new(weight.columns) for weight in layers[0]],
+        [new(weight.channels) for weight in layers[0]],
+    )
+    count = torch.tensor([rows], device=backend.device)
+
+    def layer(index: int) -> None:
+        for x, weight, out in zip(inputs, layers[index], outs, strict=True):
+            backend.linear(x, weight, out, count, "silu" if weight.gated else "none")
+
+    return each_layer(layer, len(layers)), outs
+
+
+def linear(format: str, gated: bool, sizes: Sizes) -> Iterator[Rows]:
+    from specfast.kernels import tiles
+
+    with open_engine(sizes, format) as engine:
+        backend, table = engine.target.decoder.backend, [_HEADER]
+        layers = [
+            [each.mlp.up] if gated else [each.mixer.qkv, each.mixer.out, each.mlp.down]
+            for each in engine.target.decoder.weights.layers
+        ]
+        for key in sorted({tiles.linear_key(format != "bfloat16", gated, rows) for rows in sizes.tuned_rows}):
+            choices = {
+                each: patch.dict(tiles.LINEAR, {key: each})
+                for each in _neighbours(tiles.LINEAR[key], key[2], gated)
+            }
+            best, *figures = _best(
+                backend, choices, *_matmuls(backend, layers, key[2]), 3 * sizes.repeats - 2
+            )
+            table.append([f"{key}: LinearTile{tuple(best)},", *figures])
+        yield table
+
+
+def _whole_pass(
+    target: Target, outputs: list[Any], others: list[Any]
+) -> tuple[Callable[[], None], list[torch.Tensor]]:
+    decoder = target.decoder
+    decoder.batch.write(outputs, others)
+    bucket = next(rows for rows in decoder.backend.buckets if rows >= len(outputs) + len(others))
+    return partial(verification_ops, decoder, target.pool, target.sampler, bucket), [
+        decoder.logits[: len(outputs)]
+    ]
+
+
+def passes(sizes: Sizes) -> Iterator[Rows]:
+    """Tunes attention and dependent launch by whole passes. All request slots get the same pages."""
+    from specfast.kernels import tiles
+
+    with open_engine(sizes, "bfloat16") as engine:
+        target, table, context = engine.target, [_HEADER], sizes.context
+        best_of = partial(_best, target.decoder.backend, repeats=3 * sizes.repeats - 2)
+        TimedPass(target, sizes.prompt + sizes.batch).run(1, context)
+        tables = target.pool.cache.block_tables
+        tables[1:] = tables[0]
+        roots = [root_row(0, context + index, context, index) for index in range(sizes.batch)]
+        *prefill, last = committed_rows([0] * sizes.prompt, sizes.prompt // 2, sizes.prompt)
+        for rows in ((roots, []), ([last], prefill)):
+            key = tiles.attention_key(sum(map(len, rows)))
+            others = [tiles.AttentionTile(fold, count) for fold, count in product((False, True), (1, 16))]
+            choices = {
+                each: patch.dict(tiles.ATTENTION, {key: each}) for each in [tiles.ATTENTION[key], *others]
+            }
+            best, *figures = best_of(choices, *_whole_pass(target, *rows))
+            table.append([f"{key}: AttentionTile{tuple(best)},", *figures])
+        yield table
+        now = tiles.DEPENDENT_LAUNCH
+        switch = {each: patch.object(tiles, "DEPENDENT_LAUNCH", each) for each in (now, not now)}
+        best, *figures = best_of(switch, *_whole_pass(target, roots[:1], []))
+        yield [_HEADER, [f"DEPENDENT_LAUNCH = {best}", *figures]]
+
+
+STAGES: dict[str, Callable[[Sizes], Iterator[Rows]]] = {
+    "tune-bfloat16": partial(linear, "bfloat16", False),
+    "tune-bfloat16-gated": partial(linear, "bfloat16", True),
+    "tune-int4": partial(linear, "int4", False),
+    "tune-int4-gated": partial(linear, "int4", True),
+    "tune-passes": passes,
+}
