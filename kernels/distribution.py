@@ -26,7 +26,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 def score_rows(
     scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
-    """Scores the rows. Returns the first arguments and the constants of the kernel that goes on from there."""
+    """Scores the rows. Returns the first arguments and the constants of the kernel that follows."""
     size, most = sampler.bias.shape[1], max(batch.max_outputs, len(logits))
     tiling = row_tiling(size)
     slices = triton.cdiv(size, tiling["BLOCK"])

@@ -158,9 +158,8 @@ def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
     if weight.values.dtype != x.dtype:  # Unpacked weights may pass through shared memory a second time.
         room -= parts * tile.channels * block * x.element_size()
     stage = _block_bytes(weight) * tile.channels // TILE + tile.rows * block * x.element_size()
-    stages = min(
-        max(room // stage + (not large), 1), tile.stages
-    )  # Before Hopper, one stage needs no buffer.
+    # Before Hopper, one stage needs no buffer.
+    stages = min(max(room // stage + (not large), 1), tile.stages)
     return tile._replace(stages=stages, apart=tile.apart and rows <= _MOST_ROWS_APART)
 
 

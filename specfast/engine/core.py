@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -70,7 +71,7 @@ class EngineCore:
         def work() -> Result | list[Result]:
             checked = self.check_settings(settings)
             prompts = self.encode(prompt if is_batch(prompt) else [prompt], checked)
-            results = self.loop.generate([self.make_request(ids, checked) for ids in prompts])
+            results = self.loop.generate(prompts, partial(self.make_request, settings=checked))
             return results if is_batch(prompt) else results[0]
 
         return self.executor.call(work)
@@ -91,7 +92,7 @@ class EngineCore:
         def work() -> None:
             checked = self.check_settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
             self.loop.warm_up()
-            self.loop.generate([self.make_request([0], checked)])
+            self.loop.generate([[0]], partial(self.make_request, settings=checked))
 
         self.executor.call(work)
 

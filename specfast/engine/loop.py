@@ -69,9 +69,9 @@ class EngineLoop:
                     f"this process was forked while the engine {state}: make the engine after the fork"
                 )
 
-    def submit(self, request: Request, deliver: Deliver) -> None:
+    def submit(self, request: Request, deliver: Deliver, arrival: float | None = None) -> None:
         """Queues a request. `deliver` is called by whichever thread runs a round, and must not block."""
-        request.start(self._clock)
+        request.start(self._clock, self._clock.now() if arrival is None else arrival)
         self._inbox.append((request, deliver))
         self._drain_inbox()
 
@@ -110,27 +110,35 @@ class EngineLoop:
         with self._changed:
             self._changed.notify_all()
 
-    def generate(self, requests: list[Request]) -> list[Result]:
-        results: dict[Request, Result] = {}
-        errors: dict[Request, Exception] = {}
+    def generate(self, prompts: list[list[int]], make: Callable[[list[int]], Request]) -> list[Result]:
+        """Makes each prompt's request shortly before its turn, so a long list takes little memory."""
+        results: dict[int, Result] = {}
+        errors: dict[int, Exception] = {}
+        unfinished: dict[int, Request] = {}
+        arrival, ahead = self._clock.now(), 2 * self.scheduler.target.decoder.batch.max_batch
 
-        def keep(request: Request, output: Chunk | Exception) -> None:
+        def keep(index: int, output: Chunk | Exception) -> None:
             if isinstance(output, Exception):
-                errors[request] = output
+                errors[index] = output
             elif output.result:
-                results[request] = output.result
+                results[index] = output.result
+                del unfinished[index]
 
         try:
-            for request in requests:
-                self.submit(request, partial(keep, request))
-            self.run_until(lambda: errors or len(results) == len(requests))
+            for index, prompt in enumerate(prompts):
+                self.run_until(lambda: errors or len(unfinished) < ahead)
+                if errors:
+                    break
+                unfinished[index] = make(prompt)
+                self.submit(unfinished[index], partial(keep, index), arrival)
+            self.run_until(lambda: errors or not unfinished)
         finally:
-            for request in set(requests) - results.keys():
+            for request in list(unfinished.values()):
                 self.cancel(request)
-        for request, error in errors.items():
-            with naming_prompt(requests.index(request), len(requests)):
+        for index, error in errors.items():
+            with naming_prompt(index, len(prompts)):
                 raise error
-        return [results[request] for request in requests]
+        return [results[index] for index in range(len(prompts))]
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
         outputs: deque[Chunk | Exception] = deque()

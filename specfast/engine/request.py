@@ -49,8 +49,8 @@ class Request(RequestState):
         self.finish_reason: FinishReason | None = None
         self.ending = False  # It has taken its last token, though that may not be text yet.
 
-    def start(self, clock: Stopwatch) -> None:
-        self._clock, self._arrival = clock, clock.now()
+    def start(self, clock: Stopwatch, arrival: float) -> None:
+        self._clock, self._arrival = clock, arrival
 
     @property
     def has_output(self) -> bool:

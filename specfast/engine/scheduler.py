@@ -7,13 +7,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from specfast.drafters.base import Speculator
-from specfast.drafters.drafting import Draft, Drafting, Lap
+from specfast.drafters.drafting import Draft
+from specfast.engine.launcher import Launched, Launcher, Work
 from specfast.engine.request import Request
 from specfast.engine.sequence import Deliver, Sequence
 from specfast.errors import SpecfastError, one_line
-from specfast.planning.fixed import FixedRule
-from specfast.planning.planner import Planner
-from specfast.planning.stats import Plan, PlannerStats
+from specfast.planning.stats import Plan
 from specfast.runtime.kv_pool import pages_for
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Outcome, Target, Verified
@@ -32,11 +31,8 @@ class Scheduler:
     def __init__(self, target: Target, speculator: Speculator | None) -> None:
         self.target, self.speculator = target, speculator
         backend, self._batch = target.decoder.backend, target.decoder.batch
-        stats = PlannerStats(
-            speculator, backend.buckets, backend.cheap_rows, target.decoder.weights.bytes_per_pass
-        )
-        self.queue, self.planner = backend.queue, Planner(stats, backend.queue, target.trees.prices)
-        self._drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
+        self._launcher = Launcher(target, speculator)
+        self.queue, self.planner = backend.queue, self._launcher.planner
         self._chunk = min(_PREFILL_CHUNK * backend.cheap_rows, self._batch.max_rows)
         # Every running sequence arrived before every waiting one.
         self.running: list[Sequence] = []
@@ -66,7 +62,7 @@ class Scheduler:
 
     def warm_up(self) -> None:
         self.target.warm_up()
-        self._drafting.warm_up()
+        self._launcher.drafting.warm_up()
         if self.speculator:
             self.speculator.warm_up()
 
@@ -130,64 +126,18 @@ class Scheduler:
             raise DeviceLost(f"the device has failed ({one_line(error)}): start the process again") from error
 
     def _round(self, members: list[Sequence]) -> None:
-        started, target, queue = self.planner.clock(), self.target, self.queue
+        started = self.planner.clock()
         for each in members:
             each.sync()
-        decodes, prefills, prefill_rows = self._schedule(self._prefill_drafter(members))
-        drafts, plan = self._choose_drafts(decodes, prefill_rows, started)
-        runner = next(filter(None, (each.aux_runner for each in members)), target.runner)
-        inputs, nodes = [], 0
-        for each, draft in drafts.items():
-            request, room = each.request, draft.nodes if draft else 0
-            target.sampler.prepare(request, each.rejection)
-            root, nodes = request.root, nodes + room
-            inputs.append(
-                SequenceInput(each.block_table, request.tokens, [root], root.req_index, root.base, room)
-            )
-        if not (inputs := inputs + prefills):
-            return self._finish_late()
-
-        rows = runner.stage(inputs, target.trees.plain if nodes else self._batch, nodes) + nodes
-        laps = plan.laps if plan and not prefill_rows else None
-        if laps is not None:
-            laps.append(Lap(queue.mark(), 0))
-        if nodes:
-            self._drafting.launch(list(drafts.values()), laps)
-        warm = runner.replay(rows)
-        if laps is not None:
-            laps.append(Lap(queue.mark(), rows * warm))
-        runner.mark_computed(inputs)
-        if not drafts:
-            return self._finish_late()
-        collect = target.collector([each.request for each in drafts], len(drafts) + nodes, bool(nodes))
+        runner = next(filter(None, (each.aux_runner for each in members)), self.target.runner)
+        launched = self._launcher.launch(self._schedule(self._prefill_drafter(members)), runner, started)
         self._finish_late()
-        self._collect(drafts, plan, collect())
+        if launched:
+            self._collect(launched)
 
-    def _choose_drafts(
-        self, decodes: list[Sequence], prefill_rows: int, started: float
-    ) -> tuple[dict[Sequence, Draft | None], Plan | None]:
-        """Returns each sequence's draft, the planner's last, and its plan if it has any sequence."""
-        drafts: dict[Sequence, Draft | None] = {}
-        planned, others = {}, prefill_rows
-        for each in decodes:
-            if isinstance(rule := each.rule, FixedRule):
-                others += rule.reserved_rows(max_draft := each.request.max_draft)
-                drafts[each] = rule.draft(max_draft)
-            else:
-                planned[each] = rule
-        if not planned or self.planner.stats.host.rests(started):
-            for each in planned:
-                drafts[each] = None
-            return drafts, None
-        max_drafts = {rule: each.request.max_draft for each, rule in planned.items()}
-        plan = self.planner.plan(
-            max_drafts, others, max(self._batch.max_outputs - others - len(planned), 0), started
-        )
-        drafts.update(zip(planned, plan.drafts, strict=True))
-        return drafts, plan
-
-    def _collect(self, drafts: dict[Sequence, Draft | None], plan: Plan | None, outcome: Outcome) -> None:
+    def _collect(self, launched: Launched) -> None:
         """Takes the tokens. Where the device runs by itself, all else waits for the next pass's launch."""
+        drafts, plan, outcome = launched.drafts, launched.plan, launched.collect()
         for (each, draft), verified in zip(drafts.items(), outcome.requests, strict=True):
             self._guarded(each, self._take, each, draft, verified)
         if plan:
@@ -219,8 +169,7 @@ class Scheduler:
             self.speculator.run([next(iter(chunks.values()))])
         return [each for each in members if each not in chunks]
 
-    def _schedule(self, members: list[Sequence]) -> tuple[list[Sequence], list[SequenceInput], int]:
-        """Returns the sequences that get tokens, the prefill chunks, and the rows of all prefills."""
+    def _schedule(self, members: list[Sequence]) -> Work:
         self._rounds += 1
         decodes, outputs, prefills = [], self._batch.max_outputs, []
         # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
@@ -242,7 +191,7 @@ class Scheduler:
                     prefills.append(
                         SequenceInput(table, request.tokens, [], request.req_index, table.num_computed + rows)
                     )
-        return decodes, prefills, budget - left
+        return Work(decodes, prefills, budget - left)
 
     def _deliver(self, sequence: Sequence) -> None:
         chunk = sequence.request.extend()

@@ -43,6 +43,13 @@ class Plan:
     ended: float = field(default=0, init=False)
 
 
+def _rankings(tree: Any, indices: list[int]) -> list[Ranking]:
+    return [
+        {token: logit for token, logit in zip(*pair, strict=True) if logit > -math.inf}
+        for pair in zip(tree["candidates"][indices].tolist(), tree["logits"][indices].tolist(), strict=True)
+    ]
+
+
 class PlannerStats:
     """Starts from priors, given the rows that the back end finds cheap and the bytes of the target's pass."""
 
@@ -56,14 +63,11 @@ class PlannerStats:
         self.probe_budget = 0.0  # This much time may go into testing a drafter that does not seem to pay.
         self.passes = 6.0  # A round launches this many passes of the drafter, of which the last may be idle.
         self.idle = 0.1  # An idle pass takes this share of the time of one with a row.
-        self.chances = (
-            1 / np.arange(1.0, NODES + 1) ** 0.7
-        )  # A drafter's likeliest nodes have these on average.
-        self.yields: deque[list[float]] = deque(
-            maxlen=_YIELDS
-        )  # Each has its children's chances, best first.
+        # A drafter's likeliest nodes have these chances on average.
+        self.chances = 1 / np.arange(1.0, NODES + 1) ** 0.7
+        # Each recent expansion, in any request, has the chances of its likeliest children here.
+        self.yields = deque([self._expected(0.9, 0.05)], maxlen=_YIELDS)
         self._turn = 0
-        self.yields.append(self._expected(0.9, 0.05))
 
     def welcome(self, request: RequestPlan) -> None:
         """Starts a request from the others' record. A poor one gets some hope, since this text is new."""
@@ -115,17 +119,8 @@ class PlannerStats:
         """Learns from one request's tokens, and from what the drafter's passes found."""
         calibration, guessed, rankings = self.calibration, draft.guess, list[Ranking]()
         if draft.proposer:
-            indices = (
-                list(range(draft.ranked_depth))
-                if self.block
-                else [each for each in verified.rankings if each >= 0]
-            )
-            for tokens, logits in zip(
-                tree["candidates"][indices].tolist(), tree["logits"][indices].tolist(), strict=True
-            ):
-                rankings.append(
-                    {token: logit for token, logit in zip(tokens, logits, strict=True) if logit > -math.inf}
-                )
+            on_path = [index for index in verified.rankings if index >= 0]
+            rankings = _rankings(tree, list(range(draft.ranked_depth)) if self.block else on_path)
         if rankings and self.block:
             added, reach = list[float](), 1.0
             for ranking in rankings:

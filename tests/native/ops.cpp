@@ -1,13 +1,13 @@
 // Every op on every instruction set, without Python, so that emulators and sanitizers can run it.
 // A set must come close to the portable one, which tests/backends holds against PyTorch, and must
 // give a row the same bits whatever rows and threads it runs with. Buffers have no spare room.
-#include "../../csrc/ops.h"
-
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <random>
 #include <string>
+
+#include "../../csrc/grow.h"
 
 using namespace specfast;
 using Floats = std::vector<float>;
@@ -209,8 +209,36 @@ void crowd() {
   }
 }
 
+// Trees of every kind, grown as far as their buffers allow.
+void trees() {
+  std::minstd_rand random;
+  for (Growth growth : {Growth::priced, Growth::likeliest, Growth::chain}) {
+    std::vector<Tree> tree(1);
+    std::vector<int64_t> tokens(kNodes * kBranches), drafts(kNodes), table(2 + kNodes * sizeof(Row) / 8);
+    std::vector<int32_t> guess(kNodes - 1, 3);
+    Floats scores(tokens.size());
+    for (size_t i = 0; i < tokens.size(); i++)
+      tokens[i] = i % kBranches, scores[i] = -float(i % kBranches) - random() % 100 / 101.f;
+    Prices prices = {{}, {}, 0, 1, 1, {0.9f}, {}, {}};
+    std::fill_n(prices.continues, kLongestMatch + 1, 0.99f),
+        std::fill_n(prices.copies, kLongestMatch + 1, 0.9f);
+    Shape shape = {growth, kNodes - 1, kNodes - 1, 0,    kNodes - 1, 1, 16, 5,
+                   0,      kNodes - 1, kNodes - 1, -768, 1,          1, 0,  0};
+    const SamplingParams settings = {};
+    const int64_t one = 1;
+    const Row root = {7, 0, 9, 9, 0, 1, 10};
+    ForwardBatch plain = {&one, &one, &root, {}, nullptr, kNodes, kNodes};
+    for (int pass = 1; pass < kNodes; pass++)
+      grow({tree.data(), &shape, view<const int32_t>(guess, kNodes - 1), &prices,
+            view<const int64_t>(tokens, kBranches), view<const float>(scores, kBranches), &settings, plain,
+            table.data(), view<int64_t>(drafts, kNodes), pass == kNodes - 1});
+    expect(table[1] == kNodes && shape.ranked > 16, "a tree grows to its full size");
+  }
+}
+
 int main() {
   crowd();
+  trees();
   auto expected = Run(instruction_sets().back(), 1).results;
   for (InstructionSet set : instruction_sets()) {
     auto found = Run(set, 5).results;

@@ -1,0 +1,86 @@
+"""Gives the device all work of a round, without waiting for any of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specfast.drafters.base import Speculator
+from specfast.drafters.drafting import Draft, Drafting, Lap
+from specfast.engine.sequence import Sequence
+from specfast.planning.fixed import FixedRule
+from specfast.planning.planner import Planner
+from specfast.planning.stats import Plan, PlannerStats
+from specfast.runtime.model_runner import ModelRunner, SequenceInput
+from specfast.runtime.target import Outcome, Target
+
+
+class Work(NamedTuple):
+    """What the scheduler has chosen for a round."""
+
+    decodes: list[Sequence]  # These get tokens.
+    prefills: list[SequenceInput]
+    prefill_rows: int  # This includes the last chunks of the prompts among the decodes.
+
+
+class Launched(NamedTuple):
+    drafts: dict[Sequence, Draft | None]  # They are in the order of the outcome's requests.
+    plan: Plan | None
+    collect: Callable[[], Outcome]  # It waits for the device.
+
+
+class Launcher:
+    def __init__(self, target: Target, speculator: Speculator | None) -> None:
+        backend, self._batch, weights = target.decoder.backend, target.decoder.batch, target.decoder.weights
+        stats = PlannerStats(speculator, backend.buckets, backend.cheap_rows, weights.bytes_per_pass)
+        self._target, self._queue = target, backend.queue
+        self.planner = Planner(stats, backend.queue, target.trees.prices)
+        self.drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
+
+    def launch(self, work: Work, runner: ModelRunner, started: float) -> Launched | None:
+        """Launches the drafter's passes and the target's. Returns None if no sequence gets a token."""
+        target, queue = self._target, self._queue
+        drafts, plan = self._choose_drafts(work, started)
+        inputs, nodes = [], 0
+        for each, draft in drafts.items():
+            request, room = each.request, draft.nodes if draft else 0
+            target.sampler.prepare(request, each.rejection)
+            root, nodes = request.root, nodes + room
+            inputs.append(
+                SequenceInput(each.block_table, request.tokens, [root], root.req_index, root.base, room)
+            )
+        if not (inputs := inputs + work.prefills):
+            return None
+
+        rows = runner.stage(inputs, target.trees.plain if nodes else self._batch, nodes) + nodes
+        laps = plan.laps if plan and not work.prefill_rows else None
+        if laps is not None:
+            laps.append(Lap(queue.mark(), 0))
+        if nodes:
+            self.drafting.launch(list(drafts.values()), laps)
+        warm = runner.replay(rows)
+        if laps is not None:
+            laps.append(Lap(queue.mark(), rows * warm))
+        runner.mark_computed(inputs)
+        if not drafts:
+            return None
+        requests = [each.request for each in drafts]
+        return Launched(drafts, plan, target.collector(requests, len(drafts) + nodes, bool(nodes)))
+
+    def _choose_drafts(self, work: Work, started: float) -> tuple[dict[Sequence, Draft | None], Plan | None]:
+        """Returns each sequence's draft, the planner's last, and its plan if it has made one."""
+        drafts: dict[Sequence, Draft | None] = {}
+        planned, others = {}, work.prefill_rows
+        for each in work.decodes:
+            if isinstance(rule := each.rule, FixedRule):
+                others += rule.reserved_rows(max_draft := each.request.max_draft)
+                drafts[each] = rule.draft(max_draft)
+            else:
+                planned[each] = rule
+        if not planned or self.planner.stats.host.rests(started):
+            for each in planned:
+                drafts[each] = None
+            return drafts, None
+        max_drafts = {rule: each.request.max_draft for each, rule in planned.items()}
+        spare = max(self._batch.max_outputs - others - len(planned), 0)
+        plan = self.planner.plan(max_drafts, others, spare, started)
+        drafts.update(zip(planned, plan.drafts, strict=True))
+        return drafts, plan
