@@ -68,7 +68,7 @@ def _run(command: list[str], seconds: float) -> tuple[str, str]:
 
 class _Check:
     def __init__(self, out: Path, tiny: bool) -> None:
-        self._out, self._tiny, self._console = out, tiny, Console(markup=False)
+        self._out, self._tiny, self._console = out, tiny, Console(markup=False, width=130)
         self.stages: list[dict[str, Any]] = []
         room = 1 if tiny else torch.cuda.mem_get_info()[0] // _PROCESS_BYTES
         self._processes = max(min(os.cpu_count() or 1, room), 1)

@@ -59,7 +59,7 @@ _LIKELY = {"logit_bias": {5: 30.0, 6: 28.0, 7: 27.0}, "ignore_eos": True}
 
 
 def open_engine(sizes: Sizes, format: str, drafter: str | None = None) -> EngineCore:
-    longest = max(sizes.prompt + 1, sizes.context + sizes.tokens * max(sizes.nodes))
+    longest = sizes.prompt + sizes.context + 2 * max(sizes.nodes) + sizes.batch
     options = {
         "random_weights": sizes.shape,
         "backend": "triton",

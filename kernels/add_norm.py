@@ -8,7 +8,7 @@ from specfast.backends.base import Norm
 from specfast.kernels.common import begin, launch, narrow
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def _add_norm(
     residual: tl.tensor,  # [rows, WIDTH], as is out
     delta: tl.tensor,  # [TERMS, rows, WIDTH]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specfast.backends.base import Activation, Weight
 from specfast.kernels import tiles
-from specfast.kernels.common import Scratch, begin, dot, launch, narrow, shared_memory
+from specfast.kernels.common import Scratch, architecture, begin, dot, launch, narrow, shared_memory
 from specfast.kernels.tiles import LinearTile
 from specfast.kernels.weights import TILE, block_of, format_constants, unpack
 
@@ -26,7 +26,7 @@ _PROGRAMS, _MOST_SEGMENTS, _FEWEST_BLOCKS = 256, 8, 4
 _MOST_ROWS_APART = 256  # The scratch for the segments' sums has room for this many rows.
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def _linear(
     x: tl.tensor,  # [rows, COLUMNS]
     out: tl.tensor,  # [rows, channels]
@@ -154,7 +154,7 @@ def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
     if x.dtype == torch.float32:
         tile = tile._replace(rows=_FEWEST_ROWS, channels=TILE, warps=4)
     elif not large or weight.table is not None:  # With more, the operands or the look-ups would spill.
-        tile = tile._replace(rows=min(tile.rows, 64), channels=TILE, warps=4)
+        tile = tile._replace(rows=min(tile.rows, 64), channels=TILE, warps=4 if rows <= 64 else 8)
     if weight.values.dtype != x.dtype:  # Unpacked weights may pass through shared memory a second time.
         room -= parts * tile.channels * block * x.element_size()
     stage = _block_bytes(weight) * tile.channels // TILE + tile.rows * block * x.element_size()
@@ -190,4 +190,6 @@ def linear(
         ACTIVATION=activation,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # For Blackwell, the assembler would spill to make room for more programs than shared memory holds.
+        **({"maxnreg": 255} if architecture(x.device) >= 100 else {}),
     )

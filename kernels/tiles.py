@@ -26,7 +26,7 @@ LINEAR = {
     (False, False, 16): LinearTile(16, 64, 4, 8, True),
     (False, False, 32): LinearTile(32, 64, 4, 8, True),
     (False, False, 64): LinearTile(64, 64, 4, 6, True),
-    (False, False, 256): LinearTile(128, 64, 4, 4),
+    (False, False, 256): LinearTile(64, 128, 8, 6),
     (False, False, 2048): LinearTile(128, 128, 8, 5),
     (False, True, 16): LinearTile(16, 64, 4, 6),
     (False, True, 32): LinearTile(32, 64, 4, 5),

@@ -91,7 +91,14 @@ def piece_tokenizer():
 
 
 def save_model(
-    folder, seed=0, tokenizer=byte_tokenizer, dtype=torch.float32, shard="1GB", family="llama", **config
+    folder,
+    seed=0,
+    tokenizer=byte_tokenizer,
+    dtype=torch.float32,
+    shard="1GB",
+    family="llama",
+    std=0.2,
+    **config,
 ):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(
@@ -99,7 +106,7 @@ def save_model(
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1 if re.search(r"(norm|ln_.)\.weight", name) else 0, 0.2)
+            parameter.normal_(1 if re.search(r"(norm|ln_.)\.weight", name) else 0, std)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         tokenizer().save_pretrained(folder)

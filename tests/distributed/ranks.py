@@ -24,7 +24,7 @@ from specfast.backends.state import write
 from specfast.distributed import launch, watchdog
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
-from specfast.runtime.tree import Draft, committed_rows, root_row
+from specfast.runtime.tree import committed_rows, root_row, tree_rows
 from specfast.utils import machine
 from tests import tiny
 
@@ -52,9 +52,9 @@ def same_bits_by_every_route(engine):
         block_table = BlockTable()
         alone = torch.cat([logits(block_table, committed_rows(IDS, i, i + 1)) for i in range(24)])
         for start, stop in [(0, 24), (15, 17), (3, 22)]:
-            chain = Draft.chain(IDS[start + 1 : stop])
-            rows = chain.rows(root_row(IDS[start], start, 0))
-            assert torch.equal(logits(BlockTable(), rows, chain.tokens), alone[start:stop])
+            chain = IDS[start + 1 : stop]
+            rows = tree_rows(root_row(IDS[start], start, 0), range(len(chain)))
+            assert torch.equal(logits(BlockTable(), rows, chain), alone[start:stop])
         assert torch.equal(logits(BlockTable(), committed_rows(IDS, 0, 64))[:24], alone)
 
     engine.executor.call(compare)

@@ -59,7 +59,7 @@ def test_every_family_and_the_same_bits_by_every_route(folder, tmp_path, count):
 
 
 @pytest.mark.slow
-def test_triton_with_graphs_that_the_exchanges_split(folder):
+def test_triton_with_graphs_that_hold_the_exchanges(folder):
     if torch.cuda.is_available():
         pytest.skip("with a GPU the kernels are compiled; `pytest -m gpu` tests them")
     torchrun(2, "tests.distributed.ranks", "triton", folder)

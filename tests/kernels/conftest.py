@@ -40,7 +40,7 @@ def open_engine(device, monkeypatch):
     def with_graphs(name, place, dtype, claimed, threads, cuda_graphs):
         backend = make_backend(name, place, dtype, claimed, threads, cuda_graphs)
         if name == "triton" and cuda_graphs:
-            backend.graphs = backend.graphs or CudaGraphs(place)
+            return type(backend)(place, backend.dtype, CudaGraphs(place))
         return backend
 
     if device == "cpu":

@@ -14,11 +14,9 @@ from tests.kernels import sass
 pytestmark = pytest.mark.slow
 
 CHIPS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and their tensor cores
-MODELS = [
-    f"{shape}:bfloat16:{format}"
-    for shape in ("llama-3.1-8b", "qwen3-8b")
-    for format in ("bfloat16", "int8", "int4")
-]
+TILES = "16:32:64:256:512"  # The other buckets launch the same kernels.
+MODELS = [f"llama-3.1-8b:bfloat16:{format}:{TILES}" for format in ("bfloat16", "int8", "int4")]
+DFLASH = "qwen3-8b:bfloat16:bfloat16:16:256"
 KERNELS = {
     *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
     *(
@@ -51,7 +49,10 @@ def compiled(cases):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
-    kernels, instructions = compiled(f"{chip}:{model}" for model in MODELS), defaultdict(set)
+    kernels, instructions = (
+        compiled(f"{chip}:{model}" for model in [*MODELS, *[DFLASH] * (chip == 90)]),
+        defaultdict(set),
+    )
     assert {kernel["name"] for kernel in kernels} == KERNELS
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     for kernel in kernels:
@@ -62,18 +63,14 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
     assert instructions["_attend_edges"] == {("mma.sync",)}
 
 
-@pytest.mark.oldest
-def test_quantised_weights_compile_for_hopper():
-    assert {kernel["name"] for kernel in compiled(["90:qwen3-8b:bfloat16:int4:1:512"])} == KERNELS
-
-
 @pytest.mark.parametrize("chip", [89, 90])
 def test_layer_norms_gelu_and_4_bit_checkpoints(chip):
     assert [k for k in compiled([f"{chip}:opt:bfloat16:table4:512"]) if k["spilled"]] == []
 
 
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
-    cases = ["89:head-256:bfloat16:bfloat16", "89:head-64:float32:float32", "75:head-64:float16:float16"]
+    cases = ["89:head-256:bfloat16:bfloat16:16:512", "89:head-64:float32:float32:512"]
+    cases.append("75:head-64:float16:float16:64:512")
     assert {kernel["case"] for kernel in compiled(cases)} == set(cases)
 
 
@@ -81,8 +78,9 @@ def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
 @pytest.mark.parametrize("format", ["int4", "int8", "table4"])
 def test_no_wgmma_has_its_weights_overwritten_on_hopper(format):
     """`compiled` scans for that. Triton 3.6 has been seen to do it, for some shapes of the loop."""
-    kernels = compiled([f"90:llama-3.1-8b:bfloat16:{format}:16:32:64:256:512"])
-    assert {kernel["constants"]["ROWS"] for kernel in kernels if kernel["register_operands"]} >= {16, 32, 64}
+    kernels = compiled([f"90:llama-3.1-8b:bfloat16:{format}:{TILES}"])
+    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {k["constants"].get("ROWS") for k in kernels if k["register_operands"]} >= {16, 32, 64}
 
 
 def test_the_scan_finds_a_write_ahead_of_the_wait():

@@ -155,7 +155,7 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
         )
     for prompt in (IDS[:14], IDS[20:22]):
         engine.loop.submit(engine.make_request(prompt, engine.check_settings(settings)), calls.append)
-    while len(calls) < 2:
+    while len(calls) < 4:  # By then the drafter has read both prompts.
         scheduler.step()
     for name in ("_scatter", "download"):
         monkeypatch.setattr(queue, name, Mock(wraps=getattr(queue, name)))
