@@ -84,15 +84,15 @@ class Calibration:
         total += math.exp(miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
         return [weight / total for weight in weights]
 
-    def learn(self, token: int, ranking: Ranking | None, guess: Guess | None, misses: Misses) -> None:
-        """Takes in that the target chose `token` where these were a request's candidates."""
+    def learn(self, token: int, ranking: Ranking | None, guess: Guess | None, misses: Misses) -> list[float]:
+        """Takes in that the target chose `token` among these, and returns the ranking's chances."""
         if guess:
             bucket, right = self._buckets[guess.match], token == guess.token
             self._counts[bucket] += 1
             rate = max(1 / self._counts[bucket], _LEARNING_RATE)
             self._continues[bucket] += rate * (right - self._continues[bucket])
         if not ranking:
-            return
+            return []
         chances = self.chances(ranking, misses.logit)
         copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
         if guess:
@@ -111,3 +111,4 @@ class Calibration:
             expected = sum(map(mul, chances, ranking.values())) / covered
             slope = min(max(ranking[token] - expected, -3), 3)
             self._sharpness = min(max(self._sharpness + _LEARNING_RATE * (1 - copied) * slope, 0.05), 4)
+        return chances

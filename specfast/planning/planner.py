@@ -33,6 +33,7 @@ _PROBE_ROWS = 16  # A drafter reads at least this much context. The recording ha
 # (2% with eight requests at once), up to this many plain rounds (24% on short answers to long prompts).
 _CATCH_UP_TOKENS, _MAX_CATCH_UP = 12, 3.5
 _REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (23% on long prompts).
+_REFRESH = 4  # The device gets the calibration anew in one round of so many. That saves host time.
 
 _COUNTS = np.arange(NODES)
 
@@ -59,6 +60,7 @@ class Planner:
         """`prices` is the tensor from which the op `grow` reads them."""
         self.stats, self.clock, self._queue, self._on_device = stats, clock, queue, prices
         self._table = np.zeros((), PRICES)
+        self._uploads = 0
         self._words = self._table.reshape(1).view(np.float32)
         self._priced: tuple[Prices | None, int, int] = None, 0, 0  # `_prices` was made from these.
 
@@ -236,10 +238,12 @@ class Planner:
                 more * (rate / len(ranking)),
                 rate * drafts[0] * (1 - stats.idle),
             )
-            found = [*chain(*stats.yields)]
-            table["yields"][: len(found)] = found
-            table["yield_weight"] = 1 / len(stats.yields)
-        stats.calibration.fill(table)
+        if self._uploads < _REFRESH or not self._uploads % _REFRESH:
+            stats.calibration.fill(table)
+            if not stats.block:
+                found = [*chain(*stats.yields)]
+                table["yields"][: len(found)], table["yield_weight"] = found, 1 / len(stats.yields)
+        self._uploads += 1
         self._queue.upload(self._on_device, self._words)
         return min(max(min(bucket.stop - 1 - plain, self._spare) // len(active), 1), MAX_DRAFT)
 

@@ -44,10 +44,11 @@ class Plan:
 
 
 def _rankings(tree: Any, indices: list[int]) -> list[Ranking]:
-    return [
-        {token: logit for token, logit in zip(*pair, strict=True) if logit > -math.inf}
-        for pair in zip(tree["candidates"][indices].tolist(), tree["logits"][indices].tolist(), strict=True)
-    ]
+    tokens, logits, found = tree["candidates"], tree["logits"], []
+    for index in indices:
+        own = logits[index].tolist()
+        found.append(dict(zip(tokens[index].tolist(), own[: len(own) - own.count(-math.inf)], strict=False)))
+    return found
 
 
 class PlannerStats:
@@ -131,9 +132,8 @@ class PlannerStats:
             match = draft.match and min(draft.match + depth, LONGEST_MATCH)
             guess = Guess(guessed[depth], match) if depth < len(guessed) else None
             found = rankings[depth] if depth < len(rankings) else None
-            calibration.learn(token, found, guess, request.misses)
-            if found and not self.block:
-                self._record_yield(request, calibration.chances(found, request.misses.logit))
+            if (chances := calibration.learn(token, found, guess, request.misses)) and not self.block:
+                self._record_yield(request, chances)
             if guess and token != guess.token:
                 guessed = ()
 
