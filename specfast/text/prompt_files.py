@@ -100,6 +100,8 @@ def _entries(path: Path) -> Entries:
     start = next((i for i, line in enumerate(lines) if line.strip() and not line.startswith("sep=")), 0)
     for index, line in enumerate(lines[start : start + 1 + _TITLE_LINES], start):
         if (header := _header(line)) and (table or index == start or len(header[1]) > 1):
+            if lines[start].startswith("```"):  # The closing fence would pass for a prompt.
+                raise PromptError(f"{name}, line {start + 1}: remove the Markdown fences around the table")
             return _table_entries(name, text, index + 1, *header)
     if table and text.strip():
         raise PromptError(f"{name} has no column named 'prompt': add that header, or name the file .txt")

@@ -109,6 +109,7 @@ def test_prose_is_no_table_and_no_json(tmp_path, line):
         ("id,prompt\n1,a\n2,b, c", "line 3: more cells than columns"),
         ("prompt,prompt\na,b", "several columns"),
         ('id,prompt\n1,"a', "line 2: not CSV"),
+        ("```csv\nprompt,id\na,1\n```\n", "line 1: remove the Markdown fences"),
         ("id,prompt\n1,", "line 2: a prompt must be"),
         (None, "cannot read"),
     ],
