@@ -57,7 +57,7 @@ def test_a_recording_is_replayed(tmp_path, target, draft):
     path, flags = tmp_path / "tiny.json.gz", ("--max-samples=3", "--max-new-tokens=20", "--repeats=1")
     model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
     run("record.py", path, f"--model={model}", f"--draft={draft}", *flags, expected=[])
-    flags = "--seeds=1", "--chain=2", "--ablate=planner._PROBE_SHARE"
+    flags = "--seeds=1", "--chain=2", "--ablate=stats._PROBE_SHARE"
     run("planner.py", f"--recording={path}", *flags, expected=["8 at once", "chains of 2", "_PROBE_SHARE"])
     run("planner.py", f"--recording={__file__}", expected=["is not a recording"], status=1)
 
