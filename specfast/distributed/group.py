@@ -107,14 +107,18 @@ class TensorParallelGroup:
             for tensor in tensors:
                 dist.broadcast(tensor, 0, self._groups[-1])
 
-    def broadcast_inputs(self, inputs: list[Tensor], bucket: int = 0) -> int:
-        """Sends the inputs of rank 0's next pass to all ranks. Returns its bucket, or 0 if there is none."""
-        header, self.mid_pass = torch.tensor([bucket], device="cpu"), bool(bucket)
+    def broadcast_inputs(self, inputs: list[Tensor], runner: int = 0, bucket: int = 0) -> tuple[int, int]:
+        """Sends the inputs of rank 0's next pass to all ranks.
+
+        Returns the number of its runner and its bucket, which is 0 if there is no pass.
+        """
+        header, self.mid_pass = torch.tensor([runner, bucket], device="cpu"), bool(bucket)
         with _reported():
             dist.broadcast(header, 0, self._groups[0])
-        if int(header):
+        runner, bucket = header.tolist()
+        if bucket:
             self.broadcast(*inputs)
-        return int(header)
+        return runner, bucket
 
     def gather(self, own: Tensor, every: Tensor, count: Tensor) -> None:
         """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""

@@ -6,6 +6,7 @@ it sends the outcome.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -28,12 +29,16 @@ class Worker:
 
     def __init__(self, decoder: Decoder, pool: KVPool) -> None:
         self.decoder, self._inputs = decoder, pass_inputs(decoder, pool)
-        self._graphs = GraphRunner(decoder.backend, partial(verification_ops, decoder, pool, None))
+        # All ranks must capture a collective together, so each of rank 0's runners has its own graphs here.
+        ops = partial(verification_ops, decoder, pool, None)
+        self.graphs = defaultdict[int, GraphRunner](partial(GraphRunner, decoder.backend, ops))
 
     def serve(self, group: TensorParallelGroup) -> None:
         """Runs the passes that rank 0 broadcasts, until it has no more."""
-        while bucket := group.broadcast_inputs(self._inputs):
-            self._graphs.run(bucket)
+        runner, bucket = group.broadcast_inputs(self._inputs)
+        while bucket:
+            self.graphs[runner].run(bucket)
+            runner, bucket = group.broadcast_inputs(self._inputs)
 
 
 class LocalExecutor:

@@ -114,7 +114,8 @@ class Scheduler:
             self._check_device(error)
             if len(members) == 1:
                 self._finish_late()
-                self._fail(members[0], error)
+                if not members[0].ended:  # The last round's text may have met a stop string.
+                    self._fail(members[0], error)
             else:
                 log.warning(RETRY_WARNING, type(error).__name__)
                 self._retrying = [each for each in members if not each.ended]

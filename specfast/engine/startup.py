@@ -37,11 +37,13 @@ def plan_models(
         return plan()
     loader, own = group.run_on_all(plan)
     shapes = {name: tensor.shape for name, tensor in loader.target.tensors.items()}
-    model = shapes, loader.target.format, loader.backend.name, loader.backend.dtype, args.max_batch
+    backend = loader.backend.name, loader.backend.dtype, args.cuda_graphs
+    model = shapes, loader.target.format, backend, args.max_batch
     contexts, pools, models = zip(*group.all_gather_object((*own.cache, model)), strict=True)
     if any(other != model for other in models):
         raise SettingError(
-            "the ranks differ in their model, quantize, dtype, backend or max_batch: give all the same"
+            "the ranks differ in their model, quantize, dtype, backend, cuda_graphs or max_batch:"
+            " give all the same"
         )
     if loader.is_driver and min(contexts) < own.cache.context:
         log.warning("memory is short on another rank: the context is %d tokens", min(contexts))

@@ -38,10 +38,13 @@ def pass_inputs(decoder: Decoder, pool: KVPool) -> list[Tensor]:
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, pool: KVPool, ops: Callable[[int], None]) -> None:
-        """`ops` calls the decoder's forward pass for a bucket of rows, and the ops that use its logits."""
+    def __init__(self, decoder: Decoder, pool: KVPool, ops: Callable[[int], None], number: int = 0) -> None:
+        """`ops` calls the decoder's forward pass for a bucket of rows, and the ops that use its logits.
+
+        `number` tells the runners of one decoder apart, for the other ranks.
+        """
         self.decoder, self._batch, self._pool, group = decoder, decoder.batch, pool, decoder.group
-        broadcast = partial(group.broadcast_inputs, pass_inputs(decoder, pool)) if group else None
+        broadcast = partial(group.broadcast_inputs, pass_inputs(decoder, pool), number) if group else None
         self._graphs = GraphRunner(decoder.backend, ops, before_run=broadcast)
         self._queue = decoder.backend.queue
 

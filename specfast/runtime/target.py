@@ -88,7 +88,7 @@ class Target:
             verification_ops(decoder, pool, sampler, rows, aux)
             reader(aux)
 
-        self.aux_runner = ModelRunner(decoder, pool, ops)
+        self.aux_runner = ModelRunner(decoder, pool, ops, number=1)
 
     def collector(self, requests: Sequence[RequestState], rows: int, drafted: bool) -> Callable[[], Outcome]:
         """Starts to download what the pass that was just launched has sampled, in at most `rows` output rows.

@@ -83,6 +83,8 @@ def models(folder):
             speculation_is_exact(engine, [3, Tree(9), "auto"])
     with open_engine(model, draft=folder / "block") as engine:
         speculation_is_exact(engine, ["block"])
+        if worker := engine.executor._worker:  # It captures whenever rank 0 does, for either of its runners.
+            assert set(worker.graphs) == {0, 1}
     with open_engine(model, backend="reference", dtype="float32") as engine:
         assert_close(
             engine.score(IDS[:9]), open_engine(model, dtype="float32").score(IDS[:9]), rtol=0, atol=2e-4

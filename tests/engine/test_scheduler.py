@@ -247,3 +247,17 @@ def test_where_the_device_runs_by_itself_a_round_is_delivered_during_the_next(ta
     engine.loop.submit(request, lambda _: seen.append(len(passes)))
     engine.loop.run_until(lambda: len(seen) == 5)
     assert seen == ([1, 3, 4, 5, 5] if engine.loop.scheduler.queue.asynchronous else [1, 2, 3, 4, 5])
+
+
+def test_a_needless_round_that_fails_does_not_spoil_a_finished_answer(engine, monkeypatch):
+    letters = dict.fromkeys(engine.tokenizer.encode("abcdef", add_special_tokens=False), 50.0)
+    settings = {"logit_bias": letters, "presence_penalty": 30, "speculate": 0, "max_new_tokens": 6}
+    text, collector = engine.generate([5], **settings).text, Target.collector
+
+    def failing(target, requests, *arguments):
+        if len(requests[0].tokens) > 3:
+            raise MemoryError
+        return collector(target, requests, *arguments)
+
+    monkeypatch.setattr(Target, "collector", failing)
+    assert engine.generate([5], stop=text[2], **settings).text == text[:2]
