@@ -156,14 +156,14 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
     for prompt in (IDS[:14], IDS[20:22]):
         engine.loop.submit(engine.make_request(prompt, engine.check_settings(settings)), calls.append)
     while len(calls) < 4:  # By then the drafter has read both prompts.
-        scheduler.step()
+        engine.loop._step()
     for name in ("_scatter", "download"):
         monkeypatch.setattr(queue, name, Mock(wraps=getattr(queue, name)))
     monkeypatch.setattr("specfast.models.decoder.Decoder.forward", lambda *_: pytest.fail("not a replay"))
     with HostReads(pytest.fail):
-        scheduler.step(), scheduler.step()
+        engine.loop._step(), engine.loop._step()
     assert queue._scatter.call_count == queue.download.call_count == 2
-    assert all(each.request._stats.drafted for each in scheduler.running)
+    assert [each.request._stats.drafted > 0 for each in scheduler.running] == [True, True]
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

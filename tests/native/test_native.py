@@ -87,8 +87,9 @@ def test_the_sets_follow_the_processor_and_its_maker():
 
 
 @pytest.mark.parametrize(("chip", "sets"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])])
-def test_the_extension_runs_on_older_processors(chip, sets):
+def test_the_extension_runs_on_older_processors(chip, sets, monkeypatch):
     from specfast import _native
 
+    monkeypatch.setenv("OPENBLAS_CORETYPE", chip)  # NumPy's BLAS must not be set for the real processor.
     folder = Path(_native.__file__).parent
     assert run("qemu-x86_64", "-cpu", chip, sys.executable, HERE / "without_torch.py", folder) == sets
