@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specfast.backends.cpu import CpuBackend
 from specfast.backends.queue import Queue
 from specfast.backends.state import ForwardBatch, Sampler, table_of
 from specfast.backends.trees import TREE, DraftTrees
@@ -76,6 +75,8 @@ class Replay(Speculator):
     """Stands in for an engine. Like one, it keeps what its planner learns from one request to the next."""
 
     def __init__(self, machine: Machine, seed: int = 0) -> None:
+        from specfast.backends.cpu import CpuBackend  # A plain checkout must still collect the tests.
+
         self.machine, self.bytes_per_pass = machine, round(machine.draft_share * _TARGET_BYTES)
         self._random, self._spent, self._buckets = (
             random.Random(seed),
