@@ -47,7 +47,6 @@ ABLATIONS: dict[str, Any] = {
     "costs._EXPLORATION": 0,
     "stats._PROBE_SHARE": 0,
     "stats._PASS_STEP": 0,
-    "stats._MOST_LESSONS": 10**9,
     "planner._PROBE_ROWS": 0,
     "planner._CATCH_UP_TOKENS": 1e9,
     "planner._MAX_CATCH_UP": math.inf,

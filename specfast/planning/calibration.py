@@ -17,10 +17,10 @@ from specfast.backends.trees import LONGEST_MATCH, MIN_CHANCE, MISS_LOGIT, SHARP
 Ranking = dict[int, float]  # These are candidate tokens, best first, with their logits less the best one's.
 
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_MATCH_BUCKETS = (0, 1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these (14% on long quotes).
-_LEARNING_RATE = 0.03  # The estimates move at this rate (19% with an overconfident drafter).
-_MISS_RATE = 0.5  # The chance of "none of them" is learnt at this rate (3% with a useless drafter).
-_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (7% on a new engine's first answers).
+_MATCH_BUCKETS = (0, 1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these (up to 9%).
+_LEARNING_RATE = 0.03  # The estimates move at this rate (24% with an overconfident drafter).
+_MISS_RATE = 0.5  # The chance of "none of them" is learnt at this rate (11% with a useless drafter).
+_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (up to 3%).
 
 
 @dataclass(slots=True)

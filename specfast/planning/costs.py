@@ -15,12 +15,12 @@ _KNOTS = np.log2([*range(1, 18), 24, 32, 33, 48, 64, 128, 512, 2**24])  # The st
 _ROWS = np.log2(np.arange(1, 513))  # No pass has more rows that get logits.
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`. An _SD is a standard
 # deviation, in natural logarithms.
-_TIMING_SD = 0.08  # One timing is this noisy (8% once rows become cheap).
+_TIMING_SD = 0.08  # One timing is this noisy (6% once rows become cheap).
 _DRIFT_SD = 0.03  # The level moves this much between timings. Nothing else follows the machine's pace.
-_SLOPE_SD = 0.15  # The prior may be off by this for each doubling of the rows (5% once rows become cheap).
+_SLOPE_SD = 0.15  # The prior may be off by this for each doubling of the rows (11% once rows become cheap).
 _LOCAL_SD = 0.15  # It may also be off by this around one size (15% on long quotes where rows are cheap).
 _DRAFT_SHARE_SD = 0.4  # The drafter's prior may be off by this (75% with a drafter as slow as the target).
-_RETENTION = 0.9998  # A deviation keeps this share from one timing to the next (30% once rows become cheap).
+_RETENTION = 0.9998  # A deviation keeps this share from one timing to the next (25% once rows become cheap).
 _EXPLORATION = 0.6  # This much of the uncertainty enters the drawn prices (14% once rows become cheap).
 _UPDATE_INTERVAL = 6  # Prices are revised after this many timings. That saves host time, and no tokens.
 

@@ -2,7 +2,7 @@
 
 import math
 
-_FIXED_WORK = 3  # A round's own work is that of so many requests, in `benchmarks/host.py`.
+_FIXED_WORK = 3  # A round's own work is that of about so many requests, by `benchmarks/host.py`.
 _ALLOWANCE = 0.01  # Planning that saves nothing may take this share of the time,
 _TIMING_SHARE = 0.005  # and learning from timings this share.
 _RESERVE = 8  # The savings of earlier rounds may pay for this many plain rounds' worth of planning.

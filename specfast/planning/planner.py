@@ -27,12 +27,12 @@ from specfast.runtime.target import Outcome
 from specfast.settings import MAX_DRAFT
 
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_ROW_MARGIN = 0.1  # A row must beat its price by this share (1% with eight requests at once).
+_ROW_MARGIN = 0.1  # A row must beat its price by this share (10% once rows become cheap).
 _PROBE_ROWS = 16  # A drafter reads at least this much context. The recording has no shorter one to judge.
 # Before it has saved anything, a drafter may spend on catching up what it would save in this many tokens
-# (2% with eight requests at once), up to this many plain rounds (24% on short answers to long prompts).
+# (2% with eight requests at once), up to this many plain rounds (28% on short answers to long prompts).
 _CATCH_UP_TOKENS, _MAX_CATCH_UP = 12, 3.5
-_REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (23% on long prompts).
+_REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (21% on long prompts).
 _REFRESH = 4  # The device gets the calibration anew in one round of so many. That saves host time.
 
 _COUNTS = np.arange(NODES)

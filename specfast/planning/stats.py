@@ -20,7 +20,8 @@ from specfast.planning.request_plan import RequestPlan
 from specfast.runtime.graph_runner import paid_rows
 from specfast.runtime.target import Outcome, Verified
 
-_PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (13% if it recovers).
+# The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
+_PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (11% if it recovers).
 _YIELDS = 16  # This many recent expansions predict the next one,
 _FOUND = NODES // _YIELDS  # each by this many of its children.
 _MOST_LESSONS = (
