@@ -115,19 +115,8 @@ class _Check:
 
     def test_and_compile(self, stages: list[str], seconds: float) -> None:
         """Runs the tests side by side. Meanwhile the stages run on two layers, which fills Triton's cache."""
-        started, pytest = (
-            time.monotonic(),
-            [
-                "-m",
-                "pytest",
-                "-q",
-                "--tb=short",
-                "-p",
-                "no:cacheprovider",
-                "-m",
-                "slow" if self._tiny else "gpu",
-            ],
-        )
+        started, marker = time.monotonic(), "slow" if self._tiny else "gpu"
+        pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker]
         tests = [[_TESTS[0], "-k", name] for name in _FORMATS] + [[each] for each in _TESTS[1:]]
         with ThreadPoolExecutor(self._processes) as pool:
 
@@ -141,14 +130,14 @@ class _Check:
                 for test in ([_TINY_TESTS] if self._tiny else tests)
             }
             for name in [] if self._tiny else stages:
-                pool.submit(lambda each: self._stage(each, left(), "--rehearse"), name)
+                pool.submit(lambda each: self._stage(each, left(), "--precompile"), name)
             for name, run in runs.items():
                 self._add(name, *run.result(), started, [])
 
     def compile(self, stages: list[str], seconds: float) -> None:
         with ThreadPoolExecutor(self._processes) as pool:
             for name in [] if self._tiny else stages:
-                pool.submit(self._stage, name, seconds, "--rehearse")
+                pool.submit(self._stage, name, seconds, "--precompile")
 
     def measure(self, stages: list[str], deadline: float) -> None:
         for index, name in enumerate(stages):
@@ -170,10 +159,10 @@ def main(
     tune: Annotated[bool, typer.Option("--tune", help="Then look for the best tile table.")] = False,
     tiny: Annotated[bool, typer.Option("--tiny", help="Run at toy sizes in Triton's interpreter.")] = False,
     stage: Annotated[str | None, typer.Option(hidden=True)] = None,
-    rehearse: Annotated[bool, typer.Option(hidden=True)] = False,
+    precompile: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     if stage:
-        sizes = TINY if tiny else FULL._replace(layers=2, repeats=1, tokens=4) if rehearse else FULL
+        sizes = TINY if tiny else FULL._replace(layers=2, repeats=1, tokens=4) if precompile else FULL
         for table in (gpu_stages.STAGES | gpu_tuning.STAGES)[stage](sizes):
             with out.open("a") as file:
                 print(json.dumps(table), file=file)

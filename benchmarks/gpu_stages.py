@@ -38,17 +38,17 @@ class Sizes(NamedTuple):
 
 
 FULL = Sizes(
-    "llama-3.1-8b",
-    "llama-3.2-1b",
-    "cuda",
-    1000,
-    4096,
-    32,
-    64,
-    (8, 16, 32, 64),
-    (1, 16, 64),
-    (16, 32, 64, 256, 2048),
-    3,
+    shape="llama-3.1-8b",
+    draft_shape="llama-3.2-1b",
+    device="cuda",
+    context=1000,
+    prompt=4096,
+    batch=32,
+    tokens=64,
+    nodes=(8, 16, 32, 64),
+    rows=(1, 16, 64),
+    tuned_rows=(16, 32, 64, 256, 2048),
+    repeats=3,
 )
 TINY = Sizes("tiny", "tiny", "cpu", 2, 4, 2, 2, (3,), (1,), (16,), 1, layers=1)
 _BATCH_CONTEXT = 128

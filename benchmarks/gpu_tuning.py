@@ -63,7 +63,7 @@ def _neighbours(tile: Any, most_rows: int, gated: bool) -> list[Any]:
     ]
     return list(
         dict.fromkeys(
-            [tile, *others, *[tile._replace(apart=not tile.apart)] * (not gated and most_rows <= 256)]
+            [tile, *others, *[tile._replace(split_k=not tile.split_k)] * (not gated and most_rows <= 256)]
         )
     )
 

@@ -20,7 +20,7 @@ from specfast.backends.queue import Queue
 from specfast.backends.state import ForwardBatch, Sampler, table_of
 from specfast.backends.trees import TREE, DraftTrees
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.drafting import Draft, Drafting, Lap
+from specfast.drafters.drafting import Draft, Drafting, PassEnd
 from specfast.planning.calibration import Ranking
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
@@ -149,27 +149,27 @@ class Replay(Speculator):
                 rules = (FixedRule(chain, each.request.tokens, each, 0) for each in running)
                 self._round(running, [rule.draft(chain) for rule in rules], None)
                 continue
-            if self.planner.stats.host.rests(self._clock.now):
+            if self.planner.stats.host.out_of_budget(self._clock.now):
                 self._round(running, [None] * len(running), None)
                 continue
             plan = self.planner.plan(rooms, 0, self.machine.max_rows - len(running), self._clock.now)
             self._spend(self.machine.planning * bool(plan.prices))
-            outcome, plan.ended = self._round(running, plan.drafts, plan.laps), self._clock.now
+            outcome, plan.ended = self._round(running, plan.drafts, plan.pass_ends), self._clock.now
             self.planner.learn(plan, outcome)
         return Cost(prefill, self._spent)
 
     def _round(
-        self, running: list["_Recorded"], drafts: Sequence[Draft | None], laps: list[Lap] | None
+        self, running: list["_Recorded"], drafts: Sequence[Draft | None], pass_ends: list[PassEnd] | None
     ) -> Outcome:
         self._clock.upload(self._trees.plain.table, table_of([each.request.root for each in running]))
-        marks = [] if laps is None else laps
-        marks.append(Lap(self._clock.now, 0))
+        marks = [] if pass_ends is None else pass_ends
+        marks.append(PassEnd(self._clock.now, 0))
         self._drafting.launch(drafts, marks)
         trees = self._trees.state.numpy().view(TREE)[: len(running), 0]
         rows, most = int(self._batch.count), len(running) + sum(draft.nodes for draft in drafts if draft)
         self.draft_sizes[len(running)].append(rows / len(running) - 1)
         self._spend(self.machine.target(max(rows, paid_rows(self._buckets, most).start)))
-        marks.append(Lap(self._clock.now, most))
+        marks.append(PassEnd(self._clock.now, most))
         verified = [each.verify(tree) for each, tree in zip(running, trees, strict=True)]
         for draft, each in zip(drafts, verified, strict=True):
             if draft and draft.proposer:

@@ -23,7 +23,7 @@ from specfast.kernels.weights import TILE, block_of, format_constants, unpack
 _FEWEST_ROWS = 16  # tl.dot takes no fewer.
 # These three decide a weight's segments. They change its sums, so they are no part of the tile table.
 _PROGRAMS, _MOST_SEGMENTS, _FEWEST_BLOCKS = 256, 8, 4
-_MOST_ROWS_APART = 256  # The scratch for the segments' sums has room for this many rows.
+_MOST_SPLIT_ROWS = 256  # The scratch for the segments' sums has room for this many rows.
 
 
 @triton.jit(do_not_specialize_on_alignment=["count"])
@@ -160,7 +160,7 @@ def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
     stage = _block_bytes(weight) * tile.channels // TILE + tile.rows * block * x.element_size()
     # Before Hopper, one stage needs no buffer.
     stages = min(max(room // stage + (not large), 1), tile.stages)
-    return tile._replace(stages=stages, apart=tile.apart and rows <= _MOST_ROWS_APART)
+    return tile._replace(stages=stages, split_k=tile.split_k and rows <= _MOST_SPLIT_ROWS)
 
 
 def _block_bytes(weight: Weight) -> int:
@@ -171,16 +171,16 @@ def linear(
     scratch: Scratch, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation
 ) -> None:
     tile, segments = _tiling(x, weight, len(out)), segments_of(weight)
-    apart: tuple[Tensor | None, ...] = None, None
-    if tile.apart and segments > 1:
-        sums = scratch.get("segments", 2 * _PROGRAMS * TILE * _MOST_ROWS_APART)
-        apart = sums, scratch.counters(_PROGRAMS * _MOST_ROWS_APART // _FEWEST_ROWS)
+    partials: tuple[Tensor | None, ...] = None, None
+    if tile.split_k and segments > 1:
+        sums = scratch.get("segments", 2 * _PROGRAMS * TILE * _MOST_SPLIT_ROWS)
+        partials = sums, scratch.counters(_PROGRAMS * _MOST_SPLIT_ROWS // _FEWEST_ROWS)
     # The programs that share weights are neighbours, so they run together.
     grid = triton.cdiv(len(out), tile.rows), triton.cdiv(weight.channels, tile.channels)
     launch(
         _linear,
-        (*grid, segments if tile.apart else 1),
-        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *apart, weight.channels),
+        (*grid, segments if tile.split_k else 1),
+        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *partials, weight.channels),
         COLUMNS=weight.columns,
         SEGMENTS=segments,
         ROWS=tile.rows,

@@ -12,7 +12,7 @@ class LinearTile(NamedTuple):
     channels: int
     warps: int
     stages: int  # This many blocks of columns are in flight.
-    apart: bool = False  # With True, each segment of the columns has a program of its own.
+    split_k: bool = False  # With True, each segment of the columns has a program of its own.
 
 
 class AttentionTile(NamedTuple):

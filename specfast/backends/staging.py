@@ -33,9 +33,8 @@ class StagedQueue(Queue):
         self._out_words, self._in_bytes = self._out.numpy().view(np.int32), self._in.numpy()
         self._staged = torch.zeros(_BYTES, dtype=torch.uint8, device=device)
         self._scatter = capture(partial(scatter, self._staged.view(torch.int64)))
-        self._pending: list[
-            tuple[Tensor, int, np.ndarray]
-        ] = []  # Each has its offset in bytes, and its words.
+        # Each upload has its tensor, its offset in bytes, and its words.
+        self._pending: list[tuple[Tensor, int, np.ndarray]] = []
         self._bytes = 8
         self._sent = self.mark()
 

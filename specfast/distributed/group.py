@@ -120,6 +120,9 @@ class TensorParallelGroup:
             self.broadcast(*inputs)
         return runner, bucket
 
+    def end_pass(self) -> None:
+        self.mid_pass = False
+
     def gather(self, own: Tensor, every: Tensor, count: Tensor) -> None:
         """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""
         live = len(own) if own.is_cuda else int(count)

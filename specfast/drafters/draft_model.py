@@ -109,7 +109,7 @@ class DraftModelProposer(Proposer):
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         self._all_accepted = 1.0
         root = root_row(self._seen[-1], len(self._seen) - 1, self._synced, self.request.req_index)
-        return SequenceInput(self._block_table, self._seen, [root], root.req_index, root.base, nodes)
+        return SequenceInput.of(self._block_table, self._seen, [root], nodes)
 
     def ends_chain(self, row: int, drafted: int) -> bool:
         """Applies SpecDec++'s rule. A token is judged by the pass that reads it, so the last never is."""

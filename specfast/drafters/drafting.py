@@ -32,7 +32,7 @@ class Draft:
     miss_logit: float = MISS_LOGIT  # This weighs the case that none of the proposer's candidates is right.
 
 
-class Lap(NamedTuple):
+class PassEnd(NamedTuple):
     """Marks the end of a pass."""
 
     mark: Any
@@ -53,10 +53,10 @@ class Drafting:
             backend.capture(partial(backend.grow, trees, batch, sampler, last)) for last in (False, True)
         )
 
-    def launch(self, drafts: Sequence[Draft | None], laps: list[Lap] | None = None) -> None:
+    def launch(self, drafts: Sequence[Draft | None], pass_ends: list[PassEnd] | None = None) -> None:
         """Turns the staged plain batch into the target's, with a draft for each of its outputs.
 
-        Nothing here waits for the device, unless a draft `asks`. If `laps` is given, it gets the passes.
+        Nothing here waits for the device, unless a draft `asks`. If `pass_ends` is given, it gets the passes.
         """
         speculator, queue = self._speculator, self._queue
         ranking = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
@@ -84,14 +84,13 @@ class Drafting:
             widths = [draft.width for draft in ranking.values() if draft.passes > done]
             queue.flush()
             self._grow() if widths else self._finish()
-            if laps is not None:
-                laps.append(Lap(queue.mark(), rows))
+            if pass_ends is not None:
+                pass_ends.append(PassEnd(queue.mark(), rows))
             if not widths:
                 return
             if asking := {index: each for index, each in asking.items() if ranking[index].passes > done}:
-                firsts = dict(
-                    enumerate(queue.download(self._trees.state)()[0].view(TREE)["first"][:, 0].tolist())
-                )
+                (state,) = queue.download(self._trees.state)()
+                firsts = dict(enumerate(state.view(TREE)["first"][:, 0].tolist()))
             rows = sum(widths) * speculator.expand(sum(widths))
 
     def _upload_shapes(self, drafts: Sequence[Draft | None], inputs: dict[int, SequenceInput]) -> None:
@@ -102,12 +101,26 @@ class Drafting:
             if not draft or not draft.nodes:
                 shapes += _NO_TREE
                 continue
-            shapes += draft.growth, draft.nodes, draft.depth, len(guesses), len(draft.guess), draft.match
-            guesses += draft.guess
             own = inputs.get(index)
-            ranked, base = (len(own.outputs) if own else 0), own.stop if own else 0
-            shapes += draft.width, base, block, draft.ranked_depth, draft.passes
-            shapes += int(draft.miss_logit * MISS_STEPS), ranked, ranked, first, 0
+            ranked = len(own.outputs) if own else 0
+            shapes += Shape(
+                growth=draft.growth,
+                nodes=draft.nodes,
+                depth=draft.depth,
+                guess_start=len(guesses),
+                guess_length=len(draft.guess),
+                match=draft.match,
+                width=draft.width,
+                draft_base=own.stop if own else 0,
+                block=block,
+                ranked_depth=draft.ranked_depth,
+                most_passes=draft.passes,
+                miss=int(draft.miss_logit * MISS_STEPS),
+                ranked=ranked,
+                fresh=ranked,
+                first=first,
+            )
+            guesses += draft.guess
             first += ranked
         self._queue.upload(self._trees.shapes, shapes)
         self._queue.upload(self._trees.guesses, guesses)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specfast.drafters.base import Speculator
-from specfast.drafters.drafting import Draft, Drafting, Lap
+from specfast.drafters.drafting import Draft, Drafting, PassEnd
 from specfast.engine.sequence import Sequence
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
@@ -13,7 +13,7 @@ from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.target import Outcome, Target
 
 
-class Work(NamedTuple):
+class SchedulerOutput(NamedTuple):
     """What the scheduler has chosen for a round."""
 
     decodes: list[Sequence]  # These get tokens.
@@ -21,7 +21,7 @@ class Work(NamedTuple):
     prefill_rows: int  # This includes the last chunks of the prompts among the decodes.
 
 
-class Launched(NamedTuple):
+class LaunchedRound(NamedTuple):
     drafts: dict[Sequence, Draft | None]  # They are in the order of the outcome's requests.
     plan: Plan | None
     collect: Callable[[], Outcome]  # It waits for the device.
@@ -35,7 +35,7 @@ class Launcher:
         self.planner = Planner(stats, backend.queue, target.trees.prices)
         self.drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
 
-    def launch(self, work: Work, runner: ModelRunner, started: float) -> Launched | None:
+    def launch(self, work: SchedulerOutput, runner: ModelRunner, started: float) -> LaunchedRound | None:
         """Launches the drafter's passes and the target's. Returns None if no sequence gets a token."""
         target, queue = self._target, self._queue
         drafts, plan = self._choose_drafts(work, started)
@@ -43,29 +43,29 @@ class Launcher:
         for each, draft in drafts.items():
             request, room = each.request, draft.nodes if draft else 0
             target.sampler.prepare(request, each.rejection)
-            root, nodes = request.root, nodes + room
-            inputs.append(
-                SequenceInput(each.block_table, request.tokens, [root], root.req_index, root.base, room)
-            )
+            inputs.append(SequenceInput.of(each.block_table, request.tokens, [request.root], room))
+            nodes += room
         if not (inputs := inputs + work.prefills):
             return None
 
         rows = runner.stage(inputs, target.trees.plain if nodes else self._batch, nodes) + nodes
-        laps = plan.laps if plan and not work.prefill_rows else None
-        if laps is not None:
-            laps.append(Lap(queue.mark(), 0))
+        pass_ends = plan.pass_ends if plan and not work.prefill_rows else None
+        if pass_ends is not None:
+            pass_ends.append(PassEnd(queue.mark(), 0))
         if nodes:
-            self.drafting.launch(list(drafts.values()), laps)
+            self.drafting.launch(list(drafts.values()), pass_ends)
         warm = runner.replay(rows)
-        if laps is not None:
-            laps.append(Lap(queue.mark(), rows * warm))
+        if pass_ends is not None:
+            pass_ends.append(PassEnd(queue.mark(), rows * warm))
         runner.mark_computed(inputs)
         if not drafts:
             return None
         requests = [each.request for each in drafts]
-        return Launched(drafts, plan, target.collector(requests, len(drafts) + nodes, bool(nodes)))
+        return LaunchedRound(drafts, plan, target.collector(requests, len(drafts) + nodes, bool(nodes)))
 
-    def _choose_drafts(self, work: Work, started: float) -> tuple[dict[Sequence, Draft | None], Plan | None]:
+    def _choose_drafts(
+        self, work: SchedulerOutput, started: float
+    ) -> tuple[dict[Sequence, Draft | None], Plan | None]:
         """Returns each sequence's draft, the planner's last, and its plan if it has made one."""
         drafts: dict[Sequence, Draft | None] = {}
         planned, others = {}, work.prefill_rows
@@ -75,7 +75,7 @@ class Launcher:
                 drafts[each] = rule.draft(max_draft)
             else:
                 planned[each] = rule
-        if not planned or self.planner.stats.host.rests(started):
+        if not planned or self.planner.stats.host.out_of_budget(started):
             for each in planned:
                 drafts[each] = None
             return drafts, None

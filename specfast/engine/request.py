@@ -67,8 +67,7 @@ class Request(RequestState):
     @property
     def max_draft(self) -> int:
         """The most draft tokens that the next round could use. Prefill drafts none."""
-        length = len(self.tokens)
-        return self._limit - length - 1 if length > len(self.prompt) else 0
+        return self._limit - len(self.tokens) - 1 if self.has_output else 0
 
     def take(self, verified: Verified) -> None:
         """Appends a round's tokens up to one that ends the request. The next round needs no more."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
-from specfast.engine.launcher import Launched, Launcher, Work
+from specfast.engine.launcher import LaunchedRound, Launcher, SchedulerOutput
 from specfast.engine.request import Request
 from specfast.engine.sequence import Deliver, Sequence
 from specfast.errors import SpecfastError, one_line
@@ -42,7 +42,7 @@ class Scheduler:
         self._rounds = 0
         # These have yet to get the last round's text, and the planner has yet to learn from that round.
         self._late: OrderedDict[Sequence, None] = OrderedDict()
-        self._lesson: tuple[Plan, Outcome] | None = None
+        self._last_round: tuple[Plan, Outcome] | None = None
 
     def add(self, request: Request, deliver: Deliver) -> None:
         self.waiting[request] = Sequence(request, deliver, self.target, self.speculator)
@@ -136,13 +136,13 @@ class Scheduler:
         if launched:
             self._collect(launched)
 
-    def _collect(self, launched: Launched) -> None:
+    def _collect(self, launched: LaunchedRound) -> None:
         """Takes the tokens. Where the device runs by itself, all else waits for the next pass's launch."""
         drafts, plan, outcome = launched.drafts, launched.plan, launched.collect()
         for (each, draft), verified in zip(drafts.items(), outcome.requests, strict=True):
             self._guarded(each, self._take, each, draft, verified)
         if plan:
-            plan.ended, self._lesson = self.planner.clock(), (plan, outcome)
+            plan.ended, self._last_round = self.planner.clock(), (plan, outcome)
         if not self._late:
             self._finish_late()
 
@@ -159,9 +159,9 @@ class Scheduler:
         while self._late:
             each = self._late.popitem(last=False)[0]
             self._guarded(each, self._deliver, each)
-        if lesson := self._lesson:
-            self._lesson = None
-            self.planner.learn(*lesson)
+        if last_round := self._last_round:
+            self._last_round = None
+            self.planner.learn(*last_round)
 
     def _prefill_drafter(self, members: list[Sequence]) -> list[Sequence]:
         """Has the drafter read one chunk for a request that it lags behind, and returns the ready ones."""
@@ -170,7 +170,7 @@ class Scheduler:
             self.speculator.run([next(iter(chunks.values()))])
         return [each for each in members if each not in chunks]
 
-    def _schedule(self, members: list[Sequence]) -> Work:
+    def _schedule(self, members: list[Sequence]) -> SchedulerOutput:
         self._rounds += 1
         decodes, outputs, prefills = [], self._batch.max_outputs, []
         # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
@@ -192,7 +192,7 @@ class Scheduler:
                     prefills.append(
                         SequenceInput(table, request.tokens, [], request.req_index, table.num_computed + rows)
                     )
-        return Work(decodes, prefills, budget - left)
+        return SchedulerOutput(decodes, prefills, budget - left)
 
     def _deliver(self, sequence: Sequence) -> None:
         chunk = sequence.request.extend()

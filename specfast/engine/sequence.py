@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from specfast.backends.state import PAGE
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
 from specfast.engine.request import Request
@@ -81,8 +80,7 @@ class Sequence:
         if draft and isinstance(self.rule, FixedRule):
             self.rule.advance(verified.drafted, accepted)
         table.num_computed += accepted
-        if table.num_computed // PAGE > len(table.hashes):
-            self._pool.cache_blocks(table, self.request.tokens)
+        self._pool.cache_blocks(table, self.request.tokens)
 
     def release(self) -> None:
         """Frees its pages. It can go on afterwards, by computing its cache again."""

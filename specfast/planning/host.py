@@ -16,9 +16,8 @@ class HostCosts:
     """A round's host time is what is left of it beside its passes."""
 
     def __init__(self) -> None:
-        self._seconds: dict[
-            bool, float
-        ] = {}  # Planned and plain rounds each have their time for one request.
+        # Planned and plain rounds each have their time for one request.
+        self._seconds: dict[bool, float] = {}
         self._credit = 2.0  # This many plain rounds may still go into planning.
         self._plain_timings = self._since_plain = 0
         self._next_timing = -math.inf
@@ -41,7 +40,7 @@ class HostCosts:
     def charge_timing(self, started: float, ended: float) -> None:
         self._next_timing = max(self._next_timing, started - _BURST) + (ended - started) / _TIMING_SHARE
 
-    def rests(self, now: float) -> bool:
+    def out_of_budget(self, now: float) -> bool:
         """Starts a round, and says whether the planner has no time to spend on it at all."""
         self._credit += _ALLOWANCE
         return self._credit <= 0 and now < self._next_timing

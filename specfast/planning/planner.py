@@ -81,17 +81,12 @@ class Planner:
         if self._priced[0] is not known or self._priced[1:] != (size, others):
             self._prices = known.of_batch(size, others, stats.host.seconds(False, size))
             self._priced, self._curves = (known, size, others), dict[tuple[int, int], np.ndarray]()
-        plan.prices, self._size, self._others, self._spare = (
-            self._prices,
-            size,
-            others,
-            min(spare, MAX_DRAFT * size),
-        )
+        plan.prices, self._size, self._others = self._prices, size, others
+        self._spare = min(spare, MAX_DRAFT * size)
         self._weigh_guesses([each.start_round(most, stats.calibration) for each, most in max_drafts.items()])
         ranking = self._start_proposers(plan.requests)
-        active = [each for each in plan.requests if each in ranking or self._guesses[each.match].pays][
-            : self._spare
-        ]
+        active = [each for each in plan.requests if each in ranking or self._guesses[each.match].pays]
+        del active[self._spare :]
         nodes = self._upload_prices(active, ranking) if active else 0
         passes, taking = 1 if stats.block else min(int(stats.passes), nodes), set(active)
         plan.drafts = drafts = []
@@ -111,8 +106,8 @@ class Planner:
     def learn(self, plan: Plan, outcome: Outcome) -> None:
         if plan.prices:
             self.stats.learn_tokens(plan, outcome)
-        if plan.laps:
-            started, marks = self.clock(), [lap.mark for lap in plan.laps]
+        if plan.pass_ends:
+            started, marks = self.clock(), [end.mark for end in plan.pass_ends]
             self.stats.learn_times(plan, outcome, list(map(self._queue.seconds, marks, marks[1:])))
             self.stats.host.charge_timing(started, self.clock())
 
@@ -134,10 +129,8 @@ class Planner:
         # An n-gram match shows at once how fast the text could go here.
         mean = totals[matches[0]]
         if len(totals) > 1:
-            longest, shares = (
-                max(map(len, totals.values())),
-                [(matches.count(m) / size, each) for m, each in totals.items()],
-            )
+            longest = max(map(len, totals.values()))
+            shares = [(matches.count(match) / size, each) for match, each in totals.items()]
             mean = [
                 sum(share * each[min(at, len(each) - 1)] for share, each in shares) for at in range(longest)
             ]
@@ -152,12 +145,14 @@ class Planner:
     def _first_pass_gain(self, plan: RequestPlan) -> float:
         """Returns the tokens that ranking a root should gain, net of their rows' price."""
         if not plan.yields:
-            self.stats.welcome(plan)
+            self.stats.init_request(plan)
         guess, yields = self._guesses[plan.match], plan.yields
-        hope = 0.5 ** min(plan.misses.consecutive, 99)  # This reacts sooner than the average of the yields.
-        least = guess.row_price / hope
+        discount = 0.5 ** min(
+            plan.misses.consecutive, 99
+        )  # This reacts sooner than the average of the yields.
+        least = guess.row_price / discount
         paying = [chance for found in yields for chance in found if chance > least]
-        return (hope * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained
+        return (discount * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained
 
     def _start_proposers(self, plans: list[RequestPlan]) -> dict[RequestPlan, int]:
         """Decides whose drafters take part, and returns the rows that each may take in the first pass."""
@@ -172,15 +167,14 @@ class Planner:
         net = [0, *(total / rate - price(count) for total, count in zip(totals, sizes, strict=False))]
         saving = max(net)
         budgets = {plan: self._catch_up_rows(plan, saving / self._size) for plan in able[: net.index(saving)]}
-        if benched := able[len(budgets) : most]:
-            longest = max(benched, key=lambda plan: _ranker(plan).pending_rows) if budgets else benched[0]
+        if left_out := able[len(budgets) : most]:
+            longest = max(left_out, key=lambda plan: _ranker(plan).pending_rows) if budgets else left_out[0]
             budgets[longest] = self._start_probe(longest)
         budgets = {plan: rows for plan, rows in budgets.items() if rows}
         for plan, rows in budgets.items():
             if (read := min(_ranker(plan).pending_rows, rows)) > usual:
-                plan.saved -= (
-                    price(read) - price(usual)
-                ) / _REINVESTED_SHARE  # It is no part of the current rate.
+                # Catching up is no part of the current rate.
+                plan.saved -= (price(read) - price(usual)) / _REINVESTED_SHARE
         return budgets
 
     def _catch_up_rows(self, plan: RequestPlan, saving: float) -> int:
@@ -234,10 +228,8 @@ class Planner:
         if ranking and not stats.block:
             drafts = self._prices.drafts
             more = drafts.take(_COUNTS * len(ranking) - 1, mode="clip") - drafts[0]
-            table["expansions"], table["draft_pass"] = (
-                more * (rate / len(ranking)),
-                rate * drafts[0] * (1 - stats.idle),
-            )
+            table["expansions"] = more * (rate / len(ranking))
+            table["draft_pass"] = rate * drafts[0] * (1 - stats.idle)
         if self._uploads < _REFRESH or not self._uploads % _REFRESH:
             stats.calibration.fill(table)
             if not stats.block:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from specfast.backends.state import NODES
 from specfast.backends.trees import LONGEST_MATCH
 from specfast.drafters.base import Speculator
-from specfast.drafters.drafting import Draft, Lap
+from specfast.drafters.drafting import Draft, PassEnd
 from specfast.planning.calibration import Calibration, Guess, Misses, Ranking
 from specfast.planning.costs import Costs, Prices
 from specfast.planning.host import HostCosts
@@ -24,9 +24,7 @@ from specfast.runtime.target import Outcome, Verified
 _PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (11% if it recovers).
 _YIELDS = 16  # This many recent expansions predict the next one,
 _FOUND = NODES // _YIELDS  # each by this many of its children.
-_MOST_LESSONS = (
-    8  # A round's calibration learns from this many requests. That saves host time, and no tokens.
-)
+_MOST_SAMPLED = 8  # The calibration learns from this many requests of a round. That saves host time.
 _PASS_STEP = 2  # The limit on the drafter's passes rises by up to this in a round.
 _RATE = 0.1  # The averages of the nodes' chances and of an idle pass's time move at this rate.
 
@@ -38,10 +36,10 @@ class Plan:
     requests: list[RequestPlan]
     drafts: Sequence[Draft | None]
     started: float
-    laps: list[Lap] | None  # A timed round has its start, the drafter's passes, and the target's.
+    pass_ends: list[PassEnd] | None  # A timed round has its start, the drafter's passes, and the target's.
     prices: Prices | None = None  # A round that was left to plain decoding has none.
     first_pass_rows: int = 0  # The drafter's first pass has this many rows, apart from catching up.
-    ended: float = field(default=0, init=False)
+    ended: float = 0
 
 
 def _rankings(tree: Any, indices: list[int]) -> list[Ranking]:
@@ -71,8 +69,8 @@ class PlannerStats:
         self.yields = deque([self._expected(0.9, 0.05)], maxlen=_YIELDS)
         self._turn = 0
 
-    def welcome(self, request: RequestPlan) -> None:
-        """Starts a request from the others' record. A poor one gets some hope, since this text is new."""
+    def init_request(self, request: RequestPlan) -> None:
+        """Starts a request from the others' record. A poor record is mixed with the prior."""
         request.misses, request.yields = Misses(self.calibration.miss_logit), self.yields.copy()
         prior = self._expected(0.6, 0.2)
         if len(self.yields) == 1 or fmean(each[0] for each in self.yields) < prior[0] / 2:
@@ -95,10 +93,10 @@ class PlannerStats:
         size = len(plan.requests)
         own, trees = outcome.requests[-size:], None if outcome.trees is None else outcome.trees[-size:]
         ranked = [index for index, draft in enumerate(plan.drafts) if draft and draft.proposer]
-        lessons = ranked or range(size)
+        sampled = ranked or range(size)
         self._turn += 1
-        for turn in range(min(len(lessons), _MOST_LESSONS)):
-            index = lessons[(self._turn + turn * max(len(lessons) // _MOST_LESSONS, 1)) % len(lessons)]
+        for turn in range(min(len(sampled), _MOST_SAMPLED)):
+            index = sampled[(self._turn + turn * max(len(sampled) // _MOST_SAMPLED, 1)) % len(sampled)]
             if draft := plan.drafts[index]:
                 tree = trees[index] if ranked and trees is not None else None
                 self._calibrate(plan.requests[index], draft, own[index], tree)
@@ -154,22 +152,22 @@ class PlannerStats:
 
     def learn_times(self, plan: Plan, outcome: Outcome, seconds: list[float]) -> None:
         """Learns from a timed round. `seconds` has the time of each of its passes."""
-        assert plan.laps
-        *drafter, target = plan.laps[1:]
+        assert plan.pass_ends
+        *drafter, target = plan.pass_ends[1:]
         live = [] if outcome.trees is None else outcome.trees["pass_rows"][:, : len(drafter)].sum(0).tolist()
-        for index, (lap, time) in enumerate(zip(drafter, seconds, strict=False)):
-            if not lap.rows:
+        for index, (end, time) in enumerate(zip(drafter, seconds, strict=False)):
+            if not end.rows:
                 continue
             if not index:
-                self.costs.observe(lap.rows, time, drafter=True)
+                self.costs.observe(end.rows, time, drafter=True)
             elif rows := live[index - 1]:
-                self.costs.observe(max(rows, paid_rows(self.buckets, lap.rows).start), time, drafter=True)
+                self.costs.observe(max(rows, paid_rows(self.buckets, end.rows).start), time, drafter=True)
             elif prices := self.costs.prices:
                 self.idle += _RATE * (min(time / (prices.seconds * prices.draft(1)), 1) - self.idle)
         if target.rows:
             rows = sum(1 + each.drafted for each in outcome.requests)
             self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])
-        if all(lap.rows for lap in plan.laps[1:]):
+        if all(end.rows for end in plan.pass_ends[1:]):
             self.host.observe(
                 bool(plan.prices), len(outcome.requests), plan.ended - plan.started - sum(seconds)
             )

@@ -24,6 +24,7 @@ class GraphRunner:
         ops: Calls the ops of the pass, given a bucket.
         max_rows: No pass has more rows, so larger buckets are not captured.
         before_run: Is called with the bucket before each replay.
+        after_run: Is called after each replay that has not failed.
     """
 
     def __init__(
@@ -32,11 +33,12 @@ class GraphRunner:
         ops: Callable[[int], None],
         max_rows: float = math.inf,
         before_run: Callable[[int], object] | None = None,
+        after_run: Callable[[], object] | None = None,
     ) -> None:
         buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
         self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
         self._buckets, self._cold = buckets, set(buckets)
-        self._queue, self._before_run = backend.queue, before_run
+        self._queue, self._before_run, self._after_run = backend.queue, before_run, after_run
 
     def run(self, rows: int) -> bool:
         """Runs the pass. Returns False on a bucket's first run, which may have had to compile."""
@@ -45,6 +47,8 @@ class GraphRunner:
         if self._before_run:
             self._before_run(bucket)
         self._replays[bucket]()
+        if self._after_run:
+            self._after_run()
         warm = bucket not in self._cold
         self._cold.discard(bucket)
         return warm

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from specfast.backends.state import PAGE, ForwardBatch, Row, table_of
+from specfast.backends.state import ForwardBatch, Row, table_of
 from specfast.models.decoder import Decoder
 from specfast.runtime.graph_runner import GraphRunner
 from specfast.runtime.kv_pool import BlockTable, KVPool
@@ -45,7 +45,9 @@ class ModelRunner:
         """
         self.decoder, self._batch, self._pool, group = decoder, decoder.batch, pool, decoder.group
         broadcast = partial(group.broadcast_inputs, pass_inputs(decoder, pool), number) if group else None
-        self._graphs = GraphRunner(decoder.backend, ops, before_run=broadcast)
+        self._graphs = GraphRunner(
+            decoder.backend, ops, before_run=broadcast, after_run=group.end_pass if group else None
+        )
         self._queue = decoder.backend.queue
 
     def run(self, inputs: Sequence[SequenceInput]) -> int:
@@ -87,17 +89,12 @@ class ModelRunner:
 
     def replay(self, rows: int) -> bool:
         """Runs a pass over the batch's at most `rows` rows. Returns False if it may have compiled."""
-        warm = self._graphs.run(rows)
-        if self.decoder.group:
-            self.decoder.group.mid_pass = False
-        return warm
+        return self._graphs.run(rows)
 
     def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
         for each in inputs:
-            table = each.block_table
-            behind, table.num_computed = table.num_computed < each.stop, each.stop + bool(each.outputs)
-            if behind or not table.num_computed % PAGE:
-                self._pool.cache_blocks(table, each.tokens)
+            each.block_table.num_computed = each.stop + bool(each.outputs)
+            self._pool.cache_blocks(each.block_table, each.tokens)
 
     def teacher_force(self, tokens: Sequence[int], start: int = 0) -> Generator[tuple[int, int], None, None]:
         """Computes the logits of a given text from position `start` on.
@@ -117,5 +114,4 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Runs every bucket with no live row."""
         self.upload(self._batch, [], [])
-        for bucket in reversed(self.decoder.backend.buckets):
-            self.replay(bucket)
+        self._graphs.warm_up()
