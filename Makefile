@@ -16,8 +16,13 @@ install: .venv/installed
 test: install
 	$(PYTEST)
 
-test-slow: install
-	$(PYTEST) -m slow
+# The packages that trained drafters are held against, without what only their trainers need.
+.venv/authors: | install
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0 loguru pydantic-settings python-dotenv
+
+test-slow: install .venv/authors
+	PYTHONPATH=.venv/authors $(PYTEST) -m slow
 
 # The oldest Triton that we support, and a NumPy that its interpreter works with.
 .venv/old-triton: | install

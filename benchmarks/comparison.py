@@ -57,7 +57,7 @@ class Comparison:
             self.peers["llama.cpp"] = LlamaCpp(self._build, engine.tokenizer, self._options)
         if "transformers" in self._names:
             torch.set_num_threads(self._threads)
-            drafts = engine.speculator and engine.speculator.runner
+            drafts = engine.speculator and engine.speculator.draft_model
             draft = str(engine.drafter_name) if drafts else None
             self.peers["transformers"] = Transformers(self._options, draft, device)
         for each in conversations:

@@ -5,9 +5,11 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import TYPE_CHECKING
 
-from results import OURS, PLAIN, PROMPT_TOKENS, Results
+from results import OURS, PROMPT_TOKENS, Results
 from rich import box
 from rich.table import Table
+
+from specfast.bench.turns import PLAIN
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,10 +11,11 @@ from unittest.mock import patch
 import peer_transformers
 import random_model
 import torch
-from measure import Bandwidth, bytes_per_pass, medians
+from measure import medians
 from op_times import READING, time_ops
 
 from specfast import Tree
+from specfast.bench.hardware import Bandwidth, bytes_per_pass
 from specfast.drafters.drafting import Drafting
 from specfast.engine.core import EngineCore
 from specfast.runtime.target import Target

@@ -8,10 +8,11 @@ from unittest.mock import patch
 
 import torch
 from gpu_stages import Rows, Sizes, open_engine
-from measure import TimedPass, medians, seconds
+from measure import TimedPass, medians
 from op_times import each_layer
 
 from specfast.backends.base import Backend, Weight
+from specfast.bench.hardware import seconds
 from specfast.runtime.target import Target, verification_ops
 from specfast.runtime.tree import committed_rows, root_row
 

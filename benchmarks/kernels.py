@@ -5,16 +5,14 @@ from typing import Annotated, Any
 import measure
 import random_model
 import typer
-from measure import (
-    DEFAULT_MODEL,
-    describe,
-)
+from measure import DEFAULT_MODEL
 from op_times import READING, time_ops
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from specfast.backends.state import NODES, SamplingParams, write
+from specfast.bench.hardware import describe
 from specfast.cli import flags
 from specfast.settings import integer
 

@@ -1,13 +1,11 @@
 """The prompts that a benchmark runs: a file, or a public set by name."""
 
 import os
-import random
-from collections import defaultdict
-from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from specfast import PromptError
+from specfast.bench.prompts import OWN_PROMPTS, mixed
 from specfast.errors import one_line
 from specfast.text.prompt_files import Conversation, conversation, read_conversations
 from specfast.text.reader import STDIN
@@ -63,12 +61,7 @@ def _download(name: str) -> list[Conversation]:
 
 def pick(dataset: str | None, count: int, seed: int) -> list[Conversation]:
     """Picks prompts at random, from each category in turn."""
-    path = Path(os.path.expanduser(dataset)) if dataset else Path(__file__).with_name("prompts.jsonl")
+    path = Path(os.path.expanduser(dataset)) if dataset else OWN_PROMPTS
     if dataset not in (*SETS, STDIN) and not path.exists():
         raise PromptError(f"--dataset takes a file or one of {', '.join(SETS)}, but there is no file {path}")
-    conversations = _download(dataset) if dataset in SETS else read_conversations(path)
-    random.Random(seed).shuffle(conversations)
-    categories = defaultdict(list)
-    for each in conversations:
-        categories[each.category].append(each)
-    return [each for one_of_each in zip_longest(*categories.values()) for each in one_of_each if each][:count]
+    return mixed(_download(dataset) if dataset in SETS else read_conversations(path), seed)[:count]

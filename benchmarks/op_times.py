@@ -5,15 +5,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from measure import (
-    Bandwidth,
-    TimedPass,
-    Work,
-    bytes_per_pass,
-    medians,
-    seconds,
-)
+from measure import TimedPass, medians
 
+from specfast.bench.hardware import Bandwidth, Work, bytes_per_pass, seconds
 from specfast.runtime.target import Target
 from specfast.settings import MAX_LOGPROBS
 

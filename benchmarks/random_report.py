@@ -7,13 +7,14 @@ from typing import Any
 
 import peer_transformers
 import torch
-from measure import Bandwidth, TimedPass, bytes_per_pass, describe, medians, seconds
+from measure import TimedPass, medians
 from random_model import config_of
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from specfast import SettingError
+from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
 from specfast.engine.core import EngineCore
 from specfast.engine.loop import EngineLoop
 from specfast.engine.scheduler import Scheduler

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 import measure
 import named_sets
 import typer
-from measure import DEFAULT_MODEL, describe, medians, seconds
+from measure import DEFAULT_MODEL, medians
 from replay import Answer
 
 from specfast import SettingError, SpecfastError
+from specfast.bench.hardware import describe, seconds
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
 from specfast.errors import one_line
@@ -114,7 +115,7 @@ def main(
     with staged(out) as staging:
         for quantize in ("int8", "int4", None):
             with flags.open_engine({**context.params, "quantize": quantize, "prefix_cache": False}) as engine:
-                if not (engine.speculator and engine.speculator.runner):
+                if not (engine.speculator and engine.speculator.draft_model):
                     raise SettingError("a recording needs a draft model: name one with --draft")
                 for index, each in enumerate(conversations if quantize == "int8" else ()):
                     settings = {"temperature": _TEMPERATURES[index % 2], "seed": index}
@@ -122,7 +123,7 @@ def main(
                     answers.append(
                         _answer(engine, prompt, max_new_tokens=shared["max_new_tokens"], **settings)
                     )
-                passes[quantize or "as stored"] = _passes(engine, engine.speculator.runner, repeats)
+                passes[quantize or "as stored"] = _passes(engine, engine.speculator.draft_model, repeats)
         stored = {"model": model, "drafter": engine.drafter_name, "passes": passes}
         text = json.dumps({"format_version": _VERSION, **stored, "answers": [*map(asdict, answers)]})
         staging.write_bytes(gzip.compress(text.encode(), mtime=0))

@@ -21,6 +21,7 @@ from specfast.backends.state import ForwardBatch, Sampler, table_of
 from specfast.backends.trees import TREE, DraftTrees
 from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.drafting import Draft, Drafting, PassEnd
+from specfast.drafters.ngram import History, Lookup
 from specfast.planning.calibration import Ranking
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
@@ -90,6 +91,7 @@ class Replay(Speculator):
         self._drafting = Drafting(backend, trees, self._batch, Sampler(1, _SLOTS, backend.device), self)
         stats = PlannerStats(self, self._buckets, machine.cheap_rows, _TARGET_BYTES)
         self.planner = Planner(stats, self._clock, trees.prices, self._clock.mark)
+        self.history: History | None = None  # With one, lookup also finds the earlier answers.
         self._proposers: list[_Recorded] = []
         self.draft_sizes: dict[int, list[float]] = defaultdict(list)  # They are by the batch's size.
         self.draft_passes: list[int] = []  # Each pass of the drafter has the length of the text at the time.
@@ -137,7 +139,9 @@ class Replay(Speculator):
         self._pace = self._random.lognormvariate(0, 0.15)  # The machine's load changes between requests.
         self._proposers = proposers = [_Recorded(answer, index) for index, answer in enumerate(answers)]
         plans = {
-            each: RequestPlan(each.request.tokens, each if self.machine.drafter else None)
+            each: RequestPlan(
+                Lookup(each.request.tokens, self.history), each if self.machine.drafter else None
+            )
             for each in proposers
         }
         prefill, self._spent = self.machine.target(sum(len(answer.prompt) for answer in answers)), 0.0
@@ -146,7 +150,7 @@ class Replay(Speculator):
                 plans[each]: max(_LIMIT, len(each.answer.tokens)) - each.generated - 1 for each in running
             }
             if chain is not None:
-                rules = (FixedRule(chain, each.request.tokens, each, 0) for each in running)
+                rules = (FixedRule(chain, Lookup([]), each, self) for each in running)
                 self._round(running, [rule.draft(chain) for rule in rules], None)
                 continue
             if self.planner.stats.host.out_of_budget(self._clock.now):
@@ -156,6 +160,9 @@ class Replay(Speculator):
             self._spend(self.machine.planning * bool(plan.prices))
             outcome, plan.ended = self._round(running, plan.drafts, plan.pass_ends), self._clock.now
             self.planner.learn(plan, outcome)
+        if self.history:
+            for each in proposers:
+                self.history.add(each.request.tokens, len(each.answer.prompt))
         return Cost(prefill, self._spent)
 
     def _round(

@@ -1,21 +1,21 @@
 """Prints and plots results that throughput.py has saved."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import comparison_report
 import measure
 import typer
-from results import PLAIN, Results, Turn
+from results import Results
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from specfast import SettingError, SpecfastError, Stats
+from specfast import SettingError
+from specfast.bench.turns import PLAIN, Group, bandwidth_used, timed
 from specfast.cli.terminal import escape_controls
 from specfast.utils.saving import staged
 
@@ -31,68 +31,14 @@ Plot = Annotated[
 ]
 
 
-def _gained(stats: Stats) -> int:
-    """Tokens after the first."""
-    return sum(stats.round_lengths)
-
-
-def _seconds(stats: Stats) -> float:
-    return _gained(stats) / stats.tokens_per_second
-
-
-class Group:
-    """Some turns under one setting. Pooled figures divide totals; the others average over answers."""
-
-    def __init__(self, turns: list[Turn], setting: str) -> None:
-        self.stats, self.plain = ([turn.stats[name] for turn in turns] for name in (setting, PLAIN))
-        self.rounds = [length for stats in self.stats for length in stats.round_lengths]
-        self.speed, self.plain_speed = (
-            sum(map(_gained, each)) / sum(map(_seconds, each)) for each in (self.stats, self.plain)
-        )
-        self.speed_up = self.speed / self.plain_speed
-
-    def per_token(self, amount: Callable[[Stats], float], plain: bool = False) -> float:
-        stats = self.plain if plain else self.stats
-        return sum(map(amount, stats)) / sum(_gained(each) + 1 for each in stats)
-
-    def whole_speed_up(self) -> float:
-        """This includes the time to the first token."""
-        plain, own = (
-            self.per_token(lambda s: s.time_to_first_token + _seconds(s), each) for each in (True, False)
-        )
-        return plain / own
-
-    def summary(self) -> dict[str, str]:
-        speeds, plain = ([each.tokens_per_second for each in stats] for stats in (self.stats, self.plain))
-        first = median(each.time_to_first_token for each in self.stats)
-        return {
-            "tokens/s": f"{self.speed:.1f}",
-            "speed-up, pooled": f"{self.speed_up:.2f}x",
-            "  mean per answer": f"{fmean(a / b for a, b in zip(speeds, plain, strict=True)):.2f}x",
-            "  ratio of medians": f"{median(speeds) / median(plain):.2f}x",
-            "  whole requests": f"{self.whole_speed_up():.2f}x",
-            "tokens/round, pooled": f"{fmean(self.rounds):.2f}",
-            "  mean per answer ": f"{fmean(fmean(each.round_lengths) for each in self.stats):.2f}",
-            "drafts thrown away/token": f"{self.per_token(lambda s: s.drafted - s.accepted):.2f}",
-            "target calls/token": f"{self.per_token(lambda s: s.target_calls):.2f}",
-            "median time to first token": f"{first * 1e3:.0f} ms",
-            "median time per token": f"{1e3 / median(speeds):.1f} ms",
-        }
-
-    def histogram(self) -> dict[int, float]:
-        return {length: count / len(self.rounds) for length, count in sorted(Counter(self.rounds).items())}
-
-
 def _groups(results: Results) -> dict[str, dict[str, Group]]:
     """Returns the groups by setting, and then by category."""
-    timed = [turn for turn in results.turns if all(each.round_lengths for each in turn.stats.values())]
-    if not timed:
-        raise SpecfastError("no answer had a second token, so there is nothing to time")
-    names = sorted({turn.category for turn in timed} - {"all"})
-    categories = {name: [turn for turn in timed if turn.category == name] for name in names} | {"all": timed}
+    turns = timed(results.turns)
+    names = sorted({turn.category for turn in turns} - {"all"})
+    categories = {name: [turn for turn in turns if turn.category == name] for name in names} | {"all": turns}
     return {
-        setting: {name: Group(turns, setting) for name, turns in categories.items()}
-        for setting in timed[0].stats
+        setting: {name: Group(some, setting) for name, some in categories.items()}
+        for setting in turns[0].stats
     }
 
 
@@ -127,8 +73,7 @@ def show(results: Results) -> None:
     for row in summaries[0]:
         table.add_row(row, *(summary[row] for summary in summaries))
     console.print(table)
-    rates = [turn.bytes_per_token * turn.stats[PLAIN].tokens_per_second for turn in results.turns]
-    used, ceiling = median(filter(None, rates)), median(turn.bandwidth for turn in results.turns)
+    used, ceiling = bandwidth_used(results.turns)
     console.print(
         f"plain decoding reads at {used / ceiling:.0%} of the measured bandwidth, {ceiling / 1e9:.1f} GB/s"
     )

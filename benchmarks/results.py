@@ -6,26 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from specfast import SpecfastError, Stats
+from specfast.bench.turns import Turn
 from specfast.errors import one_line
 
 _VERSION = 1
-PLAIN = "0"  # This is --speculate's value for plain decoding.
 OURS = "specfast"  # This is our name among the peers'.
 PROMPT_TOKENS = 512  # The prompt whose prefill is compared has this many.
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One prompt under each setting."""
-
-    category: str
-    place: str  # This is where the prompt stands in the dataset.
-    number: int  # The turns of a conversation count from 1.
-    stats: dict[str, Stats]  # by the value of --speculate, PLAIN first
-    changed: list[str]  # the settings whose tokens differ from plain decoding's
-    bytes_per_token: float  # Plain decoding has to read this many.
-    bandwidth: float  # bytes per second, measured among the runs
-    peers: dict[str, dict[str, float]] = field(default_factory=dict)  # tokens/s, by peer and setting
 
 
 @dataclass(frozen=True)

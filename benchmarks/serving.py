@@ -18,13 +18,14 @@ from typing import Annotated, Any, NamedTuple
 import measure
 import named_sets
 import typer
-from measure import DEFAULT_MODEL, describe
+from measure import DEFAULT_MODEL
 from numpy import median  # which, unlike the standard library's, keeps a NaN
 from report import console
 from rich import box
 from rich.table import Table
 
 from specfast import SpecfastError
+from specfast.bench.hardware import describe
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
 from specfast.settings import integer

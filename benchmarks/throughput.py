@@ -3,7 +3,6 @@
 import platform
 import signal
 import warnings
-from collections.abc import Iterator
 from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
@@ -17,61 +16,17 @@ import random_report
 import report
 import typer
 from comparison import Comparison
-from measure import DEFAULT_MODEL, Bandwidth, bytes_per_pass, describe
-from results import PLAIN, Results, Turn
-from rich.console import Console
-from rich.progress import track
+from measure import DEFAULT_MODEL
+from results import Results
 
-from specfast import PromptError, SettingError, SpecfastError
+from specfast import SettingError, SpecfastError
+from specfast.bench.hardware import describe
+from specfast.bench.turns import PLAIN, Turn, run_turns
 from specfast.cli import flags
-from specfast.engine.core import EngineCore
 from specfast.settings import Settings, integer
-from specfast.text.prompt_files import Conversation
 from specfast.utils.saving import staged
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-
-def run_turns(
-    engine: EngineCore,
-    conversations: list[Conversation],
-    modes: dict[str, dict[str, Any]],
-    comparison: Comparison,
-) -> Iterator[Turn]:
-    """Answers each prompt under each setting. They take turns at going first, and the peers come second.
-
-    Each computes the prompt afresh, and gets plain decoding's answers as its earlier ones.
-    """
-    target, names = engine.target, list(modes)
-    bandwidth = Bandwidth(target.decoder.backend)
-    for mode in modes.values():
-        engine.warmup(**mode)
-    comparison.start(engine, target.decoder.backend.device, modes[PLAIN], conversations)
-    done = 0
-    for each in track(
-        conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
-    ):
-        answers: list[str] = []
-        while len(answers) < len(each.turns):
-            prompt, shift = each.prompt(answers, engine.tokenizer), done % len(names)
-            first, *others = names[shift:] + names[:shift]
-            try:
-                found = {first: engine.generate(prompt, **modes[first])}
-            except PromptError as error:
-                warnings.warn(f"skipping {each.place} from turn {len(answers) + 1} on: {error}", stacklevel=1)
-                break
-            peers = comparison.answer(found[first].prompt_token_ids, len(found[first].token_ids))
-            rate = bandwidth.measure()
-            found |= {name: engine.generate(prompt, **modes[name]) for name in others}
-            plain = found[PLAIN]
-            answers.append(plain.text)
-            stats = {name: found[name].stats for name in names}
-            changed = [name for name in names if found[name].token_ids != plain.token_ids]
-            read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
-            yield Turn(each.category, each.place, len(answers), stats, changed, read, rate, peers)
-            done += 1
-    if not done:
-        raise PromptError("every prompt had to be skipped")
 
 
 def versions() -> dict[str, str]:
@@ -138,7 +93,8 @@ def main(
             flags.open_engine({**context.params, "prefix_cache": False}) as engine,
         ):
             try:
-                turns += run_turns(engine, conversations, modes, comparison)
+                comparison.start(engine, engine.target.decoder.backend.device, modes[PLAIN], conversations)
+                turns += run_turns(engine, conversations, modes, comparison.answer)
                 prefill = comparison.prefill(engine, min(samples, 3))
             except (KeyboardInterrupt, Exception) as error:
                 if not turns:

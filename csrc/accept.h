@@ -28,7 +28,7 @@ inline int64_t choose(const Accept& op, int64_t r, float* scratch) {
 
   int64_t token = batch.drafts[row.req_index][batch.rows[child].node];
   const float *q = op.sampler.proposal(row), *target = p.probabilities();
-  if (token >= 0 && token < op.logits.cols && p.noise(kTest).uniform(0)[0] * q[token] < target[token]) {
+  if (token >= 0 && token < op.logits.cols && p.noise(kTest).uniform(I32{})[0] * q[token] < target[token]) {
     batch.chosen[r] = token;
     return child;
   }

@@ -37,6 +37,20 @@ class Arguments {
     return {static_cast<T*>(const_cast<void*>(array.data())), others, last};
   }
 
+  // The same for a tensor that may be None, which gives an empty matrix.
+  template <class T>
+  Matrix<T> optional(py::handle tensor, int64_t rows = -1, int64_t cols = -1) {
+    return tensor.is_none() ? Matrix<T>{} : matrix<T>(tensor, rows, cols);
+  }
+
+  // A constant table of `count` indices from `least` to below `end`, or null for None.
+  const int32_t* indices(py::handle tensor, int64_t count, int64_t least, int64_t end) {
+    auto table = optional<const int32_t>(tensor, 1, count);
+    for (int64_t i = 0; i < table.cols; i++)
+      require(table.data[i] >= least && table.data[i] < end, "a table names a token that does not exist");
+    return table.data;
+  }
+
   // A tensor of Words as an array of structs.
   template <class Struct, class Word>
   Struct* records(py::handle tensor, int64_t count) {
@@ -145,6 +159,26 @@ inline void check(const ForwardBatch& batch, const Sampler& sampler) {
   for (const Row* row = batch.rows; row < batch.rows + *batch.outputs; row++)
     require(!sampler.settings[row->req_index].rejection || sampler.proposals[row->req_index],
             "the rejection rule has no room for its proposals");
+}
+
+inline void check(const Depths& depths, int64_t sources, int64_t room) {
+  check(depths.batch);
+  check(depths.batch.outputs, room);
+  for (int64_t r = 0; r < *depths.batch.outputs; r++)
+    require(depths.source(r) >= 0 && depths.source(r) < sources, "a node has no logits");
+}
+
+inline void check(const MoveHidden& op) {
+  check(op.batch);
+  check(op.batch.count, op.x.rows);
+  const Matrix<const int32_t>& tables = op.cache.block_tables;
+  for (int64_t r = 0; r < *op.batch.count; r++) {
+    int64_t req_index = op.batch.rows[r].req_index, page = op.index(r) / kPage;
+    require(
+        op.index(r) < 0 || (req_index < tables.rows && page < tables.cols && tables[req_index][page] >= 0 &&
+                            tables[req_index][page] < op.cache.states.rows / kPage),
+        "a row lacks a page");
+  }
 }
 
 inline void check(const Grow& op) {

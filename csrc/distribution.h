@@ -33,12 +33,15 @@ class Distribution {
   static int64_t scratch_size(int64_t vocabulary) { return 2 * padded(vocabulary); }
 
   // Applies the settings to row r of the logits, which may be narrower than the sampler's vocabulary.
+  // With `target_ids`, each logit takes the bias, the count and the noise of the token that is named there.
   Distribution(Matrix<const float> logits, const ForwardBatch& batch, int64_t r, const Sampler& sampler,
-               float* scratch)
+               float* scratch, const int32_t* target_ids = nullptr)
       : row_(batch.rows[r]),
         settings_(sampler.settings[row_.req_index]),
         seed_(sampler.seeds[row_.req_index]),
-        size_(padded(sampler.bias.cols)),
+        target_ids_(target_ids),
+        width_(logits.cols),
+        size_(padded(target_ids ? logits.cols : sampler.bias.cols)),
         scores_(scratch),
         weights_(scratch + size_) {
     valid_ = adjust(logits[r], logits.cols, batch.drafts[row_.req_index], sampler);
@@ -63,7 +66,7 @@ class Distribution {
       if (settings_.temperature == 0)
         ranking.offer(i, scores);
       else if (any(scores + Noise::kLargestGumbel > ranking.floor()))
-        ranking.offer(i, scores + source.gumbel(i));
+        ranking.offer(i, scores + source.gumbel(ids_at(i)));
     }
   }
 
@@ -94,6 +97,14 @@ class Distribution {
   }
 
  private:
+  INLINE I32 ids_at(int64_t first) const {
+    I32 ids = lane_ids() + int32_t(first);
+    if (!target_ids_) return ids;
+    if (first + kLanes <= width_) return load<I32>(target_ids_ + first);
+    for (int lane = 0; lane < width_ - first; lane++) ids[lane] = target_ids_[first + lane];
+    return ids;
+  }
+
   INLINE F32 penalize(F32 x, I32 seen) const {
     if (!any(seen != 0)) return x;
     x = select(seen != 0, select(x > 0, x / settings_.repetition, x * settings_.repetition), x);
@@ -104,7 +115,14 @@ class Distribution {
   bool adjust(const float* logits, int64_t n, const int64_t* drafts, const Sampler& sampler) {
     const float* bias = sampler.bias[row_.req_index];
     char* seen = reinterpret_cast<char*>(weights_);
-    __builtin_memcpy(seen, sampler.seen[row_.req_index], n * 4);
+    const int32_t* counts = sampler.seen[row_.req_index];
+    if (target_ids_) {
+      for (int64_t i = 0; i < n; i++)
+        scores_[i] = bias[target_ids_[i]], store(seen + i * 4, counts[target_ids_[i]]);
+      bias = scores_;
+    } else {
+      __builtin_memcpy(seen, counts, n * 4);
+    }
     __builtin_memset(seen + n * 4, 0, (size_ - n) * 4);
     for (uint64_t bits = row_.ancestors & ~uint64_t(1); bits; bits &= bits - 1) {
       int64_t token = drafts[__builtin_ctzll(bits)];
@@ -181,7 +199,8 @@ class Distribution {
   const Row& row_;
   const SamplingParams settings_;
   const uint64_t seed_;
-  const int64_t size_;
+  const int32_t* target_ids_;
+  const int64_t width_, size_;
   float *scores_, *weights_;
   bool valid_;
 };

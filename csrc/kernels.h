@@ -4,6 +4,7 @@
 #include "accept.h"
 #include "attend.h"
 #include "cache.h"
+#include "drafting.h"
 #include "embed.h"
 #include "linear.h"
 #include "logprobs.h"
@@ -12,5 +13,6 @@
 #include "propose.h"
 #include "read.h"
 
-constexpr Kernels kKernels = {pack,   embed,   add_norm, linear,   rope_store, attend,
-                              commit, propose, accept,   logprobs, read};
+constexpr Kernels kKernels = {pack,    embed,   add_norm,    linear,   rope_store,
+                              attend,  commit,  move_hidden, convolve, gather_logits,
+                              rescore, propose, accept,      logprobs, read};

@@ -111,8 +111,8 @@ Op embed(Object weight, Format format, Object batch, Object out, bool by_positio
 Op add_norm(Object residual, Object delta, Object norm, Object out, Object count) {
   Arguments in;
   auto r = in.matrix<float>(residual);
-  AddNorm op = {r, delta.is_none() ? Matrix<const float>{} : in.matrix<const float>(delta, -1, r.cols),
-                in.norm(norm, 1, r.cols), in.matrix<float>(out, r.rows, r.cols), in.scalar(count)};
+  AddNorm op = {r, in.optional<const float>(delta, -1, r.cols), in.norm(norm, 1, r.cols),
+                in.matrix<float>(out, r.rows, r.cols), in.scalar(count)};
   require(op.deltas.rows % r.rows == 0, "a delta has the wrong shape");
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, op.out.rows);
@@ -144,7 +144,7 @@ Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object batch
   ForwardBatch s = in.batch(batch);
   KVCache c = in.cache(cache);
   RopeStore op = {in.matrix<float>(qkv, s.max_rows),
-                  rope.is_none() ? Matrix<const float>{} : in.matrix<const float>(rope, -1, c.head_dim),
+                  in.optional<const float>(rope, -1, c.head_dim),
                   in.norm(norm, 2, c.head_dim),
                   c,
                   layer,
@@ -187,15 +187,98 @@ Op commit(Object cache, Object batch) {
           }};
 }
 
-Op propose(Object logits, Object batch, Object sampler, Object tokens, Object scores) {
+Op move_hidden(MoveHidden::Mode mode, Object x, Object cache, Object batch) {
+  Arguments in;
+  auto rows = in.matrix<float>(x);
+  HiddenCache c = {in.matrix<float>(cache.attr("states"), -1, rows.cols),
+                   in.matrix<const int32_t>(cache.attr("block_tables"))};
+  MoveHidden op = {mode, rows, c, in.batch(batch)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op);
+            kernels.move_hidden(pool, op);
+          }};
+}
+
+Op store_hidden(Object x, Object cache, Object batch, bool drafted) {
+  return move_hidden(drafted ? MoveHidden::drafted : MoveHidden::verified, x, cache, batch);
+}
+
+Op load_hidden(Object cache, Object batch, Object out) {
+  return move_hidden(MoveHidden::load, out, cache, batch);
+}
+
+Op convolve(Object x, Object fixed, Object dynamic, bool side, Object previous, Object out, Object count) {
+  Arguments in;
+  auto rows = in.matrix<const float>(x);
+  Convolve op = {rows,
+                 in.matrix<const float>(fixed, -1, rows.cols),
+                 in.matrix<const float>(dynamic, rows.rows),
+                 side,
+                 in.matrix<const int64_t>(previous, 1, rows.rows).data,
+                 in.matrix<float>(out, rows.rows, rows.cols),
+                 in.scalar(count)};
+  require(op.fixed.rows % 2 == 0 && op.dynamic.cols % op.fixed.rows == 0 &&
+              rows.cols % (op.dynamic.cols / op.fixed.rows) == 0 && op.out.data != rows.data,
+          "a convolution's tensors do not fit each other");
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, op.out.rows);
+            for (int64_t r = 0; r < *op.count; r++)
+              require(op.previous[r] < *op.count, "a row follows a dead one");
+            kernels.convolve(pool, op);
+          }};
+}
+
+Depths depths_of(Arguments& in, Object starts, Object batch) {
+  ForwardBatch s = in.batch(batch);
+  return {in.optional<const int64_t>(starts, 1, s.drafts.rows).data, s};
+}
+
+Op gather_logits(Object logits, Object starts, Object bias, Object columns, Object batch, Object out) {
+  Arguments in;
+  auto source = in.matrix<const float>(logits);
+  auto result = in.matrix<float>(out, -1, columns.is_none() ? source.cols : -1);
+  GatherLogits op = {source, in.optional<const float>(bias, result.rows, source.cols),
+                     in.indices(columns, result.cols, -1, source.cols), depths_of(in, starts, batch), result};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.depths, op.logits.rows, op.out.rows);
+            kernels.gather_logits(pool, op);
+          }};
+}
+
+Op rescore(Object logits, Object gates, Object starts, Object predecessor, Object successors, int64_t top_k,
+           Object batch, Object out) {
+  require(top_k > 0 && top_k <= kMostRescored, "too many tokens are to be rescored");
+  Arguments in;
+  auto codes = in.matrix<const float>(successors);
+  auto source = in.matrix<const float>(logits, -1, codes.rows);
+  auto result = in.matrix<float>(out, -1, codes.rows);
+  Rescore op = {source,
+                in.matrix<const float>(gates, source.rows, codes.cols),
+                in.matrix<const float>(predecessor, result.rows, codes.cols),
+                codes,
+                top_k,
+                depths_of(in, starts, batch),
+                result};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.depths, op.logits.rows, op.out.rows);
+            kernels.rescore(pool, op);
+          }};
+}
+
+Op propose(Object logits, Object batch, Object sampler, Object tokens, Object scores, Object target_ids) {
   Arguments in;
   ForwardBatch s = in.batch(batch);
   auto ids = in.matrix<int64_t>(tokens, s.max_outputs);
   Propose op = {in.matrix<const float>(logits, s.max_outputs), s, in.sampler(sampler, s), ids,
                 in.matrix<float>(scores, ids.rows, ids.cols)};
-  require(op.logits.cols <= op.sampler.bias.cols, "a drafter's logits are wider than the vocabulary");
+  op.target_ids = in.indices(target_ids, op.logits.cols, 0, op.sampler.bias.cols);
+  require(op.target_ids || op.logits.cols <= op.sampler.bias.cols,
+          "a drafter's logits are wider than the vocabulary");
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.batch, op.sampler);
+            for (int64_t r = 0; op.target_ids && r < *op.batch.outputs; r++)
+              require(!op.sampler.settings[op.batch.rows[r].req_index].rejection,
+                      "the rejection rule needs the target's vocabulary");
             kernels.propose(pool, op);
           }};
 }
@@ -282,6 +365,11 @@ PYBIND11_MODULE(_native, m) {
   m.def("rope_store", rope_store);
   m.def("attend", attend);
   m.def("commit", commit);
+  m.def("store_hidden", store_hidden);
+  m.def("load_hidden", load_hidden);
+  m.def("convolve", convolve);
+  m.def("gather_logits", gather_logits);
+  m.def("rescore", rescore);
   m.def("propose", propose);
   m.def("grow", grow_trees);
   m.def("accept", accept);

@@ -23,15 +23,15 @@ class Noise {
     second_ = scramble(scramble(scramble(high ^ 0x85ebca6bu) + counter) ^ low);
   }
 
-  // Returns a number strictly between 0 and 1 for each token id of the vector that starts at `id`.
-  F32 uniform(int64_t id) const {
-    U32 bits = scramble(scramble((U32)(lane_ids() + int32_t(id)) ^ first_) + second_);
+  // Returns a number strictly between 0 and 1 for each token id.
+  F32 uniform(I32 ids) const {
+    U32 bits = scramble(scramble((U32)ids ^ first_) + second_);
     return min((to_float((I32)(bits >> 1)) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
   }
 
   // -log(-log(1 - u)). Small u, where floats are dense, gives the tail that picks rare tokens.
-  F32 gumbel(int64_t id) const {
-    F32 u = uniform(id);
+  F32 gumbel(I32 ids) const {
+    F32 u = uniform(ids);
     return -log(select(u < 0.25f, log_ratio(u / (2 - u)), -log(1 - u)));
   }
 

@@ -19,6 +19,8 @@ constexpr int kGroup = 32;  // columns that share an int4 scale
 constexpr int kPage = 16;   // tokens to a cache page, which makes a page of keys one tile
 constexpr int kNodes = 64;  // nodes in a tree, the root included
 
+constexpr int kMostRescored = 64;  // the largest top_k of the op rescore
+
 constexpr int64_t kOffPath = -1;  // in ForwardBatch::chosen: the row was not accepted
 constexpr int64_t kInvalid = -2;  // in ForwardBatch::chosen: the row's logits are not numbers
 
@@ -126,6 +128,26 @@ struct KVCache {
   }
 };
 
+struct HiddenCache {
+  Matrix<float> states;  // [pages * kPage][width]
+  Matrix<const int32_t> block_tables;
+
+  float* entry(const Row& row, int64_t index) const {
+    return states[int64_t(block_tables[row.req_index][index / kPage]) * kPage + index % kPage];
+  }
+};
+
+// Says which row of a drafter's logits each node takes.
+struct Depths {
+  const int64_t* starts;  // [requests], or null if each takes its own
+  ForwardBatch batch;
+
+  int64_t source(int64_t r) const {
+    const Row& row = batch.rows[r];
+    return starts ? starts[row.req_index] + row.position - row.base : r;
+  }
+};
+
 struct SamplingParams {
   float temperature, top_k, top_p, min_p, repetition, presence, frequency, rejection;
 };
@@ -189,12 +211,49 @@ struct Commit {
   KVCache cache;
   ForwardBatch batch;
 };
+struct MoveHidden {
+  enum Mode { verified, drafted, load } mode;
+  Matrix<float> x;
+  HiddenCache cache;
+  ForwardBatch batch;
+
+  // Returns the entry that row r is stored in or loaded from, or -1 if it stays where it is.
+  int64_t index(int64_t r) const {
+    const Row& row = batch.rows[r];
+    uint64_t above = row.ancestors & ((uint64_t(1) << row.node) - 1);
+    if (mode == load) return row.base + (above ? kNodes - __builtin_clzll(above) : 0);
+    if (mode == drafted) return r < *batch.outputs ? row.base + 1 + row.node : -1;
+    return r < *batch.outputs && batch.chosen[r] == kOffPath ? -1 : row.position;
+  }
+};
+struct Convolve {
+  Matrix<const float> x;
+  Matrix<const float> fixed;    // [2 * taps][channels]
+  Matrix<const float> dynamic;  // [rows][2 * taps * groups]
+  int side;
+  const int64_t* previous;
+  Matrix<float> out;
+  const int64_t* count;
+};
+struct GatherLogits {
+  Matrix<const float> logits, bias;  // The bias may be empty.
+  const int32_t* columns;            // [out.cols], or null
+  Depths depths;
+  Matrix<float> out;
+};
+struct Rescore {
+  Matrix<const float> logits, gates, predecessor, successors;
+  int64_t top_k;
+  Depths depths;
+  Matrix<float> out;
+};
 struct Propose {
   Matrix<const float> logits;
   ForwardBatch batch;
   Sampler sampler;
   Matrix<int64_t> tokens;
   Matrix<float> scores;
+  const int32_t* target_ids = nullptr;  // [logits.cols]
 };
 struct Accept {
   Matrix<const float> logits;
@@ -217,6 +276,10 @@ struct Kernels {
   void (*rope_store)(Pool&, const RopeStore&);
   void (*attend)(Pool&, const Attend&);
   void (*commit)(Pool&, const Commit&);
+  void (*move_hidden)(Pool&, const MoveHidden&);
+  void (*convolve)(Pool&, const Convolve&);
+  void (*gather_logits)(Pool&, const GatherLogits&);
+  void (*rescore)(Pool&, const Rescore&);
   void (*propose)(Pool&, const Propose&);
   void (*accept)(Pool&, const Accept&);
   void (*logprobs)(Pool&, const Logprobs&);

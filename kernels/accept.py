@@ -104,7 +104,7 @@ def _draw(
                 else:
                     _keep_excess(x, q, total, size, BLOCK)
             if token == OFF_PATH:
-                add_gumbel(x, seed, position, tl.where(tested, REDRAW, DRAW), size, BLOCK)
+                add_gumbel(x, seed, position, tl.where(tested, REDRAW, DRAW), size, None, BLOCK)
         if token == OFF_PATH:
             token = argmax(x, size, BLOCK)
         tl.store(drawn + r, tl.where(valid, token, INVALID))

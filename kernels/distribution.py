@@ -13,6 +13,7 @@ from torch import Tensor
 
 from specfast.backends.state import ForwardBatch, Sampler, SamplingParams
 from specfast.kernels.common import ANCESTORS, FIELDS, INF, NODE, NODES, REQ_INDEX, Scratch, begin, launch
+from specfast.kernels.noise import as_target_ids
 from specfast.kernels.ranking import LANES, cut, key_of, least_key_of, row_tiling, weigh
 
 SETTINGS = tl.constexpr(len(SamplingParams._fields))
@@ -24,10 +25,11 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 def score_rows(
-    scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler
+    scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler, target_ids: Tensor | None = None
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """Scores the rows. Returns the first arguments and the constants of the kernel that follows."""
-    size, most = sampler.bias.shape[1], max(batch.max_outputs, len(logits))
+    vocabulary, most = sampler.bias.shape[1], max(batch.max_outputs, len(logits))
+    size = vocabulary if target_ids is None else len(target_ids)
     tiling = row_tiling(size)
     slices = triton.cdiv(size, tiling["BLOCK"])
     constants = {**tiling, "SLICES": triton.next_power_of_2(slices)}
@@ -42,11 +44,7 @@ def score_rows(
         peaks,
         logits,
         *rows,
-        batch.drafts,
-        sampler.bias,
-        sampler.seen,
-        logits.shape[1],
-        size,
+        *(batch.drafts, sampler.bias, sampler.seen, target_ids, vocabulary, logits.shape[1], size),
         **tiling,
     )
     launch(_sift, grid, x, peaks, finalists, summaries, *rows, size, **constants)
@@ -81,8 +79,10 @@ def _adjust(
     rows: tl.tensor,
     settings: tl.tensor,
     drafts: tl.tensor,
-    bias: tl.tensor,
+    bias: tl.tensor,  # [slots, vocabulary], as is seen
     seen: tl.tensor,
+    target_ids: tl.tensor,
+    vocabulary: tl.tensor,
     width: tl.tensor,
     size: tl.tensor,
     BLOCK: tl.constexpr,
@@ -95,13 +95,14 @@ def _adjust(
         req_index = tl.load(row + REQ_INDEX)
         own = settings + req_index * SETTINGS
         score = tl.load(logits + r * width + ids, ids < width, other=-INF)
-        score += tl.load(bias + req_index * size + ids, ids < size, other=0)
+        at = req_index * vocabulary + as_target_ids(ids, target_ids, size)
+        score += tl.load(bias + at, ids < size, other=0)
         if (
             (tl.load(own + REPETITION) != 1)
             | (tl.load(own + PRESENCE) != 0)
             | (tl.load(own + FREQUENCY) != 0)
         ):
-            counts = tl.load(seen + req_index * size + ids, ids < size, other=0)
+            counts = tl.load(seen + at, ids < size, other=0)
             score = _penalize(score, ids, counts, row, drafts + req_index * NODES, own)
         tl.store(x + r * size + ids, score, ids < size)
         largest = tl.max(tl.reshape(tl.where(score == score, score, INF), BLOCK // LANES, LANES), 0)

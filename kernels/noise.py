@@ -31,19 +31,28 @@ def uniform(first: tl.tensor, second: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_target_ids(ids: tl.tensor, target_ids: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Returns the target's token for each id of a drafter. Without a table, they are the same."""
+    if target_ids is not None:
+        ids = tl.load(target_ids + ids, ids < size, other=0)
+    return ids
+
+
+@triton.jit
 def add_gumbel(
     x: tl.tensor,
     seed: tl.tensor,
     position: tl.tensor,
     stream: tl.tensor,
     size: tl.tensor,
+    target_ids: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Makes the argmax of the scores at `x` a draw from their softmax."""
     first, second = noise_key(seed, position, stream)
     for start in range(0, size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        u = uniform(first, second, ids)
+        u = uniform(first, second, as_target_ids(ids, target_ids, size))
         # -log1p(-u), which Triton lacks. The ratio makes up for the rounding of 1 - u.
         rest = 1 - u
         wait = tl.where(rest == 1, u, tl.log(rest) * u / (rest - 1))

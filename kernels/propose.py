@@ -32,6 +32,7 @@ def _propose(
     size: tl.tensor,
     tokens: tl.tensor,  # [rows, RANKS], as are the scores
     scores: tl.tensor,
+    target_ids: tl.tensor,
     RANKS: tl.constexpr,
     BLOCK: tl.constexpr,
     SLICES: tl.constexpr,
@@ -52,12 +53,22 @@ def _propose(
                     ids = start + tl.arange(0, BLOCK)
                     tl.store(q + ids, tl.exp(tl.load(x + ids, ids < size)) / total, ids < size)
             stream = tl.where(rejection, PROPOSAL, DRAW)
-            add_gumbel(x, tl.load(seeds + req_index), tl.load(row + NOISE_POSITION), stream, size, BLOCK)
+            add_gumbel(
+                x, tl.load(seeds + req_index), tl.load(row + NOISE_POSITION), stream, size, target_ids, BLOCK
+            )
         rank(x, size, tokens + r * RANKS, scores + r * RANKS, 0.0, RANKS, BLOCK, SLICES)
 
 
 def propose(
-    scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+    scratch: Scratch,
+    logits: Tensor,
+    batch: ForwardBatch,
+    sampler: Sampler,
+    tokens: Tensor,
+    scores: Tensor,
+    target_ids: Tensor | None,
 ) -> None:
-    arguments, constants = score_rows(scratch, logits, batch, sampler)
-    launch(_propose, (len(logits),), *arguments, tokens, scores, RANKS=tokens.shape[1], **constants)
+    arguments, constants = score_rows(scratch, logits, batch, sampler, target_ids)
+    launch(
+        _propose, (len(logits),), *arguments, tokens, scores, target_ids, RANKS=tokens.shape[1], **constants
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from specfast.errors import CapacityError, ModelError, PromptError, SettingError, SpecfastError
 from specfast.results import Chunk, Logprob, Result, Stats
-from specfast.settings import Tree
+from specfast.settings import Drafter, Tree
 
 if TYPE_CHECKING:
     from specfast.drafters.acceptance_head import AcceptanceHead
@@ -27,6 +27,7 @@ __all__ = [
     "AcceptanceHead",
     "CapacityError",
     "Chunk",
+    "Drafter",
     "Engine",
     "Logprob",
     "ModelError",

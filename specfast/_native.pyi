@@ -3,7 +3,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from specfast.backends.base import Norm, Weight
-from specfast.backends.state import ForwardBatch, KVCache, Sampler
+from specfast.backends.state import ForwardBatch, HiddenCache, KVCache, Sampler
 from specfast.backends.trees import DraftTrees
 
 TILE: int
@@ -63,8 +63,39 @@ def attend(
     /,
 ) -> Op: ...
 def commit(cache: KVCache, batch: ForwardBatch, /) -> Op: ...
+def store_hidden(x: Tensor, cache: HiddenCache, batch: ForwardBatch, drafted: bool, /) -> Op: ...
+def load_hidden(cache: HiddenCache, batch: ForwardBatch, out: Tensor, /) -> Op: ...
+def convolve(
+    x: Tensor, static: Tensor, dynamic: Tensor, side: int, previous: Tensor, out: Tensor, count: Tensor, /
+) -> Op: ...
+def gather_logits(
+    logits: Tensor,
+    starts: Tensor | None,
+    bias: Tensor | None,
+    columns: Tensor | None,
+    batch: ForwardBatch,
+    out: Tensor,
+    /,
+) -> Op: ...
+def rescore(
+    logits: Tensor,
+    gates: Tensor,
+    starts: Tensor,
+    predecessor: Tensor,
+    successors: Tensor,
+    top_k: int,
+    batch: ForwardBatch,
+    out: Tensor,
+    /,
+) -> Op: ...
 def propose(
-    logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor, /
+    logits: Tensor,
+    batch: ForwardBatch,
+    sampler: Sampler,
+    tokens: Tensor,
+    scores: Tensor,
+    target_ids: Tensor | None,
+    /,
 ) -> Op: ...
 def grow(trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool, /) -> Op: ...
 def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler, /) -> Op: ...

@@ -16,6 +16,11 @@ class Stats:
     time_to_first_token: float = 0.0  # in seconds
     tokens_per_second: float = 0.0  # after the first token
     round_lengths: list[int] = field(default_factory=list)  # tokens gained in each round after the first
+    # These three share out the time after the first token. In a batch, each request counts all of it.
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0  # the target's passes
+    host_seconds: float = 0.0
+    accepted_by: dict[str, int] = field(default_factory=dict)  # tokens by "lookup" and the drafter's name
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from specfast.errors import SettingError
 
@@ -94,6 +94,13 @@ class HeadSettings:
         )
 
 
+class Drafter(Protocol):
+    """Any object with this method can be an engine's `draft`."""
+
+    def propose(self, token_ids: list[int]) -> list[int]:
+        """Returns the tokens that may follow a request's prompt and output so far, or an empty list."""
+
+
 NAMED_RULES = ("auto", "heuristic", "block")
 Speculate = int | Literal["auto", "heuristic", "block"] | Tree | HeadSettings
 
@@ -106,7 +113,7 @@ class EngineArgs:
     """
 
     model: str | os.PathLike[str]
-    draft: str | os.PathLike[str] | None = "auto"
+    draft: str | os.PathLike[str] | Drafter | None = "auto"
     quantize: Literal["int8", "int4"] | None = None
     dtype: "str | torch.dtype" = "auto"
     device: "str | torch.device" = "auto"
@@ -121,9 +128,11 @@ class EngineArgs:
     revision: str | None = None
 
     def __post_init__(self) -> None:
-        for name, place in (("model", self.model), ("draft", "" if self.draft is None else self.draft)):
-            if not isinstance(place, str | os.PathLike):
-                raise SettingError(f"{name} must be a hub id or a folder, not {place!r}")
+        if not isinstance(self.model, str | os.PathLike):
+            raise _refuse("model", "a hub id or a folder", self.model)
+        proposes = callable(getattr(self.draft, "propose", None)) and not isinstance(self.draft, type)
+        if not proposes and not isinstance(self.draft, str | os.PathLike | None):
+            raise _refuse("draft", "a hub id or a folder, or an instance with a method propose", self.draft)
         if self.revision is not None and not isinstance(self.revision, str):
             raise SettingError(f"revision must be a branch, tag or commit, not {self.revision!r}")
         choice("quantize", self.quantize, (None, "int8", "int4"))

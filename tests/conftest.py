@@ -53,6 +53,13 @@ def always_planning():
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_history():
+    """Keeps lookup from copying the plain answer that a test has just made, which would idle the drafter."""
+    with patch("specfast.drafters.ngram.History.add"):
+        yield
+
+
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def overlapping(request, monkeypatch):
     """Runs a test twice: the second time, a round's tokens are delivered during the next, as on a GPU."""

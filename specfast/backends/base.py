@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
-from specfast.backends.state import ForwardBatch, KVCache, Sampler
+from specfast.backends.state import ForwardBatch, HiddenCache, KVCache, Sampler
 from specfast.backends.trees import DraftTrees
 
 Activation = Literal["none", "silu", "gelu", "relu"]  # GELU is in its tanh form.
@@ -152,13 +152,78 @@ class Backend(Protocol):
         multiplied by `scale`, which by default is 1 / sqrt(head_dim).
         """
 
+    def store_hidden(self, x: Tensor, cache: HiddenCache, batch: ForwardBatch, drafted: bool) -> None:
+        """Stores the hidden states of the target's pass at their positions, but not a rejected row's.
+
+        With `drafted`, the pass is a drafter's, and each output row goes to entry `base + 1 + node`.
+        """
+
+    def load_hidden(self, cache: HiddenCache, batch: ForwardBatch, out: Tensor) -> None:
+        """Gives each root the entry `base`, and each other node what was stored for its drafted parent."""
+
+    def convolve(
+        self,
+        x: Tensor,
+        static: Tensor,
+        dynamic: Tensor,
+        side: int,
+        previous: Tensor,
+        out: Tensor,
+        count: Tensor,
+    ) -> None:
+        """Applies one of two causal convolutions, whose taps are the sum of a static and a dynamic part.
+
+        `static` is float32 [2, taps, channels], and `dynamic` [rows, 2 * taps * groups of channels].
+        `previous` has the index of the row before each row, or -1.
+        """
+
+    def gather_logits(
+        self,
+        logits: Tensor,
+        starts: Tensor | None,
+        bias: Tensor | None,
+        columns: Tensor | None,
+        batch: ForwardBatch,
+        out: Tensor,
+    ) -> None:
+        """Gives each output row its logits plus its row of `bias`, in the target's vocabulary.
+
+        With `starts`, a node takes the logits in row `starts[req_index] + depth`, and else in its own.
+        `columns` is int32, and has each token's place among the logits, or -1 for a logit of -inf.
+        """
+
+    def rescore(
+        self,
+        logits: Tensor,
+        gates: Tensor,
+        starts: Tensor,
+        predecessor: Tensor,
+        successors: Tensor,
+        top_k: int,
+        batch: ForwardBatch,
+        out: Tensor,
+    ) -> None:
+        """Scores the `top_k` best tokens at each output row's depth as its children, and others as -inf.
+
+        Row `starts[req_index] + depth` has the node's logits and gates. A token's logit is raised by the
+        sum of the products of those gates, the node's row of `predecessor` and the token's of `successors`.
+        """
+
     def propose(
-        self, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+        self,
+        logits: Tensor,
+        batch: ForwardBatch,
+        sampler: Sampler,
+        tokens: Tensor,
+        scores: Tensor,
+        target_ids: Tensor | None = None,
     ) -> None:
         """Ranks a drafter's candidates for the token after each output row, best first.
 
         A score is the filtered logit plus noise, and -inf where the candidates have run out.
         The logits may be narrower than the vocabulary. If they are not numbers, token 0 is certain.
+        A drafter with a tokenizer of its own ranks its own ids. The int32 `target_ids` then say whose
+        bias, count and noise each of them gets. Such a drafter cannot draw for rejection sampling.
         """
 
     def grow(self, trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:

@@ -17,7 +17,7 @@ from specfast import _native
 from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight
 from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8, TABLE4, WeightFormat
 from specfast.backends.queue import Queue
-from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
+from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sampler
 from specfast.backends.trees import DraftTrees
 from specfast.errors import SettingError
 
@@ -196,10 +196,58 @@ class CpuBackend:
     ) -> None:
         self._submit(_native.attend(qkv, cache, layer, batch, out, window or sys.maxsize, scale))
 
-    def propose(
-        self, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+    def store_hidden(self, x: Tensor, cache: HiddenCache, batch: ForwardBatch, drafted: bool) -> None:
+        self._submit(_native.store_hidden(x, cache, batch, drafted))
+
+    def load_hidden(self, cache: HiddenCache, batch: ForwardBatch, out: Tensor) -> None:
+        self._submit(_native.load_hidden(cache, batch, out))
+
+    def convolve(
+        self,
+        x: Tensor,
+        static: Tensor,
+        dynamic: Tensor,
+        side: int,
+        previous: Tensor,
+        out: Tensor,
+        count: Tensor,
     ) -> None:
-        self._submit(_native.propose(logits, batch, sampler, tokens, scores))
+        self._submit(_native.convolve(x, static, dynamic, side, previous, out, count))
+
+    def gather_logits(
+        self,
+        logits: Tensor,
+        starts: Tensor | None,
+        bias: Tensor | None,
+        columns: Tensor | None,
+        batch: ForwardBatch,
+        out: Tensor,
+    ) -> None:
+        self._submit(_native.gather_logits(logits, starts, bias, columns, batch, out))
+
+    def rescore(
+        self,
+        logits: Tensor,
+        gates: Tensor,
+        starts: Tensor,
+        predecessor: Tensor,
+        successors: Tensor,
+        top_k: int,
+        batch: ForwardBatch,
+        out: Tensor,
+    ) -> None:
+        self._submit(_native.rescore(logits, gates, starts, predecessor, successors, top_k, batch, out))
+
+    def propose(
+        self,
+        logits: Tensor,
+        batch: ForwardBatch,
+        sampler: Sampler,
+        tokens: Tensor,
+        scores: Tensor,
+        target_ids: Tensor | None = None,
+    ) -> None:
+        self._submit(_native.propose(logits, batch, sampler, tokens, scores, target_ids))
 
     def grow(self, trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
         self._submit(_native.grow(trees, batch, sampler, last))

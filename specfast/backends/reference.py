@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends import reference_sampling, reference_trees
+from specfast.backends import reference_drafting, reference_sampling, reference_trees
 from specfast.backends.base import Activation, Norm, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantized
@@ -169,6 +169,11 @@ class ReferenceBackend:
                 scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
+    store_hidden = staticmethod(reference_drafting.store_hidden)
+    load_hidden = staticmethod(reference_drafting.load_hidden)
+    convolve = staticmethod(reference_drafting.convolve)
+    gather_logits = staticmethod(reference_drafting.gather_logits)
+    rescore = staticmethod(reference_drafting.rescore)
     propose = staticmethod(reference_sampling.propose)
     grow = staticmethod(reference_trees.grow)
     accept = staticmethod(reference_sampling.accept)

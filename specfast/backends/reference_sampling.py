@@ -13,16 +13,26 @@ from specfast.backends.state import INVALID, OFF_PATH, ForwardBatch, Row, Sample
 class _Distribution:
     """Applies a request's sampling parameters to one row of logits."""
 
-    def __init__(self, logits: Tensor, row: Row, batch: ForwardBatch, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        logits: Tensor,
+        row: Row,
+        batch: ForwardBatch,
+        sampler: Sampler,
+        target_ids: Tensor | None = None,
+    ) -> None:
         self.settings = settings = SamplingParams(*sampler.settings[row.req_index].tolist())
         self.key = int(sampler.seeds[row.req_index]), row.noise_position
         self.uses_rejection = bool(settings.rejection and settings.temperature)
 
-        seen = sampler.seen[row.req_index].clone()
+        self._ids = (
+            torch.arange(sampler.bias.shape[1], device=logits.device) if target_ids is None else target_ids
+        )
+        seen, bias = (each[row.req_index, self._ids] for each in (sampler.seen, sampler.bias))
         for node in range(1, row.node + 1):
             if row.ancestors >> node & 1:
                 seen[batch.drafts[row.req_index, node]] += 2
-        x = F.pad(logits, (0, len(seen) - len(logits)), value=-math.inf) + sampler.bias[row.req_index]
+        x = F.pad(logits, (0, len(seen) - len(logits)), value=-math.inf) + bias
         x = torch.where(seen > 0, torch.where(x > 0, x / settings.repetition, x * settings.repetition), x)
         x = x - torch.where(seen > 1, (seen >> 1) * settings.frequency + settings.presence, 0)
 
@@ -48,7 +58,9 @@ class _Distribution:
     def with_noise(self, stream: Stream) -> Tensor:
         if not self.settings.temperature:
             return self.scores
-        return self.scores + gumbel(*self.key, stream, len(self.scores), self.scores.device)
+        return (
+            self.scores + gumbel(*self.key, stream, int(self._ids.max()) + 1, self.scores.device)[self._ids]
+        )
 
 
 def _rank(x: Tensor, tokens: Tensor, scores: Tensor) -> None:
@@ -57,10 +69,17 @@ def _rank(x: Tensor, tokens: Tensor, scores: Tensor) -> None:
     tokens.copy_(order[: len(tokens)].masked_fill(scores == -math.inf, 0))
 
 
-def propose(logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor) -> None:
+def propose(
+    logits: Tensor,
+    batch: ForwardBatch,
+    sampler: Sampler,
+    tokens: Tensor,
+    scores: Tensor,
+    target_ids: Tensor | None = None,
+) -> None:
     rows = batch.read()[: int(batch.outputs)]
     for r, row in enumerate(rows):
-        q = _Distribution(logits[r], row, batch, sampler)
+        q = _Distribution(logits[r], row, batch, sampler, target_ids)
         _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
         if q.uses_rejection:
             sampler.proposals[row.req_index][row.node] = q.scores.softmax(0)

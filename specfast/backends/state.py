@@ -100,6 +100,14 @@ class KVCache:
     head_dim: int
 
 
+@dataclass(frozen=True)
+class HiddenCache:
+    """Holds a hidden state for each entry of a KV cache, behind that cache's block tables."""
+
+    states: Tensor  # [pages * PAGE, width], in the type of the activations
+    block_tables: Tensor
+
+
 def table_of(outputs: Sequence[Row], others: Sequence[Row] = ()) -> np.ndarray:
     """Returns what `ForwardBatch.table` holds for these rows."""
     values = [len(outputs) + len(others), len(outputs), *chain(*outputs, *others)]

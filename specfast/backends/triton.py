@@ -16,10 +16,13 @@ from specfast.kernels import (
     add_norm,
     attend,
     commit,
+    convolve,
     embed,
     grow,
+    hidden,
     linear,
     logprobs,
+    node_logits,
     propose,
     rope_store,
     weights,
@@ -97,10 +100,29 @@ class TritonBackend:
     ) -> None:
         attend.attend(self.scratch, qkv, cache, layer, batch, out, window, scale)
 
-    def propose(
-        self, logits: Tensor, batch: ForwardBatch, sampler: Sampler, tokens: Tensor, scores: Tensor
+    def rescore(
+        self,
+        logits: Tensor,
+        gates: Tensor,
+        starts: Tensor,
+        predecessor: Tensor,
+        successors: Tensor,
+        top_k: int,
+        batch: ForwardBatch,
+        out: Tensor,
     ) -> None:
-        propose.propose(self.scratch, logits, batch, sampler, tokens, scores)
+        node_logits.rescore(self.scratch, logits, gates, starts, predecessor, successors, top_k, batch, out)
+
+    def propose(
+        self,
+        logits: Tensor,
+        batch: ForwardBatch,
+        sampler: Sampler,
+        tokens: Tensor,
+        scores: Tensor,
+        target_ids: Tensor | None = None,
+    ) -> None:
+        propose.propose(self.scratch, logits, batch, sampler, tokens, scores, target_ids)
 
     def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
         accept.accept(self.scratch, logits, batch, sampler)
@@ -108,6 +130,10 @@ class TritonBackend:
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)
     rope_store = staticmethod(rope_store.rope_store)
+    store_hidden = staticmethod(hidden.store_hidden)
+    load_hidden = staticmethod(hidden.load_hidden)
+    convolve = staticmethod(convolve.convolve)
+    gather_logits = staticmethod(node_logits.gather_logits)
     grow = staticmethod(grow.grow)
     commit = staticmethod(commit.commit)
     logprobs = staticmethod(logprobs.logprobs)

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import threading
 from pathlib import Path, PureWindowsPath
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import huggingface_hub
@@ -19,6 +21,7 @@ _INDEX = ".index.json"
 _WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
 _ADAPTER = "adapter_config.json"
 _POINTER = b"version https://git-lfs"
+_PATIENCE = 3  # A hub that has not answered within this many seconds counts as out of reach.
 
 
 class ModelFiles:
@@ -181,6 +184,32 @@ class ModelFiles:
             if _status(cause) == 404 and not isinstance(cause, errors.RevisionNotFoundError):
                 return None
             raise ModelError(f"cannot get {self.name}: {_why(error, cause, self.name, revision)}") from error
+
+
+def is_at_hand(name: str) -> bool:
+    """Says whether a model is a folder, or has its weights in the cache. It does not ask the hub."""
+    if os.path.isdir(name):
+        return True
+    cached = (huggingface_hub.try_to_load_from_cache(name, file) for file in ("config.json", *_WEIGHTS))
+    config, *weights = (isinstance(each, str) for each in cached)
+    return config and any(weights)
+
+
+def hub_answers(name: str) -> bool:
+    """Asks the hub about a model once, and waits only briefly. A refusal is an answer too."""
+    answers: SimpleQueue[bool] = SimpleQueue()
+
+    def ask() -> None:
+        try:
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+            answers.put(True)
+        except Exception as error:  # The hub's client raises its own, its HTTP library's and the system's.
+            answers.put((_status(error) or 500) < 500)
+
+    threading.Thread(target=ask, daemon=True).start()  # The client's own timeouts do not cover DNS.
+    with contextlib.suppress(Empty):
+        return answers.get(timeout=_PATIENCE)
+    return False
 
 
 def _is_pointer(path: Path) -> bool:

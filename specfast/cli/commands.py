@@ -6,19 +6,21 @@ import json
 import os
 import re
 import sys
-from contextlib import nullcontext
+import time
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from specfast.bench.prompts import OWN_PROMPTS, mixed
 from specfast.cli import chat as chatting
 from specfast.cli import flags, terminal
 from specfast.cli.flags import option
 from specfast.cli.terminal import Printer, say, summary
 from specfast.distributed import launch
 from specfast.errors import PromptError, SettingError, SpecfastError
-from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer
+from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer, number
 from specfast.text.prompt_files import read_conversations
 from specfast.text.reader import STDIN, display_name, read_text
 from specfast.utils.saving import staged
@@ -143,6 +145,51 @@ def serve(
         flags.open_engine(context.params) as engine,
     ):
         run.serve(engine, model, socket, speculation, api_key=api_key, max_queue=max_queue, grace=grace)
+
+
+@app.command()
+@flags.shared(
+    "temperature",
+    "draft",
+    "Engine",
+    without=("max_batch", "prefix_cache", "tensor_parallel"),
+    max_new_tokens=48,
+)
+def bench(
+    context: typer.Context,
+    model: flags.Model,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Your own: JSONL, JSON, CSV, TSV, or one on each line.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="Start no further prompt after this long.")] = 45,
+    **shared: Any,
+) -> None:
+    """Measure what speculation gains with this model on this machine, and what limits it."""
+    common = {name: shared[name] for name in ("max_new_tokens", "temperature")}
+    common |= {"seed": 0, "chat_template_kwargs": {"enable_thinking": False}}
+    Settings.of(common)
+    integer("--max-new-tokens", shared["max_new_tokens"], 2)
+    number("--seconds", seconds, 0, 10**6)
+    if shared["draft"].lower() == "none":
+        raise SettingError("bench compares speculation with plain decoding, so --draft cannot be none")
+    conversations = mixed(read_conversations(prompts or OWN_PROMPTS), seed=0)
+
+    with flags.open_engine({**context.params, "prefix_cache": False}) as engine:
+        from specfast.bench import diagnosis, hardware, turns
+
+        modes = {turns.PLAIN: {**common, "speculate": 0}, diagnosis.AUTO: common}
+        found, deadline = [], time.monotonic() + seconds
+        with closing(turns.run_turns(engine, conversations, modes)) as running:
+            for turn in running:
+                found.append(turn)
+                if time.monotonic() > deadline:
+                    break
+        lines = [
+            f"{model}, {shared['quantize'] or 'as stored'}, drafting by {engine.drafter_name}",
+            hardware.describe(engine.target.decoder.backend),
+            *diagnosis.diagnose(found, str(engine.drafter_name)),
+        ]
+    print(terminal.escape_controls("\n".join(lines)))
 
 
 @app.command()

@@ -36,7 +36,10 @@ class AcceptanceHead(HeadSettings):
 def check_head(setting: AcceptanceHead, draft_model: ModelRunner | None) -> None:
     """Raises a SettingError unless the head fits the draft model."""
     if draft_model is None:
-        raise SettingError("an AcceptanceHead needs the draft model that it was trained for as draft")
+        raise SettingError(
+            "an AcceptanceHead needs the draft model that it was trained for as draft,"
+            " with the target's tokenizer"
+        )
     if setting._head.hidden != (hidden := draft_model.decoder.config.hidden):
         raise SettingError(
             f"the head {setting.path_or_hub_id} was trained for another draft model: its"

@@ -1,75 +1,75 @@
 """Turns the argument `draft` into a drafter, and makes the choice for `draft="auto"`."""
 
 import os
-import re
 import warnings
+from functools import cache
 from typing import NamedTuple
 
-from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.files import ModelFiles, hub_answers, is_at_hand
+from specfast.drafters import catalog
+from specfast.drafters.custom import CustomDrafter
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
 from specfast.loader.loader import CacheSize, Loader
+from specfast.settings import Drafter
 from specfast.utils.logging import log
 
-_LLAMA_3 = r"meta-llama/(Meta-)?Llama-3(\.[123])?-(3|8|70|405)B"
-_OWNERS = "meta-llama", "Qwen", "mistralai", "HuggingFaceTB"  # Others publish their models in 4 bits.
-_SIBLINGS = {  # The first pattern that matches a target counts.
-    r"meta-llama/(Meta-)?Llama-3\.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
-    r"Qwen/Qwen3-4B": "z-lab/Qwen3-4B-DFlash-b16",
-    r"Qwen/Qwen3-8B": "z-lab/Qwen3-8B-DFlash-b16",
-    r"Qwen/Qwen3-(14|32)B": "Qwen/Qwen3-0.6B",
-    r"Qwen/Qwen3-4B-(Instruct|Thinking)-2507": "Qwen/Qwen3-0.6B",
-    r"Qwen/Qwen3-(4|8|14)B-Base": "Qwen/Qwen3-0.6B-Base",
-    r"Qwen/(Qwen2|Qwen2\.5|Qwen2\.5-Coder)-(?:1\.5|3|7|14|32|72)B(-Instruct)?": r"Qwen/\1-0.5B\2",
-    r"mistralai/Mistral-Large-Instruct-2407": "mistralai/Mistral-7B-Instruct-v0.3",
-    r"(openai-community/)?gpt2(-medium|-large|-xl)?": "distilbert/distilgpt2",
-    r"facebook/opt-(350m|(1\.3|2\.7|6\.7|13|30|66)b)": "facebook/opt-125m",
-    r"HuggingFaceTB/SmolLM2-(360M|1\.7B)": "HuggingFaceTB/SmolLM2-135M",
-    r"HuggingFaceTB/SmolLM2-(360M|1\.7B)-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    r"meta-llama/Llama-2-(7|13)b(-chat)?-hf": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
-    r"meta-llama/Llama-2-70b-hf": "meta-llama/Llama-2-7b-hf",
-    r"meta-llama/Llama-2-70b-chat-hf": "meta-llama/Llama-2-7b-chat-hf",
-    _LLAMA_3: "meta-llama/Llama-3.2-1B",
-    _LLAMA_3 + "-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
-}
+LOOKUP = "lookup"
+_HOW = "to choose another, set draft (--draft)"
 
 
 class DrafterChoice(NamedTuple):
-    name: str | None  # This is a hub id, a folder or "lookup", or None for no speculation.
+    name: str | None  # This is a hub id, a folder, a class's name or "lookup", or None for no speculation.
     spec: DrafterSpec | None  # Lookup needs nothing loaded, so it has none.
     cache: CacheSize  # A cache of this size fits beside the drafter.
 
 
-def choose_drafter(draft: str | os.PathLike[str] | None, loader: Loader) -> DrafterChoice:
-    def opened(name: str | os.PathLike[str]) -> DrafterChoice:
-        spec = open_drafter(files := ModelFiles(name), loader)
-        return DrafterChoice(files.name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token))
-
-    def without_model(name: str | None = "lookup") -> DrafterChoice:
-        return DrafterChoice(name, None, loader.size_cache())
-
+def choose_drafter(draft: str | os.PathLike[str] | Drafter | None, loader: Loader) -> DrafterChoice:
     if draft is None or (isinstance(draft, str) and draft.lower() == "none"):
-        return without_model(None)
-    if draft != "auto":
-        return without_model() if draft == "lookup" else opened(draft)
-    if (name := sibling(loader.target.name)) is None:
-        choice = without_model()
-        log.info("drafting by lookup, as no draft model is known for %s", loader.target.name)
+        return DrafterChoice(None, None, loader.size_cache())
+    if not isinstance(draft, str | os.PathLike):
+        custom = CustomDrafter(draft, loader.config.vocabulary)
+        return DrafterChoice(custom.name, DrafterSpec(lambda target: custom), loader.size_cache())
+    if draft == LOOKUP:
+        return DrafterChoice(LOOKUP, None, loader.size_cache())
+    return _best(loader) if draft == "auto" else _opened(draft, loader)
+
+
+def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
+    spec = open_drafter(files := ModelFiles(name), loader)
+    return DrafterChoice(files.name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token))
+
+
+def _best(loader: Loader) -> DrafterChoice:
+    """Takes the first candidate that can be had and that fits. Offline, only cached ones can."""
+    suited = [] if loader.tokenizer is None else list(catalog.candidates(loader.config, loader.tokenizer))
+    failures: dict[str, str] = {}
+    online = cache(lambda: hub_answers(suited[0].name))
+    for name, reason in suited:
+        if name in failures:
+            continue
+        if not is_at_hand(name) and not online():
+            failures[name] = f"{name} is not in the cache, and the hub cannot be reached"
+            continue
+        try:
+            choice = _opened(name, loader)
+        except (ModelError, CapacityError) as error:
+            failures[name] = str(error)
+            continue
+        if failures:
+            warnings.warn(f"the best drafter cannot be had: {failures[suited[0].name]}", stacklevel=1)
+        log.info("drafting with %s, as %s; %s", name, reason, _HOW)
         return choice
-    try:
-        choice = opened(name)
-        log.info("drafting with %s", name)
-    except (ModelError, CapacityError) as error:
-        choice = without_model()
-        warnings.warn(f"drafting by lookup, as the draft model cannot be had: {error}", stacklevel=1)
+    choice = DrafterChoice(LOOKUP, None, loader.size_cache())
+    if failures:
+        warnings.warn(
+            f"drafting by lookup, as no drafter can be had: {failures[suited[0].name]}", stacklevel=1
+        )
+    else:
+        why = (
+            "has no tokenizer to tell its family by"
+            if loader.tokenizer is None
+            else "is too small to gain from a draft model"
+        )
+        log.info("drafting by lookup, as the model %s; %s", why, _HOW)
     return choice
-
-
-def sibling(target: str) -> str | None:
-    """Returns the hub id of a drafter that is known to suit a target on the hub."""
-    if found := re.fullmatch(r"unsloth/(.+?)(-unsloth)?-bnb-4bit", target, re.IGNORECASE):
-        return next(filter(None, (sibling(f"{owner}/{found[1]}") for owner in _OWNERS)), None)
-    for pattern, draft in _SIBLINGS.items():
-        if found := re.fullmatch(pattern, target, re.IGNORECASE):
-            return found.expand(draft)
-    return None

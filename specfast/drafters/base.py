@@ -1,13 +1,14 @@
 """The two classes that a kind of drafter fills in: one for all requests, and one for each request.
 
 A drafter either guesses a chain on the host, or ranks candidates on the device, where the op `grow`
-makes a tree of them. Both speak in the target's token ids, whatever vocabulary the drafter has. A
-drafter cannot change the text. It only changes how many tokens a round gains.
+makes a tree of them. Both speak in the target's token ids, unless the drafter has a tokenizer of its
+own. A drafter cannot change the text. It only changes how many tokens a round gains.
 """
 
 import math
 from collections.abc import Sequence
 
+from specfast.drafters.translation import TreeTranslator
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
@@ -18,6 +19,7 @@ class Proposer:
 
     # The first pass of a round takes this many rows if the drafter has caught up. With 0, it runs no pass.
     first_pass_rows = 0
+    translator: TreeTranslator | None = None  # With one, the proposer ranks the tokens of another tokenizer.
 
     def __init__(self, request: RequestState) -> None:
         self.request = request
@@ -60,10 +62,18 @@ class Proposer:
 class Speculator:
     """Holds what all requests share, such as weights and a pool. Only `proposer` has no default."""
 
-    runner: ModelRunner | None = None  # A drafter that is a language model of its own has one.
-    block_size = 0  # A block drafter ranks this many depths in its only pass.
+    runner: ModelRunner | None = None  # An autoregressive drafter runs all its passes with this.
+    draft_model: ModelRunner | None = None  # A language model with the target's tokenizer has it here too.
+    block_size = 0  # A block drafter's first pass covers this many depths.
     bytes_per_pass = 0  # The planner's prior for the cost of a pass follows from the weights it reads.
+    bytes_per_expansion = 0  # A block drafter reads this much to score a node's children, if it does.
+    guess_seconds = 0.0  # Guessing on the host has taken this long in all.
     samples = False  # This says that its chains are drawn by the `propose` op, as rejection sampling needs.
+
+    @property
+    def single_pass(self) -> bool:
+        """Whether one pass gives a ranking for each depth, which all nodes of that depth share."""
+        return bool(self.block_size and not self.bytes_per_expansion)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> Proposer:
         """Returns the proposer for a new request. `block_table` is the request's in the target's pool."""
@@ -86,3 +96,7 @@ class Speculator:
         """Compiles and captures every pass."""
         if self.runner:
             self.runner.warm_up()
+
+    def close(self) -> None:
+        """Drops all that it holds. Its captured passes refer back to it, so they would outlive the engine."""
+        vars(self).clear()

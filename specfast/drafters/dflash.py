@@ -5,29 +5,27 @@ stores them in a second cache behind the same block tables, so they are committe
 recomputed together with the target's.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from specfast.backends.base import Backend, Norm, Weight
-from specfast.backends.formats import BFLOAT16, WeightFormat
+from specfast.backends.base import Norm, Weight
 from specfast.backends.state import NODES, ForwardBatch, Row, table_of
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.tensors import StackedTensor, StoredTensor, check_tensors, read_tensors
+from specfast.checkpoint.tensors import StoredTensor
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.dflash_config import DFlashConfig, looks_like_dflash, read_config, refuse_variants
+from specfast.drafters.dflash_config import DFlashConfig, looks_like_dflash, read_config, refuse_unsupported
 from specfast.drafters.registry import DrafterSpec, register
+from specfast.drafters.trained import TrainedSpec, activations, fuse
 from specfast.loader.loader import Loader
-from specfast.loader.packing import packing, weight_bytes
-from specfast.loader.shard import Shard
-from specfast.loader.spec import ModelSpec
-from specfast.loader.weights import StoredMatrix, StoredNorm, WeightMapper
+from specfast.loader.packing import weight_bytes
+from specfast.loader.weights import StoredMatrix, StoredNorm
 from specfast.models.decoder import Decoder
-from specfast.models.shapes import Shapes, layer_shapes, placeholders
+from specfast.models.shapes import HEAD, Shapes, layer_shapes
 from specfast.models.weights import LayerWeights, M, ModelWeights, N
 from specfast.runtime.graph_runner import GraphRunner
 from specfast.runtime.kv_pool import BlockTable
@@ -43,150 +41,175 @@ _CHAIN = table_of(tree_rows(_ROOT, range(NODES - 1)))[2:].reshape(NODES, -1) - _
 
 @dataclass(frozen=True)
 class DFlashWeights(Generic[M, N]):
-    """Holds the drafter's own weights. It uses the target's embedding and head."""
+    """Holds the drafter's own weights. It uses the target's embedding."""
 
     features: list[M]  # Each multiplies one auxiliary hidden state, and the products are added up.
     feature_norm: N
     context_kv: list[M]  # Each projects that sum to one layer's keys and values.
     layers: list[LayerWeights[M, N]]
     norm: N
-
-
-def _shapes(config: DFlashConfig) -> Shapes:
-    hidden = config.decoder.hidden
-    own: Shapes = dict.fromkeys(("hidden_norm.weight", "norm.weight"), (hidden,))
-    return {"fc.weight": (hidden, len(config.aux_layers) * hidden)} | own | layer_shapes(config.decoder)
+    head: M | None  # Without a reduced vocabulary, it uses the target's.
 
 
 @dataclass(frozen=True)
-class DFlashSpec(ModelSpec):
-    config: DFlashConfig
-
-    @classmethod
-    def of(cls, name: str, config: DFlashConfig, format: WeightFormat) -> "DFlashSpec":
-        return cls(name, Shard(config.decoder), placeholders(_shapes(config), config.decoder), format, config)
-
-    def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
-        buffers = self.config.decoder.names.buffers
-        tensors = {name: each for name, each in read_tensors(files).items() if not name.endswith(buffers)}
-        refuse_variants(Fields({}, files.name), list(tensors))
-        check_tensors(files.name, tensors, _shapes(self.config))
-        return tensors
-
-    def stored(self) -> DFlashWeights[StoredMatrix, StoredNorm]:
-        own, mapper = self.config.decoder, WeightMapper(self.tensors, self.shard, self.format)
-        joined, norm = self.tensors["fc.weight"], own.layers[0].mixer_norm
-        slices = (joined.cut(1, slice(at, at + own.hidden)) for at in range(0, joined.shape[1], own.hidden))
-        return DFlashWeights(
-            [StoredMatrix([StackedTensor(each)], self.format) for each in slices],
-            mapper.norm("hidden_norm", norm),
-            [mapper.qkv(index, queries=False) for index in range(len(own.layers))],
-            mapper.layers(),
-            mapper.norm("norm", norm),
+class DFlashSpec(TrainedSpec[DFlashConfig]):
+    def shapes(self) -> Shapes:
+        own = self.config.decoder
+        shapes: Shapes = dict.fromkeys(("hidden_norm.weight", "norm.weight"), (own.hidden,))
+        shapes |= {HEAD: (own.vocabulary, own.hidden)} if self.config.reduced else {}
+        return (
+            {"fc.weight": (own.hidden, len(self.config.aux_layers) * own.hidden)} | shapes | layer_shapes(own)
         )
 
-    def weight_bytes(self, backend: Backend) -> int:
-        return weight_bytes(self.stored(), backend)
+    def select(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Leaves out the frozen copies of the target's embedding and head."""
+        refuse_unsupported(Fields({}, self.name), list(tensors))
+        copies = {"embed_tokens.weight", *([] if self.config.reduced else [HEAD])}
+        return {name: each for name, each in tensors.items() if name not in copies}
 
-    def load(self, target: Target) -> "DFlash":
-        backend, stored, own = target.decoder.backend, self.stored(), self.config.decoder
-        head = backend.weight_bytes(own.vocabulary, own.hidden, self.format)
-        with packing(self.name, stored, backend) as packer:
-            return DFlash(
-                self.config, packer.all(stored), weight_bytes(stored.layers, backend) + head, target
-            )
+    def stored(self) -> DFlashWeights[StoredMatrix, StoredNorm]:
+        layers, mapper = self.config.decoder.layers, self.mapper
+        return DFlashWeights(
+            self.features(),
+            mapper.norm("hidden_norm", layers[0].mixer_norm),
+            [mapper.qkv(index, queries=False) for index in range(len(layers))],
+            mapper.layers(),
+            mapper.norm("norm", layers[0].mixer_norm),
+            self.matrix(HEAD) if self.config.reduced else None,
+        )
+
+    def build(self, weights: Any, target: Target, prefix_cache: bool) -> "DFlash":
+        return DFlash(self, weights, target)
 
 
-@register(looks_like_dflash, priority=-1)  # A variant that has a kind of its own goes to that.
+@register(looks_like_dflash, priority=-2)  # A variant that has a kind of its own goes to that.
 def open_dflash(files: ModelFiles, loader: Loader) -> DrafterSpec:
-    config = read_config(files, loader.config, loader.tokenizer)
-    spec = loader.open_beside(files, DFlashSpec.of(files.name, config, loader.draft_format or BFLOAT16))
-    return DrafterSpec(spec.load, spec.weight_bytes(loader.backend), spec.bytes_per_token(loader.backend))
+    return DFlashSpec.open(files, loader, read_config(files, loader, ["DFlashDraftModel"])[0])
 
 
 class DFlash(Speculator):
     samples = True
 
-    def __init__(
-        self, config: DFlashConfig, weights: DFlashWeights[Weight, Norm], bytes_per_pass: int, target: Target
-    ) -> None:
-        backend, batch, shared, own = (
-            target.decoder.backend,
-            target.decoder.batch,
-            target.decoder.weights,
-            config.decoder,
-        )
-        self.config, self.block_size, self.bytes_per_pass = config, config.size - 1, bytes_per_pass
-        self._weights, self._pool, self._batch, self._queue = weights, target.pool, batch, backend.queue
+    def __init__(self, spec: DFlashSpec, weights: DFlashWeights[Weight, Norm], target: Target) -> None:
+        backend, batch, shared = target.decoder.backend, target.decoder.batch, target.decoder.weights
+        self.config = config = spec.config
+        self.block_size, own = config.size - (not config.from_anchor), config.decoder
+        self.bytes_per_pass = weight_bytes(spec.stored().layers, backend) + spec.head_bytes(backend)
+        self._weights, self._target, self._backend, self._queue = weights, target, backend, backend.queue
         self._whole, self._causal, self._ranked = (
             ForwardBatch(batch.max_rows, batch.max_batch, backend.device) for _ in range(3)
         )
         self._whole.drafts.fill_(config.mask_token)
         self._ranked.drafts.fill_(config.mask_token)  # Penalties count these as the tokens in between.
         masks = [self._causal if causal else self._whole for causal in config.causal]
-        model = ModelWeights(weights.layers, weights.norm, shared.embedding, shared.head)
-        self.decoder = decoder = Decoder(
+        model = ModelWeights(weights.layers, weights.norm, shared.embedding, weights.head or shared.head)
+        self.decoder = self._new_decoder(
             own, model, backend, self._whole, target.decoder.context + NODES, masks
         )
-        self._cache = cache = backend.new_cache(
+        self._cache = backend.new_cache(
             len(own.layers), own.kv_heads, own.head_dim, target.pool.size, target.pool.cache.block_tables
         )
-        self._buffers = [
-            torch.empty(batch.max_rows, width, dtype=backend.dtype, device=backend.device)
-            for width in (*[own.hidden] * 3, 2 * own.kv_heads * own.head_dim)
-        ]
-        ranking = self._ranked, target.sampler, target.trees.tokens, target.trees.scores
-        self._graphs = GraphRunner(
-            backend, lambda rows: backend.propose(decoder.forward(cache, rows), *ranking), batch.max_outputs
+        *self._sums, self._entries = (
+            activations(target, width) for width in (own.hidden, own.hidden, 2 * own.kv_heads * own.head_dim)
         )
+        self._columns = spec.columns(backend.device)
+        self._graphs = GraphRunner(backend, self._block_pass, batch.max_outputs + batch.max_batch)
         target.keep_aux_hidden_states(config.aux_layers, self._store_context)
+
+    def _new_decoder(self, *arguments: Any) -> Decoder:
+        return Decoder(*arguments)
 
     def _store_context(self, aux: AuxHiddenStates) -> None:
         """Turns the target's hidden states into the drafter's keys and values, within the target's pass."""
-        ops, batch, weights, numbers = (
-            self.decoder.backend,
-            self._batch,
-            self._weights,
-            self.config.aux_layers,
-        )
-        total, term, normed, entries = (buffer[: len(aux[numbers[0]])] for buffer in self._buffers)
-        for turn, index in enumerate(sorted(range(len(numbers)), key=numbers.__getitem__)):
-            ops.linear(aux[numbers[index]], weights.features[index], term if turn else total, batch.count)
-            ops.add_norm(total, term if turn else None, weights.feature_norm, normed, batch.count)
+        ops, batch, weights = self._backend, self._target.decoder.batch, self._weights
+        states = [aux[number] for number in self.config.aux_layers]
+        context = fuse(ops, states, weights.features, weights.feature_norm, self._sums, batch.count)
+        entries = self._entries[: len(context)]
         for index, (weight, layer) in enumerate(zip(weights.context_kv, weights.layers, strict=True)):
-            ops.linear(normed, weight, entries, batch.count)
+            ops.linear(context, weight, entries, batch.count)
             ops.rope_store(
                 entries, self.decoder.rope_tables[index], self._cache, index, batch, layer.mixer.qk_norm
             )
         ops.commit(self._cache, batch)
 
+    def _block_pass(self, rows: int) -> None:
+        logits = self.decoder.forward(self._cache, rows)
+        if self._columns is not None:
+            own, logits = logits, self._target.decoder.logits[:rows]
+            self._backend.gather_logits(own, None, None, self._columns, self._ranked, logits)
+        self._target.propose(logits, self._ranked)
+
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DFlashProposer":
         return DFlashProposer(request, self, block_table)
 
     def run(self, inputs: list[SequenceInput]) -> int:
-        """Ranks the tokens at each depth below the roots. An input has its root once for each depth.
+        """Runs the blocks. An input has its root once for each depth, and gets an output row for each.
 
-        Node j of the block predicts its own token. So the anchors go last, without logits, and the
-        others' logits serve as those of a chain's nodes 0, 1, ...
+        Unless the anchors predict too, node j of a block predicts its own token. The anchors then go
+        last, without logits, and the others' logits serve as those of a chain's nodes 0, 1, ...
         """
         for each in inputs:
-            self._pool.reserve(each.block_table, each.stop + len(each.outputs) + 1, each.req_index)
+            self._target.pool.reserve(each.block_table, each.stop + len(each.outputs) + 1, each.req_index)
         lengths = np.array([len(each.outputs) for each in inputs])
-        roots = np.array([each.outputs[0] for each in inputs])
+        roots, shift = np.array([each.outputs[0] for each in inputs]), int(not self.config.from_anchor)
         owners = np.repeat(np.arange(len(inputs)), lengths)
         depths = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
         ranked = roots[owners] + _CHAIN[depths]
-        causal = np.concatenate([roots[owners] + _CHAIN[depths + 1], roots])
+        owners = np.concatenate([owners, np.arange(shift * len(inputs))])
+        nodes = np.concatenate([depths + shift, np.zeros(shift * len(inputs), dtype=np.int64)])
+        causal = roots[owners] + _CHAIN[nodes]
         whole = causal.copy()
-        whole[:, _ANCESTORS] = _CHAIN[np.concatenate([lengths[owners], lengths]), _ANCESTORS] + 1
+        whole[:, _ANCESTORS] = _CHAIN[lengths[owners] + shift - 1, _ANCESTORS] + 1
         for batch, rows in ((self._ranked, ranked), (self._causal, causal), (self._whole, whole)):
             self._queue.upload(batch.table, np.concatenate([(len(rows), len(ranked)), rows.ravel()]))
+        self._note_layout(owners, nodes)
         return len(whole) * self._graphs.run(len(whole))
+
+    def _note_layout(self, owners: np.ndarray, nodes: np.ndarray) -> None:
+        """Lets a subclass see the input that each row belongs to, and the row's place in its block."""
 
     def warm_up(self) -> None:
         for batch in (self._ranked, self._whole, self._causal):
             self._queue.upload(batch.table, [0, 0])
         self._graphs.warm_up()
+
+
+class SemiAutoregressive(DFlash):
+    """Adds a light head to the block, which scores a child given its parent. Later passes run only that."""
+
+    def __init__(self, spec: DFlashSpec, weights: DFlashWeights[Weight, Norm], target: Target) -> None:
+        self._batch = batch = target.decoder.batch
+        # Each request slot has the row of the block's logits that serves its root.
+        self._starts = torch.zeros(batch.max_batch, dtype=torch.int64, device=batch.table.device)
+        super().__init__(spec, weights, target)
+        self._expansions = GraphRunner(self._backend, self._expansion, batch.max_outputs)
+
+    def _child_logits(self, rows: int, out: Tensor) -> None:
+        """Calls the ops that score the children of the nodes in the target's batch."""
+        raise NotImplementedError
+
+    def _block_pass(self, rows: int) -> None:
+        self.decoder.forward(self._cache, rows)
+
+    def _expansion(self, rows: int) -> None:
+        self._child_logits(rows, logits := self._target.decoder.logits[:rows])
+        self._target.propose(logits, self._batch)
+
+    def run(self, inputs: list[SequenceInput]) -> int:
+        starts, first = [0] * self._batch.max_batch, 0
+        for each in inputs:
+            starts[each.req_index], first = first, first + len(each.outputs)
+        self._queue.upload(self._starts, starts)
+        self._queue.upload(self._batch.table, table_of([each.outputs[0] for each in inputs]))
+        return super().run(inputs) * self.expand(len(inputs))
+
+    def expand(self, rows: int) -> bool:
+        return self._expansions.run(rows)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        self._queue.upload(self._batch.table, [0, 0])
+        self._expansions.warm_up()
 
 
 class DFlashProposer(Proposer):

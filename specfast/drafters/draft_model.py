@@ -1,60 +1,38 @@
-"""Drafts with a smaller language model that shares the target's tokenizer."""
+"""Drafts with a smaller language model."""
 
 import math
 from collections.abc import Sequence
 from typing import cast
 
-from specfast.checkpoint.files import ModelFiles
+from torch import Tensor
+
 from specfast.drafters.acceptance_head import AcceptanceHead, HeadRunner
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.registry import DrafterSpec, register
-from specfast.errors import ModelError
-from specfast.loader.loader import Loader
-from specfast.loader.shard import Shard
-from specfast.loader.spec import ModelSpec
 from specfast.models.decoder import Decoder
-from specfast.models.families import read_config
 from specfast.runtime.kv_pool import BlockTable, KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Target
 from specfast.runtime.tree import root_row
-from specfast.text.tokenizer import load_tokenizer, same_tokens
 
 _SINK = 4  # The draft model always sees this many first tokens, which are its attention sink.
-
-
-@register(lambda config: True, priority=-2)  # Whatever no other kind claims is taken for a language model.
-def open_draft_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
-    config, backend = read_config(files), loader.backend
-    own = None if loader.tokenizer is None else load_tokenizer(files)
-    if loader.tokenizer is not None and own is not None and not same_tokens(loader.tokenizer, own):
-        raise ModelError(
-            f"the draft model {files.name} has another tokenizer than {loader.target.name}:"
-            " take one of the same family, or draft='lookup'"
-        )
-    spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
-    return DrafterSpec(
-        lambda target: DraftModel(*loader.load_beside(target, spec), target),
-        spec.weight_bytes(backend),
-        spec.bytes_per_token(backend),
-    )
 
 
 class DraftModel(Speculator):
     samples = True
 
-    def __init__(self, decoder: Decoder, pool: KVPool, target: Target) -> None:
+    def __init__(
+        self, decoder: Decoder, pool: KVPool, target: Target, target_ids: Tensor | None = None
+    ) -> None:
+        """`target_ids` are those of the op `propose`, for a model with a tokenizer of its own."""
         self.decoder, self.pool, self.heads = decoder, pool, HeadRunner(decoder)
         self.bytes_per_pass = decoder.weights.bytes_per_pass
-        self.trees = trees = target.trees
-        sampler = target.sampler
+        self.trees = target.trees
 
         def ops(rows: int) -> None:
-            logits = decoder.forward(pool.cache, rows)
-            decoder.backend.propose(logits, decoder.batch, sampler, trees.tokens, trees.scores)
+            target.propose(decoder.forward(pool.cache, rows), decoder.batch, target_ids)
 
-        self.runner = ModelRunner(decoder, pool, ops)
+        self.runner = self.draft_model = ModelRunner(decoder, pool, ops)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DraftModelProposer":
         return DraftModelProposer(request, self)
@@ -68,28 +46,33 @@ class DraftModelProposer(Proposer):
     def __init__(self, request: RequestState, model: DraftModel) -> None:
         super().__init__(request)
         self._model, self._block_table = model, BlockTable()
-        self._seen: list[int] = []  # This is the text as the draft model gets it.
-        self._synced = 0  # That view covers this many of the request's tokens.
+        self._text = request.tokens  # This is the whole text, in the draft model's tokens.
+        self._seen: list[int] = []  # This is as much of it as the draft model gets.
+        self._synced = 0  # That view covers this many tokens of the text.
         self._all_accepted = 1.0  # An acceptance head gives this round's chain this chance so far.
 
+    @property
+    def _context(self) -> int:
+        return self._model.decoder.context
+
     def sync(self) -> None:
-        self._seen += self.request.tokens[self._synced :]
-        self._synced = len(self.request.tokens)
-        self._model.pool.match_prefix(self._block_table, self._seen, len(self._seen) - 1)
+        self._seen += self._text[self._synced :]
+        self._synced = len(self._text)
+        self._model.pool.match_prefix(self._block_table, self._seen, min(len(self._seen), self._context) - 1)
 
     @property
     def pending_rows(self) -> int:
         return len(self._seen) - self._block_table.num_computed
 
     def prefill_chunk(self, rows: int) -> SequenceInput | None:
-        if self.pending_rows <= rows or len(self._seen) > self._model.decoder.context:
+        if self.pending_rows <= rows or len(self._seen) > self._context:
             return None
         table = self._block_table
         return SequenceInput(table, self._seen, [], self.request.req_index, table.num_computed + rows)
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
         """Skips the tokens that `rows` has no room for, and restarts once it may see twice as many."""
-        tokens, context = self.request.tokens, self._model.decoder.context
+        tokens, context = self._text, self._context
         if 2 * len(self._seen) <= min(len(tokens), rows) and len(tokens) < context:
             self._restart(list(tokens))
         if self.pending_rows > rows:
@@ -108,7 +91,7 @@ class DraftModelProposer(Proposer):
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         self._all_accepted = 1.0
-        root = root_row(self._seen[-1], len(self._seen) - 1, self._synced, self.request.req_index)
+        root = root_row(self._seen[-1], len(self._seen) - 1, len(self.request.tokens), self.request.req_index)
         return SequenceInput.of(self._block_table, self._seen, [root], nodes)
 
     def ends_chain(self, row: int, drafted: int) -> bool:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
-from specfast.backends.trees import MISS_LOGIT, MISS_STEPS, TREE, DraftTrees, Growth, Shape
+from specfast.backends.trees import MISS_LOGIT, MISS_STEPS, PRICES, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
+from specfast.drafters.translation import rankings_along
 from specfast.runtime.model_runner import SequenceInput
+from specfast.runtime.target import Verified
 
 _NO_TREE = Shape()
 _FIELDS, _RANKED_DEPTH = len(Shape._fields), Shape._fields.index("ranked_depth")
@@ -30,6 +32,19 @@ class Draft:
     width: int = 1  # each of which but the first has at most this many rows.
     asks: bool = False  # With True, the host asks the proposer after each pass whether to go on.
     miss_logit: float = MISS_LOGIT  # This weighs the case that none of the proposer's candidates is right.
+    keys: list[int] | None = None  # A tree that was translated has those of its expanded nodes.
+
+    def own_tokens(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Returns the text of the target's tokens in those that the tree grows in."""
+        translator = self.proposer and self.proposer.translator
+        return translator.to_drafter.convert(tokens) if translator and tokens else tokens
+
+    def own_path(self, verified: Verified) -> tuple[Sequence[int], Sequence[int]]:
+        """Returns a round's tokens as the drafter would have cut them, and the ranking before each, or -1."""
+        if self.keys is None:
+            return verified.tokens, verified.rankings
+        tokens = self.own_tokens([token for token in verified.tokens if token >= 0])
+        return tokens, rankings_along(tokens, self.keys)
 
 
 class PassEnd(NamedTuple):
@@ -56,7 +71,8 @@ class Drafting:
     def launch(self, drafts: Sequence[Draft | None], pass_ends: list[PassEnd] | None = None) -> None:
         """Turns the staged plain batch into the target's, with a draft for each of its outputs.
 
-        Nothing here waits for the device, unless a draft `asks`. If `pass_ends` is given, it gets the passes.
+        Nothing here waits for the device, unless a draft `asks` or has to be translated. If `pass_ends`
+        is given, it gets the passes.
         """
         speculator, queue = self._speculator, self._queue
         ranking = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
@@ -77,38 +93,57 @@ class Drafting:
         rows = speculator.run(list(inputs.values()))
         asking = {index: draft.proposer for index, draft in ranking.items() if draft.asks and draft.proposer}
         firsts = {index: inputs[index].first for index in asking}
+        translating = any(draft.proposer and draft.proposer.translator for draft in ranking.values())
         for done in range(1, NODES):
             for index in [index for index in asking if asking[index].ends_chain(firsts[index], done)]:
                 queue.upload(self._trees.shapes, [0], start=index * _FIELDS + _RANKED_DEPTH)
                 del asking[index], ranking[index]
             widths = [draft.width for draft in ranking.values() if draft.passes > done]
             queue.flush()
-            self._grow() if widths else self._finish()
+            self._grow() if widths or translating else self._finish()
             if pass_ends is not None:
                 pass_ends.append(PassEnd(queue.mark(), rows))
             if not widths:
-                return
+                break
             if asking := {index: each for index, each in asking.items() if ranking[index].passes > done}:
                 (state,) = queue.download(self._trees.state)()
                 firsts = dict(enumerate(state.view(TREE)["first"][:, 0].tolist()))
             rows = sum(widths) * speculator.expand(sum(widths))
 
+        if translating:
+            self._translate(ranking, len(drafts), done)
+
+    def _translate(self, drafts: dict[int, Draft], count: int, passes: int) -> None:
+        """Has the host rewrite the finished trees in the target's tokens, and then lays out its pass."""
+        words, table = self._queue.download(self._trees.state[:count], self._trees.prices)()
+        trees, prices = words.view(TREE)[:, 0], table.view(PRICES)[0]["nodes"]
+        for index, draft in drafts.items():
+            translator = draft.proposer and draft.proposer.translator
+            assert translator
+            priced = draft.growth == Growth.PRICED
+            translator.translate(trees[index], passes, draft.nodes, draft.depth, prices if priced else None)
+            draft.keys = translator.keys
+        self._queue.upload(self._trees.state, words.ravel())
+        self._queue.flush()
+        self._finish()
+
     def _upload_shapes(self, drafts: Sequence[Draft | None], inputs: dict[int, SequenceInput]) -> None:
         shapes: list[int] = []
         guesses: list[int] = []
-        block, first = bool(self._speculator and self._speculator.block_size), 0
+        block, first = bool(self._speculator and self._speculator.single_pass), 0
         for index, draft in enumerate(drafts):
             if not draft or not draft.nodes:
                 shapes += _NO_TREE
                 continue
             own = inputs.get(index)
-            ranked = len(own.outputs) if own else 0
+            ranked = (len(own.outputs) if block else 1) if own else 0
+            guess = draft.own_tokens(draft.guess)[: draft.depth]
             shapes += Shape(
                 growth=draft.growth,
                 nodes=draft.nodes,
                 depth=draft.depth,
                 guess_start=len(guesses),
-                guess_length=len(draft.guess),
+                guess_length=len(guess),
                 match=draft.match,
                 width=draft.width,
                 draft_base=own.stop if own else 0,
@@ -120,7 +155,7 @@ class Drafting:
                 fresh=ranked,
                 first=first,
             )
-            guesses += draft.guess
+            guesses += guess
             first += ranked
         self._queue.upload(self._trees.shapes, shapes)
         self._queue.upload(self._trees.guesses, guesses)

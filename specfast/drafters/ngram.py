@@ -1,5 +1,13 @@
 """N-gram lookup, which guesses that the text will go on as it did after its longest repeated suffix."""
 
+import numpy as np
+
+from specfast.backends.trees import LONGEST_MATCH
+
+_ORDERS = (12, 6, 3)  # The history is searched for suffixes of these lengths.
+_HANDICAP = 2  # A match in another request's answer counts as this much shorter than one in the text itself.
+_BOUNDARY = -1
+
 
 class SuffixAutomaton:
     """Finds the longest suffix that has occurred before, in amortised constant time for each token.
@@ -49,3 +57,65 @@ class SuffixAutomaton:
         self._lengths.append(length)
         self._ends.append(end)
         return len(self._transitions) - 1
+
+
+class History:
+    """Keeps the latest answers of all requests in a ring, with a hash table of their n-grams.
+
+    Of equal n-grams, the latest wins. What the table finds is checked against the ring, so neither a
+    collision nor an overwritten answer can mislead.
+    """
+
+    def __init__(self, capacity: int = 1 << 20) -> None:
+        self._ring = memoryview(np.zeros(capacity, dtype=np.int32))  # type: ignore[arg-type]
+        self._table = memoryview(np.zeros(2 * capacity, dtype=np.int32))  # type: ignore[arg-type]
+        self._next = 0
+
+    def add(self, tokens: list[int], answer: int) -> None:
+        """Keeps the tokens from the index `answer` on, with enough of the prompt to find their start."""
+        start = max(answer - LONGEST_MATCH, len(tokens) - len(self._ring) + 2, 0)
+        text, table = (_BOUNDARY, *tokens[start:], _BOUNDARY), self._table
+        first = self._next if self._next + len(text) <= len(self._ring) else 0
+        np.asarray(self._ring)[first : first + len(text)] = text
+        self._next = first + len(text)
+        for order in _ORDERS:
+            for end in range(1 + max(answer - start, order), len(text) - 1):
+                table[hash(text[end - order : end]) % len(table)] = first + end
+
+    def find(self, tokens: list[int]) -> tuple[int, int]:
+        """Returns the length of a long suffix that an answer has too, or 0, and where that answer goes on."""
+        ring, suffix = self._ring, tuple(tokens[-LONGEST_MATCH:])
+        for order in _ORDERS:
+            end, match = self._table[hash(suffix[-order:]) % len(self._table)], 0
+            while match < min(len(suffix), end) and ring[end - 1 - match] == suffix[-1 - match]:
+                match += 1
+            if match >= order and ring[end] != _BOUNDARY:
+                return match, end
+        return 0, 0
+
+    def continuation(self, start: int, length: int) -> list[int]:
+        found = [*self._ring[start : start + length].tolist(), _BOUNDARY]
+        return found[: found.index(_BOUNDARY)]
+
+
+class Lookup:
+    """Looks one request's text up in itself, and in the earlier answers if there is a history."""
+
+    def __init__(self, tokens: list[int], history: History | None = None) -> None:
+        self._tokens, self._own, self._history = tokens, SuffixAutomaton(), history
+        self._elsewhere = 0  # If the better match is in the history, it goes on here.
+
+    def find(self) -> int:
+        """Returns the length of the better match for the text as it is now, or 0."""
+        self._own.sync(self._tokens)
+        match, self._elsewhere = min(self._own.match, LONGEST_MATCH), 0
+        if self._history and match < LONGEST_MATCH - _HANDICAP:
+            other, start = self._history.find(self._tokens)
+            if other - _HANDICAP > match:
+                match, self._elsewhere = other if other == LONGEST_MATCH else other - _HANDICAP, start
+        return match
+
+    def continuation(self, length: int) -> list[int]:
+        if self._history and self._elsewhere:
+            return self._history.continuation(self._elsewhere, length)
+        return self._own.continuation(length)

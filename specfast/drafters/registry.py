@@ -9,6 +9,7 @@ from specfast import drafters
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.base import Speculator
+from specfast.errors import ModelError
 from specfast.loader.loader import Loader
 from specfast.runtime.target import Target
 
@@ -47,3 +48,12 @@ def open_drafter(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config = Fields(files.json("config.json"), files.name)
     _, _, opener = max((kind for kind in _KINDS if kind[1](config)), key=lambda kind: kind[0])
     return opener(files, loader)
+
+
+@register(lambda config: bool(config.get("speculators_model_type")), priority=-3)
+def _refuse(files: ModelFiles, loader: Loader) -> DrafterSpec:
+    kind = files.json("config.json")["speculators_model_type"]
+    raise ModelError(
+        f"{files.name}: the speculators_model_type {kind!r} is not supported,"
+        " only eagle3, dflash, dflash2 and dspark"
+    )

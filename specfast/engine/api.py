@@ -8,7 +8,7 @@ import torch
 
 from specfast.engine.core import EngineCore
 from specfast.results import Chunk, Result
-from specfast.settings import EngineArgs
+from specfast.settings import Drafter, EngineArgs
 from specfast.text.prompts import Prompt
 
 
@@ -17,8 +17,8 @@ class Engine:
 
     Args:
         model: A hub id or a folder.
-        draft: "auto" for a drafter that is known to suit, "lookup" for n-gram lookup in the text, the
-            hub id or folder of a draft model or a DFlash drafter, or None or "none" for no speculation.
+        draft: "auto" for the drafter that suits the model best, "lookup" for n-gram lookup, the hub id or
+            folder of a draft model or a trained drafter, a `Drafter`, or None or "none" for no speculation.
         quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
         dtype: "bfloat16" or "float16" round the weights to that. "float32" keeps the cache and
             the draft model in full precision too. A GPU also computes in it.
@@ -29,7 +29,7 @@ class Engine:
         cache_tokens: The size of the pool that all requests share; by default one full context,
             or more on a GPU with room.
         max_batch: The most requests that run at once. Others wait.
-        prefix_cache: False computes every prompt afresh, rather than reuse a start that is still cached.
+        prefix_cache: False keeps requests apart: none reuses another's cached prompt, or looks up its answer.
         cuda_graphs: False launches each GPU kernel from Python, which is slower.
         tensor_parallel: How many processes, started by torchrun, share the model. All make the same
             calls in the same order, from one thread, and get rank 0's results.
@@ -41,7 +41,7 @@ class Engine:
         self,
         model: str | os.PathLike[str],
         *,
-        draft: str | os.PathLike[str] | None = "auto",
+        draft: str | os.PathLike[str] | Drafter | None = "auto",
         quantize: Literal["int8", "int4"] | None = None,
         dtype: str | torch.dtype = "auto",
         device: str | torch.device = "auto",
@@ -58,6 +58,7 @@ class Engine:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._core = core = EngineCore(EngineArgs(**arguments))
         self.backend_name: str = core.backend_name
+        self.drafter_name: str | None = core.drafter_name
         self.tokenizer: Any = core.tokenizer
         self.max_context: int = core.max_context
 

@@ -12,6 +12,7 @@ from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.drafters.acceptance_head import AcceptanceHead, check_head
 from specfast.drafters.base import Speculator
+from specfast.drafters.ngram import History
 from specfast.engine.executor import DistributedExecutor, LocalExecutor, Worker
 from specfast.engine.loop import EngineLoop
 from specfast.engine.request import Request
@@ -43,7 +44,9 @@ class EngineCore:
             decoder, pool = loader.load_target(drafter.cache)
             if loader.is_driver:
                 target = Target(decoder, pool)
-                self.loop = EngineLoop(Scheduler(target, drafter.spec.load(target) if drafter.spec else None))
+                speculator = drafter.spec.load(target) if drafter.spec else None
+                history = History() if drafter.name and args.prefix_cache else None
+                self.loop = EngineLoop(Scheduler(target, speculator, history))
             else:
                 worker = Worker(decoder, pool)
         self.executor = DistributedExecutor(group, worker) if group else LocalExecutor()
@@ -127,7 +130,7 @@ class EngineCore:
         if speculate == "block" and not block:
             raise SettingError("speculate='block' needs a block drafter: set draft to one, or give a length")
         if isinstance(speculate, AcceptanceHead):
-            check_head(speculate, speculator.runner if speculator else None)
+            check_head(speculate, speculator.draft_model if speculator else None)
         # Under the rejection rule, a draft's length must not depend on its tokens.
         if speculate == "block" or (speculate == "auto" and acceptance == "rejection"):
             return block or _REJECTION_CHAIN
@@ -142,4 +145,4 @@ class EngineCore:
 
     def make_request(self, ids: list[int], settings: Settings) -> Request:
         text = Detokenizer(self.vocabulary, ids, settings.skip_special_tokens)
-        return Request(ids, settings, text, self._end_tokens, self.max_context)
+        return Request(ids, settings, text, self._end_tokens, self.max_context, self.drafter_name or "")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft, Drafting, PassEnd
+from specfast.engine.pass_times import PassTimes
 from specfast.engine.sequence import Sequence
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
@@ -31,7 +32,7 @@ class Launcher:
     def __init__(self, target: Target, speculator: Speculator | None) -> None:
         backend, self._batch, weights = target.decoder.backend, target.decoder.batch, target.decoder.weights
         stats = PlannerStats(speculator, backend.buckets, backend.cheap_rows, weights.bytes_per_pass)
-        self._target, self._queue = target, backend.queue
+        self._target, self._queue, self.times = target, backend.queue, PassTimes(backend.queue, speculator)
         self.planner = Planner(stats, backend.queue, target.trees.prices)
         self.drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
 
@@ -48,15 +49,22 @@ class Launcher:
         if not (inputs := inputs + work.prefills):
             return None
 
+        # Staging runs the prefill rows that do not fit beside the others.
+        began = queue.mark() if work.prefill_rows else None
         rows = runner.stage(inputs, target.trees.plain if nodes else self._batch, nodes) + nodes
         pass_ends = plan.pass_ends if plan and not work.prefill_rows else None
+        staged = drafted = queue.mark()
         if pass_ends is not None:
-            pass_ends.append(PassEnd(queue.mark(), 0))
+            pass_ends.append(PassEnd(staged, 0))
         if nodes:
             self.drafting.launch(list(drafts.values()), pass_ends)
+            self.times.note(staged, drafted := queue.mark(), drafter=True)
         warm = runner.replay(rows)
+        self.times.note(drafted, verified := queue.mark(), drafter=False)
+        if began is not None:
+            self.times.note(began, staged, drafter=False)
         if pass_ends is not None:
-            pass_ends.append(PassEnd(queue.mark(), rows * warm))
+            pass_ends.append(PassEnd(verified, rows * warm))
         runner.mark_computed(inputs)
         if not drafts:
             return None

@@ -182,7 +182,9 @@ class EngineLoop:
     @contextmanager
     def _acquire(self, ready: Callable[[], bool], needless: Callable[[], object]) -> Iterator[bool]:
         """Gives True once it owns the scheduler and `ready` holds, or False once `needless` holds."""
-        token = object()
+        token = threading.current_thread()
+        if self._owner is token:
+            raise SpecfastError("a drafter cannot use the engine that it drafts for: give it another")
         try:
             with self._changed:
                 self._changed.wait_for(lambda: needless() or (self._owner is None and ready()))

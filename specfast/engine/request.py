@@ -1,16 +1,19 @@
 """Follows one request's output: its text, its end and its statistics."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from specfast.backends.state import INVALID
+from specfast.drafters.auto import LOOKUP
+from specfast.engine.pass_times import PassTimes
 from specfast.results import Chunk, FinishReason, Logprob, Result, Stats
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Verified, not_numbers
 from specfast.settings import Settings
 from specfast.text.detokenizer import Detokenizer
 from specfast.text.stop_strings import StopStrings
+from specfast.utils.sequences import common_start
 
 
 class Stopwatch:
@@ -35,7 +38,13 @@ class Stopwatch:
 
 class Request(RequestState):
     def __init__(
-        self, prompt: list[int], settings: Settings, text: Detokenizer, eos: frozenset[int], context: int
+        self,
+        prompt: list[int],
+        settings: Settings,
+        text: Detokenizer,
+        eos: frozenset[int],
+        context: int,
+        drafter: str,
     ) -> None:
         super().__init__(prompt, settings, eos)
         self._limit = min(len(prompt) + settings.max_new_tokens, context)
@@ -45,7 +54,7 @@ class Request(RequestState):
         # Each token's text starts at this character. A stop string's tokens lie beyond the result's text.
         self.offsets: list[int] = []
         self._characters = 0
-        self._stats = Stats(prompt_tokens=len(prompt))
+        self._stats, self._drafter = Stats(prompt_tokens=len(prompt)), drafter
         self.finish_reason: FinishReason | None = None
         self.ending = False  # It has taken its last token, though that may not be text yet.
 
@@ -69,9 +78,12 @@ class Request(RequestState):
         """The most draft tokens that the next round could use. Prefill drafts none."""
         return self._limit - len(self.tokens) - 1 if self.has_output else 0
 
-    def take(self, verified: Verified) -> None:
-        """Appends a round's tokens up to one that ends the request. The next round needs no more."""
-        tokens, self._verified = self.tokens, verified
+    def take(self, verified: Verified, looked_up: Sequence[int]) -> None:
+        """Appends a round's tokens up to one that ends the request. The next round needs no more.
+
+        `looked_up` is what lookup guessed beside the drafter.
+        """
+        tokens, self._verified, self._looked_up = self.tokens, verified, looked_up
         for token in verified.tokens:
             if token != INVALID:
                 tokens.append(token)
@@ -79,7 +91,7 @@ class Request(RequestState):
                 self.ending = True
                 break
 
-    def extend(self) -> Chunk:
+    def extend(self, times: PassTimes) -> Chunk:
         """Turns the tokens that it last took into text, and drops those behind a stop string."""
         verified, before = self._verified, len(self._pieces)
         tokens = self.tokens[len(self.prompt) + before :]
@@ -94,7 +106,8 @@ class Request(RequestState):
         self.logprobs += verified.logprobs[: len(tokens)]
         from_draft = [True] * len(tokens)
         from_draft[-1] = len(tokens) < len(verified.tokens)
-        self._count(from_draft, verified.drafted)
+        self._time(len(tokens), times)
+        self._count(tokens[: sum(from_draft)], verified.drafted)
         return Chunk(tokens, self._pieces[before:], from_draft, self._result())
 
     def _append(self, token: int) -> None:
@@ -107,16 +120,30 @@ class Request(RequestState):
         if last or self._stops.found:
             self.finish_reason = "stop" if ends or self._stops.found else "length"
 
-    def _count(self, from_draft: list[bool], drafted: int) -> None:
+    def _time(self, gained: int, times: PassTimes) -> None:
         stats, now = self._stats, self._clock.now() - self._arrival
         if stats.target_calls == 0:
-            stats.time_to_first_token = now
-        else:
-            stats.round_lengths.append(len(from_draft))
-            stats.tokens_per_second = (len(self._pieces) - 1) / (now - stats.time_to_first_token)
+            stats.time_to_first_token, self._earlier_times = now, times.totals()
+            return
+        stats.round_lengths.append(gained)
+        if self.finish_reason:
+            seconds, (draft, verify) = now - stats.time_to_first_token, times.totals()
+            stats.tokens_per_second = (len(self._pieces) - 1) / seconds
+            stats.draft_seconds, stats.verify_seconds = (
+                draft - self._earlier_times[0],
+                verify - self._earlier_times[1],
+            )
+            stats.host_seconds = max(seconds - stats.draft_seconds - stats.verify_seconds, 0)
+
+    def _count(self, accepted: list[int], drafted: int) -> None:
+        """A token that both lookup and the drafter proposed counts for lookup, whose guess was free."""
+        stats, found = self._stats, common_start(accepted, self._looked_up)
+        for source, tokens in ((LOOKUP, found), (self._drafter, len(accepted) - found)):
+            if tokens:
+                stats.accepted_by[source] = stats.accepted_by.get(source, 0) + tokens
         stats.target_calls += 1
         stats.drafted += drafted
-        stats.accepted += sum(from_draft)
+        stats.accepted += len(accepted)
 
     def _result(self) -> Result | None:
         if self.finish_reason is None:
@@ -124,7 +151,7 @@ class Request(RequestState):
         return Result(
             text="".join(self._pieces),
             token_ids=self.tokens[len(self.prompt) :],
-            prompt_token_ids=self.prompt,
+            prompt_token_ids=list(self.prompt),
             finish_reason=self.finish_reason,
             logprobs=None if self.settings.logprobs is None else self.logprobs,
             seed=self.seed,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
+from specfast.drafters.ngram import History
 from specfast.engine.launcher import LaunchedRound, Launcher, SchedulerOutput
 from specfast.engine.request import Request
 from specfast.engine.sequence import Deliver, Sequence
@@ -28,8 +29,8 @@ class DeviceLost(SpecfastError):
 
 
 class Scheduler:
-    def __init__(self, target: Target, speculator: Speculator | None) -> None:
-        self.target, self.speculator = target, speculator
+    def __init__(self, target: Target, speculator: Speculator | None, history: History | None = None) -> None:
+        self.target, self.speculator, self._history = target, speculator, history
         backend, self._batch = target.decoder.backend, target.decoder.batch
         self._launcher = Launcher(target, speculator)
         self.queue, self.planner = backend.queue, self._launcher.planner
@@ -44,8 +45,12 @@ class Scheduler:
         self._late: OrderedDict[Sequence, None] = OrderedDict()
         self._last_round: tuple[Plan, Outcome] | None = None
 
+    def __del__(self) -> None:
+        if self.speculator:
+            self.speculator.close()
+
     def add(self, request: Request, deliver: Deliver) -> None:
-        self.waiting[request] = Sequence(request, deliver, self.target, self.speculator)
+        self.waiting[request] = Sequence(request, deliver, self.target, self.speculator, self._history)
 
     def remove(self, request: Request) -> None:
         if sequence := next((each for each in self.running if each.request is request), None):
@@ -53,6 +58,8 @@ class Scheduler:
             self.running.remove(sequence)
         if sequence := sequence or self.waiting.pop(request, None):  # A waiting sequence holds no pages.
             sequence.ended = True
+            if self._history and request.has_output:
+                self._history.add(request.tokens, len(request.prompt))
             self._late.pop(sequence, None)
             self._retrying = [each for each in self._retrying if each is not sequence]
 
@@ -139,6 +146,7 @@ class Scheduler:
     def _collect(self, launched: LaunchedRound) -> None:
         """Takes the tokens. Where the device runs by itself, all else waits for the next pass's launch."""
         drafts, plan, outcome = launched.drafts, launched.plan, launched.collect()
+        self._launcher.times.settle()
         for (each, draft), verified in zip(drafts.items(), outcome.requests, strict=True):
             self._guarded(each, self._take, each, draft, verified)
         if plan:
@@ -167,7 +175,9 @@ class Scheduler:
         """Has the drafter read one chunk for a request that it lags behind, and returns the ready ones."""
         chunks = {each: chunk for each in members if (chunk := each.draft_prefill(self._batch.max_rows))}
         if self.speculator and chunks:
+            start = self.queue.mark()
             self.speculator.run([next(iter(chunks.values()))])
+            self._launcher.times.note(start, self.queue.mark(), drafter=True)
         return [each for each in members if each not in chunks]
 
     def _schedule(self, members: list[Sequence]) -> SchedulerOutput:
@@ -195,7 +205,7 @@ class Scheduler:
         return SchedulerOutput(decodes, prefills, budget - left)
 
     def _deliver(self, sequence: Sequence) -> None:
-        chunk = sequence.request.extend()
+        chunk = sequence.request.extend(self._launcher.times)
         if chunk.result:
             self.remove(sequence.request)
         if self._retrying:

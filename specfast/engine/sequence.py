@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
+from specfast.drafters.ngram import History, Lookup
 from specfast.engine.request import Request
 from specfast.planning.fixed import FixedRule
 from specfast.planning.request_plan import RequestPlan
@@ -17,7 +18,12 @@ Deliver = Callable[[Chunk | Exception], None]  # It gets a request's chunks, or 
 
 class Sequence:
     def __init__(
-        self, request: Request, deliver: Deliver, target: Target, speculator: Speculator | None
+        self,
+        request: Request,
+        deliver: Deliver,
+        target: Target,
+        speculator: Speculator | None,
+        history: History | None,
     ) -> None:
         self.request, self.deliver, self._pool, self._sampler = request, deliver, target.pool, target.sampler
         speculate = request.settings.speculate
@@ -27,12 +33,11 @@ class Sequence:
         # not fill that cache, so the two kinds of request must not share pages.
         self.block_table = BlockTable(salt=b"aux" if self.aux_runner else b"")
         self._proposer = speculator.proposer(request, self.block_table) if speculator else None
+        lookup = Lookup(request.tokens, history)
         self.rule: RequestPlan | FixedRule = (
-            RequestPlan(request.tokens, self._proposer)
+            RequestPlan(lookup, self._proposer)
             if speculate == "auto"
-            else FixedRule(
-                speculate, request.tokens, self._proposer, speculator.block_size if speculator else 0
-            )
+            else FixedRule(speculate, lookup, self._proposer, speculator)
         )
         # For a guess that was not sampled, rejection sampling is the same as matching the target's draw.
         self.rejection = request.settings.acceptance == "rejection" and bool(
@@ -73,7 +78,7 @@ class Sequence:
 
     def advance(self, draft: Draft | None, verified: Verified) -> None:
         """Takes a round's tokens, and keeps their cache entries."""
-        self.request.take(verified)
+        self.request.take(verified, draft.guess if draft and draft.match else ())
         accepted, table = len(verified.tokens) - 1, self.block_table
         if draft and draft.proposer:
             draft.proposer.advance(verified.rankings)

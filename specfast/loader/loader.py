@@ -57,7 +57,7 @@ class Loader:
     ) -> None:
         self.config, self.tokenizer, self.backend = config, tokenizer, backend
         self._args, self._group, self._on_gpu = args, group, backend.device.type == "cuda"
-        self.is_driver = not (group and group.rank)
+        self.is_driver, self.prefix_cache = not (group and group.rank), args.prefix_cache
         wanted, pool = args.max_context, args.cache_tokens
         if wanted and wanted > config.context:
             raise SettingError(f"max_context is {wanted}, but {files.name} has a context of {config.context}")
@@ -165,24 +165,30 @@ class Loader:
     def load_target(self, size: CacheSize) -> tuple[Decoder, KVPool]:
         """Reads and packs this rank's shard of the target, and allocates its pool."""
         batch = ForwardBatch(self.backend.buckets[-1], self._args.max_batch, self.backend.device)
-        return self._load(self.target, batch, size.context, pages_for(size.tokens), self._group)
+        sizes = self.config.vocabulary, size.context, pages_for(size.tokens)
+        return self._load(self.target, batch, *sizes, self._group)
 
-    def load_beside(self, target: Target, model: ModelSpec) -> tuple[Decoder, KVPool]:
-        """Loads a second model, which shares the target's forward batch and gets as many pages."""
-        return self._load(model, target.decoder.batch, target.decoder.context, target.pool.size, None)
+    def load_beside(
+        self, target: Target, model: ModelSpec, vocabulary: int, stretch: int = 1
+    ) -> tuple[Decoder, KVPool]:
+        """Loads a second model, cut to `vocabulary` tokens, which shares the target's forward batch.
+
+        Its context and its pool are `stretch` times the target's.
+        """
+        context, pages = stretch * target.decoder.context, stretch * target.pool.size
+        return self._load(model, target.decoder.batch, vocabulary, context, pages, None)
 
     def _load(
         self,
         model: ModelSpec,
         batch: ForwardBatch,
+        vocabulary: int,
         context: int,
         pages: int,
         group: TensorParallelGroup | None,
     ) -> tuple[Decoder, KVPool]:
-        # A draft model must not propose ids that only the padding of its own vocabulary has.
-        vocabulary = min(model.shard.whole.vocabulary, self.config.vocabulary)
         config, backend = replace(model.shard.config, vocabulary=vocabulary), self.backend
         weights = pack_model(model.name, model.weights(vocabulary), config, backend, group)
         context = min(config.context, context)
-        pool = KVPool(config, backend, pages, context, batch.max_batch, self._args.prefix_cache)
+        pool = KVPool(config, backend, pages, context, batch.max_batch, self.prefix_cache)
         return Decoder(config, weights, backend, batch, context, group=group), pool

@@ -97,6 +97,7 @@ class ModelConfig:
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
+    model_type: str = ""
     dtype: str = ""  # This is what config.json claims. The weights themselves may differ.
     quantization: WeightFormat | None = None  # This is the format that config.json claims, if any.
 

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend, Norm, Weight
+from specfast.backends.base import Backend
 from specfast.backends.state import ForwardBatch, KVCache
 from specfast.distributed.group import TensorParallelGroup
-from specfast.models.config import Mlp, ModelConfig
-from specfast.models.weights import AttentionWeights, MlpWeights, PackedWeights
+from specfast.models.config import ModelConfig
+from specfast.models.weights import PackedWeights
 
 
 class Decoder:
@@ -21,6 +21,8 @@ class Decoder:
             them see. By default every layer uses those of `batch`.
         group: Under tensor parallelism, the config and the weights are this rank's shard.
     """
+
+    needs_all_rows = False  # With True, the last layer also runs the rows that get no logits.
 
     def __init__(
         self,
@@ -76,11 +78,11 @@ class Decoder:
         for index, layer in enumerate(weights.layers):
             ops.add_norm(residual, delta, layer.mixer_norm, x, count)
             keep(index, residual)
-            if index == len(weights.layers) - 1 and not (aux or self.group):
+            if index == len(weights.layers) - 1 and not (aux or self.group or self.needs_all_rows):
                 count = batch.outputs  # The other rows only need their keys and values stored.
-            self._attention(index, layer.mixer, cache, x, own, count)
+            self._attention(index, cache, x, own, count)
             ops.add_norm(residual, self._all_gather(own), layer.mlp_norm, x, count)
-            self._mlp(self.config.layers[index].mlp, layer.mlp, x, own, count)
+            self._mlp(index, x, own, count)
             delta = self._all_gather(own)
         ops.add_norm(residual, delta, weights.norm, x, count)
         keep(len(weights.layers), x)
@@ -92,24 +94,24 @@ class Decoder:
             )
         return self.logits[:rows]
 
-    def _attention(
-        self,
-        index: int,
-        weights: AttentionWeights[Weight, Norm],
-        cache: KVCache,
-        x: Tensor,
-        out: Tensor,
-        count: Tensor,
-    ) -> None:
+    def _project(self, index: int, x: Tensor, qkv: Tensor) -> None:
+        self.backend.linear(x, self.weights.layers[index].mixer.qkv, qkv, self.batch.count)
+
+    def _attention(self, index: int, cache: KVCache, x: Tensor, out: Tensor, count: Tensor) -> None:
         """Stores the keys and values of all rows, and writes the results of the first `count`."""
         ops, batch, config = self.backend, self.batch, self.config.layers[index].mixer
-        qkv, attended = self._qkv[: len(x)], self._attended[: len(x)]
-        ops.linear(x, weights.qkv, qkv, batch.count)
+        weights, qkv, attended = (
+            self.weights.layers[index].mixer,
+            self._qkv[: len(x)],
+            self._attended[: len(x)],
+        )
+        self._project(index, x, qkv)
         ops.rope_store(qkv, self.rope_tables[index], cache, index, batch, weights.qk_norm)
         ops.attend(qkv, cache, index, self._masks[index], attended, config.window, config.scale)
         ops.linear(attended, weights.out, out, count)
 
-    def _mlp(self, config: Mlp, weights: MlpWeights[Weight], x: Tensor, out: Tensor, count: Tensor) -> None:
+    def _mlp(self, index: int, x: Tensor, out: Tensor, count: Tensor) -> None:
+        config, weights = self.config.layers[index].mlp, self.weights.layers[index].mlp
         inner = self._inner[config.width][: len(x)]
         self.backend.linear(x, weights.up, inner, count, config.activation)
         self.backend.linear(inner, weights.down, out, count)

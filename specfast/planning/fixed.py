@@ -3,9 +3,9 @@
 import math
 
 from specfast.backends.trees import Growth
-from specfast.drafters.base import Proposer
+from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.drafting import Draft
-from specfast.drafters.ngram import SuffixAutomaton
+from specfast.drafters.ngram import Lookup
 from specfast.settings import MAX_DRAFT, HeadSettings, Speculate, Tree
 
 _HEURISTIC_START = 10
@@ -13,11 +13,13 @@ _HEURISTIC_START = 10
 
 class FixedRule:
     def __init__(
-        self, speculate: Speculate, tokens: list[int], proposer: Proposer | None, block: int
+        self, speculate: Speculate, lookup: Lookup, proposer: Proposer | None, speculator: Speculator | None
     ) -> None:
-        """Without a proposer, the drafts come from n-gram lookup in `tokens`. `block` is its `block_size`."""
-        self._speculate, self._tokens, self._proposer, self._block = speculate, tokens, proposer, block
-        self._ngrams = SuffixAutomaton()
+        """Without a proposer, the drafts come from lookup."""
+        self._speculate, self._lookup, self._proposer = speculate, lookup, proposer
+        self._block, self._single_pass = (
+            (speculator.block_size, speculator.single_pass) if speculator else (0, False)
+        )
         self._length = speculate if isinstance(speculate, int) else _HEURISTIC_START
         if isinstance(speculate, Tree):
             self._length = speculate.nodes
@@ -36,21 +38,22 @@ class FixedRule:
             return None
         proposer, nodes = self._proposer, self._length
         if proposer is None or not proposer.first_pass_rows:
-            guess = proposer.guess(depth) if proposer else self._lookup(depth)
+            guess = proposer.guess(depth) if proposer else self._looked_up(depth)
             return Draft(Growth.CHAIN, len(guess), depth, guess) if guess else None
         reach = proposer.begin(depth)
         if not isinstance(self._speculate, Tree):
-            asks, passes = isinstance(self._speculate, HeadSettings), 1 if self._block else reach
+            asks, passes = isinstance(self._speculate, HeadSettings), 1 if self._single_pass else reach
             return Draft(Growth.CHAIN, reach, reach, (), 0, proposer, reach, passes, 1, asks)
-        if self._block:  # It runs its whole block, as it was trained to.
+        if self._single_pass:  # It runs its whole block, as it was trained to.
             return Draft(Growth.LIKELIEST, nodes, reach, (), 0, proposer, self._block)
         # Every pass is launched, needed or not, so a large tree grows wide rather than as deep as it could.
-        passes = min(nodes, 2 + math.isqrt(4 * nodes))
-        return Draft(Growth.LIKELIEST, nodes, reach, (), 0, proposer, reach, passes, -(-nodes // 4))
+        passes = min(nodes, self._block + 2 + math.isqrt(4 * nodes))
+        return Draft(
+            Growth.LIKELIEST, nodes, reach, (), 0, proposer, self._block or reach, passes, -(-nodes // 4)
+        )
 
-    def _lookup(self, depth: int) -> list[int]:
-        self._ngrams.sync(self._tokens)
-        return self._ngrams.continuation(depth)
+    def _looked_up(self, depth: int) -> list[int]:
+        return self._lookup.continuation(depth) if self._lookup.find() else []
 
     def advance(self, drafted: int, accepted: int) -> None:
         if self._speculate == "heuristic" and drafted:

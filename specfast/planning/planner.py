@@ -88,7 +88,7 @@ class Planner:
         active = [each for each in plan.requests if each in ranking or self._guesses[each.match].pays]
         del active[self._spare :]
         nodes = self._upload_prices(active, ranking) if active else 0
-        passes, taking = 1 if stats.block else min(int(stats.passes), nodes), set(active)
+        passes, taking = 1 if stats.single_pass else min(int(stats.passes), nodes), set(active)
         plan.drafts = drafts = []
         for each in plan.requests:
             most, depth = nodes if each in taking else 0, min(each.max_draft, MAX_DRAFT)
@@ -225,16 +225,16 @@ class Planner:
         bucket, plain = self._bucket(active, ranking), self._size + self._others
         prices = self._node_prices(len(active), max(bucket.start - plain, 0))
         table["nodes"] = prices * (rate * (1 + _ROW_MARGIN) / len(active))
-        if ranking and not stats.block:
-            drafts = self._prices.drafts
+        if ranking and not stats.single_pass:
+            drafts = self._prices.drafts * stats.expansion
             more = drafts.take(_COUNTS * len(ranking) - 1, mode="clip") - drafts[0]
             table["expansions"] = more * (rate / len(ranking))
             table["draft_pass"] = rate * drafts[0] * (1 - stats.idle)
         if self._uploads < _REFRESH or not self._uploads % _REFRESH:
             stats.calibration.fill(table)
-            if not stats.block:
-                found = [*chain(*stats.yields)]
-                table["yields"][: len(found)], table["yield_weight"] = found, 1 / len(stats.yields)
+            if not stats.single_pass:
+                found = [*chain(*stats.children)]
+                table["yields"][: len(found)], table["yield_weight"] = found, 1 / len(stats.children)
         self._uploads += 1
         self._queue.upload(self._on_device, self._words)
         return min(max(min(bucket.stop - 1 - plain, self._spare) // len(active), 1), MAX_DRAFT)

@@ -4,7 +4,7 @@ from collections import deque
 
 from specfast.backends.trees import LONGEST_MATCH
 from specfast.drafters.base import Proposer
-from specfast.drafters.ngram import SuffixAutomaton
+from specfast.drafters.ngram import Lookup
 from specfast.planning.calibration import Calibration, Misses
 from specfast.settings import MAX_DRAFT
 
@@ -14,8 +14,8 @@ NO_GUESS = LONGEST_MATCH + 1  # This stands in for the length of a match where t
 class RequestPlan:
     """Takes the place of a FixedRule. The planner makes its drafts, together with the other requests'."""
 
-    def __init__(self, tokens: list[int], proposer: Proposer | None) -> None:
-        self._tokens, self._ngrams, self._own = tokens, SuffixAutomaton(), list[int]()
+    def __init__(self, lookup: Lookup, proposer: Proposer | None) -> None:
+        self._lookup, self._own = lookup, list[int]()
         # A proposer either ranks on the device, or guesses on the host as lookup does.
         self.ranker = proposer if proposer and proposer.first_pass_rows else None
         self._guesser = None if self.ranker else proposer
@@ -33,8 +33,7 @@ class RequestPlan:
         self.max_draft, self.match = max_draft, NO_GUESS
         if not max_draft:
             return NO_GUESS
-        self._ngrams.sync(self._tokens)
-        self.match = min(self._ngrams.match, LONGEST_MATCH) or NO_GUESS
+        self.match = self._lookup.find() or NO_GUESS
         if proposer := self.ranker or self._guesser:
             proposer.sync()
         if self._guesser and (
@@ -47,4 +46,4 @@ class RequestPlan:
     def guess(self, length: int) -> list[int]:
         if self.match == NO_GUESS:
             return []
-        return self._ngrams.continuation(length) if self.match else self._own[:length]
+        return self._lookup.continuation(length) if self.match else self._own[:length]

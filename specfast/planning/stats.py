@@ -57,6 +57,11 @@ class PlannerStats:
         self, speculator: Speculator | None, buckets: Sequence[int], cheap_rows: int, target_bytes: int
     ) -> None:
         self.buckets, self.block = buckets, speculator.block_size if speculator else 0
+        self.single_pass = bool(speculator and speculator.single_pass)
+        # A later pass takes this share of the time of a first pass with as many rows.
+        self.expansion = (
+            speculator.bytes_per_expansion / speculator.bytes_per_pass if speculator and self.block else 1.0
+        )
         share = max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
         self.costs, self.host, self.calibration = Costs(cheap_rows, share), HostCosts(), Calibration()
         self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has its last round's.
@@ -65,8 +70,10 @@ class PlannerStats:
         self.idle = 0.1  # An idle pass takes this share of the time of one with a row.
         # A drafter's likeliest nodes have these chances on average.
         self.chances = 1 / np.arange(1.0, NODES + 1) ** 0.7
-        # Each recent expansion, in any request, has the chances of its likeliest children here.
+        # Each recent first pass, in any request, has the chances of the likeliest nodes that it gave here,
         self.yields = deque([self._expected(0.9, 0.05)], maxlen=_YIELDS)
+        # and each later pass those of one node's children. Only for a block drafter do the two differ.
+        self.children = deque([[0.9, 0.05, 0, 0]], maxlen=_YIELDS) if self.block else self.yields
         self._turn = 0
 
     def init_request(self, request: RequestPlan) -> None:
@@ -117,21 +124,26 @@ class PlannerStats:
 
     def _calibrate(self, request: RequestPlan, draft: Draft, verified: Verified, tree: Any) -> None:
         """Learns from one request's tokens, and from what the drafter's passes found."""
-        calibration, guessed, rankings = self.calibration, draft.guess, list[Ranking]()
+        calibration, guessed, rankings = self.calibration, draft.own_tokens(draft.guess), list[Ranking]()
+        tokens, path = draft.own_path(verified)
         if draft.proposer:
-            on_path = [index for index in verified.rankings if index >= 0]
-            rankings = _rankings(tree, list(range(draft.ranked_depth)) if self.block else on_path)
-        if rankings and self.block:
+            on_path = [index for index in path if index >= 0]
+            rankings = _rankings(tree, list(range(draft.ranked_depth)) if self.single_pass else on_path)
+        if rankings and self.single_pass:
             added, reach = list[float](), 1.0
             for ranking in rankings:
                 chances = [reach * chance for chance in calibration.chances(ranking, request.misses.logit)]
                 added, reach = added + chances, chances[0]
             self._record_yield(request, added)
-        for depth, token in enumerate(verified.tokens):
+        elif rankings and self.block:  # The whole tree is owed to the block, as later passes cost little.
+            self._record_yield(request, tree["chances"][1:].tolist())
+        for depth, token in enumerate(tokens):
             match = draft.match and min(draft.match + depth, LONGEST_MATCH)
             guess = Guess(guessed[depth], match) if depth < len(guessed) else None
             found = rankings[depth] if depth < len(rankings) else None
-            if (chances := calibration.learn(token, found, guess, request.misses)) and not self.block:
+            if (chances := calibration.learn(token, found, guess, request.misses)) and self.block:
+                self.children.append((chances + [0] * _FOUND)[:_FOUND])
+            elif chances:
                 self._record_yield(request, chances)
             if guess and token != guess.token:
                 guessed = ()
@@ -148,7 +160,9 @@ class PlannerStats:
             self.passes = max(self.passes - _PASS_STEP * idle * self.idle / (1 + self.idle), 1)
         elif draft.passes == int(self.passes):
             self.passes = min(self.passes + _PASS_STEP / (1 + self.idle), NODES - 1)
-        return sum(prices.draft(each) if each else self.idle * prices.draft(1) for each in rows)
+        return self.expansion * sum(
+            prices.draft(each) if each else self.idle * prices.draft(1) for each in rows
+        )
 
     def learn_times(self, plan: Plan, outcome: Outcome, seconds: list[float]) -> None:
         """Learns from a timed round. `seconds` has the time of each of its passes."""
@@ -160,10 +174,10 @@ class PlannerStats:
                 continue
             if not index:
                 self.costs.observe(end.rows, time, drafter=True)
-            elif rows := live[index - 1]:
-                self.costs.observe(max(rows, paid_rows(self.buckets, end.rows).start), time, drafter=True)
-            elif prices := self.costs.prices:
-                self.idle += _RATE * (min(time / (prices.seconds * prices.draft(1)), 1) - self.idle)
+            else:
+                self._learn_later_pass(
+                    live[index - 1] and max(live[index - 1], paid_rows(self.buckets, end.rows).start), time
+                )
         if target.rows:
             rows = sum(1 + each.drafted for each in outcome.requests)
             self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])
@@ -172,3 +186,13 @@ class PlannerStats:
                 bool(plan.prices), len(outcome.requests), plan.ended - plan.started - sum(seconds)
             )
         self.costs.update()
+
+    def _learn_later_pass(self, rows: int, seconds: float) -> None:
+        if rows and not self.block:
+            self.costs.observe(rows, seconds, drafter=True)
+        elif prices := self.costs.prices:
+            share = seconds / (prices.seconds * prices.draft(max(rows, 1)))
+            if rows:
+                self.expansion += _RATE * (min(share, 1) - self.expansion)
+            else:
+                self.idle += _RATE * (min(share / self.expansion, 1) - self.idle)

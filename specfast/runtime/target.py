@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.state import OFF_PATH, Sampler, write
+from specfast.backends.state import OFF_PATH, ForwardBatch, Sampler, write
 from specfast.backends.trees import TREE, DraftTrees
 from specfast.errors import ModelError
 from specfast.models.decoder import Decoder
@@ -89,6 +89,12 @@ class Target:
             reader(aux)
 
         self.aux_runner = ModelRunner(decoder, pool, ops, number=1)
+
+    def propose(self, logits: Tensor, batch: ForwardBatch, target_ids: Tensor | None = None) -> None:
+        """Ends a drafter's pass: the op `propose` leaves the candidates where `grow` looks for them."""
+        self.decoder.backend.propose(
+            logits, batch, self.sampler, self.trees.tokens, self.trees.scores, target_ids
+        )
 
     def collector(self, requests: Sequence[RequestState], rows: int, drafted: bool) -> Callable[[], Outcome]:
         """Starts to download what the pass that was just launched has sampled, in at most `rows` output rows.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _BROKEN = "\ufffd"
 # Byte-level BPE spells these bytes as the same characters, and the others as U+0100 and onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_LETTERS = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
@@ -43,8 +43,8 @@ class Vocabulary:
         if _BROKEN in once:
             if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", str(piece)):
                 return bytes.fromhex(fallback[1])
-            if all(letter in _BYTES for letter in piece):
-                return bytes(_BYTES[letter] for letter in piece)
+            if all(letter in BYTE_LETTERS for letter in piece):
+                return bytes(BYTE_LETTERS[letter] for letter in piece)
         return (once if first else twice[len(once) :]).encode()
 
 

@@ -1,7 +1,7 @@
 """Turns text, chat messages or ids into a checked list of token ids."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from specfast.errors import PromptError, PromptTooLong, one_line
@@ -16,6 +16,14 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _CHUNK = 1 << 18  # This many characters are tokenized in a fraction of a second.
 _USER_TEXT = ("tools", "documents")  # Like the messages, these arguments of a template may quote anything.
+
+
+class ChatTokens(list[int]):
+    """The tokens of a chat. It keeps the messages, for a drafter that has a chat template of its own."""
+
+    def __init__(self, ids: Iterable[int], messages: Sequence[Any], continued: bool) -> None:
+        super().__init__(ids)
+        self.messages, self.continued = messages, continued
 
 
 def _as_list(prompt: Any) -> Any:
@@ -64,7 +72,7 @@ class PromptEncoder:
                     f"token {index} of the prompt is {reprlib.repr(token)},"
                     f" but ids are whole numbers from 0 to {self._vocabulary - 1}"
                 )
-        return [int(token) for token in ids]
+        return ids if isinstance(ids, ChatTokens) and ids is not prompt else [int(token) for token in ids]
 
     def _too_long(self, tokens: str, remark: str = "") -> PromptTooLong:
         return PromptTooLong(
@@ -90,8 +98,8 @@ class PromptEncoder:
         assert self._quoter
         texts = {key: options[key] for key in ("conversation", *_USER_TEXT) if key in options}
         if quoted := self._quoter.quote(texts, ids):
-            return self._quoter.encode(self._render(options | quoted))
-        return ids
+            ids = self._quoter.encode(self._render(options | quoted))
+        return ChatTokens(ids, messages, bool(template_kwargs.get("continue_final_message")))
 
     def _render(self, options: Mapping[str, Any]) -> str:
         try:

@@ -51,7 +51,7 @@ def train(
     epochs: int,
     seed: int,
 ) -> tuple[Head, Score]:
-    target, draft = engine.target.runner, engine.speculator.runner if engine.speculator else None
+    target, draft = engine.target.runner, engine.speculator.draft_model if engine.speculator else None
     if draft is None:
         raise SettingError("a head is trained for a draft model of the target's kind: name one with --draft")
     prompts, context = [], draft.decoder.context

@@ -11,7 +11,19 @@ from specfast.backends.state import ForwardBatch, KVCache, Sampler
 from tests.kernels.interpreter import BY_ADDRESS
 
 _GUARD, _PATTERN = 1024, 0xFF  # bytes on each side; they read as NaN, or as -1
-_ACTIVATIONS = {"x", "residual", "delta", "qkv", "out"}
+_ACTIVATIONS = {
+    "x",
+    "residual",
+    "delta",
+    "qkv",
+    "out",
+    "states",
+    "dynamic",
+    "gates",
+    "predecessor",
+    "successors",
+}
+_LOGITS_OUT = {"gather_logits", "rescore"}
 
 
 class Guarded:
@@ -33,7 +45,7 @@ class Guarded:
         op = getattr(self._backend, name)
 
         def call(*arguments, **more):
-            areas, copies = [], []
+            areas, copies, narrow = [], [], _ACTIVATIONS - ({"out"} if name in _LOGITS_OUT else set())
             BY_ADDRESS.clear()
             self._backend.scratch.buffers.clear()
 
@@ -44,7 +56,7 @@ class Guarded:
 
             def move(name, value):
                 if isinstance(value, torch.Tensor):
-                    dtype = self.dtype if name in _ACTIVATIONS else value.dtype
+                    dtype = self.dtype if name in narrow else value.dtype
                     copies.append((value, empty(*value.shape, dtype=dtype).copy_(value)))
                     return copies[-1][1]
                 if hasattr(value, "__dict__"):  # a batch, a sampler, a cache, a norm or a weight

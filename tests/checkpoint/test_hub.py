@@ -2,15 +2,16 @@
 
 import hashlib
 import os
+import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from specfast import AcceptanceHead, Engine, ModelError
-from specfast.drafters.auto import sibling
 from tests import tiny
 from tests.drafters import eager_dflash
 from tests.drafters.test_acceptance_head import save_head
@@ -19,8 +20,11 @@ COMMIT = "c0ffee00" * 5
 BIG, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENT = """
 import sys, warnings, specfast
+from specfast.drafters import catalog
+listed = [catalog.Candidate(name, "it is listed") for name in sys.argv[1].split()]
+catalog.candidates = lambda *_: listed
 warnings.showwarning = lambda message, *_: print("warning:", message)
-for name in sys.argv[1:]:
+for name in sys.argv[2:]:
     try:
         print(name, specfast.Engine(name, device="cpu").generate("a", max_new_tokens=5).token_ids)
     except specfast.ModelError as error:
@@ -66,14 +70,16 @@ def hub(tmp_path):
     server.models, server.fetched, server.requests = {}, set(), 0
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def run(*names, **more):
+    def run(*names, drafters="", **more):
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             **more,
         }
-        done = subprocess.run([sys.executable, "-c", CLIENT, *names], env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", CLIENT, drafters, *names], env=env, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines(), done.stderr
 
@@ -91,14 +97,26 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, 
     hub.models = {BIG: sharded, SMALL: draft}
     expected = [f"{BIG} {engine.generate('a', max_new_tokens=5).token_ids}"]
 
-    out, err = hub.run(BIG)
+    out, err = hub.run(BIG, drafters=SMALL)
     assert out == expected
-    assert f"specfast: drafting with {SMALL}\n" in err
+    assert f"specfast: drafting with {SMALL}, as it is listed" in err
     assert {file for name, file in hub.fetched if name == BIG} == needed
 
     before = hub.requests
-    assert hub.run(BIG)[0] == expected
+    assert hub.run(BIG, drafters=SMALL)[0] == expected
     assert hub.requests == before
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # It takes connections, and never answers.
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        (warning, *out), err = hub.run(BIG, drafters=f"owner/best owner/next {SMALL}", HF_ENDPOINT=endpoint)
+        silent.setblocking(False)
+        asked = []
+        with suppress(BlockingIOError):
+            while connection := silent.accept()[0]:
+                with connection:
+                    asked.append(connection.recv(999))
+    assert asked and sum(b"owner/" in each for each in asked) < 2  # It has not tried again.
+    assert out == expected and "owner/best is not in the cache" in warning and f"with {SMALL}" in err
 
 
 def test_a_cached_snapshot_that_lacks_a_file_is_completed(hub, tmp_path, target):
@@ -139,7 +157,7 @@ def test_what_the_hub_cannot_give(hub, tmp_path, target):
     other = tiny.variant(target, tmp_path / "other", model_type="gemma")
     hub.models = {BIG: target, "owner/gated": target, "owner/other": other, "owner/adapter": tmp_path}
     (warning, fallback, unknown, gated, unsupported, adapter), _ = hub.run(
-        BIG, "owner/unknown", "owner/gated", "owner/other", "owner/adapter"
+        BIG, "owner/unknown", "owner/gated", "owner/other", "owner/adapter", drafters=SMALL
     )
     assert warning.startswith("warning: drafting by lookup") and SMALL in warning
     assert fallback.startswith(f"{BIG} [")
@@ -153,27 +171,3 @@ def test_what_the_hub_cannot_give(hub, tmp_path, target):
 def test_names_that_are_neither_folders_nor_ids(name):
     with pytest.raises(ModelError, match="neither a folder nor a hub id"):
         Engine(name)
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("HuggingFaceTB/SmolLM2-360M", "HuggingFaceTB/SmolLM2-135M"),
-        ("meta-llama/Llama-2-70b-chat-hf", "meta-llama/Llama-2-7b-chat-hf"),
-        ("meta-llama/Meta-Llama-3-8B", "meta-llama/Llama-3.2-1B"),
-        ("meta-llama/llama-3.1-8b-instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
-        ("meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
-        ("meta-llama/Llama-3.2-1B-Instruct", None),
-        (SMALL, None),
-        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"),
-        ("Qwen/Qwen2-72B", "Qwen/Qwen2-0.5B"),
-        ("Qwen/Qwen2.5-0.5B", None),
-        ("Qwen/Qwen3-32B", "Qwen/Qwen3-0.6B"),
-        ("gpt2-xl", "distilbert/distilgpt2"),
-        ("facebook/opt-6.7b", "facebook/opt-125m"),
-        ("unsloth/Qwen2.5-Coder-14B-Instruct-bnb-4bit", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
-        ("unsloth/Llama-3.3-70B-Instruct-unsloth-bnb-4bit", "meta-llama/Llama-3.2-1B-Instruct"),
-    ],
-)
-def test_siblings(name, expected):
-    assert sibling(name) == expected

@@ -59,9 +59,9 @@ def lengths_follow_the_rule(engine, draft, folder, monkeypatch, blocks, threshol
     _, tensors = save_head(folder, blocks, engine.config.hidden, **files)
     found, take = [], Request.take
 
-    def recording(request, verified):
+    def recording(request, verified, looked_up):
         found.append((list(request.tokens), verified.drafted))
-        take(request, verified)
+        take(request, verified, looked_up)
 
     monkeypatch.setattr(Request, "take", recording)
     stream = engine.stream([5, 6], speculate=AcceptanceHead(folder, threshold, bound), ignore_eos=True)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from specfast import ModelError, SettingError, Tree
-from specfast.checkpoint.fields import Fields
 from specfast.drafters import dflash_config
 from tests import tiny
 from tests.drafters import eager_dflash
@@ -49,11 +48,11 @@ def test_a_context_from_accepted_side_branches(block, target):
     ("config", "sees"),
     [
         (SLIDING, lambda layer, behind: (behind >= 0) & (behind < 9) | (layer == 1)),
-        ({**SLIDING, "is_causal": False}, lambda layer, behind: (behind <= 9) | (layer == 1)),
+        ({**SLIDING, "is_causal": False}, lambda layer, behind: (behind < 9) | (layer == 1)),
         ({"section": {"causal": True}}, lambda layer, behind: behind >= 0),
         (
             {"sliding_window": 99, "section": {"use_swa": True, "swa_window_size": 7}},
-            lambda layer, behind: behind <= 7,
+            lambda layer, behind: behind < 7,
         ),
     ],
 )
@@ -93,7 +92,7 @@ def test_a_stream_that_loses_its_pages_drafts_as_before(block, target):
     ("own", "targets", "ids"), [(5, 36, [1, 9, 17, 25, 33]), (5, 34, [1, 8, 16, 24, 31]), (1, 9, [4])]
 )
 def test_the_default_target_layers(own, targets, ids):
-    assert dflash_config.target_layers(Fields({}, ""), own, targets) == ids
+    assert dflash_config.default_layers(own, targets) == ids
 
 
 def test_newer_and_older_configs(tmp_path, target):
@@ -108,21 +107,16 @@ def test_newer_and_older_configs(tmp_path, target):
 @pytest.mark.parametrize(
     ("config", "tensor", "cause"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, None, "DFlash2 drafters"),
-        ({"dflash_config": {"selector_rank": 4}}, None, "DFlash2 drafters"),
-        ({}, "layers.0.mlp_conv.weight", "DFlash2 drafters"),
-        (
-            {"architectures": ["Qwen3DSparkModel"], "markov_rank": 0, "dflash_config": None},
-            None,
-            "DSpark drafters",
-        ),
+        ({"architectures": ["DFlash2DraftModel"], "conv_group_size": 6}, None, "lacks the tensor"),
+        ({"dflash_config": {"selector_rank": 4}}, None, "conv_group_size of 16 does not divide"),
+        ({}, "layers.0.mlp_conv.weight", "does not account for: layers.0.mlp_conv.weight"),
+        ({"architectures": ["OtherDFlashModel"]}, None, "is not DFlashDraftModel"),
         ({"dflash_config": {"projector_type": "domino"}}, None, "Domino drafters"),
-        ({"speculators_model_type": "dflash"}, None, "speculators drafters"),
+        ({"speculators_model_type": "dflash"}, None, "aux_hidden_state_layer_ids must list"),
         ({"model_type": "muse_glimmer_assistant"}, None, "Muse Glimmer drafters"),
         ({"logit_scale": 0.5}, None, "logit_scale"),
         ({"is_neox_style": False}, None, "is_neox_style"),
         ({"dflash_config": {"something_new": 3}}, None, "something_new"),
-        ({}, "lm_head.weight", "does not account for: lm_head.weight"),
         ({"hidden_size": 64}, None, "another target: its hidden_size is 64, not 78"),
         ({"num_target_layers": 3}, None, "another target: its num_target_layers"),
         ({"vocab_size": 300}, None, "another target: its vocab_size"),

@@ -54,11 +54,11 @@ def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeyp
     """Its cache must hold the accepted tokens, whichever branch they were on."""
     trees, take = [], Request.take
 
-    def recording(request, verified):
+    def recording(request, verified, looked_up):
         batch = engine.target.decoder.batch
         shape = [row.ancestors for row in batch.read()[: 1 + verified.drafted]]
         trees.append((list(request.tokens), shape, batch.drafts[0, 1 : len(shape)].tolist()))
-        take(request, verified)
+        take(request, verified, looked_up)
 
     monkeypatch.setattr(Request, "take", recording)
     engine.generate("hello", max_new_tokens=100, speculate=Tree(nodes), ignore_eos=True)

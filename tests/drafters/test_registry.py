@@ -22,7 +22,7 @@ def bigram(tmp_path, target, engine, monkeypatch):
     (example,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     (tmp_path / "bigram.py").write_text(example)
     tokens = engine.generate(PROMPT, max_new_tokens=70, ignore_eos=True).token_ids
-    # DFlash would claim the last key, in order to refuse it, if no other kind did.
+    # The last key would get it refused, if no kind claimed it.
     config = {"model_type": "bigram", "next": dict(pairwise(tokens)), "speculators_model_type": "x"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(drafters, "__path__", [*drafters.__path__, str(tmp_path)])

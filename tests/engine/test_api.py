@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from specfast import Engine, ModelError, PromptError, SettingError, Tree
+from specfast import Engine, PromptError, SettingError, Tree
 from specfast.settings import EngineArgs
 from tests import tiny
 from tests.tiny import outcome
@@ -232,9 +232,30 @@ def test_bad_engine_arguments(target, options):
         Engine(target, **options)
 
 
-def test_a_drafter_with_another_tokenizer(tmp_path, target):
-    with pytest.raises(ModelError, match="another tokenizer"):
-        Engine(target, draft=tiny.save_model(tmp_path, tokenizer=tiny.piece_tokenizer))
+@pytest.mark.parametrize("speculate", [0, 3, "auto"])
+def test_the_stats_share_out_the_time_and_the_accepted_tokens(engine, overlapping, speculate):
+    for result in engine.generate(
+        ["ababab" * 4, "b" * 200], speculate=speculate, max_new_tokens=60, ignore_eos=True
+    ):
+        stats = result.stats
+        assert stats.draft_seconds + stats.verify_seconds + stats.host_seconds == pytest.approx(
+            59 / stats.tokens_per_second
+        )
+        assert min(stats.verify_seconds, stats.host_seconds) > 0 and (stats.draft_seconds > 0) == bool(
+            speculate
+        )
+        assert sum(stats.accepted_by.values()) == stats.accepted and {*stats.accepted_by} <= {
+            "lookup",
+            engine.drafter_name,
+        }
+
+
+def test_a_repetition_counts_for_lookup(engine):
+    stats = engine.generate([7] * 30, logit_bias={7: 99}, max_new_tokens=60).stats
+    assert [*stats.accepted_by] == ["lookup"]
+    assert [*engine.generate([7] * 30, logit_bias={7: 99}, speculate=3).stats.accepted_by] == [
+        engine.drafter_name
+    ]
 
 
 def test_a_model_without_a_tokenizer_or_a_template(tmp_path, target):

@@ -13,7 +13,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -23,10 +25,13 @@ from specfast.backends import formats
 from specfast.backends.state import ForwardBatch
 from specfast.backends.triton import TritonBackend
 from specfast.checkpoint.fields import Fields
-from specfast.drafters.dflash import DFlash, DFlashSpec
+from specfast.drafters.dflash import DFlashSpec
+from specfast.drafters.dflash2 import DFlash2Config, DFlash2Spec
 from specfast.drafters.dflash_config import DFlashConfig
 from specfast.drafters.draft_model import DraftModel
 from specfast.drafters.drafting import Drafting
+from specfast.drafters.dspark import DSparkConfig, DSparkSpec
+from specfast.drafters.eagle3 import Eagle3Config, Eagle3Spec
 from specfast.kernels import common
 from specfast.kernels import weights as layout
 from specfast.loader.packing import convert
@@ -96,7 +101,7 @@ class Absent:
 
 
 def models(config, dtype, format):
-    """Builds a target and its drafter as the loader does. Qwen3 gets a DFlash drafter."""
+    """Builds a target and its drafter as the loader does. Qwen3 gets every kind of drafter."""
     backend = TritonBackend(META, dtype, None)
 
     def pack(stored):
@@ -110,9 +115,22 @@ def models(config, dtype, format):
     decoder = Decoder(config, weights, backend, ForwardBatch(backend.buckets[-1], 1, META), config.context)
     target = Target(decoder, KVPool(config, backend, pages_for(config.context), config.context))
     if not config.mixers[0].qk_norm:
-        return target, DraftModel(decoder, target.pool, target)
-    block = DFlashConfig(config, 16, 0, [1, 2], [False, True])
-    return target, DFlash(block, packed(DFlashSpec.of("", block, format).stored()), 0, target)
+        return target, [DraftModel(decoder, target.pool, target)]
+    reduced, block = replace(config, vocabulary=32000), ([1, 2], 16, 0, [False, True])
+    specs = [
+        DFlashSpec.of("", DFlashConfig(config, config, *block), format),
+        DFlash2Spec.of("", DFlash2Config(config, config, *block, False, 2, 256, 256, 16), format),
+        DSparkSpec.of("", DSparkConfig(config, config, *block, True, 256), format),
+        Eagle3Spec.of(
+            "", Eagle3Config(replace(reduced, layers=config.layers[:1]), config, [0, 1, 2]), format
+        ),
+    ]
+    with patch.object(
+        Eagle3Spec, "columns", return_value=torch.empty(config.vocabulary, dtype=torch.int32, device=META)
+    ):
+        drafters = [spec.build(packed(spec.stored()), target, False) for spec in specs]
+    ids = torch.empty(config.vocabulary, dtype=torch.int32, device=META)
+    return target, [*drafters, DraftModel(decoder, target.pool, target, ids)]
 
 
 def describe(kernel):
@@ -166,9 +184,10 @@ def main(cases):
         TritonBackend.buckets = [*map(int, only)] or BUCKETS
         common.shared_memory.cache_clear(), common.architecture.cache_clear()
         triton.runtime.driver.set_active(driver_for(int(chip)))
-        target, draft = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
+        target, drafters = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
         target.warm_up()
-        draft.warm_up()
+        for draft in drafters:
+            draft.warm_up()
         Drafting(target.decoder.backend, target.trees, target.decoder.batch, target.sampler, draft).warm_up()
 
 

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 CHIPS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and their tensor cores
 TILES = "16:32:64:256:512"  # The other buckets launch the same kernels.
 MODELS = [f"llama-3.1-8b:bfloat16:{format}:{TILES}" for format in ("bfloat16", "int8", "int4")]
-DFLASH = "qwen3-8b:bfloat16:bfloat16:16:256"
+DRAFTERS = "qwen3-8b:bfloat16:bfloat16:16:256"
+OF_DRAFTERS = {"_move_hidden", "_convolve", "_gather_logits", "_rescore"}
 KERNELS = {
     *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
     *(
@@ -50,10 +51,10 @@ def compiled(cases):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
     kernels, instructions = (
-        compiled(f"{chip}:{model}" for model in [*MODELS, *[DFLASH] * (chip == 90)]),
+        compiled(f"{chip}:{model}" for model in [*MODELS, *[DRAFTERS] * (chip == 90)]),
         defaultdict(set),
     )
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["name"] for kernel in kernels} == KERNELS | (OF_DRAFTERS if chip == 90 else set())
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     for kernel in kernels:
         instructions[kernel["name"]].add(tuple(kernel["instructions"]))

@@ -13,7 +13,7 @@ from specfast import Engine, ModelError, Tree
 from specfast.backends.triton import TritonBackend
 from specfast.planning.costs import Costs, Prices
 from tests import tiny
-from tests.drafters import eager_dflash
+from tests.drafters import eager_dflash, oracle, test_cross_tokenizer, test_trained
 from tests.drafters.test_acceptance_head import lengths_follow_the_rule
 from tests.drafters.test_dflash import FEW, SLIDING
 from tests.kernels.capture import CaptureError, HostReads
@@ -208,6 +208,22 @@ def test_a_block_drafters_logits_through_graphs(open_engine, target, tmp_path):
 
     chunks = eager_dflash.check(engine, block, target, IDS[:10], 3, sees, speculate=Tree(7), **FEW)
     assert any(any(chunk.from_draft) for chunk in chunks)
+
+
+@pytest.mark.parametrize("kind", ["EAGLE-3", "DSpark", pytest.param("DFlash2", marks=pytest.mark.oldest)])
+def test_a_trained_drafters_children_through_graphs(open_engine, tmp_path, kind):
+    small = oracle.save_target(tmp_path / "small")
+    folder, expected = test_trained.save(kind, tmp_path / "drafter", small)
+    engine = open_engine(small, draft=folder, dtype="float32", max_context=64)
+    assert oracle.check(engine, expected, Tree(4), 2, oracle.PROMPT[:3])[1] > 0
+
+
+def test_a_drafter_with_another_tokenizer(open_engine, tmp_path, target):
+    twin = test_cross_tokenizer.renumbered(target, tmp_path / "twin")
+    engine = open_engine(target, draft=twin, dtype="float32", max_context=64)
+    settings = {**COMMON, **SAMPLED, "logit_bias": test_cross_tokenizer.letters(engine)}
+    plain, fast = (engine.generate("one", speculate=k, **settings) for k in (0, 3))
+    assert outcome(fast) == outcome(plain) and fast.stats.round_lengths == [4, 3]
 
 
 def test_an_acceptance_head(open_engine, target, draft, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from specfast import CapacityError, Engine, ModelError
-from specfast.drafters import auto
+from specfast.drafters import catalog
 from specfast.loader import loader
 from specfast.utils import machine
 from tests import tiny
@@ -33,7 +33,7 @@ def test_the_context_shrinks_where_memory_is_short(tmp_path, target, monkeypatch
 
 
 def test_an_automatic_draft_model_gives_way_to_the_cache(target, draft, monkeypatch):
-    monkeypatch.setattr(auto, "sibling", lambda _: str(draft))
+    monkeypatch.setattr(catalog, "candidates", lambda *_: [catalog.Candidate(str(draft), "")])
     monkeypatch.setattr(machine, "free_memory", lambda _: RESERVED + 13_000_000)
     assert len(tiny.pools(tiny.core(target, cache_tokens=9000, device="cpu"))) == 2
     with pytest.warns(UserWarning, match="drafting by lookup.*a cache of 18000 tokens"):

@@ -43,6 +43,7 @@ class Run {
     attention<float>("float32 cache");
     attention<Half>("float16 cache");
     sampling();
+    drafting();
   }
 
  private:
@@ -183,6 +184,48 @@ class Run {
       all.insert(all.end(), chosen_.begin(), chosen_.end());
       for (const Floats& some : {scores, values}) all.insert(all.end(), some.begin(), some.end());
     }
+  }
+
+  void drafting() {
+    const int64_t width = 39, vocabulary = 301, rank = 11, start = 1, previous[] = {3, 0, 1, -1}, seed = 7;
+    ForwardBatch now = batch(tree(kPage - 5));
+    Floats x = noise(4 * width), fixed = noise(4 * width), dynamic = noise(4 * 4 * 3);
+    Floats &states = results["stored hidden states"] = noise(kPage * width), &loaded = results["loaded"] = x;
+    const int32_t page = 0;
+    HiddenCache cache = {view<float>(states, width), {&page, 1, 1}};
+    for (auto mode : {MoveHidden::verified, MoveHidden::drafted, MoveHidden::load})
+      kernels_.move_hidden(pool_, {mode, view<float>(loaded, width), cache, now});
+    Floats& convolved = results["a convolution"] = Floats(x.size());
+    kernels_.convolve(
+        pool_, {view<const float>(x, width), view<const float>(fixed, width), view<const float>(dynamic, 12),
+                1, previous, view<float>(convolved, width), now.count});
+
+    Floats logits = noise(4 * vocabulary), gates = noise(4 * rank), codes = noise(vocabulary * rank),
+           out(logits.size());
+    auto rows = view<const float>(logits, vocabulary), narrow = view<const float>(gates, rank);
+    auto keep = [&](const char* what) {
+      for (float each : out) results[what].push_back(std::max(each, -99.f));
+    };
+    std::vector<int32_t> ids(vocabulary), seen(7);
+    for (int32_t& each : ids) each = random_() % (vocabulary + 1) - 1;
+    kernels_.gather_logits(pool_, {rows, rows, ids.data(), {&start, now}, view<float>(out, vocabulary)});
+    keep("gathered logits");
+    kernels_.rescore(pool_, {rows,
+                             narrow,
+                             narrow,
+                             view<const float>(codes, rank),
+                             5,
+                             {&start, now},
+                             view<float>(out, vocabulary)});
+    keep("rescored logits");
+
+    for (int32_t& each : ids) each = random_() % seen.size();
+    Floats bias = noise(seen.size()), &scores = results["another tokenizer's ranking"] = Floats(4 * 5);
+    std::vector<int64_t> tokens(scores.size());
+    const SamplingParams settings = {0.8f, 50, 0, 0, 1.2f, 0, 0, 0};
+    Sampler sampler = {&settings, &seed, view<const float>(bias, 7), view<int32_t>(seen, 7), nullptr};
+    kernels_.propose(pool_,
+                     {rows, now, sampler, view<int64_t>(tokens, 5), view<float>(scores, 5), ids.data()});
   }
 
   static constexpr std::align_val_t kAligned{64};

@@ -61,6 +61,7 @@ def read_config(files: ModelFiles) -> ModelConfig:
         read(config),
         start_tokens=config.token_ids("bos_token_id"),
         end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
+        model_type=str(kind),
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
         quantization=quantization,
     )

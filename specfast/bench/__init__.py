@@ -1,0 +1,1 @@
+"""Times plain against speculative decoding, for `specfast bench` and for the benchmarks."""

@@ -1,0 +1,94 @@
+"""Drafts with a language model that has another tokenizer than the target.
+
+The model reads the text in its own tokens, and a chat in its own template. It grows its tree in those
+tokens too, with the noise of the target's that have the same text. The host then translates the tree.
+"""
+
+import sys
+from contextlib import suppress
+
+import torch
+
+from specfast.backends.state import NODES, PAGE
+from specfast.drafters.draft_model import DraftModel, DraftModelProposer
+from specfast.drafters.translation import TreeTranslator
+from specfast.errors import PromptError
+from specfast.models.decoder import Decoder
+from specfast.runtime.kv_pool import BlockTable, KVPool
+from specfast.runtime.request_state import RequestState
+from specfast.runtime.target import Target
+from specfast.text.prompts import ChatTokens, PromptEncoder
+from specfast.text.retokenizer import RECUT, Retokenizer, TokenSet
+from specfast.utils.sequences import common_start
+
+STRETCH = 2  # The drafter's cache has room for this many tokens for each of the target's.
+
+
+class CrossTokenizerModel(DraftModel):
+    samples = False
+
+    def __init__(
+        self, decoder: Decoder, pool: KVPool, target: Target, own: TokenSet, targets: TokenSet
+    ) -> None:
+        self.to_target, self.to_drafter = Retokenizer(own, targets), Retokenizer(targets, own)
+        ids = torch.tensor(self.to_target.first_tokens(), dtype=torch.int32, device=decoder.backend.device)
+        super().__init__(decoder, pool, target, ids)
+        self.draft_model = None
+        self._encoder = PromptEncoder(own.tokenizer, own.size, sys.maxsize)
+        self._start: list[int] = own.tokenizer.encode("")
+
+    def proposer(self, request: RequestState, block_table: BlockTable) -> "CrossTokenizerProposer":
+        return CrossTokenizerProposer(request, self)
+
+    def own_prompt(self, prompt: list[int]) -> list[int]:
+        if isinstance(prompt, ChatTokens):
+            with suppress(PromptError):  # The drafter has no template, or one that refuses these messages.
+                return self._encoder.encode(prompt.messages, {"continue_final_message": prompt.continued}, 1)
+        tokens = list(self.to_drafter.convert(prompt))
+        return (tokens if tokens[: len(self._start)] == self._start else self._start + tokens) or [0]
+
+
+class CrossTokenizerProposer(DraftModelProposer):
+    def __init__(self, request: RequestState, model: CrossTokenizerModel) -> None:
+        super().__init__(request, model)
+        self._translator = self.translator = TreeTranslator(model.to_target, model.to_drafter)
+        self._own_prompt, self._text, self._block_table.lookahead = model.own_prompt, [], RECUT
+        self._translated = 0  # The text covers this many of the request's tokens.
+
+    @property
+    def _context(self) -> int:
+        return min(super()._context, STRETCH * len(self.request.tokens) + NODES)
+
+    def sync(self) -> None:
+        if not self._translated:
+            self._text, self._translated = self._own_prompt(self.request.prompt), len(self.request.prompt)
+            super().sync()
+        if new := self.request.tokens[self._translated :]:
+            self._translated += len(new)
+            self._append(new)
+        super().sync()
+
+    def _append(self, tokens: list[int]) -> None:
+        """Cuts the end of the text anew with these tokens of the target's, and keeps what is cached of it."""
+        table, seen, text = self._block_table, self._seen, self._text
+        count = min(
+            RECUT, len(seen) - 1 - len(table.hashes) * PAGE, len(text) - 1
+        )  # Hashed pages are shared.
+        old = text[len(text) - count :]
+        new = list(self._translator.to_drafter.convert(tokens, old))
+        cached = seen[len(seen) - count : table.num_computed]
+        if table.num_computed == len(seen):
+            cached += self._drafted_in_place()
+        kept = len(seen) - count + common_start(cached, new)
+        seen[len(seen) - count :] = text[len(text) - count :] = new
+        table.num_computed = min(kept, len(seen) - 1, kept if cached else table.num_computed)
+        self._synced, self._translator.keys = len(text), []
+
+    def _drafted_in_place(self) -> list[int]:
+        """Returns the tokens of the last tree whose cache entries lie at their positions."""
+        keys = self._translator.keys
+        length = next((index for index, key in enumerate(keys) if key % NODES != index), len(keys))
+        return [key // NODES for key in keys[:length]]
+
+    def advance(self, rankings: object) -> None:
+        """Does nothing, since only the next `sync` can tell which of its tokens the text has."""

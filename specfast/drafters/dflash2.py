@@ -1,0 +1,178 @@
+"""Drafts with DFlash2: a DFlash block with convolutions around each sublayer, and a candidate selector.
+
+The selector scores the best few tokens of each row again, given the parent token.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specfast.backends.base import Backend, Norm, Weight
+from specfast.backends.state import NODES, KVCache
+from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.tensors import StoredTensor
+from specfast.drafters.dflash import DFlashSpec, DFlashWeights, SemiAutoregressive
+from specfast.drafters.dflash_config import DFlashConfig, has_sign, read_config, signs
+from specfast.drafters.registry import DrafterSpec, register
+from specfast.drafters.trained import activations
+from specfast.loader.loader import Loader
+from specfast.loader.weights import StoredMatrix, StoredNorm
+from specfast.models.decoder import Decoder
+from specfast.models.shapes import Shapes
+from specfast.models.weights import M, N
+from specfast.runtime.target import Target
+
+_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+_PREDECESSORS, _SUCCESSORS = (f"candidate_selector.{name}_codebook" for name in ("predecessor", "successor"))
+_GATES = "candidate_selector.hidden_projection.weight"
+
+
+@dataclass(frozen=True)
+class DFlash2Config(DFlashConfig):
+    taps: int = 0
+    groups: int = 0  # The channels of a group share the dynamic part of each tap.
+    rank: int = 0
+    top_k: int = 0
+
+    @property
+    def convolutions(self) -> list[str]:
+        """The name of each sublayer's convolutions, in the order of a pass."""
+        return [
+            f"layers.{i}.{kind}_conv"
+            for i in range(len(self.decoder.layers))
+            for kind in ("attention", "mlp")
+        ]
+
+
+@dataclass(frozen=True)
+class DFlash2Weights(DFlashWeights[M, N]):
+    tap_projections: list[M]
+    predecessors: M
+    gates: M
+
+
+@dataclass(frozen=True)
+class DFlash2Spec(DFlashSpec):
+    config: DFlash2Config
+
+    def shapes(self) -> Shapes:
+        config, hidden = self.config, self.config.decoder.hidden
+        shapes: Shapes = dict.fromkeys((_PREDECESSORS, _SUCCESSORS), (config.target.vocabulary, config.rank))
+        for name in config.convolutions:
+            shapes[f"{name}.base_kernel"] = 2, config.taps, hidden
+            shapes[f"{name}.kernel_projection.weight"] = 2 * config.taps * config.groups, hidden
+        return super().shapes() | shapes | {_GATES: (config.rank, hidden)}
+
+    def select(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Accepts the codebooks also as the authors' classes save them."""
+        return {
+            name.replace("_codebook.weight", "_codebook"): each
+            for name, each in super().select(tensors).items()
+        }
+
+    def stored(self) -> DFlash2Weights[StoredMatrix, StoredNorm]:
+        return DFlash2Weights(
+            **vars(super().stored()),
+            tap_projections=[
+                self.matrix(f"{name}.kernel_projection.weight") for name in self.config.convolutions
+            ],
+            predecessors=self.matrix(_PREDECESSORS),
+            gates=self.matrix(_GATES),
+        )
+
+    def weight_bytes(self, backend: Backend) -> int:
+        successors = self.config.target.vocabulary * self.config.rank * backend.dtype.itemsize
+        return super().weight_bytes(backend) + successors
+
+    def build(self, weights: Any, target: Target, prefix_cache: bool) -> "DFlash2":
+        return DFlash2(self, weights, target)
+
+
+@register(lambda config: has_sign(signs(config), "DFlash2", "dflash2", *_DEFAULTS), priority=-1)
+def open_dflash2(files: ModelFiles, loader: Loader) -> DrafterSpec:
+    block, config = read_config(files, loader, ("DFlash2DraftModel", "DFlashDraftModel"), _DEFAULTS)
+    config, hidden = config.with_defaults(**_DEFAULTS), block.decoder.hidden
+    if hidden % (size := config.size("conv_group_size")):
+        raise config.refuse(f"its conv_group_size of {size} does not divide its hidden_size of {hidden}")
+    if block.reduced:
+        raise config.refuse(
+            "DFlash2 needs the target's whole vocabulary, but it has a smaller draft_vocab_size"
+        )
+    own = DFlash2Config(
+        **vars(block),
+        taps=config.size("conv_kernel_size", most=NODES),
+        groups=hidden // size,
+        rank=config.size("selector_rank"),
+        top_k=config.size("selector_top_k", most=NODES),
+    )
+    return DFlash2Spec.open(files, loader, own)
+
+
+class _ConvolvingDecoder(Decoder):
+    needs_all_rows = True
+    convolved: Callable[[int, Tensor, Tensor, Callable[[Tensor, Tensor], None]], None]
+
+    def _attention(self, index: int, cache: KVCache, x: Tensor, out: Tensor, count: Tensor) -> None:
+        self.convolved(2 * index, x, out, partial(super()._attention, index, cache, count=count))
+
+    def _mlp(self, index: int, x: Tensor, out: Tensor, count: Tensor) -> None:
+        self.convolved(2 * index + 1, x, out, partial(super()._mlp, index, count=count))
+
+
+class DFlash2(SemiAutoregressive):
+    def __init__(self, spec: DFlash2Spec, weights: DFlash2Weights[Weight, Norm], target: Target) -> None:
+        backend, config, hidden = target.decoder.backend, spec.config, spec.config.decoder.hidden
+
+        def read(name: str, dtype: torch.dtype) -> Tensor:
+            return spec.tensors[name][:].to(backend.device, dtype, copy=True)
+
+        self.bytes_per_expansion = 8 * config.target.vocabulary  # It reads and writes a row of logits.
+        self._own, self._top_k, self._successors = weights, config.top_k, read(_SUCCESSORS, backend.dtype)
+        self._static = [read(f"{name}.base_kernel", torch.float32) for name in config.convolutions]
+        widths = 2 * config.taps * config.groups, hidden, hidden, config.rank, config.rank
+        *self._buffers, self._parents, gates = (activations(target, width) for width in widths)
+        self._gates = gates[: len(target.decoder.logits)]
+        self._previous = torch.zeros(len(gates), dtype=torch.int64, device=backend.device)
+        super().__init__(spec, weights, target)
+
+    def _new_decoder(self, *arguments: Any) -> Decoder:
+        decoder = _ConvolvingDecoder(*arguments)
+        decoder.convolved = self._convolved
+        return decoder
+
+    def _convolved(
+        self, index: int, x: Tensor, out: Tensor, sublayer: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        """Runs a sublayer between its two convolutions, both of whose taps follow from its input."""
+        ops, count, static, previous = (
+            self._backend,
+            self._whole.count,
+            self._static[index],
+            self._previous[: len(x)],
+        )
+        dynamic, before, after = (buffer[: len(x)] for buffer in self._buffers)
+        ops.linear(x, self._own.tap_projections[index], dynamic, count)
+        ops.convolve(x, static, dynamic, 0, previous, before, count)
+        sublayer(before, after)
+        ops.convolve(after, static, dynamic, 1, previous, out, count)
+
+    def _note_layout(self, owners: np.ndarray, nodes: np.ndarray) -> None:
+        rows = np.full((owners.max() + 1, NODES + 1), -1)
+        rows[owners, nodes + 1] = np.arange(len(nodes))
+        self._queue.upload(self._previous, rows[owners, nodes])
+
+    def _block_pass(self, rows: int) -> None:
+        super()._block_pass(rows)
+        self._backend.linear(
+            self.decoder.hidden[:rows], self._own.gates, self._gates[:rows], self._whole.outputs
+        )
+
+    def _child_logits(self, rows: int, out: Tensor) -> None:
+        self._backend.embed(self._own.predecessors, self._batch, parents := self._parents[:rows])
+        block = self.decoder.logits, self._gates, self._starts
+        self._backend.rescore(*block, parents[: len(out)], self._successors, self._top_k, self._batch, out)

@@ -1,0 +1,37 @@
+"""Opens a language model as a drafter, with the target's tokenizer or with another."""
+
+from specfast.checkpoint.files import ModelFiles
+from specfast.drafters.cross_tokenizer import STRETCH, CrossTokenizerModel
+from specfast.drafters.draft_model import DraftModel
+from specfast.drafters.registry import DrafterSpec, register
+from specfast.loader.loader import Loader
+from specfast.loader.shard import Shard
+from specfast.loader.spec import ModelSpec
+from specfast.models.families import read_config
+from specfast.text.retokenizer import TokenSet
+from specfast.text.tokenizer import load_tokenizer, same_tokens
+
+
+@register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
+def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
+    config, backend, tokenizer = read_config(files), loader.backend, loader.tokenizer
+    own = None if tokenizer is None else load_tokenizer(files)
+    spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
+    weights, cache = spec.weight_bytes(backend), spec.bytes_per_token(backend)
+    if tokenizer is None or own is None or same_tokens(tokenizer, own):
+        # It must not propose ids that only the padding of its own vocabulary has.
+        shared = min(config.vocabulary, loader.config.vocabulary)
+        return DrafterSpec(
+            lambda target: DraftModel(*loader.load_beside(target, spec, shared), target), weights, cache
+        )
+    sets = [
+        TokenSet(each, of.vocabulary, of.end_tokens)
+        for each, of in ((own, config), (tokenizer, loader.config))
+    ]
+    return DrafterSpec(
+        lambda target: CrossTokenizerModel(
+            *loader.load_beside(target, spec, config.vocabulary, STRETCH), target, *sets
+        ),
+        weights,
+        STRETCH * cache,
+    )
