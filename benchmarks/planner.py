@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated, Any
@@ -46,11 +46,13 @@ ABLATIONS: dict[str, Any] = {
     "costs._UPDATE_INTERVAL": 1,
     "costs._EXPLORATION": 0,
     "stats._PROBE_SHARE": 0,
+    "stats.PlannerStats.learn_length": lambda *_, **__: None,
     "stats._PASS_STEP": 0,
     "planner._PROBE_ROWS": 0,
     "planner._CATCH_UP_TOKENS": 1e9,
     "planner._MAX_CATCH_UP": math.inf,
     "planner._REINVESTED_SHARE": 1,
+    "planner._GOOD_DRAFTER": 9.0,
     "planner._ROW_MARGIN": 0,
 }
 
@@ -106,8 +108,12 @@ def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, E
     yield "new engine, 12 tokens", [alone(short[at : at + 2], 12) for at in range(0, len(short), 2)]
     yield "long prompts", [alone(short[:2] + long)]
     yield "long prompts, 6 tokens", [alone(short[:2], 24) + 4 * alone(long, 6)]
-    yield "8 at once", [[(machine, short[at : at + 8]) for at in range(0, len(short), 8)]]
+    lengths = cycle([6, 6, 6, 6, None])
+    yield "one answer in five is long", [[each for one in short[:20] for each in alone([one], next(lengths))]]
+    for size in (2, 4, 8):
+        yield f"{size} at once", [[(machine, short[at : at + size]) for at in range(0, len(short), size)]]
     yield "lookup only", [alone(short, on=no_drafter)]
+    yield "lookup only, across requests", [alone(short, on=replace(no_drafter, history=True))]
     yield "lookup only, long quotes", [alone(3 * [each for each in quoting if each.tokens], on=no_drafter)]
     yield "overconfident drafter", [alone([*map(overconfident, short[:12])])]
     yield "useless drafter", [alone(wrong[:12])]

@@ -58,6 +58,7 @@ class Machine:
     buckets: tuple[int, ...] = ()  # A GPU has these below `max_rows`.
     idle_share: float = 0.01  # A pass of the drafter with no row takes this share of one with a row.
     planning: float = 0  # The host takes this much longer for a planned round than for a plain one.
+    history: bool = False  # With True, lookup also searches the earlier answers.
 
 
 class Cost(NamedTuple):
@@ -91,7 +92,7 @@ class Replay(Speculator):
         self._drafting = Drafting(backend, trees, self._batch, Sampler(1, _SLOTS, backend.device), self)
         stats = PlannerStats(self, self._buckets, machine.cheap_rows, _TARGET_BYTES)
         self.planner = Planner(stats, self._clock, trees.prices, self._clock.mark)
-        self.history: History | None = None  # With one, lookup also finds the earlier answers.
+        self.history = History() if machine.history else None
         self._proposers: list[_Recorded] = []
         self.draft_sizes: dict[int, list[float]] = defaultdict(list)  # They are by the batch's size.
         self.draft_passes: list[int] = []  # Each pass of the drafter has the length of the text at the time.
@@ -160,8 +161,9 @@ class Replay(Speculator):
             self._spend(self.machine.planning * bool(plan.prices))
             outcome, plan.ended = self._round(running, plan.drafts, plan.pass_ends), self._clock.now
             self.planner.learn(plan, outcome)
-        if self.history:
-            for each in proposers:
+        for each in proposers:
+            self.planner.stats.learn_length(each.generated, cut_short=False)
+            if self.history:
                 self.history.add(each.request.tokens, len(each.answer.prompt))
         return Cost(prefill, self._spent)
 

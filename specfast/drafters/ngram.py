@@ -102,15 +102,15 @@ class Lookup:
     """Looks one request's text up in itself, and in the earlier answers if there is a history."""
 
     def __init__(self, tokens: list[int], history: History | None = None) -> None:
-        self._tokens, self._own, self._history = tokens, SuffixAutomaton(), history
+        self.tokens, self._own, self._history = tokens, SuffixAutomaton(), history
         self._elsewhere = 0  # If the better match is in the history, it goes on here.
 
     def find(self) -> int:
         """Returns the length of the better match for the text as it is now, or 0."""
-        self._own.sync(self._tokens)
+        self._own.sync(self.tokens)
         match, self._elsewhere = min(self._own.match, LONGEST_MATCH), 0
         if self._history and match < LONGEST_MATCH - _HANDICAP:
-            other, start = self._history.find(self._tokens)
+            other, start = self._history.find(self.tokens)
             if other - _HANDICAP > match:
                 match, self._elsewhere = other if other == LONGEST_MATCH else other - _HANDICAP, start
         return match

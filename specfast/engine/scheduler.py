@@ -207,6 +207,9 @@ class Scheduler:
     def _deliver(self, sequence: Sequence) -> None:
         chunk = sequence.request.extend(self._launcher.times)
         if chunk.result:
+            self.planner.stats.learn_length(
+                len(chunk.result.token_ids), chunk.result.finish_reason == "length"
+            )
             self.remove(sequence.request)
         if self._retrying:
             self._retrying = [each for each in self._retrying if each is not sequence]

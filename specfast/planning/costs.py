@@ -21,7 +21,7 @@ _SLOPE_SD = 0.15  # The prior may be off by this for each doubling of the rows (
 _LOCAL_SD = 0.15  # It may also be off by this around one size (15% on long quotes where rows are cheap).
 _DRAFT_SHARE_SD = 0.4  # The drafter's prior may be off by this (75% with a drafter as slow as the target).
 _RETENTION = 0.9998  # A deviation keeps this share from one timing to the next (25% once rows become cheap).
-_EXPLORATION = 0.6  # This much of the uncertainty enters the drawn prices (14% once rows become cheap).
+_EXPLORATION = 0.4  # This much of the uncertainty enters the drawn prices (14% once rows become cheap).
 _UPDATE_INTERVAL = 6  # Prices are revised after this many timings. That saves host time, and no tokens.
 
 
@@ -39,6 +39,7 @@ class Prices:
 
     seconds: float  # Such a round takes this long.
     verify: np.ndarray  # The target's pass is indexed by its number of draft tokens.
+    mean_verify: np.ndarray  # That is a draw, so that uncertain sizes get tried. This is the best estimate.
     drafts: np.ndarray  # The drafter's pass is indexed by its rows less one, as far as _ROWS goes.
     _log_draft: np.ndarray  # These are the logarithms of the drafter's prices at the knots.
 
@@ -48,12 +49,16 @@ class Prices:
         In such a round the host takes `host_seconds`.
         """
         unit = self.verify.item(size - 1) + host_seconds / self.seconds
-        verify = self.verify[min(size + others, len(self.verify)) - 1 :]
+        first, mean_unit = (
+            min(size + others, len(self.verify)) - 1,
+            self.mean_verify.item(size - 1) + host_seconds / self.seconds,
+        )
         return Prices(
-            unit * self.seconds,
-            1 + (verify - verify[0]) / unit,
-            self.drafts / unit,
-            self._log_draft - math.log(unit),
+            mean_unit * self.seconds,
+            1 + (self.verify[first:] - self.verify[first]) / unit,
+            1 + (self.mean_verify[first:] - self.mean_verify[first]) / mean_unit,
+            self.drafts / mean_unit,
+            self._log_draft - math.log(mean_unit),
         )
 
     def draft(self, rows: int) -> float:
@@ -121,7 +126,7 @@ class Costs:
         own = full[:knots, :knots] + full[:knots, -1:] + full[-1:, :knots] + full[-1, -1]
         root = np.linalg.cholesky(own + 1e-6 * np.eye(knots))
         drawn = logs[:knots] + _EXPLORATION * (root * self._random.standard_normal(knots)).sum(1)
-        target = np.maximum.accumulate(drawn) - drawn[0]
+        target, mean = (np.maximum.accumulate(each) - each[0] for each in (drawn, logs[:knots]))
         drafter = np.maximum.accumulate(logs[knots:-1]) - logs[0]
-        verify, draft = (np.exp(np.interp(_ROWS, _KNOTS, each)) for each in (target, drafter))
-        return Prices(math.exp(logs[0] + logs[-1]), verify, draft, drafter)
+        curves = (np.exp(np.interp(_ROWS, _KNOTS, each)) for each in (target, mean, drafter))
+        return Prices(math.exp(logs[0] + logs[-1]), *curves, drafter)

@@ -29,10 +29,13 @@ from specfast.settings import MAX_DRAFT
 # The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
 _ROW_MARGIN = 0.1  # A row must beat its price by this share (10% once rows become cheap).
 _PROBE_ROWS = 16  # A drafter reads at least this much context. The recording has no shorter one to judge.
-# Before it has saved anything, a drafter may spend on catching up what it would save in this many tokens
-# (2% with eight requests at once), up to this many plain rounds (28% on short answers to long prompts).
+# Before it has saved anything, a drafter may spend on catching up what it would save in this many tokens,
+# up to this many plain rounds.
 _CATCH_UP_TOKENS, _MAX_CATCH_UP = 12, 3.5
 _REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (21% on long prompts).
+_GOOD_DRAFTER = (
+    0.75  # Nothing is invested unless a drafter that is right this often would pay (2% in a batch).
+)
 _REFRESH = 4  # The device gets the calibration anew in one round of so many. That saves host time.
 
 _COUNTS = np.arange(NODES)
@@ -177,11 +180,24 @@ class Planner:
                 plan.saved -= (price(read) - price(usual)) / _REINVESTED_SHARE
         return budgets
 
+    def _best_saving(self) -> float:
+        """Returns the share of the time that a good drafter could save.
+
+        A batch gains so little that it must not invest in a lucky draw of the prices.
+        """
+        size, prices = self._size, self._prices
+        rounds = (prices.mean_verify if size > 1 else prices.verify).take(
+            _COUNTS[1:] * size, mode="clip"
+        ) + prices.draft(size)
+        return max(1 - float((rounds / (_GOOD_DRAFTER**_COUNTS).cumsum()[1:]).min()), 0)
+
     def _catch_up_rows(self, plan: RequestPlan, saving: float) -> int:
         """Returns the rows that a drafter which pays may take to catch up, or 0 if those are too few."""
         proposer, prices = _ranker(plan), self._prices
         per_token = max(saving, (1 - 1 / self.stats.speed_ups[self._size]) / self._size)
-        advance = min(_CATCH_UP_TOKENS * per_token, _MAX_CATCH_UP / self._size)
+        per_token = min(per_token, self._best_saving() / self._size)
+        tokens = min(_CATCH_UP_TOKENS, _REINVESTED_SHARE * self.stats.tokens_left(plan.written))
+        advance = min(tokens * per_token, _MAX_CATCH_UP / self._size)
         budget = min(
             max(advance, _REINVESTED_SHARE * plan.saved), _REINVESTED_SHARE * per_token * plan.max_draft
         )
@@ -200,11 +216,13 @@ class Planner:
         at_best = guess.unexplained * max(proposer.first_pass_rows - 1, 1) * (1 - guess.row_price)
         if at_best < self._rate * usual or proposer.first_pass_rows > self._size + self._spare:
             return 0
-        price = self._prices.draft(_fewest_rows(proposer))
-        if stats.probe_budget < price:
+        # Where rows are cheap it reads more, lest the lack of context be what keeps its record poor.
+        rows = max(_fewest_rows(proposer), self._prices.draft_rows(2 * self._prices.draft(1)))
+        price = self._prices.draft(max(min(rows, proposer.pending_rows), 1))
+        if stats.probe_budget < price or not self._best_saving():
             return 0
         stats.probe_budget = min(stats.probe_budget - price, price)
-        return _fewest_rows(proposer)
+        return rows
 
     def _bucket(self, active: list[RequestPlan], ranking: Mapping[RequestPlan, int]) -> range:
         """Returns the rows of the bucket in which the target's pass should gain the most."""

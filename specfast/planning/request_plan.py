@@ -19,10 +19,15 @@ class RequestPlan:
         # A proposer either ranks on the device, or guesses on the host as lookup does.
         self.ranker = proposer if proposer and proposer.first_pass_rows else None
         self._guesser = None if self.ranker else proposer
+        self._prompt_length = len(lookup.tokens)
         self.max_draft, self.match = 0, NO_GUESS
         self.misses = Misses(0)  # The planner sets this, and the yields, before the drafter's first pass.
         self.yields: deque[list[float]] = deque()  # Each recent expansion has its children's chances.
         self.saved = 0.0  # Drafting has saved this much time. Part of it may go into reading more context.
+
+    @property
+    def written(self) -> int:
+        return len(self._lookup.tokens) - self._prompt_length
 
     def reserved_rows(self, max_draft: int) -> int:
         """Returns 1, since only the root is sure of a row. The planner shares out the spare ones."""

@@ -24,6 +24,8 @@ from specfast.runtime.target import Outcome, Verified
 _PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (11% if it recovers).
 _YIELDS = 16  # This many recent expansions predict the next one,
 _FOUND = NODES // _YIELDS  # each by this many of its children.
+_LENGTHS = 8  # This many answers predict the next one's length (30% on short answers to long prompts).
+_USUAL_LENGTH = 48  # A new engine expects this many tokens.
 _MOST_SAMPLED = 8  # The calibration learns from this many requests of a round. That saves host time.
 _PASS_STEP = 2  # The limit on the drafter's passes rises by up to this in a round.
 _RATE = 0.1  # The averages of the nodes' chances and of an idle pass's time move at this rate.
@@ -74,7 +76,17 @@ class PlannerStats:
         self.yields = deque([self._expected(0.9, 0.05)], maxlen=_YIELDS)
         # and each later pass those of one node's children. Only for a block drafter do the two differ.
         self.children = deque([[0.9, 0.05, 0, 0]], maxlen=_YIELDS) if self.block else self.yields
+        self._lengths = deque([_USUAL_LENGTH], maxlen=_LENGTHS)
         self._turn = 0
+
+    def learn_length(self, tokens: int, cut_short: bool) -> None:
+        """Takes in an answer's length. One that reached its limit says nothing against a long one."""
+        self._lengths.append(max(tokens, _USUAL_LENGTH * cut_short))
+
+    def tokens_left(self, written: int) -> float:
+        """Returns how long an answer should go on, if it is like the latest ones that got as far."""
+        longer = [length - written for length in self._lengths if length > written]
+        return fmean(longer) if longer else written
 
     def init_request(self, request: RequestPlan) -> None:
         """Starts a request from the others' record. A poor record is mixed with the prior."""
@@ -109,7 +121,7 @@ class PlannerStats:
                 self._calibrate(plan.requests[index], draft, own[index], tree)
 
         assert plan.prices
-        spent, expected = plan.prices.verify.item(sum(each.drafted for each in own)), 1.0
+        spent, expected = plan.prices.mean_verify.item(sum(each.drafted for each in own)), 1.0
         if trees is not None:
             expected = sum(trees["expected"].tolist()) / size
         if ranked and trees is not None:

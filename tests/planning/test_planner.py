@@ -162,3 +162,19 @@ def test_one_requests_misses_do_not_bench_the_drafter_for_the_others():
     answers = [answer(rng, fresh(rng, 40), fresh(rng, 300), *skill) for skill in ([useless], [])]
     replay.generate(answers)
     assert len(replay.draft_sizes[2]) < 300 / 3  # The second ended after so many rounds.
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_batch_whose_rows_are_dear_invests_nothing(seed):
+    replay = engine(slow_cpu)
+    assert speed_up(replay, Random(seed), requests=2, batch=8, length=60) > 0.985
+    assert len(replay.draft_passes) < 30
+
+
+def test_it_stops_reading_long_prompts_once_the_answers_have_been_short():
+    def read_for_a_new_answer(earlier_length):
+        speed_up(replay := engine(), rng := Random(0), prompt=600, length=earlier_length)
+        replay.generate([answer(rng, fresh(rng, 600), fresh(rng, 4))])
+        return replay._proposers[0]._done - replay._proposers[0]._skipped
+
+    assert read_for_a_new_answer(4) < read_for_a_new_answer(100) / 4
