@@ -52,7 +52,7 @@ _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
         "max_context": (int | None, "The most tokens of prompt and output together."),
         "cache_tokens": (int | None, "Tokens in the KV cache. By default, a context or more."),
         "max_batch": (int, "The most requests that run at once."),
-        "prefix_cache": (bool, "Reuse the start of a prompt that is still cached."),
+        "prefix_cache": (bool, "Reuse cached prompts, and draft from earlier answers."),
         "cuda_graphs": (bool, "On a GPU, replay each pass as a CUDA graph."),
         "tensor_parallel": (int, "Share the model among N processes of torchrun."),
         "threads": (int | None, "By default, one for each core."),

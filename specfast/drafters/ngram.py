@@ -5,8 +5,10 @@ import numpy as np
 from specfast.backends.trees import LONGEST_MATCH
 
 _ORDERS = (12, 6, 3)  # The history is searched for suffixes of these lengths.
-_HANDICAP = 2  # A match in another request's answer counts as this much shorter than one in the text itself.
-_BOUNDARY = -1
+# A match in another answer counts as this much shorter, since a long history has many by chance. The replay
+# harness's short one cannot tell 0 from 4.
+_HANDICAP = 2
+_LONGEST, _BOUNDARY = LONGEST_MATCH + _HANDICAP, -1
 
 
 class SuffixAutomaton:
@@ -73,7 +75,7 @@ class History:
 
     def add(self, tokens: list[int], answer: int) -> None:
         """Keeps the tokens from the index `answer` on, with enough of the prompt to find their start."""
-        start = max(answer - LONGEST_MATCH, len(tokens) - len(self._ring) + 2, 0)
+        start = max(answer - _LONGEST, len(tokens) - len(self._ring) + 2, 0)
         text, table = (_BOUNDARY, *tokens[start:], _BOUNDARY), self._table
         first = self._next if self._next + len(text) <= len(self._ring) else 0
         np.asarray(self._ring)[first : first + len(text)] = text
@@ -84,7 +86,7 @@ class History:
 
     def find(self, tokens: list[int]) -> tuple[int, int]:
         """Returns the length of a long suffix that an answer has too, or 0, and where that answer goes on."""
-        ring, suffix = self._ring, tuple(tokens[-LONGEST_MATCH:])
+        ring, suffix = self._ring, tuple(tokens[-_LONGEST:])
         for order in _ORDERS:
             end, match = self._table[hash(suffix[-order:]) % len(self._table)], 0
             while match < min(len(suffix), end) and ring[end - 1 - match] == suffix[-1 - match]:
@@ -109,10 +111,10 @@ class Lookup:
         """Returns the length of the better match for the text as it is now, or 0."""
         self._own.sync(self.tokens)
         match, self._elsewhere = min(self._own.match, LONGEST_MATCH), 0
-        if self._history and match < LONGEST_MATCH - _HANDICAP:
+        if self._history and match < LONGEST_MATCH:
             other, start = self._history.find(self.tokens)
             if other - _HANDICAP > match:
-                match, self._elsewhere = other if other == LONGEST_MATCH else other - _HANDICAP, start
+                match, self._elsewhere = other - _HANDICAP, start
         return match
 
     def continuation(self, length: int) -> list[int]:

@@ -34,7 +34,7 @@ class BlockTable:
     """Lists the pages that one request holds in a pool."""
 
     salt: bytes = b""  # Only tables with the same salt share pages.
-    lookahead: int = 0  # An entry also depends on this many later tokens, as an EAGLE drafter's does.
+    lookahead: int = 0  # A page is shared only once this many tokens follow it, and its hash covers them.
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0  # The keys and values of this many leading tokens are in place.
     hashes: list[bytes] = field(default_factory=list)  # The leading pages, which are full, have one each.

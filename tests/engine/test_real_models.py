@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specfast import Engine, Tree
+from specfast.checkpoint.files import ModelFiles
 from tests.tiny import outcome
 
 pytestmark = pytest.mark.slow
@@ -82,3 +83,28 @@ def test_calibration_brings_int4_closer(monkeypatch):
     calibrated = error()
     monkeypatch.setattr("specfast.loader.packing._importance", lambda x: None)
     assert calibrated < error()
+
+
+def test_a_copy_in_a_folder_gets_its_familys_drafter(tmp_path):
+    Engine(MEDIUM, draft=None).close()  # This fills the cache.
+    for file in ModelFiles(MEDIUM).folder.glob("*.*"):
+        (tmp_path / file.name).symlink_to(file.resolve())
+    with Engine(tmp_path, device="cpu") as engine:
+        assert engine.drafter_name == SMALL
+        assert engine.generate(PROMPTS[0], speculate=3, max_new_tokens=30).stats.accepted > 15
+
+
+@pytest.mark.parametrize(("model", "draft"), [(MEDIUM, GPT2), (GPT2, SMALL)])
+def test_real_tokenizers_draft_for_each_other(model, draft):
+    accepted = 0
+    with Engine(model, draft=draft, quantize="int8", device="cpu", prefix_cache=False) as engine:
+        for prompt, temperature in (
+            (PROMPTS[2], 0),
+            ("你好 🙂🚲 " * 9, 0),
+            ("Alan Turing theorized that", 0.7),
+        ):
+            settings = {"max_new_tokens": 30, "temperature": temperature, "seed": 1}
+            plain, *others = (engine.generate(prompt, speculate=mode, **settings) for mode in (0, 3, Tree(9)))
+            assert [*map(outcome, others)] == [outcome(plain)] * 2
+            accepted += others[1].stats.accepted
+    assert accepted > 45
