@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from peer_llama import Build, LlamaCpp
+from peer_llama import Build, IkBuild, IkLlamaCpp, LlamaCpp
 from peer_transformers import Transformers
 from peers import Peer, tune
 from results import OURS, PROMPT_TOKENS
@@ -17,7 +17,9 @@ from specfast.backends.select import pick_threads
 from specfast.engine.core import EngineCore
 from specfast.text.prompt_files import Conversation
 
-_NAMES = ("transformers", "llama.cpp")
+# Each of these peers has the option that names its folder, and its classes.
+_BUILT = {"ik_llama.cpp": ("ik_llama_cpp", IkBuild, IkLlamaCpp), "llama.cpp": ("llama_cpp", Build, LlamaCpp)}
+_NAMES = (*_BUILT, "transformers")
 _TUNING_TOKENS = 32
 
 
@@ -31,16 +33,20 @@ class Comparison:
         self.peers: dict[str, Peer] = {}
         self._settings: dict[str, list[str]] = {}
         self._prompts: list[list[int]] = []
-        self._build: Build | None = None
+        self._builds: dict[str, Build] = {}
         if unknown := [name for name in self._names if name not in _NAMES]:
-            raise SettingError(f"--against takes {' and '.join(_NAMES)}, not {unknown[0]!r}")
-        if "llama.cpp" in self._names:
-            if not (options["llama_cpp"] and options["gguf"]):
-                raise SettingError("--against llama.cpp needs --llama-cpp FOLDER and --gguf FILE")
-            self._build = Build(Path(options["llama_cpp"]), self._threads)
-            self._build.check(options["gguf"])
-        elif options["llama_cpp"] or options["gguf"] or options["draft_gguf"]:
-            raise SettingError("--llama-cpp, --gguf and --draft-gguf go with --against llama.cpp")
+            raise SettingError(f"--against takes {', '.join(_NAMES)}, not {unknown[0]!r}")
+        for name, (option, build, _) in _BUILT.items():
+            flag = "--" + option.replace("_", "-")
+            if name in self._names:
+                if not (options[option] and options["gguf"]):
+                    raise SettingError(f"--against {name} needs {flag} FOLDER and --gguf FILE")
+                self._builds[name] = build(Path(options[option]), self._threads)
+                self._builds[name].check(options["gguf"])
+            elif options[option]:
+                raise SettingError(f"{flag} goes with --against {name}")
+        if not self._builds and (options["gguf"] or options["draft_gguf"]):
+            raise SettingError("--gguf and --draft-gguf go with --against llama.cpp or ik_llama.cpp")
 
     def start(
         self,
@@ -53,8 +59,8 @@ class Comparison:
         Other prompts can favour a setting that is a tenth slower on these."""
         if not self._names:
             return
-        if self._build:
-            self.peers["llama.cpp"] = LlamaCpp(self._build, engine.tokenizer, self._options)
+        for name, build in self._builds.items():
+            self.peers[name] = _BUILT[name][2](build, engine.tokenizer, self._options)
         if "transformers" in self._names:
             torch.set_num_threads(self._threads)
             drafts = engine.speculator and engine.speculator.draft_model

@@ -1,4 +1,4 @@
-"""Runs llama.cpp as a peer, through the programs of a build."""
+"""Runs llama.cpp or its fork ik_llama.cpp as a peer, through the programs of a build."""
 
 import re
 import struct
@@ -18,28 +18,34 @@ from specfast import SettingError, SpecfastError
 Folder = Annotated[
     Path | None, typer.Option("--llama-cpp", help="The folder of a llama.cpp build.", file_okay=False)
 ]
+IkFolder = Annotated[
+    Path | None, typer.Option("--ik-llama-cpp", help="The folder of an ik_llama.cpp build.", file_okay=False)
+]
 
 # What its system_info calls the instructions of each of our sets.
 _FEATURES = {
     "zen4": ("AVX512", "AVX512_VNNI"),
     "avx512vnni": ("AVX512", "AVX512_VNNI"),
     "avx512": ("AVX512",),
+    "avxvnni": ("AVX2", "FMA", "F16C", "AVX_VNNI"),
     "avx2": ("AVX2", "FMA", "F16C"),
     "neon": ("NEON", "DOTPROD"),
 }
-# It decodes faster from memory of its own than from a mapped file.
-_FLAGS = "--load-mode none --top-k 0 --top-p 1 --min-p 0 --ignore-eos --no-escape"
+_FLAGS = "--top-k 0 --top-p 1 --min-p 0 --ignore-eos --no-escape"
+_TIMED = r"eval time = +(\S+) ms / +(\d+) "
 _LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
 
 
 class Build:
+    project, plain = "llama.cpp", ("llama-completion", "--no-conversation")
+
     def __init__(self, folder: Path, threads: int) -> None:
         self._folder, self._threads = folder / "bin" if (folder / "bin").is_dir() else folder, threads
 
     def run(self, program: str, *arguments: object, find: Sequence[str]) -> list[tuple[str, ...]]:
         """Runs a program, and returns the groups of each pattern's last match in its output."""
         if not (path := self._folder.resolve() / program).is_file():
-            raise SettingError(f"there is no {path}: build that target of llama.cpp")
+            raise SettingError(f"there is no {path}: build that target of {self.project}")
         command = [str(path), *map(str, arguments), "--threads", str(self._threads)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         printed = (done.stdout + done.stderr).decode(errors="replace")
@@ -53,12 +59,12 @@ class Build:
         """Refuses a build that leaves the processor's vector units idle: beating it would show nothing."""
         from specfast._native import instruction_sets
 
-        brief = "--model", gguf, "--ctx-size", 256, "--prompt", "a", "--predict", 1, "--no-conversation"
-        ((info,),) = self.run("llama-completion", *brief, find=["system_info:(.*)"])
+        brief = "--model", gguf, "--ctx-size", 256, "--prompt", "a", "--predict", 1
+        ((info,),) = self.run(*self.plain, *brief, find=["system_info:(.*)"])
         wanted = _FEATURES.get(instruction_sets()[0], ())
         if lacking := [name for name in wanted if f" {name} = 1" not in info]:
             raise SettingError(
-                f"the llama.cpp in {self._folder} does not use this processor's {', '.join(lacking)}:"
+                f"the {self.project} in {self._folder} does not use this processor's {', '.join(lacking)}:"
                 " build it with -DGGML_NATIVE=ON"
             )
 
@@ -83,54 +89,85 @@ class Build:
         return float(divergence), float(perplexity)
 
 
+class IkBuild(Build):
+    project, plain = "ik_llama.cpp", ("llama-cli", "--no-warmup")
+
+
 class LlamaCpp:
     fixed: Sequence[str] = ("plain",)
+    _loading = "--load-mode none"  # It decodes faster from memory of its own than from a mapped file.
 
     def __init__(self, build: Build, tokenizer: Any, options: dict[str, Any]) -> None:
         self._build, self._tokenizer = build, tokenizer
         gguf, draft, temperature = options["gguf"], options["draft_gguf"], options["temperature"]
         self.description = Path(gguf).name + (f", drafting by {Path(draft).name}" if draft else "")
-        self._common = [
-            "--model",
-            gguf,
-            "--temp",
-            temperature,
-            "--seed",
-            options["seed"] % 2**31,
-            *_FLAGS.split(),
-        ]
-        settings = {"lookup": f"ngram-simple {_LOOKUP}"}
-        if draft:
-            most = "--spec-draft-sampling probabilistic " * bool(temperature) + "--spec-draft-n-max"
-            settings |= {f"drafting {length}": f"draft-simple {most} {length}" for length in (1, 2, 3, 5)}
-            settings["drafting up to 7"] = f"draft-simple {most} 7 --spec-draft-p-min 0.5"
-            settings["lookup and drafting 3"] = f"ngram-simple,draft-simple {most} 3 {_LOOKUP}"
-        self.candidates: Sequence[str] = list(settings)
+        self._common = ["--model", gguf, "--temp", temperature, "--seed", options["seed"] % 2**31]
+        self._common += f"{self._loading} {_FLAGS}".split()
         self._drafting = {
-            name: ["--spec-type", *flags.split(), *(("--model-draft", draft) if "draft-" in flags else ())]
-            for name, flags in settings.items()
+            name: [*flags.split(), *(("--model-draft", draft) if "drafting" in name else ())]
+            for name, flags in self._settings(temperature).items()
+            if draft or "drafting" not in name
+        }
+        self.candidates: Sequence[str] = list(self._drafting)
+
+    def _settings(self, temperature: float) -> dict[str, str]:
+        """Returns the flags of each setting. Those with "drafting" in their names need the draft model."""
+        most = "--spec-draft-sampling probabilistic " * bool(temperature) + "--spec-draft-n-max"
+        return {
+            "lookup": f"--spec-type ngram-simple {_LOOKUP}",
+            **{f"drafting {length}": f"--spec-type draft-simple {most} {length}" for length in (1, 2, 3, 5)},
+            "drafting up to 7": f"--spec-type draft-simple {most} 7 --spec-draft-p-min 0.5",
+            "lookup and drafting 3": f"--spec-type ngram-simple,draft-simple {most} 3 {_LOOKUP}",
         }
 
     def run(self, setting: str, prompt: list[int], tokens: int) -> Speeds:
-        start = self._tokenizer.encode("")  # llama.cpp adds these tokens by itself.
+        start = self._tokenizer.encode("")  # The peer adds these tokens by itself.
         text = self._tokenizer.decode(prompt[len(start) :] if prompt[: len(start)] == start else prompt)
         room = len(prompt) + tokens + 64
         with tempfile.NamedTemporaryFile() as file:
-            file.write(f"{text}\n".encode())  # llama.cpp drops one line end.
+            file.write(f"{text}\n".encode())  # It drops one line end.
             file.flush()
             flags = *self._common, "--file", file.name, "--ctx-size", room, "--batch-size", room
-            if setting == "plain":
-                timed = r"eval time = +(\S+) ms / +(\d+) "
-                patterns = [f"prompt {timed}tokens", f"{timed}runs"]
-                found = self._build.run(
-                    "llama-completion", *flags, "--predict", tokens, "--no-conversation", find=patterns
-                )
-                parts = [(int(count), float(ms) / 1e3) for ms, count in found]
-            else:  # This program goes one token past the limit.
-                patterns = [rf"{part} +(\d+) tokens in +(\S+) seconds" for part in ("encoded", "decoded")]
-                flags = *flags, "--predict", tokens - 1, *self._drafting[setting]
-                found = self._build.run("llama-speculative-simple", *flags, find=patterns)
-                parts = [(int(count), float(seconds)) for count, seconds in found]
+            parts = self._timed(setting, flags, tokens)
         if parts[0][0] != len(prompt):
-            warnings.warn(f"llama.cpp makes {parts[0][0]} tokens of a prompt of {len(prompt)}", stacklevel=1)
+            message = f"{self._build.project} makes {parts[0][0]} tokens of a prompt of {len(prompt)}"
+            warnings.warn(message, stacklevel=1)
         return Speeds(*(count / max(seconds, 1e-6) for count, seconds in parts))
+
+    def _timed(self, setting: str, flags: Sequence[object], tokens: int) -> list[tuple[int, float]]:
+        """Returns the tokens and the seconds of the prompt and of the answer."""
+        if setting == "plain":
+            patterns = [f"prompt {_TIMED}tokens", f"{_TIMED}runs"]
+            found = self._build.run(
+                "llama-completion", *flags, "--predict", tokens, "--no-conversation", find=patterns
+            )
+            return [(int(count), float(ms) / 1e3) for ms, count in found]
+        patterns = [rf"{part} +(\d+) tokens in +(\S+) seconds" for part in ("encoded", "decoded")]
+        flags = *flags, "--predict", tokens - 1, *self._drafting[setting]  # It goes one token past the limit.
+        found = self._build.run("llama-speculative-simple", *flags, find=patterns)
+        return [(int(count), float(seconds)) for count, seconds in found]
+
+
+class IkLlamaCpp(LlamaCpp):
+    _loading = "--run-time-repack"
+
+    def _settings(self, temperature: float) -> dict[str, str]:
+        draft, lookup = (
+            "--spec-type draft:n_max={},p_min={}".format,
+            "--spec-type ngram-simple:n_max=4,ngram_size_n=3,ngram_size_m=4",
+        )
+        return {
+            "lookup": lookup,
+            "suffix tree": "--spec-type suffix:n_max=8,suffix_min_match_len=2",
+            **{f"drafting {length}": draft(length, 0) for length in (2, 3, 5, 7)},
+            "drafting up to 7": draft(7, 0.5),
+            "drafting, autotuned": f"{draft(4, 0)} --spec-autotune",
+            "lookup and drafting 3": f"{lookup} {draft(3, 0)}",
+        }
+
+    def _timed(self, setting: str, flags: Sequence[object], tokens: int) -> list[tuple[int, float]]:
+        flags = *flags, "--predict", tokens, *self._drafting.get(setting, ())
+        patterns = [f"main: prompt {_TIMED}tokens", f"main: +{_TIMED}tokens"]
+        (read, prompt), (written, answer) = self._build.run("llama-cli", *flags, find=patterns)
+        # It counts the first token, whose time is the prompt's.
+        return [(int(prompt), float(read) / 1e3), (int(answer) - 1, float(written) / 1e3)]

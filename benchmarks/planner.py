@@ -46,7 +46,7 @@ ABLATIONS: dict[str, Any] = {
     "costs._UPDATE_INTERVAL": 1,
     "costs._EXPLORATION": 0,
     "stats._PROBE_SHARE": 0,
-    "stats.PlannerStats.learn_length": lambda *_, **__: None,
+    "stats._LENGTHS": 0,
     "stats._PASS_STEP": 0,
     "planner._PROBE_ROWS": 0,
     "planner._CATCH_UP_TOKENS": 1e9,

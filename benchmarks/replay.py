@@ -85,7 +85,7 @@ class Replay(Speculator):
             0.0,
             (*machine.buckets, machine.max_rows),
         )
-        backend = CpuBackend(float32_cache=False, threads=1)
+        backend = CpuBackend(float32=False, threads=1)
         backend.queue = self._clock = _Clock(backend.device)
         self._batch = ForwardBatch(machine.max_rows, _SLOTS, backend.device)
         self._trees = trees = DraftTrees(self._batch)

@@ -56,9 +56,10 @@ def main(
         Path | None, typer.Option("--json", help="Save the results, for report.py.", dir_okay=False)
     ] = None,
     plot: report.Plot = None,
-    against: Annotated[str, typer.Option(help="Peers to run too: transformers,llama.cpp.")] = "",
+    against: Annotated[str, typer.Option(help="Peers to run too: ik_llama.cpp,llama.cpp,transformers.")] = "",
     llama_cpp: peer_llama.Folder = None,
-    gguf: Annotated[Path | None, typer.Option(help="The model, for llama.cpp.", exists=True)] = None,
+    ik_llama_cpp: peer_llama.IkFolder = None,
+    gguf: Annotated[Path | None, typer.Option(help="The model, for those two.", exists=True)] = None,
     draft_gguf: Annotated[Path | None, typer.Option(help="Its draft model.", exists=True)] = None,
     max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,
     seed: Annotated[int, typer.Option(help="For the order of the prompts, and for sampling.")] = 0,

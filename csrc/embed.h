@@ -11,6 +11,10 @@ float decode(const Block& block, const float*, int channel, int k) {
   return lane_of(load_tile(block.values[k]), channel);
 }
 
+inline float decode(const Bfloat16Block& block, const float*, int channel, int k) {
+  return half_of(U32{} + block.pairs[k / 2][channel], k % 2)[0];
+}
+
 inline float decode(const Int8Block& block, const float*, int channel, int k) {
   return lane_of(load_tile(block.scales), channel) * int8_t(block.codes[k / 4][channel][k % 4] - kByteOffset);
 }

@@ -38,6 +38,22 @@ INLINE void multiply(Strip<Block> w, const Input<Block>* x) {
 }
 
 template <int Rows>
+INLINE void multiply(Strip<Bfloat16Block> w, const Input<Bfloat16Block>* x) {
+  constexpr int n = kTiles * kVectors;
+  F32 held[Rows][n];
+  EACH(r, Rows) EACH(v, n) held[r][v] = w.sum(r, v);
+  for (int k = 0; k < kBlock / 2; k++) {
+    EACH(t, kTiles) prefetch(w[t].pairs[k], w.ahead);
+    EACH(odd, 2) {
+      F32 weights[n];
+      EACH(v, n) weights[v] = half_of(load<U32>(w[v / kVectors].pairs[k] + v % kVectors * kLanes), odd);
+      EACH(r, Rows) EACH(v, n) held[r][v] = mul_add_from(x[r].values + 2 * k + odd, weights[v], held[r][v]);
+    }
+  }
+  EACH(r, Rows) EACH(v, n) w.sum(r, v) = held[r][v];
+}
+
+template <int Rows>
 INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
   constexpr int n = kTiles * kVectors;
   I32 dots[Rows][n];

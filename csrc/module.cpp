@@ -120,11 +120,16 @@ Op add_norm(Object residual, Object delta, Object norm, Object out, Object count
           }};
 }
 
-Op linear(Object x, Object weight, Format format, Object out, Object count, Activation activation) {
+Op linear(Object x, Object weight, Format format, Object out, Object count, Activation activation,
+          bool may_round) {
   Arguments in;
   Weight w = in.weight(weight, format);
-  Linear op = {in.matrix<const float>(x, -1, w.columns), w, in.matrix<float>(out, -1, w.channels),
-               in.scalar(count), activation};
+  Linear op = {in.matrix<const float>(x, -1, w.columns),
+               w,
+               in.matrix<float>(out, -1, w.channels),
+               in.scalar(count),
+               activation,
+               may_round};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, std::min(op.x.rows, op.out.rows));
             kernels.linear(pool, op);

@@ -45,7 +45,7 @@ struct Float16Block {
   Half values[kBlock][kTile];
 };
 struct Bfloat16Block {
-  Bf16x2 values[kBlock][kTile / 2];
+  uint32_t pairs[kBlock / 2][kTile];  // an even column in the low half, and the next in the high half
 };
 struct Int8Block {  // rotated weight = scale * (code - kByteOffset); see hadamard.h
   uint8_t codes[kBlock / 4][kTile][4];
@@ -189,6 +189,7 @@ struct Linear {
   Matrix<float> out;
   const int64_t* count;
   Activation activation;
+  bool may_round = false;  // A set that multiplies bfloat16 may round x to that, for such weights.
 };
 struct RopeStore {
   Matrix<float> qkv;
@@ -288,6 +289,7 @@ struct Kernels {
 
 const Kernels* portable_kernels();
 const Kernels* avx2_kernels();  // these are null where the processor lacks the instructions
+const Kernels* avxvnni_kernels();
 const Kernels* avx512_kernels();
 const Kernels* avx512vnni_kernels();
 const Kernels* zen4_kernels();
@@ -304,6 +306,7 @@ inline std::vector<InstructionSet> instruction_sets() {
   for (InstructionSet set : {InstructionSet{"zen4", zen4_kernels()},
                              {"avx512vnni", avx512vnni_kernels()},
                              {"avx512", avx512_kernels()},
+                             {"avxvnni", avxvnni_kernels()},
                              {"avx2", avx2_kernels()},
                              {"neon", neon_kernels()},
                              {"portable", portable_kernels()}})

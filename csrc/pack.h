@@ -13,6 +13,14 @@ void encode(const Tile* columns, const float*, Block& block) {
   for (int k = 0; k < kBlock; k++) store_tile(block.values[k], columns[k]);
 }
 
+inline void encode(const Tile* columns, const float*,
+                   Bfloat16Block& block) {  // drops the low bits: round first
+  for (int k = 0; k < kBlock; k += 2)
+    EACH_VECTOR(v)
+      store(block.pairs[k / 2] + v * kLanes,
+            (U32)columns[k].vector[v] >> 16 | ((U32)columns[k + 1].vector[v] & 0xffff0000));
+}
+
 inline void encode(const Tile* columns, const float*, Int8Block& block) {
   Tile scales;
   for (int v = 0; v < kVectors; v++) {

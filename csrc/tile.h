@@ -25,6 +25,8 @@ INLINE Tile load_tile(const Bf16x2* from) {
   return x;
 }
 
+INLINE F32 half_of(U32 pairs, bool odd) { return (F32)(odd ? pairs & 0xffff0000 : pairs << 16); }
+
 INLINE void store_tile(float* to, Tile x) { store(to, x); }
 INLINE void store_tile(Half* to, Tile x) {
   EACH_VECTOR(v) to_half(to + v * kLanes, x.vector[v]);

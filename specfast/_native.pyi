@@ -47,7 +47,14 @@ def add_norm(
     residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor, /
 ) -> Op: ...
 def linear(
-    x: Tensor, weight: Weight, format: Format, out: Tensor, count: Tensor, activation: Activation, /
+    x: Tensor,
+    weight: Weight,
+    format: Format,
+    out: Tensor,
+    count: Tensor,
+    activation: Activation,
+    may_round: bool,
+    /,
 ) -> Op: ...
 def rope_store(
     qkv: Tensor, rope: Tensor | None, cache: KVCache, layer: int, batch: ForwardBatch, norm: Norm | None, /

@@ -74,11 +74,12 @@ class CpuBackend:
     max_head_dim = sys.maxsize
     cheap_rows = 4
 
-    def __init__(self, float32_cache: bool, threads: int) -> None:
+    def __init__(self, float32: bool, threads: int) -> None:
+        """With `float32`, neither the cache nor the activations of bfloat16 weights are rounded."""
         self.threads, self.queue = threads, Queue(self.device)
         self.isa = _instruction_set()
         self.native = _native.Device(self.isa, threads)
-        self._cache_dtype = torch.float32 if float32_cache else torch.float16
+        self._cache_dtype, self._may_round = torch.float32 if float32 else torch.float16, not float32
         self._recording: list[_native.Op | Callable[[], None]] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
 
@@ -171,7 +172,9 @@ class CpuBackend:
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         function = _native.Activation.__members__[activation]
-        self._submit(_native.linear(x, weight, _LAYOUTS[weight.format], out, count, function))
+        self._submit(
+            _native.linear(x, weight, _LAYOUTS[weight.format], out, count, function, self._may_round)
+        )
 
     def rope_store(
         self,

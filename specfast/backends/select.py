@@ -94,7 +94,7 @@ def _cpu(dtype: torch.dtype | None, threads: int) -> Backend:
             f"the C++ kernels are not built ({one_line(error)}): run `pip install -e .` in the checkout,"
             f" {_SLOW_WAY}"
         ) from error
-    return CpuBackend(float32_cache=dtype == torch.float32, threads=threads)
+    return CpuBackend(float32=dtype == torch.float32, threads=threads)
 
 
 def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Backend:

@@ -37,12 +37,18 @@ def choose_drafter(draft: str | os.PathLike[str] | Drafter | None, loader: Loade
 
 def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
     spec = open_drafter(files := ModelFiles(name), loader)
-    return DrafterChoice(files.name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token))
+    return DrafterChoice(
+        files.name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens)
+    )
 
 
 def _best(loader: Loader) -> DrafterChoice:
     """Takes the first candidate that can be had and that fits. Offline, only cached ones can."""
-    suited = [] if loader.tokenizer is None else list(catalog.candidates(loader.config, loader.tokenizer))
+    suited = (
+        []
+        if loader.tokenizer is None
+        else list(catalog.candidates(loader.config, loader.tokenizer, loader.target.name))
+    )
     failures: dict[str, str] = {}
     online = cache(lambda: hub_answers(suited[0].name))
     for name, reason in suited:

@@ -41,7 +41,10 @@ class Proposer:
         return None
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        """Starts a tree whose first pass may take `rows` rows. Returns the depth that it can reach."""
+        """Starts a tree whose first pass may take `rows` rows. Returns the depth that it can reach.
+
+        That is 0 if its pool is full, as it can be where requests share more pages of the target's.
+        """
         return depth
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
 from specfast.models.config import ModelConfig
 from specfast.models.shapes import HEAD, tensor_shapes
+from specfast.utils.sequences import common_start
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -120,8 +122,15 @@ def _chats(config: ModelConfig, tokenizer: "Tokenizer") -> bool:
     return False
 
 
-def candidates(config: ModelConfig, tokenizer: "Tokenizer") -> Iterator[Candidate]:
-    """Yields the drafters for a target, best first."""
+def _likeness(one: str, other: str) -> int:
+    return common_start(*(PurePath(name).name.lower().encode() for name in (one, other)))
+
+
+def candidates(config: ModelConfig, tokenizer: "Tokenizer", own_name: str) -> Iterator[Candidate]:
+    """Yields the drafters for a target, best first.
+
+    Its name only orders those of one family, since nothing else tells Qwen2.5-Coder from Qwen2.5.
+    """
     size, chats = _billions(config), _chats(config, tokenizer)
     probe = config.model_type, tokenizer.encode("of the", add_special_tokens=False)[-1:]
     families = [
@@ -140,8 +149,9 @@ def candidates(config: ModelConfig, tokenizer: "Tokenizer") -> Iterator[Candidat
             yield from (Candidate(name, reason) for name in trained.drafters)
     for family in (each for each in families if size >= each.least):
         reason = f"the model has the architecture and the tokenizer of {family.name}"
+        names = family.chat if chats and family.chat else family.base
         yield from (
-            Candidate(name, reason) for name in (family.chat if chats and family.chat else family.base)
+            Candidate(name, reason) for name in sorted(names, key=lambda name: -_likeness(name, own_name))
         )
     if size >= _LEAST_FOR_ANY:
         yield Candidate(_SMOLLM2[chats][0], "it can draft for any model, and no closer one is at hand")

@@ -21,8 +21,6 @@ from specfast.text.prompts import ChatTokens, PromptEncoder
 from specfast.text.retokenizer import RECUT, Retokenizer, TokenSet
 from specfast.utils.sequences import common_start
 
-STRETCH = 2  # The drafter's cache has room for this many tokens for each of the target's.
-
 
 class CrossTokenizerModel(DraftModel):
     samples = False
@@ -49,15 +47,13 @@ class CrossTokenizerModel(DraftModel):
 
 
 class CrossTokenizerProposer(DraftModelProposer):
+    translator: TreeTranslator
+
     def __init__(self, request: RequestState, model: CrossTokenizerModel) -> None:
         super().__init__(request, model)
-        self._translator = self.translator = TreeTranslator(model.to_target, model.to_drafter)
+        self.translator = TreeTranslator(model.to_target, model.to_drafter)
         self._own_prompt, self._text, self._block_table.lookahead = model.own_prompt, [], RECUT
         self._translated = 0  # The text covers this many of the request's tokens.
-
-    @property
-    def _context(self) -> int:
-        return min(super()._context, STRETCH * len(self.request.tokens) + NODES)
 
     def sync(self) -> None:
         if not self._translated:
@@ -75,18 +71,18 @@ class CrossTokenizerProposer(DraftModelProposer):
             RECUT, len(seen) - 1 - len(table.hashes) * PAGE, len(text) - 1
         )  # Hashed pages are shared.
         old = text[len(text) - count :]
-        new = list(self._translator.to_drafter.convert(tokens, old))
+        new = list(self.translator.to_drafter.convert(tokens, old))
         cached = seen[len(seen) - count : table.num_computed]
         if table.num_computed == len(seen):
             cached += self._drafted_in_place()
         kept = len(seen) - count + common_start(cached, new)
         seen[len(seen) - count :] = text[len(text) - count :] = new
         table.num_computed = min(kept, len(seen) - 1, kept if cached else table.num_computed)
-        self._synced, self._translator.keys = len(text), []
+        self._synced, self.translator.keys = len(text), []
 
     def _drafted_in_place(self) -> list[int]:
         """Returns the tokens of the last tree whose cache entries lie at their positions."""
-        keys = self._translator.keys
+        keys = self.translator.keys
         length = next((index for index, key in enumerate(keys) if key % NODES != index), len(keys))
         return [key // NODES for key in keys[:length]]
 

@@ -20,7 +20,7 @@ from specfast.checkpoint.tensors import StoredTensor
 from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.dflash_config import DFlashConfig, looks_like_dflash, read_config, refuse_unsupported
 from specfast.drafters.registry import DrafterSpec, register
-from specfast.drafters.trained import TrainedSpec, activations, fuse
+from specfast.drafters.trained import TrainedSpec, activations, fuse, propose
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes
 from specfast.loader.weights import StoredMatrix, StoredNorm
@@ -133,11 +133,7 @@ class DFlash(Speculator):
         ops.commit(self._cache, batch)
 
     def _block_pass(self, rows: int) -> None:
-        logits = self.decoder.forward(self._cache, rows)
-        if self._columns is not None:
-            own, logits = logits, self._target.decoder.logits[:rows]
-            self._backend.gather_logits(own, None, None, self._columns, self._ranked, logits)
-        self._target.propose(logits, self._ranked)
+        propose(self._target, self.decoder.forward(self._cache, rows), self._columns, self._ranked)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DFlashProposer":
         return DFlashProposer(request, self, block_table)

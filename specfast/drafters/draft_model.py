@@ -6,6 +6,7 @@ from typing import cast
 
 from torch import Tensor
 
+from specfast.backends.state import NODES
 from specfast.drafters.acceptance_head import AcceptanceHead, HeadRunner
 from specfast.drafters.base import Proposer, Speculator
 from specfast.models.decoder import Decoder
@@ -45,15 +46,11 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, request: RequestState, model: DraftModel) -> None:
         super().__init__(request)
-        self._model, self._block_table = model, BlockTable()
+        self._model, self._block_table, self._context = model, BlockTable(), model.decoder.context
         self._text = request.tokens  # This is the whole text, in the draft model's tokens.
         self._seen: list[int] = []  # This is as much of it as the draft model gets.
         self._synced = 0  # That view covers this many tokens of the text.
         self._all_accepted = 1.0  # An acceptance head gives this round's chain this chance so far.
-
-    @property
-    def _context(self) -> int:
-        return self._model.decoder.context
 
     def sync(self) -> None:
         self._seen += self._text[self._synced :]
@@ -65,7 +62,7 @@ class DraftModelProposer(Proposer):
         return len(self._seen) - self._block_table.num_computed
 
     def prefill_chunk(self, rows: int) -> SequenceInput | None:
-        if self.pending_rows <= rows or len(self._seen) > self._context:
+        if self.pending_rows <= rows or len(self._seen) > self._context or not self._reserve():
             return None
         table = self._block_table
         return SequenceInput(table, self._seen, [], self.request.req_index, table.num_computed + rows)
@@ -82,7 +79,14 @@ class DraftModelProposer(Proposer):
             depth = min(depth, max(context // 2, 1))
         if len(self._seen) + depth - 1 > context:
             self._restart(self._seen[-((context + 1) // 2) :])
-        return depth
+        return depth if self._reserve() else 0
+
+    def _reserve(self) -> bool:
+        """Takes the pages for its text and a tree. Without room, it leaves its own to the other requests."""
+        if self._model.pool.try_reserve(self._block_table, len(self._seen) + NODES, self.request.req_index):
+            return True
+        self.release()
+        return False
 
     def _restart(self, text: list[int]) -> None:
         self._model.pool.release(self._block_table)

@@ -9,7 +9,7 @@ from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
 from specfast.backends.trees import MISS_LOGIT, MISS_STEPS, PRICES, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.translation import rankings_along
+from specfast.drafters.translation import TreeTranslator, rankings_along
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Verified
 
@@ -32,12 +32,15 @@ class Draft:
     width: int = 1  # each of which but the first has at most this many rows.
     asks: bool = False  # With True, the host asks the proposer after each pass whether to go on.
     miss_logit: float = MISS_LOGIT  # This weighs the case that none of the proposer's candidates is right.
-    keys: list[int] | None = None  # A tree that was translated has those of its expanded nodes.
+    keys: list[int] | None = None  # These are the translator's, which may go on to the next round meanwhile.
+
+    @property
+    def translator(self) -> TreeTranslator | None:
+        return self.proposer.translator if self.proposer else None
 
     def own_tokens(self, tokens: Sequence[int]) -> Sequence[int]:
         """Returns the text of the target's tokens in those that the tree grows in."""
-        translator = self.proposer and self.proposer.translator
-        return translator.to_drafter.convert(tokens) if translator and tokens else tokens
+        return self.translator.to_drafter.convert(tokens) if self.translator and tokens else tokens
 
     def own_path(self, verified: Verified) -> tuple[Sequence[int], Sequence[int]]:
         """Returns a round's tokens as the drafter would have cut them, and the ranking before each, or -1."""
@@ -52,6 +55,7 @@ class PassEnd(NamedTuple):
 
     mark: Any
     rows: int  # The pass had room for this many rows. It is 0 if its time is no guide to another's.
+    start: Any = None  # Without this mark, it started where the pass before ended.
 
 
 class Drafting:
@@ -93,7 +97,7 @@ class Drafting:
         rows = speculator.run(list(inputs.values()))
         asking = {index: draft.proposer for index, draft in ranking.items() if draft.asks and draft.proposer}
         firsts = {index: inputs[index].first for index in asking}
-        translating = any(draft.proposer and draft.proposer.translator for draft in ranking.values())
+        translating = any(draft.translator for draft in ranking.values())
         for done in range(1, NODES):
             for index in [index for index in asking if asking[index].ends_chain(firsts[index], done)]:
                 queue.upload(self._trees.shapes, [0], start=index * _FIELDS + _RANKED_DEPTH)
@@ -118,7 +122,7 @@ class Drafting:
         words, table = self._queue.download(self._trees.state[:count], self._trees.prices)()
         trees, prices = words.view(TREE)[:, 0], table.view(PRICES)[0]["nodes"]
         for index, draft in drafts.items():
-            translator = draft.proposer and draft.proposer.translator
+            translator = draft.translator
             assert translator
             priced = draft.growth == Growth.PRICED
             translator.translate(trees[index], passes, draft.nodes, draft.depth, prices if priced else None)

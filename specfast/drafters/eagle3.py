@@ -4,6 +4,7 @@ Its position t pairs the feature of the target's position t with token t + 1. Th
 its features behind its own block tables. A drafted node has none, and takes its parent's output instead.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Weight
-from specfast.backends.state import PAGE, HiddenCache, KVCache
+from specfast.backends.state import NODES, PAGE, HiddenCache, KVCache
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor
@@ -26,6 +27,7 @@ from specfast.drafters.trained import (
     flattened,
     fuse,
     hidden_state_ids,
+    propose,
 )
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
@@ -229,11 +231,7 @@ class Eagle3(Speculator):
             backend.store_hidden(features, self.decoder.features, batch, drafted=False)
 
         def ops(rows: int) -> None:
-            logits = self.decoder.forward(self.pool.cache, rows)
-            if columns is not None:
-                own, logits = logits, target.decoder.logits[:rows]
-                backend.gather_logits(own, None, None, columns, batch, logits)
-            target.propose(logits, batch)
+            propose(target, self.decoder.forward(self.pool.cache, rows), columns, batch)
 
         self.runner = ModelRunner(self.decoder, self.pool, ops)
         target.keep_aux_hidden_states(config.aux_layers, store_features)
@@ -254,9 +252,17 @@ class Eagle3Proposer(Proposer):
         self._tokens: list[int] = []
         self._block_table = BlockTable(salt=str(request.tokens[0]).encode())
 
+    def begin(self, depth: int, rows: float = math.inf) -> int:
+        pool, table, tokens = self._model.pool, self._block_table, self._tokens
+        tokens += self.request.tokens[len(tokens) + 1 :]
+        pool.match_prefix(table, tokens, len(tokens) - 1)
+        if pool.try_reserve(table, len(tokens) + NODES, self.request.req_index):
+            return depth
+        self.release()
+        return 0
+
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         request, tokens = self.request, self._tokens
-        tokens += request.tokens[len(tokens) + 1 :]
         self._model.target.pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
         root = root_row(tokens[-1], len(tokens) - 1, len(request.tokens), request.req_index)
         return SequenceInput.of(self._block_table, tokens, [root], nodes)

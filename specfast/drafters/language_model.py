@@ -1,7 +1,7 @@
 """Opens a language model as a drafter, with the target's tokenizer or with another."""
 
 from specfast.checkpoint.files import ModelFiles
-from specfast.drafters.cross_tokenizer import STRETCH, CrossTokenizerModel
+from specfast.drafters.cross_tokenizer import CrossTokenizerModel
 from specfast.drafters.draft_model import DraftModel
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.loader.loader import Loader
@@ -10,6 +10,10 @@ from specfast.loader.spec import ModelSpec
 from specfast.models.families import read_config
 from specfast.text.retokenizer import TokenSet
 from specfast.text.tokenizer import load_tokenizer, same_tokens
+
+# A drafter of another family has a pool of this many tokens for each request slot, or of its own context.
+# So it takes little from the memory for the target's context.
+_TOKENS_PER_SLOT = 2048
 
 
 @register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
@@ -24,14 +28,16 @@ def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
         return DrafterSpec(
             lambda target: DraftModel(*loader.load_beside(target, spec, shared), target), weights, cache
         )
+    most = max(config.default_context or config.context, _TOKENS_PER_SLOT * loader.max_batch)
     sets = [
         TokenSet(each, of.vocabulary, of.end_tokens)
         for each, of in ((own, config), (tokenizer, loader.config))
     ]
     return DrafterSpec(
         lambda target: CrossTokenizerModel(
-            *loader.load_beside(target, spec, config.vocabulary, STRETCH), target, *sets
+            *loader.load_beside(target, spec, config.vocabulary, most), target, *sets
         ),
         weights,
-        STRETCH * cache,
+        cache,
+        most,
     )

@@ -1,6 +1,7 @@
 """Picks the kind of a drafter by its config.json. Every module of this package can register one."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -20,7 +21,8 @@ class DrafterSpec:
 
     load: Callable[[Target], Speculator]
     weight_bytes: int = 0
-    bytes_per_token: int = 0  # Its cache takes this much for each token of the target's pool.
+    bytes_per_token: int = 0  # Its cache takes this much for each token of the target's pool,
+    most_tokens: int = sys.maxsize  # up to this many.
 
 
 Opener = Callable[[ModelFiles, Loader], DrafterSpec]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Weight
 from specfast.backends.formats import BFLOAT16, WeightFormat
+from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor, check_tensors, read_tensors
@@ -182,6 +183,14 @@ def activations(target: Target, width: int) -> Tensor:
     """Returns a buffer with room for the rows of any pass."""
     backend = target.decoder.backend
     return torch.empty(target.decoder.batch.max_rows, width, dtype=backend.dtype, device=backend.device)
+
+
+def propose(target: Target, logits: Tensor, columns: Tensor | None, batch: ForwardBatch) -> None:
+    """Ends a pass whose logits may be those of a reduced vocabulary, with the `columns` of its spec."""
+    if columns is not None:
+        own, logits = logits, target.decoder.logits[: len(logits)]
+        target.decoder.backend.gather_logits(own, None, None, columns, batch, logits)
+    target.propose(logits, batch)
 
 
 def fuse(

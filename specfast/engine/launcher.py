@@ -64,7 +64,7 @@ class Launcher:
         if began is not None:
             self.times.note(began, staged, drafter=False)
         if pass_ends is not None:
-            pass_ends.append(PassEnd(verified, rows * warm))
+            pass_ends.append(PassEnd(verified, rows * warm, drafted))
         runner.mark_computed(inputs)
         if not drafts:
             return None

@@ -81,31 +81,34 @@ class Scheduler:
         self.remove(sequence.request)
         sequence.deliver(as_capacity_error(error))
 
-    @property
-    def _free_pages(self) -> int:
-        return self.target.pool.size - sum(each.pages_needed for each in self.running)
+    def _fits(self, pages: int) -> bool:
+        """Says whether this many pages are free beside all that the running sequences may need in a round."""
+        pool = self.target.pool
+        if (spare := pool.size - pages - sum(each.pages_needed for each in self.running)) >= 0:
+            return True
+        # A page that several share counts once. Finding those takes longer, so it is done only now.
+        return spare + sum(len(each.block_table.pages) for each in self.running) >= int(pool.held().sum())
 
     def _preempt_for(self, pages: int) -> None:
         """Preempts the latest arrivals until this many pages are free."""
-        while self._free_pages < pages:
+        while self.running and not self._fits(pages):
             (latest := self.running[-1]).release()
             self.waiting[latest.request] = self.running.pop()
             self.waiting.move_to_end(latest.request, last=False)
 
     def _admit(self) -> None:
         self._preempt_for(0)
-        if not self.waiting or len(self.running) == self._batch.max_batch:
-            return
-        free, running, waiting, slots = self._free_pages, self.running, self.waiting, self._batch.max_batch
-        # Each running request keeps a page to grow by, or the new one would soon be preempted.
+        running, waiting, slots = self.running, self.waiting, self._batch.max_batch
         while waiting and len(running) < slots:
             first = next(iter(waiting.values()))
-            if first.pages_needed + len(running) > free:
+            # Each running request keeps a page to grow by, or the new one would soon be preempted.
+            pages = first.pages_needed + len(running)
+            if not self._fits(pages) and not self._fits(pages - first.shared_pages):
                 break
             taken = {each.request.req_index for each in running}
             first.request.req_index = min(set(range(slots)) - taken)
-            free -= first.pages_needed
             running.append(waiting.pop(first.request))
+            first.match_prefix()
 
     def step(self) -> None:
         """Runs a round: it drafts, verifies and keeps what was accepted. Plain decoding drafts nothing."""
@@ -146,7 +149,7 @@ class Scheduler:
     def _collect(self, launched: LaunchedRound) -> None:
         """Takes the tokens. Where the device runs by itself, all else waits for the next pass's launch."""
         drafts, plan, outcome = launched.drafts, launched.plan, launched.collect()
-        self._launcher.times.settle()
+        self._launcher.times.waited()
         for (each, draft), verified in zip(drafts.items(), outcome.requests, strict=True):
             self._guarded(each, self._take, each, draft, verified)
         if plan:
@@ -167,6 +170,7 @@ class Scheduler:
         while self._late:
             each = self._late.popitem(last=False)[0]
             self._guarded(each, self._deliver, each)
+        self._launcher.times.read()
         if last_round := self._last_round:
             self._last_round = None
             self.planner.learn(*last_round)

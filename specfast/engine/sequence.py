@@ -50,22 +50,32 @@ class Sequence:
 
     @property
     def pages_needed(self) -> int:
-        """The most pages that the next round could take, in the target's pool and in the drafter's."""
+        """The most pages that the next round could take, with those that it shares."""
         return pages_for(len(self.request.tokens))
+
+    @property
+    def shared_pages(self) -> int:
+        """The pages that a waiting sequence would share with the running ones."""
+        return self._pool.shared_pages(
+            self.block_table.salt, self.request.tokens, len(self.request.tokens) - 1
+        )
 
     @property
     def num_uncomputed(self) -> int:
         """The tokens before the last one that the target's cache still lacks."""
         return len(self.request.tokens) - 1 - self.block_table.num_computed
 
-    def sync(self) -> None:
-        """Takes what the prefix caches have of the request's tokens. It is called at the start of a round."""
+    def match_prefix(self) -> None:
         request, table = self.request, self.block_table
         if self.num_uncomputed:
             self._most_computed = max(self._most_computed, table.num_computed)
             self._pool.match_prefix(table, request.tokens, len(request.tokens) - 1)
             request.count_cached(max(table.num_computed - self._most_computed, 0))
-        if self._proposer and self._always_drafts and request.max_draft:
+
+    def sync(self) -> None:
+        """Takes what the prefix caches have of the request's tokens. It is called at the start of a round."""
+        self.match_prefix()
+        if self._proposer and self._always_drafts and self.request.max_draft:
             self._proposer.sync()
 
     def draft_prefill(self, rows: int) -> SequenceInput | None:

@@ -1,5 +1,6 @@
 """Opens the target, checks that it and a drafter fit in memory, and only then loads them."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -57,7 +58,8 @@ class Loader:
     ) -> None:
         self.config, self.tokenizer, self.backend = config, tokenizer, backend
         self._args, self._group, self._on_gpu = args, group, backend.device.type == "cuda"
-        self.is_driver, self.prefix_cache = not (group and group.rank), args.prefix_cache
+        self.is_driver = not (group and group.rank)
+        self.prefix_cache, self.max_batch = args.prefix_cache, args.max_batch
         wanted, pool = args.max_context, args.cache_tokens
         if wanted and wanted > config.context:
             raise SettingError(f"max_context is {wanted}, but {files.name} has a context of {config.context}")
@@ -129,17 +131,23 @@ class Loader:
             files, estimate, self.draft_format, free, lambda _: ["quantising the model", "a smaller drafter"]
         )
 
-    def size_cache(self, draft_bytes: int = 0, draft_bytes_per_token: int = 0) -> CacheSize:
+    def size_cache(
+        self, draft_bytes: int = 0, draft_bytes_per_token: int = 0, most_draft_tokens: int = sys.maxsize
+    ) -> CacheSize:
         """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""
         args, longest = self._args, self.config.default_context or self.config.context
         context = args.max_context or min(longest, args.cache_tokens or longest)
         tokens = args.cache_tokens or context
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
         rope = 4 * self.config.head_dim  # A position takes this much in the table of cosines and sines.
-        page = PAGE * (self.target.bytes_per_token(self.backend) + draft_bytes_per_token + rope)
+        page, draft_page = (
+            PAGE * (self.target.bytes_per_token(self.backend) + rope),
+            PAGE * draft_bytes_per_token,
+        )
+        most_draft = pages_for(most_draft_tokens) * draft_page
 
         def held_by(size: int) -> int:
-            return max(size // page * PAGE - NODES, 0)
+            return max(max(size // (page + draft_page), (size - most_draft) // page) * PAGE - NODES, 0)
 
         fitting = held_by(free)
         if self._on_gpu and not args.cache_tokens:
@@ -151,8 +159,9 @@ class Loader:
         if tokens <= fitting:
             return CacheSize(context, tokens)
         if args.max_context or args.cache_tokens or fitting < _SHORTEST_CONTEXT:
+            needed = pages_for(tokens) * page + min(pages_for(tokens) * draft_page, most_draft)
             raise CapacityError(
-                f"a cache of {tokens} tokens needs {_size(pages_for(tokens) * page)} of memory, but"
+                f"a cache of {tokens} tokens needs {_size(needed)} of memory, but"
                 f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
                 " max_context or cache_tokens, or quantize"
                 + (", or set draft='lookup'" if draft_bytes else "")
@@ -169,13 +178,16 @@ class Loader:
         return self._load(self.target, batch, *sizes, self._group)
 
     def load_beside(
-        self, target: Target, model: ModelSpec, vocabulary: int, stretch: int = 1
+        self, target: Target, model: ModelSpec, vocabulary: int, most_tokens: int = sys.maxsize
     ) -> tuple[Decoder, KVPool]:
         """Loads a second model, cut to `vocabulary` tokens, which shares the target's forward batch.
 
-        Its context and its pool are `stretch` times the target's.
+        Its pool is as large as the target's, up to `most_tokens`.
         """
-        context, pages = stretch * target.decoder.context, stretch * target.pool.size
+        context, pages = (
+            min(target.decoder.context, most_tokens),
+            min(target.pool.size, pages_for(most_tokens)),
+        )
         return self._load(model, target.decoder.batch, vocabulary, context, pages, None)
 
     def _load(

@@ -128,5 +128,7 @@ class Costs:
         drawn = logs[:knots] + _EXPLORATION * (root * self._random.standard_normal(knots)).sum(1)
         target, mean = (np.maximum.accumulate(each) - each[0] for each in (drawn, logs[:knots]))
         drafter = np.maximum.accumulate(logs[knots:-1]) - logs[0]
-        curves = (np.exp(np.interp(_ROWS, _KNOTS, each)) for each in (target, mean, drafter))
-        return Prices(math.exp(logs[0] + logs[-1]), *curves, drafter)
+        verify, mean_verify, drafts = (
+            np.exp(np.interp(_ROWS, _KNOTS, each)) for each in (target, mean, drafter)
+        )
+        return Prices(math.exp(logs[0] + logs[-1]), verify, mean_verify, drafts, drafter)

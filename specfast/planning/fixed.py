@@ -40,7 +40,8 @@ class FixedRule:
         if proposer is None or not proposer.first_pass_rows:
             guess = proposer.guess(depth) if proposer else self._looked_up(depth)
             return Draft(Growth.CHAIN, len(guess), depth, guess) if guess else None
-        reach = proposer.begin(depth)
+        if not (reach := proposer.begin(depth)):
+            return None
         if not isinstance(self._speculate, Tree):
             asks, passes = isinstance(self._speculate, HeadSettings), 1 if self._single_pass else reach
             return Draft(Growth.CHAIN, reach, reach, (), 0, proposer, reach, passes, 1, asks)

@@ -8,7 +8,7 @@ those prices, and the device takes what gains more than it costs. No decision he
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -98,9 +98,8 @@ class Planner:
             draft = Draft(
                 Growth.PRICED, most, depth, each.guess(min(2 * most + 1, depth)), each.match % NO_GUESS
             )
-            if most and each in ranking:
+            if most and each in ranking and (reach := _ranker(each).begin(depth, ranking[each])):
                 draft.proposer, draft.passes, draft.width = each.ranker, passes, -(-nodes // 4)
-                reach = _ranker(each).begin(depth, ranking[each])
                 draft.ranked_depth, draft.miss_logit = stats.block or reach, each.misses.logit
                 plan.first_pass_rows += min(_ranker(each).first_pass_rows, _ranker(each).pending_rows)
             drafts.append(draft)
@@ -110,8 +109,9 @@ class Planner:
         if plan.prices:
             self.stats.learn_tokens(plan, outcome)
         if plan.pass_ends:
-            started, marks = self.clock(), [end.mark for end in plan.pass_ends]
-            self.stats.learn_times(plan, outcome, list(map(self._queue.seconds, marks, marks[1:])))
+            started, pairs = self.clock(), pairwise(plan.pass_ends)
+            seconds = [self._queue.seconds(end.start or before.mark, end.mark) for before, end in pairs]
+            self.stats.learn_times(plan, outcome, seconds)
             self.stats.host.charge_timing(started, self.clock())
 
     def _node_prices(self, active: int, fewest: int = 0) -> np.ndarray:

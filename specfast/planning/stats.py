@@ -61,9 +61,8 @@ class PlannerStats:
         self.buckets, self.block = buckets, speculator.block_size if speculator else 0
         self.single_pass = bool(speculator and speculator.single_pass)
         # A later pass takes this share of the time of a first pass with as many rows.
-        self.expansion = (
-            speculator.bytes_per_expansion / speculator.bytes_per_pass if speculator and self.block else 1.0
-        )
+        own = speculator.bytes_per_expansion if speculator else 0
+        self.expansion = own / max(speculator.bytes_per_pass, own) if speculator and own else 1.0
         share = max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
         self.costs, self.host, self.calibration = Costs(cheap_rows, share), HostCosts(), Calibration()
         self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has its last round's.
@@ -85,7 +84,7 @@ class PlannerStats:
 
     def tokens_left(self, written: int) -> float:
         """Returns how long an answer should go on, if it is like the latest ones that got as far."""
-        longer = [length - written for length in self._lengths if length > written]
+        longer = [length - written for length in self._lengths or [_USUAL_LENGTH] if length > written]
         return fmean(longer) if longer else written
 
     def init_request(self, request: RequestPlan) -> None:

@@ -77,6 +77,21 @@ class KVPool:
             held[table.pages] = True
         return held
 
+    def shared_pages(self, salt: bytes, tokens: Sequence[int], stop: int) -> int:
+        """Returns how many of the pages that `match_prefix` would find are held by requests already."""
+        table, held = BlockTable(salt), self.held()
+        self.match_prefix(table, tokens, stop)
+        self._tables.discard(table)
+        return int(held[table.pages].sum())
+
+    def try_reserve(self, table: BlockTable, entries: int, req_index: int) -> bool:
+        """Works like `reserve`, unless the other requests leave too few pages."""
+        needed = -(-entries // PAGE) - len(table.pages)
+        if needed > len(self._free) and needed > self.size - self.held().sum():
+            return False
+        self.reserve(table, entries, req_index)
+        return True
+
     def reserve(self, table: BlockTable, entries: int, req_index: int = 0) -> None:
         """Gives the table room for this many entries, and copies it to the request's slot on the device."""
         self._tables.add(table)

@@ -99,6 +99,8 @@ class PromptEncoder:
         texts = {key: options[key] for key in ("conversation", *_USER_TEXT) if key in options}
         if quoted := self._quoter.quote(texts, ids):
             ids = self._quoter.encode(self._render(options | quoted))
+        if len(texts) > 1:  # Another template would leave the tools or documents out.
+            return ids
         return ChatTokens(ids, messages, bool(template_kwargs.get("continue_final_message")))
 
     def _render(self, options: Mapping[str, Any]) -> str:

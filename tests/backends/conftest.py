@@ -30,7 +30,7 @@ def make(reference, monkeypatch):
             from specfast.backends.cpu import CpuBackend
 
             monkeypatch.setenv("SPECFAST_ISA", name)
-            return CpuBackend(float32_cache=True, threads=2)
+            return CpuBackend(float32=True, threads=2)
         place, dtype = name.split("-")
         if place == "interpreter":
             stack.enter_context(interpreting())

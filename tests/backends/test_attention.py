@@ -202,7 +202,7 @@ def test_commit_keeps_the_accepted_path(backend, shape):
 
 
 def test_the_16_bit_cache_rounds_to_float16_and_saturates(cpu):
-    rig = Rig(type(cpu)(float32_cache=False, threads=2), 6, 2, 20, cache_dtype=torch.float16)
+    rig = Rig(type(cpu)(float32=False, threads=2), 6, 2, 20, cache_dtype=torch.float16)
     rig.angles.zero_()  # so that both sides round the same keys
     qkv = rig.random(50)
     rig.check(rig.run(qkv, others=prompt(0, 50)), rig.dense(qkv))

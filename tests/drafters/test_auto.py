@@ -35,7 +35,9 @@ class Tokenizer(SimpleNamespace):
         return self.chat_template + "".join(message["content"] + "$" for message in chat)
 
 
-def suited(folder, family, vocabulary, hidden, width, layers, template=None, end=2, the=None, **more):
+def suited(
+    folder, family, vocabulary, hidden, width, layers, template=None, end=2, the=None, name="copy", **more
+):
     config = {
         "model_type": family,
         "vocab_size": vocabulary,
@@ -52,7 +54,7 @@ def suited(folder, family, vocabulary, hidden, width, layers, template=None, end
     }
     (folder / "config.json").write_text(json.dumps(config | more))
     tokenizer = Tokenizer(the=the or VOCABULARIES[vocabulary], chat_template=template, eos_token_id=end)
-    return [each.name for each in catalog.candidates(read_config(ModelFiles(folder)), tokenizer)]
+    return [each.name for each in catalog.candidates(read_config(ModelFiles(folder)), tokenizer, name)]
 
 
 LLAMA_8B, LONG = ("llama", 128256, 4096, 14336, 32), {"max_position_embeddings": 131072}
@@ -74,6 +76,11 @@ LLAMA_8B, LONG = ("llama", 128256, 4096, 14336, 32), {"max_position_embeddings":
         (("llama", 32000, 8192, 28672, 80, ""), {}, "meta-llama/Llama-2-7b-chat-hf"),
         (("llama", 32000, 5120, 13824, 40), {}, "TinyLlama/TinyLlama-1.1B-Chat-v1.0"),
         (("qwen2", 152064, 3584, 18944, 28, ""), {}, "Qwen/Qwen2.5-0.5B-Instruct"),
+        (
+            ("qwen2", 152064, 3584, 18944, 28, ""),
+            {"name": "unsloth/qwen2.5-coder-7b"},
+            "Qwen/Qwen2.5-Coder-0.5B-Instruct",
+        ),
         (("qwen2", 151665, 3584, 18944, 28, ""), {"end": 3}, "Qwen/Qwen2.5-0.5B"),
         (("qwen2", 151936, 896, 4864, 24, ""), {}, None),
         (("qwen3", 151936, 4096, 12288, 36, "enable_thinking"), {}, "deepseek-ai/dspark_qwen3_8b_block7"),

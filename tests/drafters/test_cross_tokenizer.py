@@ -189,6 +189,10 @@ def test_a_chat_comes_in_the_drafters_own_template(target, merging):
     for prompt, text in ((chat, "<turn>abc<end><turn>"), ("abc</s>", "abc<end>")):
         (ids,) = engine.encode([prompt], engine.check_settings({}))
         assert engine.speculator.own_prompt(ids) == tokenizer.encode(text)
+    with_tools = engine.check_settings({"chat_template_kwargs": {"tools": [{"name": "f"}]}})
+    assert engine.speculator.own_prompt(engine.encode([chat], with_tools)[0]) == tokenizer.encode(
+        "[user]abc[assistant]"
+    )
     assert type(engine.generate(chat, max_new_tokens=2).prompt_token_ids) is list
 
 
@@ -206,3 +210,13 @@ def test_it_takes_no_acceptance_head(tmp_path, target, merging):
     save_head(tmp_path / "head")
     with pytest.raises(SettingError, match="with the target's tokenizer"):
         tiny.core(target, draft=merging).generate("a", speculate=AcceptanceHead(tmp_path / "head"))
+
+
+def test_it_leaves_the_memory_to_the_targets_context(tmp_path, target, merging, monkeypatch):
+    monkeypatch.setattr("specfast.utils.machine.free_memory", lambda _: 480 << 20)
+    long = tiny.variant(target, tmp_path / "long", max_position_embeddings=10**6)
+    alone, drafted = (
+        tiny.core(long, draft=draft, device="cpu", max_batch=2) for draft in ("lookup", merging)
+    )
+    assert 0.95 * alone.max_context < drafted.max_context < alone.max_context < 10**6
+    assert drafted.speculator.pool.size == (2 * 2048 + 64) // 16

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from specfast import AcceptanceHead, ModelError, Tree
+from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import ModelRunner
 from specfast.runtime.target import Target
 from tests import tiny
@@ -261,3 +262,28 @@ def test_a_needless_round_that_fails_does_not_spoil_a_finished_answer(engine, mo
 
     monkeypatch.setattr(Target, "collector", failing)
     assert engine.generate([5], stop=text[2], **settings).text == text[:2]
+
+
+@pytest.mark.parametrize("speculate", [0, 3, Tree(20), "auto"])
+@pytest.mark.parametrize("kind", ["draft model", "another tokenizer"])
+def test_a_shared_prefix_counts_once_for_admission(tmp_path, target, draft, engine, kind, speculate):
+    """Alone, each needs 20 of the pool's 64 pages. The drafter's own may run out, which only stops it."""
+    if kind == "another tokenizer":
+        draft = tiny.save_model(tmp_path, tokenizer=tiny.piece_tokenizer)
+    crowded = tiny.core(target, draft=draft, device="cpu", cache_tokens=960)
+    prompts = [[*range(5, 245), last] for last in range(7)]
+    settings, scheduler = {"max_new_tokens": 25, "ignore_eos": True}, crowded.loop.scheduler
+    most, step = [], scheduler.step
+    scheduler.step = lambda: step() or most.append(len(scheduler.running))
+    results = crowded.generate(prompts, speculate=speculate, **settings)
+    assert [*map(outcome, results)] == [*map(outcome, engine.generate(prompts, speculate=0, **settings))]
+    assert max(most) >= 6 and tiny.pages_in_use(crowded) == 0
+
+
+def test_a_drafter_without_pages_sits_out(target, draft):
+    engine = tiny.core(target, draft=draft, device="cpu")
+    pool = engine.speculator.pool
+    pool.reserve(others := BlockTable(), (pool.size - 4) * 16)
+    assert engine.generate("a" * 200, speculate=3, max_new_tokens=9, ignore_eos=True).stats.drafted == 0
+    pool.release(others)
+    assert engine.generate("a" * 200, speculate=3, max_new_tokens=9, ignore_eos=True).stats.drafted

@@ -16,6 +16,7 @@ using Floats = std::vector<float>;
 #define OPTIONAL(name) \
   __attribute__((weak)) const Kernels* specfast::name() { return nullptr; }
 OPTIONAL(avx2_kernels)
+OPTIONAL(avxvnni_kernels)
 OPTIONAL(avx512_kernels)
 OPTIONAL(avx512vnni_kernels)
 OPTIONAL(zen4_kernels)

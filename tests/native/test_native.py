@@ -77,9 +77,10 @@ def test_the_sets_follow_the_processor_and_its_maker():
     words = set(Path("/proc/cpuinfo").read_text().split())
     avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     needs = {
-        "zen4": {*avx512, "avx512_vnni", "AuthenticAMD"},
+        "zen4": {*avx512, "avx512_vnni", "avx512_bf16", "AuthenticAMD"},
         "avx512vnni": {*avx512, "avx512_vnni"},
         "avx512": avx512,
+        "avxvnni": {"avx2", "fma", "f16c", "avx_vnni"},
         "avx2": {"avx2", "fma", "f16c"},
         "portable": set(),
     }
