@@ -10,7 +10,7 @@ constexpr int64_t kAhead = 2048 * kFetchLevel;
 
 // Where a tile is one vector, two go side by side. They share each activation's broadcast, and on Skylake
 // two streams of memory arrive a tenth faster than one. That changes no sum. Four side by side gain
-// under 5% there, and 512-bit loads of bfloat16 under 2%.
+// under 5% there.
 constexpr int kTiles = kVectors == 1 ? 2 : 1;
 
 // What one call of `multiply` works on: the same block of columns in each of those tiles.

@@ -4,6 +4,8 @@ import contextlib
 import mmap
 import os
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -82,6 +84,7 @@ class CpuBackend:
         self._cache_dtype, self._may_round = torch.float32 if float32 else torch.float16, not float32
         self._recording: list[_native.Op | Callable[[], None]] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self._before_packing: list[Callable[[], None]] = []
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         blocks = -(-channels // _native.TILE) * -(-columns // _native.BLOCK)
@@ -89,6 +92,20 @@ class CpuBackend:
 
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * _whole_tiles(head_dim) * self._cache_dtype.itemsize
+
+    def expect_weights(self, size: int) -> None:
+        """Has a thread fault their memory in until packing starts. A virtual machine is slow at that."""
+        self._arena = allocate(size + _SLAB, huge_pages=True)  # Alignment takes a little more.
+        memory, starts = self._arena.numpy(), deque(range(0, size, _SLAB))
+
+        def touch() -> None:
+            with contextlib.suppress(IndexError):
+                while True:
+                    memory[starts.popleft() :][: _SLAB : mmap.PAGESIZE] = 0
+
+        thread = threading.Thread(target=touch, daemon=True)
+        thread.start()
+        self._before_packing = [starts.clear, thread.join]
 
     def pack(
         self,
@@ -122,6 +139,8 @@ class CpuBackend:
 
     def _take(self, size: int) -> Tensor:
         """Allocates a weight right behind the one before, so that prefetching runs on into it."""
+        while self._before_packing:
+            self._before_packing.pop(0)()
         if size > len(self._arena):
             self._arena = allocate(max(size, _ARENA), huge_pages=True)
         taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]

@@ -9,7 +9,7 @@ from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.families import read_config
 from specfast.text.retokenizer import TokenSet
-from specfast.text.tokenizer import load_tokenizer, same_tokens
+from specfast.text.tokenizer import load_tokenizer, same_files, same_tokens
 
 # A drafter of another family has a pool of this many tokens for each request slot, or of its own context.
 # So it takes little from the memory for the target's context.
@@ -19,7 +19,7 @@ _TOKENS_PER_SLOT = 2048
 @register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
 def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config, backend, tokenizer = read_config(files), loader.backend, loader.tokenizer
-    own = None if tokenizer is None else load_tokenizer(files)
+    own = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
     weights, cache = spec.weight_bytes(backend), spec.bytes_per_token(backend)
     if tokenizer is None or own is None or same_tokens(tokenizer, own):

@@ -12,7 +12,6 @@ from specfast.loader.loader import CacheSize, Loader
 from specfast.loader.shard import rank_counts
 from specfast.models.families import read_config
 from specfast.settings import EngineArgs
-from specfast.text.tokenizer import load_tokenizer
 from specfast.utils.logging import log
 
 
@@ -30,7 +29,7 @@ def plan_models(
         config = read_config(files)
         launch.check(files.name, config.heads, rank_counts(config), args.tensor_parallel)
         backend = select.make_backend(args.backend, device, dtype, config.dtype, threads, args.cuda_graphs)
-        loader = Loader(args, files, config, load_tokenizer(files), backend, group)
+        loader = Loader(args, files, config, backend, group)
         return loader, choose_drafter(args.draft if loader.is_driver else None, loader)
 
     if group is None:

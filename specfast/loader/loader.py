@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -23,11 +23,9 @@ from specfast.models.decoder import Decoder
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs
+from specfast.text.tokenizer import load_tokenizer
 from specfast.utils import machine
 from specfast.utils.logging import log
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _HEADROOM = 400 << 20  # These bytes stay free for activations and the rows being packed.
 _GPU_HEADROOM = 1 << 30  # A GPU also holds attention's partial sums, the graphs and the compiled kernels.
@@ -52,11 +50,10 @@ class Loader:
         args: EngineArgs,
         files: ModelFiles,
         config: ModelConfig,
-        tokenizer: "Tokenizer | None",
         backend: Backend,
         group: TensorParallelGroup | None = None,
     ) -> None:
-        self.config, self.tokenizer, self.backend = config, tokenizer, backend
+        self.files, self.config, self.backend = files, config, backend
         self._args, self._group, self._on_gpu = args, group, backend.device.type == "cuda"
         self.is_driver = not (group and group.rank)
         self.prefix_cache, self.max_batch = args.prefix_cache, args.max_batch
@@ -76,6 +73,9 @@ class Loader:
         shard = Shard(config, group.rank, group.count) if group else Shard(config)
         quantize = QUANTIZED.get(args.quantize or "")
         estimate = ModelSpec.estimate(files.name, shard, quantize)
+        if (size := estimate.weight_bytes(backend)) <= self._free:
+            backend.expect_weights(size)  # That goes on while transformers is imported, which takes a second.
+        self.tokenizer = load_tokenizer(files)
         self.target = self._open(files, estimate, quantize or self._rounding, self._free, self._remedies)
 
     def _free_memory(self) -> int:

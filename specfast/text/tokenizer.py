@@ -1,6 +1,7 @@
 """Loads a model's tokenizer as its files define it, whatever an editor has done to them."""
 
 import codecs
+import filecmp
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -107,6 +108,12 @@ def special_tokens(tokenizer: "Tokenizer") -> dict[int, str]:
     named = {token: str(tokenizer.convert_ids_to_tokens(token)) for token in tokenizer.all_special_ids}
     added = tokenizer.added_tokens_decoder.items()
     return named | {token: each.content for token, each in added if each.special}
+
+
+def same_files(one: ModelFiles, other: ModelFiles) -> bool:
+    """Says whether two models have the very same tokenizer.json, which spares loading the second."""
+    first, second = (each.find("tokenizer.json") for each in (one, other))
+    return bool(first and second and filecmp.cmp(first, second, shallow=False))
 
 
 def same_tokens(one: "Tokenizer", other: "Tokenizer") -> bool:
