@@ -18,7 +18,7 @@ inline int64_t find_child(const ForwardBatch& batch, int64_t parent, int64_t tok
 inline int64_t choose(const Accept& op, int64_t r, float* scratch) {
   const ForwardBatch& batch = op.batch;
   const Row& row = batch.rows[r];
-  Distribution p(op.logits, batch, r, op.sampler, scratch);
+  Distribution p(op.logits, batch, r, op.sampler, scratch, nullptr, op.mask(r));
   if (!p.valid()) {
     batch.chosen[r] = kInvalid;
     return -1;

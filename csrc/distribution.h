@@ -35,7 +35,7 @@ class Distribution {
   // Applies the settings to row r of the logits, which may be narrower than the sampler's vocabulary.
   // With `target_ids`, each logit takes the bias, the count and the noise of the token that is named there.
   Distribution(Matrix<const float> logits, const ForwardBatch& batch, int64_t r, const Sampler& sampler,
-               float* scratch, const int32_t* target_ids = nullptr)
+               float* scratch, const int32_t* target_ids = nullptr, const int32_t* mask = nullptr)
       : row_(batch.rows[r]),
         settings_(sampler.settings[row_.req_index]),
         seed_(sampler.seeds[row_.req_index]),
@@ -44,7 +44,7 @@ class Distribution {
         size_(padded(target_ids ? logits.cols : sampler.bias.cols)),
         scores_(scratch),
         weights_(scratch + size_) {
-    valid_ = adjust(logits[r], logits.cols, batch.drafts[row_.req_index], sampler);
+    valid_ = adjust(logits[r], logits.cols, batch.drafts[row_.req_index], sampler, mask);
     if (!valid_) {
       std::fill_n(scores_, size_, -kInfinity);
       scores_[0] = 0;
@@ -111,8 +111,9 @@ class Distribution {
     return x - select(seen > 1, to_float(seen >> 1) * settings_.frequency + settings_.presence, F32{});
   }
 
-  // Applies the bias and the penalties. The row's drafted ancestors, itself included, count as output.
-  bool adjust(const float* logits, int64_t n, const int64_t* drafts, const Sampler& sampler) {
+  // Applies the mask, bias and penalties. The row's drafted ancestors, itself included, count as output.
+  bool adjust(const float* logits, int64_t n, const int64_t* drafts, const Sampler& sampler,
+              const int32_t* mask) {
     const float* bias = sampler.bias[row_.req_index];
     char* seen = reinterpret_cast<char*>(weights_);
     const int32_t* counts = sampler.seen[row_.req_index];
@@ -132,6 +133,8 @@ class Distribution {
     for (int64_t i = 0; i < size_; i += kLanes) {
       F32 x = penalize(load_some(logits + i, n - i, -kInfinity) + load_some(bias + i, n - i),
                        load<I32>(seen + i * 4));
+      if (mask && i < n)
+        x = select((splat(mask[i / 32] >> i % 32) >> lane_ids() & 1) != 0, x, splat(-kInfinity));
       store(scores_ + i, x);
       broken |= ~(x < kInfinity), possible |= x > -kInfinity;
     }

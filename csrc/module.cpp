@@ -314,8 +314,14 @@ Op accept(Object logits, Object batch, Object sampler) {
   ForwardBatch s = in.batch(batch);
   Sampler state = in.sampler(sampler, s);
   Accept op = {in.matrix<const float>(logits, s.max_outputs, state.bias.cols), s, state};
+  op.masks = in.matrix<const int32_t>(sampler.attr("masks"), -1, ceil_div(state.bias.cols, 32));
+  auto rows = in.matrix<const int32_t>(sampler.attr("mask_rows"), 1);
+  require(rows.cols >= s.max_outputs, "the sampler has too few rows");
+  op.mask_rows = rows.data;
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.batch, op.sampler);
+            for (int64_t r = 0; r < *op.batch.outputs; r++)
+              require(op.mask_rows[r] < op.masks.rows, "a mask does not exist");
             kernels.accept(pool, op);
           }};
 }

@@ -260,6 +260,12 @@ struct Accept {
   Matrix<const float> logits;
   ForwardBatch batch;
   Sampler sampler;
+  Matrix<const int32_t> masks = {};    // a bit for each token
+  const int32_t* mask_rows = nullptr;  // [outputs]: a row of masks, or -1
+
+  const int32_t* mask(int64_t r) const {
+    return mask_rows && mask_rows[r] >= 0 ? masks[mask_rows[r]] : nullptr;
+  }
 };
 struct Logprobs {
   Matrix<const float> logits;

@@ -145,7 +145,7 @@ def _walk(
 
 def accept(scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
     grid, drawn = (len(logits),), scratch.get("drawn", max(batch.max_outputs, len(logits)), dtype=torch.int64)
-    arguments, constants = score_rows(scratch, logits, batch, sampler)
+    arguments, constants = score_rows(scratch, logits, batch, sampler, masked=True)
     launch(_draw, grid, *arguments, batch.drafts, drawn, **constants)
     tree = batch.outputs, batch.rows, batch.drafts, batch.chosen
     launch(_walk, grid, drawn, *tree, sampler.seen, sampler.seen.shape[1], num_warps=2)

@@ -25,7 +25,12 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 def score_rows(
-    scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler, target_ids: Tensor | None = None
+    scratch: Scratch,
+    logits: Tensor,
+    batch: ForwardBatch,
+    sampler: Sampler,
+    target_ids: Tensor | None = None,
+    masked: bool = False,
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """Scores the rows. Returns the first arguments and the constants of the kernel that follows."""
     vocabulary, most = sampler.bias.shape[1], max(batch.max_outputs, len(logits))
@@ -45,6 +50,7 @@ def score_rows(
         logits,
         *rows,
         *(batch.drafts, sampler.bias, sampler.seen, target_ids, vocabulary, logits.shape[1], size),
+        *((sampler.masks, sampler.mask_rows) if masked else (None, None)),
         **tiling,
     )
     launch(_sift, grid, x, peaks, finalists, summaries, *rows, size, **constants)
@@ -85,9 +91,11 @@ def _adjust(
     vocabulary: tl.tensor,
     width: tl.tensor,
     size: tl.tensor,
+    masks: tl.tensor,
+    mask_rows: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Applies the bias and the penalties, and finds each lane's largest score. A NaN counts as infinite."""
+    """Applies the mask, bias and penalties, and finds each lane's largest score. A NaN counts as infinite."""
     begin()
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
@@ -95,6 +103,11 @@ def _adjust(
         req_index = tl.load(row + REQ_INDEX)
         own = settings + req_index * SETTINGS
         score = tl.load(logits + r * width + ids, ids < width, other=-INF)
+        if masks is not None:
+            mask = tl.load(mask_rows + r).to(tl.int64)
+            if mask >= 0:
+                words = tl.load(masks + mask * ((size + 31) // 32) + ids // 32, ids < size, other=0)
+                score = tl.where(((words >> (ids % 32)) & 1) == 1, score, -INF)
         at = req_index * vocabulary + as_target_ids(ids, target_ids, size)
         score += tl.load(bias + at, ids < size, other=0)
         if (

@@ -7,8 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from specfast.errors import CapacityError, ModelError, PromptError, SettingError, SpecfastError
-from specfast.results import Chunk, Logprob, Result, Stats
-from specfast.settings import Drafter, Tree
+from specfast.results import Chunk, Logprob, Result, Stats, ToolCall
+from specfast.settings import Drafter, Request, Tree
+
+__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from specfast.drafters.acceptance_head import AcceptanceHead
@@ -32,9 +34,11 @@ __all__ = [
     "Logprob",
     "ModelError",
     "PromptError",
+    "Request",
     "Result",
     "SettingError",
     "SpecfastError",
     "Stats",
+    "ToolCall",
     "Tree",
 ]

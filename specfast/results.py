@@ -1,7 +1,7 @@
 """The types that the engine returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -33,6 +33,13 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Result:
     text: str  # without the end token or the stop string
     token_ids: list[int]  # the new tokens, the end token included
@@ -41,6 +48,9 @@ class Result:
     logprobs: list[Logprob] | None
     seed: int  # Pass it again to repeat the run.
     stats: Stats
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None  # what a thinking model wrote before its answer
+    content: str = ""  # the text without the reasoning and the calls
 
     def __str__(self) -> str:
         return self.text

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -17,6 +18,7 @@ MAX_DRAFT = 63
 MAX_BATCH = 256
 MAX_LOGPROBS = 20
 MAX_HEAD_BLOCKS = 64
+CONSTRAINTS = "json_schema", "regex", "choices", "grammar"
 _LARGE = 1e6  # This bound keeps every adjusted logit finite in float32.
 
 
@@ -148,6 +150,34 @@ class EngineArgs:
         self.tensor_parallel = integer("tensor_parallel", self.tensor_parallel, 1)
 
 
+def parse_rule(text: str | int) -> Any:
+    """Reads a length or a tree as a flag or a request spells it, and returns any other text as it is."""
+    if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", str(text)):
+        return Tree(int(found[2])) if found[1] else int(found[2])
+    return text
+
+
+def _function_name(what: str, tool: Any) -> str:
+    function = tool.get("function") if isinstance(tool, Mapping) and tool.get("type") == "function" else None
+    if not (
+        isinstance(function, Mapping)
+        and isinstance(name := function.get("name"), str)
+        and re.fullmatch(r"[\w.:-]+", name)
+        and isinstance(function.get("parameters"), Mapping | None)
+    ):
+        raise _refuse(
+            what, "like {'type': 'function', 'function': {'name': 'a_word', 'parameters': {...}}}", tool
+        )
+    return name
+
+
+class Request:
+    """A prompt with settings of its own, which override those of the call."""
+
+    def __init__(self, prompt: Any, **settings: Any) -> None:
+        self.prompt, self.settings = prompt, settings
+
+
 @dataclass
 class Settings:
     """The settings of one request, which are the keywords of `Engine.generate`."""
@@ -170,6 +200,15 @@ class Settings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     speculate: Speculate = "auto"
     acceptance: Literal["match", "rejection"] = "match"
+    min_new_tokens: int = 0
+    json_schema: Any = None  # A pydantic class is replaced by its schema.
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    grammar: str | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    prediction: str | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
@@ -183,6 +222,8 @@ class Settings:
         self._check_sampling()
         self._check_output()
         self._check_speculation()
+        self._check_structure()
+        self._check_tools()
 
     def _check_sampling(self) -> None:
         self.temperature = number("temperature", self.temperature, 0, _LARGE)
@@ -205,6 +246,7 @@ class Settings:
 
     def _check_output(self) -> None:
         self.max_new_tokens = integer("max_new_tokens", self.max_new_tokens, 1)
+        self.min_new_tokens = integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
         self.stop = _several("stop", self.stop, lambda value: isinstance(value, str))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise _refuse("stop", "strings that are not empty", self.stop)
@@ -226,6 +268,40 @@ class Settings:
             )
         if self.acceptance == "rejection" and isinstance(self.speculate, Tree):
             raise SettingError("acceptance='rejection' works on chains only: use 'match' with a Tree")
+
+    def _check_structure(self) -> None:
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise SettingError(f"{' and '.join(given)} do not go together: give one of them")
+        if hasattr(self.json_schema, "model_json_schema"):
+            self.json_schema = self.json_schema.model_json_schema()
+        if not isinstance(self.json_schema, Mapping | None):
+            raise _refuse("json_schema", "a dict or a pydantic class", self.json_schema)
+        for name in ("regex", "grammar", "prediction"):
+            if not isinstance(getattr(self, name), str | None):
+                raise _refuse(name, "a string", getattr(self, name))
+        if self.choices is not None:
+            self.choices = _several("choices", self.choices, lambda value: isinstance(value, str))
+            if not self.choices or not all(isinstance(each, str) for each in self.choices):
+                raise _refuse("choices", "one or more strings", self.choices)
+
+    def _check_tools(self) -> None:
+        self.tools = _several("tools", self.tools, lambda value: isinstance(value, Mapping))
+        choice("parallel_tool_calls", self.parallel_tool_calls, (True, False))
+        if self.tool_choice == "none":
+            self.tools = ()
+        names = [_function_name("each of tools", tool) for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise _refuse("the names of tools", "different", names)
+        if isinstance(self.tool_choice, Mapping):
+            choice(
+                "the function in tool_choice",
+                _function_name("tool_choice", self.tool_choice),
+                names or ["none"],
+            )
+        else:
+            choice("tool_choice, if not a function,", self.tool_choice, ("auto", "none", "required"))
+        if self.tool_choice not in ("auto", "none") and not names:
+            raise SettingError("tool_choice asks for a call, but there are no tools")
 
     def check_token_ids(self, vocabulary: int) -> None:
         for token in (*self.logit_bias, *self.stop_token_ids):

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 from specfast import cli
 from specfast.engine.scheduler import RETRY_WARNING
 from specfast.utils.logging import log
-from tests import tiny
+from tests import agents, tiny
 
 
 def pytest_runtest_setup(item):
@@ -27,6 +27,18 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory, target):
     return tiny.variant(target, tmp_path_factory.mktemp("draft") / "model", tiny.blur)
+
+
+@pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    return agents.save_model(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory, agent_model):
+    draft = tiny.variant(agent_model, tmp_path_factory.mktemp("agent") / "draft", tiny.blur)
+    with tiny.core(agent_model, draft=draft, device="cpu") as engine:
+        yield engine
 
 
 @pytest.fixture(autouse=True)

@@ -240,7 +240,7 @@ class Backend(Protocol):
     def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
         """Walks down each tree. `batch.chosen` gets the target's token after each row on the way.
 
-        `sampler.seen` then counts those tokens.
+        A row with a mask in the sampler gets only a token that it allows. `sampler.seen` then counts them.
         """
 
     def commit(self, cache: KVCache, batch: ForwardBatch) -> None:

@@ -95,6 +95,13 @@ def _ratio_test(target: _Distribution, q: Tensor, token: int) -> int:
     return int(target.with_noise(Stream.REDRAW).argmax())
 
 
+def _masked(logits: Tensor, sampler: Sampler, r: int) -> Tensor:
+    if (index := int(sampler.mask_rows[r])) < 0:
+        return logits
+    ids = torch.arange(len(logits), device=logits.device)
+    return logits.masked_fill(sampler.masks[index, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
+
+
 def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
     rows = batch.read()[: int(batch.outputs)]
     drafts = batch.drafts.tolist()
@@ -103,7 +110,7 @@ def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
     for r, row in enumerate(rows):
         if r not in reached:
             continue
-        p = _Distribution(logits[r], row, batch, sampler)
+        p = _Distribution(_masked(logits[r], sampler, r), row, batch, sampler)
         children = [
             (drafts[row.req_index][other.node], c)
             for c, other in enumerate(rows)

@@ -78,6 +78,11 @@ class Sampler:
         self.bias = torch.zeros(max_batch, vocabulary, dtype=torch.float32, device=device)
         # An entry is twice the token's count in the output, plus one if it is in the prompt.
         self.seen = torch.zeros(max_batch, vocabulary, dtype=torch.int32, device=device)
+        # For each output row of the target's pass, this names a row of `masks`, or is -1. Such a mask has a
+        # bit for each token, the lowest first, which is set if the token is allowed.
+        self.mask_rows = torch.full((MAX_OUTPUTS,), -1, dtype=torch.int32, device=device)
+        rows = min(max_batch * NODES, MAX_OUTPUTS)
+        self.masks = torch.zeros(rows, -(-vocabulary // 32), dtype=torch.int32, device=device)
         # Under the rejection rule, a slot keeps for each node the distribution that its child was drawn from.
         self.proposals: dict[int, Tensor] = {}
         self.proposal_addresses = torch.zeros(max_batch, dtype=torch.int64, device=device)

@@ -35,16 +35,18 @@ def chat(engine: "EngineCore", system: str | None, settings: dict[str, Any]) -> 
 
 
 def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (gives input() editing and history)
+    """Yields each message as it is entered. A pasted block is one message, whatever lines it has."""
+    from prompt_toolkit import PromptSession
+
+    session: PromptSession[str] = PromptSession("> ")
     say(_HELP)
     while True:
         try:
-            yield input("> ")
+            yield session.prompt()
         except EOFError:
-            return print()
+            return
         except KeyboardInterrupt:
-            print()
+            continue
 
 
 def _turn(

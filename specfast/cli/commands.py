@@ -13,7 +13,9 @@ from typing import Annotated, Any
 
 import typer
 
+import specfast
 from specfast.bench.prompts import OWN_PROMPTS, mixed
+from specfast.cli import batch as batching
 from specfast.cli import chat as chatting
 from specfast.cli import flags, terminal
 from specfast.cli.flags import option
@@ -21,7 +23,7 @@ from specfast.cli.terminal import Printer, say, summary
 from specfast.distributed import launch
 from specfast.errors import PromptError, SettingError, SpecfastError
 from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer, number
-from specfast.text.prompt_files import read_conversations
+from specfast.text.prompt_files import Conversation, read_conversations
 from specfast.text.reader import STDIN, display_name, read_text
 from specfast.utils.saving import staged
 
@@ -33,19 +35,34 @@ app = typer.Typer(
 )
 
 
+Raw = Annotated[bool, option("Prompt", "Do not apply the model's chat template.", "--raw")]
+System = Annotated[str | None, option("Prompt", "A system prompt.")]
+Prompts = Annotated[Path, typer.Option(help="JSONL, JSON, CSV, TSV, or a prompt on each line.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"specfast {specfast.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _specfast() -> None:
+def _specfast(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
     """Speculative decoding that is exact, fast and needs no tuning."""
 
 
 @app.command()
-@flags.shared("Prompt", "Output", "Sampling", "Speculation", "Engine")
+@flags.shared("Prompt", "Output", "Structure", "Sampling", "Speculation", "Engine")
 def generate(
     context: typer.Context,
     model: flags.Model,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
-    raw: Annotated[bool, option("Prompt", "Do not apply the model's chat template.", "--raw")] = False,
-    stop: Annotated[list[str] | None, option("Output", "End before this text. Can be repeated.")] = None,
+    raw: Raw = False,
+    system: System = None,
     stop_token_ids: Annotated[
         list[int] | None, option("Output", "End at this token. Can be repeated.")
     ] = None,
@@ -66,6 +83,8 @@ def generate(
     settings = flags.request_settings(context.params)
     if logprobs is not None and not as_json:
         raise SettingError("--logprobs are only shown with --json")
+    if raw and system:
+        raise SettingError("--system needs the chat template, which --raw leaves out")
     text, is_driver = prompt, launch.is_driver(shared["tensor_parallel"])
     if prompt == STDIN and is_driver:
         text = read_text(STDIN)
@@ -73,11 +92,11 @@ def generate(
         raise PromptError("the prompt is empty: give at least one token")
 
     with flags.open_engine(context.params) as engine:
-        templated = not raw and engine.tokenizer is not None and engine.tokenizer.chat_template
+        conversation = Conversation("", "", [], [text]).with_system(system)
         printer = Printer(sys.stdout)
         try:
             for chunk in engine.stream(
-                [{"role": "user", "content": text}] if templated else text, **settings
+                conversation.prompt([], None if raw else engine.tokenizer), **settings
             ):
                 if is_driver and not as_json:
                     printer.show(chunk)
@@ -103,13 +122,37 @@ def generate(
 def chat(
     context: typer.Context,
     model: flags.Model,
-    system: Annotated[str | None, option("Prompt", "A system prompt.")] = None,
+    system: System = None,
     **shared: Any,
 ) -> None:
     """Talk to a model. /reset starts afresh, and Ctrl-C stops an answer."""
     settings = flags.request_settings(context.params)
     with flags.open_engine({**context.params, "max_batch": 1}) as engine:
         chatting.chat(engine, system, settings)
+
+
+@app.command()
+@flags.shared("Prompt", "Output", "Structure", "Sampling", "Speculation", "Engine")
+def batch(
+    context: typer.Context,
+    model: flags.Model,
+    prompts: Prompts,
+    out: Annotated[Path, typer.Option(help="A JSONL file. If it exists, the run goes on where it ended.")],
+    raw: Raw = False,
+    system: System = None,
+    **shared: Any,
+) -> None:
+    """Answer a file of prompts, and write each answer as soon as it is done."""
+    settings = flags.request_settings(context.params)
+    if raw and system:
+        raise SettingError("--system needs the chat template, which --raw leaves out")
+    engine_flags = {name: context.params[name] for name in ("model", "revision", "quantize", "dtype", "raw")}
+    job = batching.Batch(read_conversations(prompts), system, settings, engine_flags, out)
+    if job.left:
+        with flags.open_engine(context.params) as engine:
+            engine.executor.call(lambda: job.run(engine, None if raw else engine.tokenizer))
+    if launch.is_driver(shared["tensor_parallel"]):
+        say(f"{out} has all {job.total} answers")
 
 
 @app.command()
@@ -124,6 +167,12 @@ def serve(
     ] = None,
     max_queue: Annotated[int, option("Server", "The most requests that wait beside the batch.")] = 128,
     grace: Annotated[int, option("Server", "Seconds that requests get to finish after SIGTERM.")] = 25,
+    served_model_name: Annotated[str | None, option("Server", "The model's name in the API.")] = None,
+    chat_template: Annotated[Path | None, option("Server", "A Jinja file, for the model's own.")] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        option("Server", "Let pages of this origin, or * for all, call it. Can be repeated."),
+    ] = None,
     **shared: Any,
 ) -> None:
     """Run an OpenAI-compatible server."""
@@ -136,6 +185,12 @@ def serve(
         integer(name, value, 0, most)
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise SettingError("--api-key must be ASCII without spaces, and not empty")
+    origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
+    if wrong := [origin for origin in origins if not re.fullmatch(r"\*|null|[\w+.-]+://[^/\s]+", origin)]:
+        raise SettingError(
+            f"--allow-origin takes * or an origin like http://localhost:3000, not {wrong[0]!r}"
+        )
+    template = None if chat_template is None else read_text(chat_template)
     try:
         from specfast.server import run
     except ModuleNotFoundError as error:
@@ -144,7 +199,15 @@ def serve(
         run.bind(host, port) if launch.is_driver(shared["tensor_parallel"]) else nullcontext() as socket,
         flags.open_engine(context.params) as engine,
     ):
-        run.serve(engine, model, socket, speculation, api_key=api_key, max_queue=max_queue, grace=grace)
+        if template is not None:
+            engine.encoder.set_template(template)
+        options: dict[str, Any] = {
+            "api_key": api_key,
+            "origins": origins,
+            "max_queue": max_queue,
+            "grace": grace,
+        }
+        run.serve(engine, served_model_name or model, socket, speculation, **options)
 
 
 @app.command()
@@ -197,7 +260,7 @@ def bench(
 def train_head(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The target: a hub id or a folder.")],
-    prompts: Annotated[Path, typer.Option(help="JSONL, JSON, CSV, TSV, or a prompt on each line.")],
+    prompts: Prompts,
     out: Annotated[Path, typer.Option(help="A new or empty folder for the head.")],
     draft: Annotated[str, typer.Option(help="The draft model: auto, a hub id or a folder.")] = "auto",
     max_samples: Annotated[int | None, option("Training", "Take only the first so many prompts.")] = None,

@@ -2,16 +2,17 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 
 import typer
 
 import specfast
 from specfast.errors import SettingError
-from specfast.settings import NAMED_RULES, EngineArgs, Settings, Speculate, Tree
+from specfast.settings import NAMED_RULES, EngineArgs, Settings, Speculate, parse_rule
+from specfast.text.reader import read_text
 
 if TYPE_CHECKING:
     from specfast.engine.core import EngineCore
@@ -26,7 +27,17 @@ Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 # Each panel of the help has its flags, with their types and their help.
 _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
     "Prompt": {"chat_template_kwargs": (str, "Variables for the template, as JSON.")},
-    "Output": {"max_new_tokens": (int, "The most tokens to generate.")},
+    "Output": {
+        "max_new_tokens": (int, "The most tokens to generate."),
+        "min_new_tokens": (int, "The fewest."),
+        "stop": (list[str] | None, "End before this text. Can be repeated."),
+    },
+    "Structure": {
+        "json_schema": (str | None, "Answer in JSON of this schema, given as JSON or as a file."),
+        "regex": (str | None, "Answer with a match of this regular expression."),
+        "choice": (list[str] | None, "Answer with one of these texts. Repeat it for each."),
+        "grammar": (Path | None, "Answer in the language of this file's Lark grammar."),
+    },
     "Sampling": {
         "temperature": (float, "0 always takes the likeliest token."),
         "top_k": (int, "Keep the K likeliest tokens. 0 is off."),
@@ -60,7 +71,13 @@ _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
     },
 }
 _DEFAULTS = {field.name: field.default for field in (*fields(EngineArgs), *fields(Settings))}
-_DEFAULTS |= {"chat_template_kwargs": "{}", "stop_threshold": None, "bound": None}
+_DEFAULTS |= {
+    "chat_template_kwargs": "{}",
+    "stop_threshold": None,
+    "bound": None,
+    "choice": None,
+    "stop": None,
+}
 
 
 def option(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -107,13 +124,11 @@ def parse_speculate(texts: Sequence[str], flags: dict[str, Any]) -> list[Specula
         raise SettingError("--stop-threshold and --bound go with --speculate head:PATH")
 
     def parse(text: str) -> Speculate:
-        if text in NAMED_RULES:
-            return cast(Speculate, text)
         if text.startswith(_HEAD):
             return specfast.AcceptanceHead(text.removeprefix(_HEAD), **for_heads)
-        if found := re.fullmatch(r"(tree:)?(-?\d{1,9})", text):
-            return Tree(int(found[2])) if found[1] else int(found[2])
-        raise SettingError(f"--speculate takes {SPECULATE} Not {text!r}.")
+        if isinstance(rule := parse_rule(text), str) and rule not in NAMED_RULES:
+            raise SettingError(f"--speculate takes {SPECULATE} Not {text!r}.")
+        return cast(Speculate, rule)
 
     return [parse(text) for text in texts]
 
@@ -127,10 +142,23 @@ def request_settings(flags: dict[str, Any]) -> dict[str, Any]:
             settings["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
     except ValueError as error:
         raise SettingError("--logit-bias takes ID=BIAS, such as 504=-2.5") from error
-    try:
-        if "chat_template_kwargs" in flags:
-            settings["chat_template_kwargs"] = json.loads(flags["chat_template_kwargs"])
-    except ValueError as error:
-        raise SettingError(f"--chat-template-kwargs is not JSON: {error}") from error
+    if "chat_template_kwargs" in flags:
+        settings["chat_template_kwargs"] = _json("--chat-template-kwargs", flags["chat_template_kwargs"])
+    if (schema := flags.get("json_schema")) is not None:
+        inline = schema.lstrip().startswith("{")
+        settings["json_schema"] = (
+            _json("--json-schema", schema) if inline else _json(schema, read_text(schema))
+        )
+    if flags.get("choice"):
+        settings["choices"] = flags["choice"]
+    if flags.get("grammar"):
+        settings["grammar"] = read_text(flags["grammar"])
     Settings.of(settings)  # A mistake is reported before the model loads.
     return settings
+
+
+def _json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"{name} is not JSON: {error}") from error

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from specfast.checkpoint.files import ModelFiles, hub_answers, is_at_hand
 from specfast.drafters import catalog
 from specfast.drafters.custom import CustomDrafter
+from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
 from specfast.loader.loader import CacheSize, Loader
 from specfast.settings import Drafter
 from specfast.utils.logging import log
 
-LOOKUP = "lookup"
 _HOW = "to choose another, set draft (--draft)"
 
 

@@ -39,7 +39,7 @@ class CrossTokenizerModel(DraftModel):
         return CrossTokenizerProposer(request, self)
 
     def own_prompt(self, prompt: list[int]) -> list[int]:
-        if isinstance(prompt, ChatTokens):
+        if isinstance(prompt, ChatTokens) and prompt.messages:
             with suppress(PromptError):  # The drafter has no template, or one that refuses these messages.
                 return self._encoder.encode(prompt.messages, {"continue_final_message": prompt.continued}, 1)
         tokens = list(self.to_drafter.convert(prompt))

@@ -1,17 +1,20 @@
 """Launches the drafting of a round: the drafter's passes, and the op that grows the trees between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
 from specfast.backends.trees import MISS_LOGIT, MISS_STEPS, PRICES, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
+from specfast.drafters.host_trees import Bounds, constrain
 from specfast.drafters.translation import TreeTranslator, rankings_along
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Verified
+from specfast.text.constraint import Constraint, Path
 
 _NO_TREE = Shape()
 _FIELDS, _RANKED_DEPTH = len(Shape._fields), Shape._fields.index("ranked_depth")
@@ -72,19 +75,37 @@ class Drafting:
             backend.capture(partial(backend.grow, trees, batch, sampler, last)) for last in (False, True)
         )
 
-    def launch(self, drafts: Sequence[Draft | None], pass_ends: list[PassEnd] | None = None) -> None:
+    def launch(
+        self,
+        drafts: Sequence[Draft | None],
+        pass_ends: list[PassEnd] | None = None,
+        constraints: Mapping[int, Constraint] = MappingProxyType({}),
+    ) -> dict[int, tuple[Constraint, Path]]:
         """Turns the staged plain batch into the target's, with a draft for each of its outputs.
 
-        Nothing here waits for the device, unless a draft `asks` or has to be translated. If `pass_ends`
-        is given, it gets the passes.
+        Nothing here waits for the device, unless a draft `asks`, has to be translated, or has a constraint.
+        If `pass_ends` is given, it gets the passes. Returns the path of each row that has a constraint.
         """
-        speculator, queue = self._speculator, self._queue
         ranking = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
-        if not ranking:
+        on_host = bool(constraints) or any(draft.translator for draft in ranking.values())
+        last, passes = self._grow if on_host else self._finish, 0
+        if ranking:
+            passes = self._rank(drafts, ranking, last, pass_ends)
+        else:
             self._upload_shapes(drafts, {})
-            queue.flush()
-            self._finish()
-            return
+            self._queue.flush()
+            last()
+        return self._rewrite(drafts, constraints, passes) if on_host else {}
+
+    def _rank(
+        self,
+        drafts: Sequence[Draft | None],
+        ranking: dict[int, Draft],
+        last: Callable[[], None],
+        pass_ends: list[PassEnd] | None,
+    ) -> int:
+        """Launches the drafter's passes, with `grow` between them and then `last`. Returns their number."""
+        speculator, queue = self._speculator, self._queue
         assert speculator
         inputs = {
             index: draft.proposer.first_pass(
@@ -97,14 +118,13 @@ class Drafting:
         rows = speculator.run(list(inputs.values()))
         asking = {index: draft.proposer for index, draft in ranking.items() if draft.asks and draft.proposer}
         firsts = {index: inputs[index].first for index in asking}
-        translating = any(draft.translator for draft in ranking.values())
         for done in range(1, NODES):
             for index in [index for index in asking if asking[index].ends_chain(firsts[index], done)]:
                 queue.upload(self._trees.shapes, [0], start=index * _FIELDS + _RANKED_DEPTH)
                 del asking[index], ranking[index]
             widths = [draft.width for draft in ranking.values() if draft.passes > done]
             queue.flush()
-            self._grow() if widths or translating else self._finish()
+            self._grow() if widths else last()
             if pass_ends is not None:
                 pass_ends.append(PassEnd(queue.mark(), rows))
             if not widths:
@@ -113,23 +133,30 @@ class Drafting:
                 (state,) = queue.download(self._trees.state)()
                 firsts = dict(enumerate(state.view(TREE)["first"][:, 0].tolist()))
             rows = sum(widths) * speculator.expand(sum(widths))
+        return done
 
-        if translating:
-            self._translate(ranking, len(drafts), done)
-
-    def _translate(self, drafts: dict[int, Draft], count: int, passes: int) -> None:
-        """Has the host rewrite the finished trees in the target's tokens, and then lays out its pass."""
-        words, table = self._queue.download(self._trees.state[:count], self._trees.prices)()
-        trees, prices = words.view(TREE)[:, 0], table.view(PRICES)[0]["nodes"]
-        for index, draft in drafts.items():
-            translator = draft.translator
-            assert translator
-            priced = draft.growth == Growth.PRICED
-            translator.translate(trees[index], passes, draft.nodes, draft.depth, prices if priced else None)
-            draft.keys = translator.keys
+    def _rewrite(
+        self, drafts: Sequence[Draft | None], constraints: Mapping[int, Constraint], passes: int
+    ) -> dict[int, tuple[Constraint, Path]]:
+        """Has the host translate and constrain the finished trees, and then lays out the target's pass."""
+        words, table = self._queue.download(self._trees.state[: len(drafts)], self._trees.prices)()
+        prices, rows, first = table.view(PRICES)[0]["nodes"], {}, 0
+        for index, (draft, tree) in enumerate(zip(drafts, words.view(TREE)[:, 0], strict=True)):
+            paths = [Path()]
+            if draft and draft.nodes:
+                bounds = Bounds(draft.nodes, draft.depth, prices if draft.growth == Growth.PRICED else None)
+                if draft.translator:
+                    draft.translator.translate(tree, passes, bounds)
+                    draft.keys = draft.translator.keys
+                if index in constraints:
+                    paths = constrain(tree, constraints[index], bounds)
+            if index in constraints:
+                rows |= {row: (constraints[index], path) for row, path in enumerate(paths, start=first)}
+            first += 1 + int(tree["selected"])
         self._queue.upload(self._trees.state, words.ravel())
         self._queue.flush()
         self._finish()
+        return rows
 
     def _upload_shapes(self, drafts: Sequence[Draft | None], inputs: dict[int, SequenceInput]) -> None:
         shapes: list[int] = []

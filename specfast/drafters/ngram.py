@@ -1,9 +1,15 @@
 """N-gram lookup, which guesses that the text will go on as it did after its longest repeated suffix."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import numpy as np
 
 from specfast.backends.trees import LONGEST_MATCH
+from specfast.text.constraint import Constraint
 
+LOOKUP = "lookup"
+_ROOM = 16  # A prediction's history is this many times its length, so that few of its n-grams collide.
 _ORDERS = (12, 6, 3)  # The history is searched for suffixes of these lengths.
 # A match in another answer counts as this much shorter, since a long history has many by chance. The replay
 # harness's short one cannot tell 0 from 4.
@@ -101,23 +107,43 @@ class History:
 
 
 class Lookup:
-    """Looks one request's text up in itself, and in the earlier answers if there is a history."""
+    """Finds one request's best guess: in its own text, its prediction or earlier answers, or by its grammar."""
 
-    def __init__(self, tokens: list[int], history: History | None = None) -> None:
-        self.tokens, self._own, self._history = tokens, SuffixAutomaton(), history
-        self._elsewhere = 0  # If the better match is in the history, it goes on here.
+    def __init__(
+        self,
+        tokens: list[int],
+        history: History | None = None,
+        prediction: Sequence[int] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.tokens, self._own, self._constraint = tokens, SuffixAutomaton(), constraint
+        self._elsewhere = [(LOOKUP, history, _HANDICAP)] if history else []
+        if prediction:
+            text = [*tokens[-_LONGEST:], *prediction]
+            (predicted := History(_ROOM * len(text))).add(text, len(text) - len(prediction))
+            self._elsewhere.insert(0, ("prediction", predicted, 0))
+        # These are the source of the last guess, and what gives it in any length.
+        self.source = LOOKUP
+        self.continuation: Callable[[int], list[int]] = self._own.continuation
 
     def find(self) -> int:
-        """Returns the length of the better match for the text as it is now, or 0."""
+        """Returns the length of the best match for the text as it is now, or 0."""
         self._own.sync(self.tokens)
-        match, self._elsewhere = min(self._own.match, LONGEST_MATCH), 0
-        if self._history and match < LONGEST_MATCH:
-            other, start = self._history.find(self.tokens)
-            if other - _HANDICAP > match:
-                match, self._elsewhere = other - _HANDICAP, start
+        match, self.source, self.continuation = (
+            min(self._own.match, LONGEST_MATCH),
+            LOOKUP,
+            self._own.continuation,
+        )
+        for source, history, handicap in self._elsewhere if match < LONGEST_MATCH else ():
+            other, start = history.find(self.tokens)
+            if (other := min(other - handicap, LONGEST_MATCH)) > match:
+                match, self.source, self.continuation = other, source, partial(history.continuation, start)
+        if (
+            self._constraint
+            and (forced := self._constraint.forced())
+            and self.continuation(len(forced)) != forced
+        ):
+            # A few forced tokens count as a short match, so that the drafter still goes on behind them.
+            match, self.source = min(2 * len(forced), LONGEST_MATCH), "grammar"
+            self.continuation = lambda length: forced[:length]
         return match
-
-    def continuation(self, length: int) -> list[int]:
-        if self._history and self._elsewhere:
-            return self._history.continuation(self._elsewhere, length)
-        return self._own.continuation(length)

@@ -4,14 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from specfast.backends.state import NODES
+from specfast.drafters.host_trees import Bounds, parents_of, worth_reading, write_tree
+from specfast.text.constraint import Path
 from specfast.text.retokenizer import Retokenizer
-
-Path = tuple[int, ...]
-
-_EXTRA_NODES = 6  # Twice the nodes that the device has selected are translated, and so many more.
 
 
 class TreeTranslator:
@@ -21,25 +17,10 @@ class TreeTranslator:
         self._to_target, self.to_drafter = to_target, to_drafter
         self.keys: list[int] = []  # Each expanded node has its key, as in a TREE.
 
-    def translate(self, tree: Any, passes: int, nodes: int, depth: int, prices: np.ndarray | None) -> None:
-        """Rewrites a TREE in the target's tokens, with at most so many nodes and that depth.
-
-        It keeps the likeliest, as far as they gain more than their `prices`. The rankings stay the drafter's.
-        """
+    def translate(self, tree: Any, passes: int, bounds: Bounds) -> None:
+        """Rewrites a TREE in the target's tokens. Its candidates stay the drafter's."""
         self.keys = tree["keys"][1 : 1 + tree["pass_rows"][:passes].sum()].tolist()
-        found = self._chances(tree, depth)
-        paths = sorted(found, key=lambda path: (-found[path], len(path)))[: nodes + 1]
-        totals = np.cumsum([found[path] for path in paths])
-        selected = len(paths) - 1 if prices is None else int((totals - prices[: len(totals)]).argmax())
-        ancestors: dict[Path, int] = {}
-        for node, path in enumerate(paths):
-            ancestors[path] = ancestors.get(path[:-1], 0) | 1 << node
-        tree["chances"], tree["rankings"] = 0, -1
-        tree["chances"][: len(paths)] = [found[path] for path in paths]
-        tree["tokens"][1 : len(paths)] = [path[-1] for path in paths[1:]]
-        tree["depths"][: len(paths)] = [len(path) for path in paths]
-        tree["ancestors"][: len(paths)] = list(ancestors.values())
-        tree["size"], tree["selected"], tree["expected"] = len(paths), selected, totals[selected]
+        write_tree(tree, self._chances(tree, bounds.depth), bounds, {})
 
     def _chances(self, tree: Any, depth: int) -> dict[Path, float]:
         """Returns the chance of each path of the target's tokens.
@@ -48,13 +29,10 @@ class TreeTranslator:
         into the target's tokens, and the case counts for each path that they start with. So "." with the
         child "\\n" gives two siblings, if the target has one token for both.
         """
-        size = min(int(tree["size"]), 2 * int(tree["selected"]) + _EXTRA_NODES)
-        tokens, chances, ancestors = (
-            tree[name][:size].tolist() for name in ("tokens", "chances", "ancestors")
-        )
+        size = worth_reading(tree)
+        tokens, chances = tree["tokens"][:size].tolist(), tree["chances"][:size].tolist()
         paths, ends_here = [Path()], list(chances)
-        for node in range(1, size):
-            parent = (ancestors[node] ^ 1 << node).bit_length() - 1
+        for node, parent in enumerate(parents_of(tree, size)[1:], start=1):
             paths.append(self._to_target.extended(paths[parent], tokens[node]))
             ends_here[parent] -= chances[node]
         found: dict[Path, float] = defaultdict(float)

@@ -1,14 +1,14 @@
 """The public entry point."""
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Any, Literal, overload
 
 import torch
 
 from specfast.engine.core import EngineCore
 from specfast.results import Chunk, Result
-from specfast.settings import Drafter, EngineArgs
+from specfast.settings import Drafter, EngineArgs, Request
 from specfast.text.prompts import Prompt
 
 
@@ -63,28 +63,49 @@ class Engine:
         self.max_context: int = core.max_context
 
     @overload
-    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...
+    def generate(self, prompt: Prompt | Request, **settings: Any) -> Result: ...
     @overload
-    def generate(self, prompt: Sequence[Prompt], **settings: Any) -> list[Result]: ...
+    def generate(self, prompt: Sequence[Prompt | Request], **settings: Any) -> list[Result]: ...
     def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
         """Continues text, token ids or chat messages. A list of those gives a list of results.
+
+        A `Request` has settings of its own. `progress=True` shows a bar.
 
         The settings, with their defaults:
             max_new_tokens=256, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, seed=None,
             repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=None,
             stop=(), stop_token_ids=(), ignore_eos=False, logprobs=None, skip_special_tokens=True,
-            chat_template_kwargs=None, speculate="auto", acceptance="match"
+            chat_template_kwargs=None, speculate="auto", acceptance="match", min_new_tokens=0,
+            json_schema=None, regex=None, choices=None, grammar=None, tools=(), tool_choice="auto",
+            parallel_tool_calls=True, prediction=None
         """
         result: Result | list[Result] = self._core.generate(prompt, **settings)
         return result
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Chunk, None, None]:
+    def stream(self, prompt: Prompt | Request, **settings: Any) -> Generator[Chunk, None, None]:
         """Works like `generate` for one prompt, and yields each round's chunk. The last has the result."""
         return self._core.stream(prompt, **settings)
 
-    def score(self, prompt: Prompt) -> list[float]:
-        """Returns the log-probability of each token after the first."""
-        return self._core.score(prompt)
+    @overload
+    async def agenerate(self, prompt: Prompt | Request, **settings: Any) -> Result: ...
+    @overload
+    async def agenerate(self, prompt: Sequence[Prompt | Request], **settings: Any) -> list[Result]: ...
+    async def agenerate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
+        """Works like `generate` without blocking the event loop. Cancelling it frees its requests."""
+        return await self._core.agenerate(prompt, **settings)
+
+    def astream(self, prompt: Prompt | Request, **settings: Any) -> AsyncGenerator[Chunk, None]:
+        """Works like `stream` without blocking the event loop. Cancelling or closing it frees its request."""
+        return self._core.astream(prompt, **settings)
+
+    @overload
+    def score(self, prompt: Prompt) -> list[float]: ...
+    @overload
+    def score(self, prompt: Sequence[Prompt]) -> list[list[float]]: ...
+    def score(self, prompt: Any) -> list[float] | list[list[float]]:
+        """Returns the log-probability of each token after the first. A list of prompts gives a list."""
+        scores: list[float] | list[list[float]] = self._core.score(prompt)
+        return scores
 
     def warmup(self, **settings: Any) -> None:
         """Compiles and captures every pass, and runs a few rounds with these settings."""

@@ -1,9 +1,10 @@
 """Assembles an engine from its layers. The public Engine, the server and the tools all stand on it."""
 
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
-from typing import Any, overload
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing, nullcontext
+from functools import cached_property, partial
+from typing import Any, cast, overload
 
 import torch
 
@@ -13,7 +14,9 @@ from specfast.distributed.group import TensorParallelGroup
 from specfast.drafters.acceptance_head import AcceptanceHead, check_head
 from specfast.drafters.base import Speculator
 from specfast.drafters.ngram import History
+from specfast.engine.asynchronous import AsyncDriver
 from specfast.engine.executor import DistributedExecutor, LocalExecutor, Worker
+from specfast.engine.factory import RequestFactory
 from specfast.engine.loop import EngineLoop
 from specfast.engine.request import Request
 from specfast.engine.scheduler import Scheduler
@@ -21,10 +24,11 @@ from specfast.engine.startup import plan_models
 from specfast.errors import PromptError, SettingError, naming_prompt
 from specfast.results import Chunk, Result
 from specfast.runtime.target import Target
-from specfast.settings import EngineArgs, Settings, Speculate
-from specfast.text.detokenizer import Detokenizer, Vocabulary
-from specfast.text.prompts import Prompt, PromptEncoder, is_batch
+from specfast.settings import EngineArgs, Settings, Speculate, choice
+from specfast.settings import Request as PublicRequest
+from specfast.text.prompts import Prompt, is_batch
 from specfast.utils.machine import capacity_errors
+from specfast.utils.progress import with_progress
 
 _REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
 
@@ -53,10 +57,8 @@ class EngineCore:
         self.config, self.backend_name, self.drafter_name = loader.config, loader.backend.name, drafter.name
         self.tokenizer: Any = loader.tokenizer
         self.max_context, self._is_driver = drafter.cache.context, loader.is_driver
-        self.encoder = PromptEncoder(self.tokenizer, self.config.vocabulary, self.max_context)
-        self.vocabulary = Vocabulary(self.tokenizer)
-        own_end = None if self.tokenizer is None else self.tokenizer.eos_token_id
-        self._end_tokens = self.config.end_tokens | (set() if own_end is None else {own_end})
+        self.factory = RequestFactory(self.tokenizer, self.config, self.max_context, drafter.name or "")
+        self.encoder, self.vocabulary = self.factory.encoder, self.factory.vocabulary
 
     @property
     def target(self) -> Target:
@@ -67,35 +69,106 @@ class EngineCore:
         return self.loop.scheduler.speculator
 
     @overload
-    def generate(self, prompt: Prompt, **settings: Any) -> Result: ...
+    def generate(self, prompt: Prompt | PublicRequest, **settings: Any) -> Result: ...
     @overload
-    def generate(self, prompt: Sequence[Prompt], **settings: Any) -> list[Result]: ...
-    def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
+    def generate(self, prompt: Sequence[Prompt | PublicRequest], **settings: Any) -> list[Result]: ...
+    def generate(self, prompt: Any, progress: bool = False, **settings: Any) -> Result | list[Result]:
         def work() -> Result | list[Result]:
-            checked = self.check_settings(settings)
-            prompts = self.encode(prompt if is_batch(prompt) else [prompt], checked)
-            results = self.loop.generate(prompts, partial(self.make_request, settings=checked))
+            results = self._run(self._makers(prompt, settings), progress)
             return results if is_batch(prompt) else results[0]
+
+        choice("progress", progress, (True, False))
+        return self.executor.call(work)
+
+    def _makers(self, prompt: Any, settings: Mapping[str, Any]) -> list[Callable[[], Request]]:
+        """Checks and encodes a prompt or a list of them, and returns what makes each one's request."""
+        prompts, shared, makers = (
+            prompt if is_batch(prompt) else [prompt],
+            None,
+            list[Callable[[], Request]](),
+        )
+        if not all(isinstance(each, PublicRequest) for each in prompts):
+            shared = self.check_settings(settings)
+        for index, each in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                if isinstance(each, PublicRequest):
+                    each, own = each.prompt, self.check_settings({**settings, **each.settings})
+                else:
+                    own = cast(Settings, shared)
+                makers.append(partial(self.factory.make, self.factory.encode(each, own), own))
+        return makers
+
+    def _run(self, makers: list[Callable[[], Request]], progress: bool) -> list[Result]:
+        results: dict[int, Result] = {}
+        with closing(self.loop.as_completed(makers)) as outcomes:
+            for index, outcome in with_progress(outcomes, len(makers)) if progress else outcomes:
+                if isinstance(outcome, Exception):
+                    with naming_prompt(index, len(makers)):
+                        raise outcome
+                results[index] = outcome
+        return [results[index] for index in range(len(makers))]
+
+    def _single(self, prompt: Any, settings: Mapping[str, Any]) -> Request:
+        if is_batch(prompt):
+            raise PromptError("stream takes one prompt: call it once for each, or use generate")
+        return self._makers(prompt, settings)[0]()
+
+    def stream(self, prompt: Prompt | PublicRequest, **settings: Any) -> Generator[Chunk, None, None]:
+        return self.executor.stream(lambda: self.loop.stream(self._single(prompt, settings)))
+
+    @cached_property
+    def _driver(self) -> AsyncDriver:
+        return AsyncDriver(self.loop)
+
+    async def astream(self, prompt: Prompt | PublicRequest, **settings: Any) -> AsyncGenerator[Chunk, None]:
+        request = await asyncio.to_thread(self.executor.call, lambda: self._single(prompt, settings))
+        async with aclosing(self._driver.chunks(request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def agenerate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
+        makers = await asyncio.to_thread(self.executor.call, lambda: self._makers(prompt, settings))
+        results: dict[int, Result] = {}
+
+        async def work() -> None:
+            for index, make in left:
+                with naming_prompt(index, len(makers)):
+                    async with aclosing(self._driver.chunks(await asyncio.to_thread(make))) as chunks:
+                        async for chunk in chunks:
+                            results.update({index: chunk.result} if chunk.result else {})
+
+        left, ahead = enumerate(makers), 2 * self.target.decoder.batch.max_batch
+        tasks = [asyncio.create_task(work()) for _ in makers[:ahead]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        return [results[index] for index in range(len(makers))] if is_batch(prompt) else results[0]
+
+    @overload
+    def score(self, prompt: Prompt) -> list[float]: ...
+    @overload
+    def score(self, prompt: Sequence[Prompt]) -> list[list[float]]: ...
+    def score(self, prompt: Any) -> list[float] | list[list[float]]:
+        def work() -> list[float] | list[list[float]]:
+            prompts, encoded = prompt if is_batch(prompt) else [prompt], []
+            for index, each in enumerate(prompts):
+                with naming_prompt(index, len(prompts)):
+                    encoded.append(self.encoder.encode(each, {}, room=0))
+            scores = [[each.logprob for each in self.loop.score(ids)] for ids in encoded]
+            return scores if is_batch(prompt) else scores[0]
 
         return self.executor.call(work)
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Chunk, None, None]:
-        def start() -> Generator[Chunk, None, None]:
-            if is_batch(prompt):
-                raise PromptError("stream takes one prompt: call it once for each, or use generate")
-            checked = self.check_settings(settings)
-            return self.loop.stream(self.make_request(self.encode([prompt], checked)[0], checked))
-
-        return self.executor.stream(start)
-
-    def score(self, prompt: Prompt) -> list[float]:
-        return self.executor.call(lambda: self.loop.score(self.encoder.encode(prompt, {}, room=0)))
-
     def warmup(self, **settings: Any) -> None:
         def work() -> None:
-            checked = self.check_settings({**settings, "max_new_tokens": 8, "ignore_eos": True})
+            makers = self._makers(
+                [0], {**settings, "max_new_tokens": 8, "min_new_tokens": 0, "ignore_eos": True}
+            )
             self.loop.warm_up()
-            self.loop.generate([[0]], partial(self.make_request, settings=checked))
+            self._run(makers, progress=False)
 
         self.executor.call(work)
 
@@ -135,14 +208,3 @@ class EngineCore:
         if speculate == "block" or (speculate == "auto" and acceptance == "rejection"):
             return block or _REJECTION_CHAIN
         return speculate
-
-    def encode(self, prompts: Sequence[Any], settings: Settings) -> list[list[int]]:
-        encoded = []
-        for index, prompt in enumerate(prompts):
-            with naming_prompt(index, len(prompts)):
-                encoded.append(self.encoder.encode(prompt, settings.chat_template_kwargs, room=1))
-        return encoded
-
-    def make_request(self, ids: list[int], settings: Settings) -> Request:
-        text = Detokenizer(self.vocabulary, ids, settings.skip_special_tokens)
-        return Request(ids, settings, text, self._end_tokens, self.max_context, self.drafter_name or "")

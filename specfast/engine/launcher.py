@@ -12,6 +12,7 @@ from specfast.planning.planner import Planner
 from specfast.planning.stats import Plan, PlannerStats
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.target import Outcome, Target
+from specfast.text.constraint import Path
 
 
 class SchedulerOutput(NamedTuple):
@@ -56,9 +57,18 @@ class Launcher:
         staged = drafted = queue.mark()
         if pass_ends is not None:
             pass_ends.append(PassEnd(staged, 0))
+        constraints = {
+            index: own for index, each in enumerate(drafts) if (own := each.request.constraint) and own.active
+        }
+        paths = {index: (own, Path()) for index, own in constraints.items()}
         if nodes:
-            self.drafting.launch(list(drafts.values()), pass_ends)
+            paths = self.drafting.launch(list(drafts.values()), pass_ends, constraints)
             self.times.note(staged, drafted := queue.mark(), drafter=True)
+        # Sorted by path, the rows have their grammars take the fewest tokens back.
+        in_order = sorted(paths.items(), key=lambda item: item[1][1])
+        target.sampler.set_masks({row: own.mask(path) for row, (own, path) in in_order})
+        if paths:
+            drafted = queue.mark()
         warm = runner.replay(rows)
         self.times.note(drafted, verified := queue.mark(), drafter=False)
         if began is not None:

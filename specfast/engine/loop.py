@@ -7,7 +7,7 @@ another is doing so. So a stream that nobody reads holds nobody up: its chunks p
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from weakref import WeakSet
@@ -17,8 +17,8 @@ import torch
 from specfast.engine.request import Request, Stopwatch
 from specfast.engine.scheduler import DeviceLost, Scheduler
 from specfast.engine.sequence import Deliver
-from specfast.errors import SpecfastError, naming_prompt
-from specfast.results import Chunk, Result
+from specfast.errors import SpecfastError
+from specfast.results import Chunk, Logprob, Result
 from specfast.utils.logging import log
 from specfast.utils.machine import capacity_errors
 
@@ -110,35 +110,37 @@ class EngineLoop:
         with self._changed:
             self._changed.notify_all()
 
-    def generate(self, prompts: list[list[int]], make: Callable[[list[int]], Request]) -> list[Result]:
-        """Makes each prompt's request shortly before its turn, so a long list takes little memory."""
-        results: dict[int, Result] = {}
-        errors: dict[int, Exception] = {}
+    def as_completed(
+        self, makers: Iterable[Callable[[], Request]]
+    ) -> Generator[tuple[int, Result | Exception], None, None]:
+        """Yields each request's index and outcome. It makes each shortly before its turn, to save memory."""
+        done: deque[tuple[int, Result | Exception]] = deque()
         unfinished: dict[int, Request] = {}
         arrival, ahead = self._clock.now(), 2 * self.scheduler.target.decoder.batch.max_batch
 
         def keep(index: int, output: Chunk | Exception) -> None:
-            if isinstance(output, Exception):
-                errors[index] = output
-            elif output.result:
-                results[index] = output.result
-                del unfinished[index]
+            if outcome := output if isinstance(output, Exception) else output.result:
+                done.append((index, outcome))
+
+        def until_fewer_than(most: int) -> Iterator[tuple[int, Result | Exception]]:
+            while len(unfinished) >= most:
+                self.run_until(lambda: done)
+                del unfinished[done[0][0]]
+                yield done.popleft()
 
         try:
-            for index, prompt in enumerate(prompts):
-                self.run_until(lambda: errors or len(unfinished) < ahead)
-                if errors:
-                    break
-                unfinished[index] = make(prompt)
-                self.submit(unfinished[index], partial(keep, index), arrival)
-            self.run_until(lambda: errors or not unfinished)
+            for index, make in enumerate(makers):
+                yield from until_fewer_than(ahead)
+                try:
+                    unfinished[index] = make()
+                except SpecfastError as error:
+                    yield index, error
+                else:
+                    self.submit(unfinished[index], partial(keep, index), arrival)
+            yield from until_fewer_than(1)
         finally:
             for request in list(unfinished.values()):
                 self.cancel(request)
-        for index, error in errors.items():
-            with naming_prompt(index, len(prompts)):
-                raise error
-        return [results[index] for index in range(len(prompts))]
 
     def stream(self, request: Request) -> Generator[Chunk, None, None]:
         outputs: deque[Chunk | Exception] = deque()
@@ -154,9 +156,9 @@ class EngineLoop:
         finally:
             self.cancel(request)
 
-    def score(self, tokens: list[int]) -> list[float]:
+    def score(self, tokens: list[int], alternatives: int = 0) -> list[Logprob]:
         with self._between_rounds(), capacity_errors(), self.scheduler.queue.current():
-            return self.scheduler.score(tokens)
+            return self.scheduler.score(tokens, alternatives)
 
     def warm_up(self) -> None:
         with self._between_rounds(), capacity_errors(), self.scheduler.queue.current():

@@ -1,16 +1,17 @@
 """Follows one request's output: its text, its end and its statistics."""
 
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from specfast.backends.state import INVALID
-from specfast.drafters.auto import LOOKUP
 from specfast.engine.pass_times import PassTimes
-from specfast.results import Chunk, FinishReason, Logprob, Result, Stats
+from specfast.results import Chunk, FinishReason, Logprob, Result, Stats, ToolCall
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Verified, not_numbers
 from specfast.settings import Settings
+from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer
 from specfast.text.stop_strings import StopStrings
 from specfast.utils.sequences import common_start
@@ -45,10 +46,12 @@ class Request(RequestState):
         eos: frozenset[int],
         context: int,
         drafter: str,
+        answer: AnswerFormat,
     ) -> None:
         super().__init__(prompt, settings, eos)
         self._limit = min(len(prompt) + settings.max_new_tokens, context)
         self._text, self._stops = text, StopStrings(settings.stop, text.skipped)
+        self.answer = answer
         self._pieces: list[str] = []
         self.logprobs: list[Logprob] = []
         # Each token's text starts at this character. A stop string's tokens lie beyond the result's text.
@@ -78,11 +81,13 @@ class Request(RequestState):
         """The most draft tokens that the next round could use. Prefill drafts none."""
         return self._limit - len(self.tokens) - 1 if self.has_output else 0
 
-    def take(self, verified: Verified, looked_up: Sequence[int]) -> None:
+    def take(self, verified: Verified, looked_up: tuple[str, Sequence[int]]) -> None:
         """Appends a round's tokens up to one that ends the request. The next round needs no more.
 
-        `looked_up` is what lookup guessed beside the drafter.
+        `looked_up` has the source of the guess beside the drafter's, and its tokens.
         """
+        if self.constraint:
+            self.constraint.check()
         tokens, self._verified, self._looked_up = self.tokens, verified, looked_up
         for token in verified.tokens:
             if token != INVALID:
@@ -116,7 +121,8 @@ class Request(RequestState):
         text = ("" if ends else self._text.add(token)) + (self._text.flush() if last else "")
         self.offsets.append(self._characters)
         self._characters += len(text)
-        self._pieces.append(self._stops.add(token, text, last))
+        early = len(self._pieces) < self.settings.min_new_tokens
+        self._pieces.append(text if early else self._stops.add(token, text, last))
         if last or self._stops.found:
             self.finish_reason = "stop" if ends or self._stops.found else "length"
 
@@ -137,8 +143,8 @@ class Request(RequestState):
 
     def _count(self, accepted: list[int], drafted: int) -> None:
         """A token that both lookup and the drafter proposed counts for lookup, whose guess was free."""
-        stats, found = self._stats, common_start(accepted, self._looked_up)
-        for source, tokens in ((LOOKUP, found), (self._drafter, len(accepted) - found)):
+        stats, found = self._stats, common_start(accepted, self._looked_up[1])
+        for source, tokens in ((self._looked_up[0], found), (self._drafter, len(accepted) - found)):
             if tokens:
                 stats.accepted_by[source] = stats.accepted_by.get(source, 0) + tokens
         stats.target_calls += 1
@@ -148,12 +154,20 @@ class Request(RequestState):
     def _result(self) -> Result | None:
         if self.finish_reason is None:
             return None
+        reasoning, content, calls = self.answer.split(text := "".join(self._pieces))
         return Result(
-            text="".join(self._pieces),
+            text=text,
             token_ids=self.tokens[len(self.prompt) :],
             prompt_token_ids=list(self.prompt),
             finish_reason=self.finish_reason,
             logprobs=None if self.settings.logprobs is None else self.logprobs,
             seed=self.seed,
             stats=self._stats,
+            # Mistral's templates demand ids of nine letters and digits.
+            tool_calls=[
+                ToolCall(secrets.token_hex(5)[:9], *call)
+                for call in calls[: None if self.settings.parallel_tool_calls else 1]
+            ],
+            reasoning=reasoning,
+            content=content,
         )

@@ -14,6 +14,7 @@ from specfast.engine.request import Request
 from specfast.engine.sequence import Deliver, Sequence
 from specfast.errors import SpecfastError, one_line
 from specfast.planning.stats import Plan
+from specfast.results import Logprob
 from specfast.runtime.kv_pool import pages_for
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Outcome, Target, Verified
@@ -73,9 +74,9 @@ class Scheduler:
         if self.speculator:
             self.speculator.warm_up()
 
-    def score(self, tokens: list[int]) -> list[float]:
+    def score(self, tokens: list[int], alternatives: int) -> list[Logprob]:
         self._preempt_for(pages_for(len(tokens)))
-        return self.target.score(tokens)
+        return self.target.score(tokens, alternatives)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.remove(sequence.request)

@@ -33,15 +33,16 @@ class Sequence:
         # not fill that cache, so the two kinds of request must not share pages.
         self.block_table = BlockTable(salt=b"aux" if self.aux_runner else b"")
         self._proposer = speculator.proposer(request, self.block_table) if speculator else None
-        lookup = Lookup(request.tokens, history)
+        self._lookup = lookup = Lookup(request.tokens, history, request.prediction, request.constraint)
         self.rule: RequestPlan | FixedRule = (
             RequestPlan(lookup, self._proposer)
             if speculate == "auto"
             else FixedRule(speculate, lookup, self._proposer, speculator)
         )
         # For a guess that was not sampled, rejection sampling is the same as matching the target's draw.
+        # A constraint drops drafts by what they are, which that rule does not allow.
         self.rejection = request.settings.acceptance == "rejection" and bool(
-            speculator and speculator.samples
+            speculator and speculator.samples and not request.constraint
         )
         self._always_drafts = bool(self._proposer) and speculate != "auto"
         self.ended = False  # The scheduler no longer has it.
@@ -88,7 +89,8 @@ class Sequence:
 
     def advance(self, draft: Draft | None, verified: Verified) -> None:
         """Takes a round's tokens, and keeps their cache entries."""
-        self.request.take(verified, draft.guess if draft and draft.match else ())
+        looked_up = draft.guess if draft and (draft.match or not self._proposer) else ()
+        self.request.take(verified, (self._lookup.source, looked_up))
         accepted, table = len(verified.tokens) - 1, self.block_table
         if draft and draft.proposer:
             draft.proposer.advance(verified.rankings)

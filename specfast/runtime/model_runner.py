@@ -107,6 +107,7 @@ class ModelRunner:
                 stop = min(first + room, len(tokens))
                 self.run([SequenceInput.of(table, tokens, committed_rows(tokens, first, stop))])
                 table.num_computed = stop
+                self._pool.cache_blocks(table, tokens)
                 yield first, stop
         finally:
             self._pool.release(table)

@@ -1,5 +1,7 @@
 """Keeps the sampling tensors of each request slot in line with the request that runs in it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from specfast.backends.queue import Queue
@@ -16,6 +18,7 @@ class SamplerState(Sampler):
     def __init__(self, vocabulary: int, max_batch: int, queue: Queue) -> None:
         super().__init__(vocabulary, max_batch, queue.device)
         self._queue, self._current = queue, dict[int, RequestState]()
+        self._masked_rows = 0  # Beyond so many output rows, none has a mask on the device.
 
     def prepare(self, request: RequestState, rejection: bool) -> None:
         """Sets the request's slot up, unless it is. `rejection` turns rejection sampling on for it."""
@@ -23,6 +26,16 @@ class SamplerState(Sampler):
             self.forget(request.req_index)
             self._reset(request, rejection)
             self._current[request.req_index] = request
+
+    def set_masks(self, masks: Mapping[int, bytes]) -> None:
+        """Gives these output rows of the target's next pass their masks, and the others none."""
+        if not masks and not self._masked_rows:
+            return
+        used = max(masks, default=-1) + 1
+        rows, self._masked_rows = np.full(max(used, self._masked_rows), -1), used
+        rows[list(masks)] = range(len(masks))
+        self._queue.upload(self.mask_rows, rows)
+        self._queue.upload(self.masks, np.frombuffer(b"".join(masks.values()), np.int32))
 
     def forget(self, req_index: int) -> None:
         """Notes that the slot may have counted tokens that its request does not have."""

@@ -134,15 +134,21 @@ class Target:
             runner.warm_up()
         self._logprobs()
 
-    def score(self, tokens: list[int]) -> list[float]:
-        scores: list[float] = []
+    def score(self, tokens: list[int], alternatives: int = 0) -> list[Logprob]:
+        """Returns the log-probability of each token after the first, with so many of the likeliest."""
+        found: list[Logprob] = []
+        count = min(alternatives, self.decoder.config.vocabulary)
         self.sampler.forget(0)  # Its passes sample in that slot.
         with closing(self.runner.teacher_force(tokens[:-1])) as passes:
             for start, stop in passes:
-                write(self.decoder.batch.chosen, tokens[start + 1 : stop + 1])
+                write(self.decoder.batch.chosen, chosen := tokens[start + 1 : stop + 1])
                 self._logprobs()
-                scores += self._values[: stop - start, 0].tolist()
-        for position, score in enumerate(scores, start=1):
-            if math.isnan(score):
-                raise not_numbers(position)
-        return scores
+                tops, values = (
+                    self._top[: len(chosen), :count].tolist(),
+                    self._values[: len(chosen), : count + 1].tolist(),
+                )
+                for token, top, (own, *others) in zip(chosen, tops, values, strict=True):
+                    if math.isnan(own):
+                        raise not_numbers(len(found) + 1)
+                    found.append(Logprob(token, own, dict(zip(top, others, strict=True))))
+        return found

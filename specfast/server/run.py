@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -34,9 +34,9 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, api_key: str | None, grace: int) -> None:
+    def __init__(self, service: Service, api_key: str | None, origins: Sequence[str], grace: int) -> None:
         options: dict[str, Any] = {"log_level": "error", "access_log": False, "lifespan": "off", "ws": "none"}
-        app = make_app(service, api_key)
+        app = make_app(service, api_key, origins)
         super().__init__(uvicorn.Config(app, **options))
         self._service, self.grace, self._open = service, grace, api_key is None
 
@@ -86,6 +86,7 @@ def serve(
     speculation: dict[str, Any],
     *,
     api_key: str | None,
+    origins: Sequence[str],
     max_queue: int,
     grace: int,
 ) -> None:
@@ -93,7 +94,7 @@ def serve(
 
     def lead() -> None:
         assert bound
-        server = _Server(Service(engine, name, speculation, max_queue), api_key, grace)
+        server = _Server(Service(engine, name, speculation, max_queue), api_key, origins, grace)
         loop, ended = engine.loop, threading.Event()
 
         def listen() -> None:

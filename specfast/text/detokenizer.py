@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -51,9 +51,14 @@ class Vocabulary:
 class Detokenizer:
     """Decodes a request's tokens behind its prompt, which keeps leading spaces and split characters."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special: bool, kept: Collection[str] = ()
+    ) -> None:
+        """The special tokens with the spellings in `kept` are never skipped."""
         self._vocabulary = vocabulary
         self.skipped = vocabulary.special if skip_special else {}
+        if kept:
+            self.skipped = {token: text for token, text in self.skipped.items() if text not in kept}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         shown = (vocabulary.bytes_of(token) for token in reversed(prompt) if token not in self.skipped)
         tail = list(islice(filter(None, shown), 3))  # An unfinished character has at most three bytes.

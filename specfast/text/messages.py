@@ -1,10 +1,13 @@
 """Brings chat messages into the form that chat templates expect, for the library and the server alike."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 from specfast.errors import PromptError
+from specfast.results import ToolCall
 
 Message = dict[str, Any]
 
@@ -36,6 +39,22 @@ def _content(message: Mapping[str, Any], index: int) -> Any:
     return "\n".join(_part_text(part, index) for part in parts)
 
 
+def _with_parsed_arguments(call: object, index: int) -> Message:
+    """OpenAI's clients send a call's arguments as a string, and templates expect an object."""
+    if isinstance(call, ToolCall):
+        return {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+    if not isinstance(call, Mapping):
+        raise PromptError(f"chat message {index}: each of its 'tool_calls' must be a dict or a ToolCall")
+    if isinstance(function := call.get("function"), Mapping) and isinstance(function.get("arguments"), str):
+        with suppress(ValueError, RecursionError):
+            return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
+    return dict(call)
+
+
 def plain_messages(messages: Sequence[Any], template: object = None) -> list[Message]:
     """Returns copies of the messages with a text as each one's content.
 
@@ -51,4 +70,6 @@ def plain_messages(messages: Sequence[Any], template: object = None) -> list[Mes
             raise PromptError(f"chat message {index} must be a dict with a 'role' and a 'content'")
         role = developer if message["role"] == "developer" else message["role"]
         plain.append({**message, "role": role, "content": _content(message, index)})
+        if isinstance(calls := message.get("tool_calls"), list | tuple):
+            plain[-1]["tool_calls"] = [_with_parsed_arguments(call, index) for call in calls]
     return plain

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,12 @@ class Conversation:
     category: str
     history: list[Message]  # These messages come before the first turn.
     turns: list[str]  # Each of the user's turns is answered before the next.
+
+    def with_system(self, system: str | None) -> "Conversation":
+        """Returns it with this system prompt, unless it has one of its own."""
+        if not system or any(message["role"] == "system" for message in self.history):
+            return self
+        return replace(self, history=[{"role": "system", "content": system}, *self.history])
 
     def prompt(self, answers: list[str], tokenizer: Any) -> list[Message] | str:
         """Returns the prompt of the turn after these answers, as one text if there is no chat template."""

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from specfast.errors import PromptError, PromptTooLong, one_line
-from specfast.settings import is_integer
+from specfast.settings import Request, is_integer
 from specfast.text.messages import plain_messages
 from specfast.text.quoting import Quoter
+from specfast.text.tool_formats import tool_format
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -15,11 +16,14 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _CHUNK = 1 << 18  # This many characters are tokenized in a fraction of a second.
-_USER_TEXT = ("tools", "documents")  # Like the messages, these arguments of a template may quote anything.
+_USER_TEXT = ("tools", "xml_tools", "documents")  # Like the messages, these may quote anything.
 
 
 class ChatTokens(list[int]):
-    """The tokens of a chat. It keeps the messages, for a drafter that has a chat template of its own."""
+    """The tokens of a chat. It keeps the messages, for a drafter that has a chat template of its own.
+
+    It keeps none if there are tools or documents, which another template would leave out.
+    """
 
     def __init__(self, ids: Iterable[int], messages: Sequence[Any], continued: bool) -> None:
         super().__init__(ids)
@@ -37,7 +41,9 @@ def _is_list(value: object) -> bool:
 def is_batch(prompt: Any) -> bool:
     prompt = _as_list(prompt)
     return (
-        _is_list(prompt) and len(prompt) > 0 and (isinstance(prompt[0], str) or _is_list(_as_list(prompt[0])))
+        _is_list(prompt)
+        and len(prompt) > 0
+        and (isinstance(prompt[0], str | Request) or _is_list(_as_list(prompt[0])))
     )
 
 
@@ -55,7 +61,7 @@ class PromptEncoder:
         if not isinstance(prompt, str) and not _is_list(prompt):
             raise PromptError(f"a prompt is text, token ids or chat messages, not {type(prompt).__name__}")
         if isinstance(prompt, str) and prompt:
-            ids = self._tokenize(prompt, special_tokens=True)
+            ids = self.tokenize(prompt, special_tokens=True)
         elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
             ids = self._encode_chat(prompt, template_kwargs, generating=room > 0)
         else:
@@ -74,6 +80,14 @@ class PromptEncoder:
                 )
         return ids if isinstance(ids, ChatTokens) and ids is not prompt else [int(token) for token in ids]
 
+    def set_template(self, template: str) -> None:
+        """Replaces the model's chat template, and checks that the new one shows a user's message."""
+        self._text_tokenizer().chat_template = template
+        if "Hello" not in self._render({"conversation": [{"role": "user", "content": "Hello"}]}):
+            raise PromptError(
+                "the chat template leaves the messages out: give a file with only its Jinja text"
+            )
+
     def _too_long(self, tokens: str, remark: str = "") -> PromptTooLong:
         return PromptTooLong(
             f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten it"
@@ -91,17 +105,19 @@ class PromptEncoder:
         if not template:
             raise PromptError("this model has no chat template: give the prompt as text")
         messages = plain_messages(given, template)
+        if tools := tool_format(template):
+            messages = [tools.for_template(message, str(template)) for message in messages]
         finished = not generating and messages[-1]["role"] == "assistant"
         opens_turn = not finished and not template_kwargs.get("continue_final_message")
         options = {"add_generation_prompt": opens_turn, **template_kwargs, "conversation": messages}
-        ids = self._tokenize(self._render(options), special_tokens=False)
+        ids = self.tokenize(self._render(options), special_tokens=False)
         assert self._quoter
         texts = {key: options[key] for key in ("conversation", *_USER_TEXT) if key in options}
         if quoted := self._quoter.quote(texts, ids):
             ids = self._quoter.encode(self._render(options | quoted))
-        if len(texts) > 1:  # Another template would leave the tools or documents out.
-            return ids
-        return ChatTokens(ids, messages, bool(template_kwargs.get("continue_final_message")))
+        return ChatTokens(
+            ids, messages if len(texts) == 1 else [], bool(template_kwargs.get("continue_final_message"))
+        )
 
     def _render(self, options: Mapping[str, Any]) -> str:
         try:
@@ -109,7 +125,7 @@ class PromptEncoder:
         except Exception as error:  # A template can raise anything.
             raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
 
-    def _tokenize(self, text: str, special_tokens: bool) -> list[int]:
+    def tokenize(self, text: str, special_tokens: bool) -> list[int]:
         tokenizer = self._text_tokenizer()
         self._refuse_huge(text)
         try:

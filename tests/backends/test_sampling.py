@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -125,6 +126,22 @@ def test_accept_counts_the_tokens_on_the_path(backend):
     batch.drafts[1, 1:4] = torch.tensor([5, 3, 4])
     backend.accept(50 * torch.eye(6)[[3, 1, 4, 3]], batch, sampler)
     assert sampler.seen.tolist() == [[0] * 6, [0, 0, 0, 4, 2, 0]]
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.3, "top_k": 5, "top_p": 0.9}], ids=str)
+def test_a_masked_row_draws_as_if_its_other_logits_were_minus_infinity(backend, settings):
+    for seed in range(4):
+        logits, allowed = torch.randn(5, 1003), torch.rand(5, 1024) < 0.1
+        allowed[2], allowed[4] = True, torch.arange(1024) == (31, 32, 999, 1002)[seed]
+        masked, plain = (make_sampler(1003, seed, **settings) for _ in range(2))
+        words = np.packbits(allowed[[4, 3, 1, 0]].numpy(), axis=1, bitorder="little").view(np.int32)
+        masked.masks[:4], masked.mask_rows[:5] = torch.from_numpy(words), torch.tensor([3, 2, -1, 1, 0])
+        found, expected = (make_batch(tree_rows([0, 1, 2, 3], 9)) for _ in range(2))
+        for node in range(5):  # Each node gets the token that was drawn before it, so that all are reached.
+            backend.accept(logits.masked_fill(~allowed[:, :1003], -math.inf), expected, plain)
+            found.drafts[0, node + 1] = expected.drafts[0, node + 1] = expected.chosen[node]
+        backend.accept(logits, found, masked)
+        assert torch.equal(found.chosen, expected.chosen) and allowed[range(5), found.chosen[:5]].all()
 
 
 def seeds(backend, count):

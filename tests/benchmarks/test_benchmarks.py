@@ -44,6 +44,7 @@ def run(script, *arguments, expected, status=0):
             ["--rows=4", "--repeats=1"],
             ["4 rows", "attend", "PyTorch", "whole pass", "bandwidth"],
         ),
+        ("constrained.py", ["--max-samples=2", "--max-new-tokens=40"], ["same tokens", "masks take"]),
         ("quality.py", [__file__, "--window=50"], ["int4", "KL divergence 0.000000", "over float32 1.0000"]),
     ],
 )
@@ -105,6 +106,9 @@ open(sys.argv[0] + ".log", "a").write(flags + "\\n")
 seconds = 1 if "draft-simple --spec-draft-n-max 5" in flags else 2
 print("system_info: n_threads = 2 | CPU : {features} |")
 print("prompt eval time =  4000.00 ms /   100 tokens\\n   eval time =  2500.00 ms /   10 runs")
+if "llama-cli" in flags:
+    ms = 1000 if "--spec-autotune" in flags else 2000
+    print(f"main: prompt eval time = 4000 ms / 100 tokens\\nmain:   eval time = {{ms}} ms / 11 tokens")
 print(f"encoded  100 tokens in    4.000 seconds\\ndecoded   10 tokens in    {{seconds}}.000 seconds")
 """
 
@@ -112,11 +116,16 @@ print(f"encoded  100 tokens in    4.000 seconds\\ndecoded   10 tokens in    {{se
 def fake_llama(folder, features):
     """Flags for programs that print what llama.cpp's do."""
     (folder / "bin").mkdir()
-    for name in ("llama-completion", "llama-speculative-simple"):
+    for name in ("llama-completion", "llama-speculative-simple", "llama-cli"):
         listed = " | ".join(f"{feature} = 1" for feature in features.split())
         (folder / "bin" / name).write_text(FAKE_LLAMA.format(python=f"{sys.executable} -S", features=listed))
         (folder / "bin" / name).chmod(0o755)
-    return f"--llama-cpp={folder}", f"--gguf={__file__}", f"--draft-gguf={__file__}"
+    return (
+        f"--llama-cpp={folder}",
+        f"--ik-llama-cpp={folder}",
+        f"--gguf={__file__}",
+        f"--draft-gguf={__file__}",
+    )
 
 
 @pytest.mark.slow
@@ -125,12 +134,18 @@ def test_against_peers(tmp_path, target, draft):
     out = run(
         "throughput.py",
         *(f"--model={model}", f"--draft={draft}", "--max-samples=2", "--max-new-tokens=6", "--threads=1"),
-        *fake_llama(tmp_path, "AVX2 FMA F16C AVX512 AVX512_VNNI NEON DOTPROD"),
-        *("--against=transformers,llama.cpp", f"--json={tmp_path}/out.json", f"--plot={tmp_path}/out.svg"),
+        *fake_llama(tmp_path, "AVX2 FMA F16C AVX512 AVX_VNNI AVX512_VNNI NEON DOTPROD"),
+        *(
+            "--against=transformers,llama.cpp,ik_llama.cpp",
+            f"--json={tmp_path}/out.json",
+            f"--plot={tmp_path}/out.svg",
+        ),
         expected=["auto over drafting 5 (its best)", "auto over assisted", "a prompt of 512 tokens"],
     )
     saved = json.loads((tmp_path / "out.json").read_text())
     assert saved["turns"][1]["peers"]["llama.cpp"] == {"plain": 4, "drafting 5": 10}
+    assert saved["turns"][1]["peers"]["ik_llama.cpp"] == {"plain": 5, "drafting, autotuned": 10}
+    assert "--run-time-repack" in (tmp_path / "bin/llama-cli.log").read_text()
     assert saved["prompt_speeds"]["llama.cpp"] == [25, 25]
     tokens = 1 + sum(saved["turns"][0]["stats"]["0"]["round_lengths"])
     assert (

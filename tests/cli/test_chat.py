@@ -4,14 +4,24 @@ import io
 import sys
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
+from specfast.cli.chat import _typed_lines
 from specfast.cli.terminal import Printer
 from specfast.engine.core import EngineCore
 from tests import tiny
 
 
+@pytest.fixture
+def keyboard():
+    with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
+        yield keys
+
+
 @pytest.fixture(params=["terminal", "utf-8-sig", "utf-16"])
-def chat(request, monkeypatch, specfast_command, target):
+def chat(request, keyboard, monkeypatch, specfast_command, target):
     """Types or pipes the lines, and returns the conversations that the engine got and stderr."""
 
     def run(*lines, flags=(), model=target, status=0):
@@ -24,7 +34,7 @@ def chat(request, monkeypatch, specfast_command, target):
 
         if request.param == "terminal":
             monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
-            monkeypatch.setattr("builtins.input", typed)
+            monkeypatch.setattr("prompt_toolkit.PromptSession.prompt", typed)
         else:
             piped = "\r\n".join(lines).encode(request.param)
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
@@ -72,3 +82,8 @@ def test_a_line_that_is_too_long_is_left_out(chat):
 def test_a_model_without_a_template(chat, target, tmp_path):
     (tiny.variant(target, tmp_path / "base") / "chat_template.jinja").unlink()
     assert "no chat template" in chat("one", model=tmp_path / "base", status=1)[1]
+
+
+def test_a_pasted_block_is_one_message(keyboard):
+    keyboard.send_text("dropped\x03see \x1b[200~def f():\r\n\r\n    pass\x1b[201~\rnext\r\x04")
+    assert list(_typed_lines()) == ["see def f():\n\n    pass", "next"]

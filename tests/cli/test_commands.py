@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 
@@ -131,3 +132,30 @@ def test_a_closed_pipe(endless):
         process.stdout.close()
         assert process.stderr.read().decode().splitlines()[1:] == []  # but the line about the drafter
     assert process.returncode == 1
+
+
+def test_a_system_prompt(run, engine):
+    found = json.loads(run("hi", "--system=be brief", "--json", "--max-new-tokens=1").out)
+    assert engine.tokenizer.decode(found["prompt_token_ids"]) == "<s>[system]be brief[user]hi[assistant]"
+    assert "--raw" in run("hi", "--system=be brief", "--raw", status=1).err
+
+
+def test_constraints(run, tmp_path):
+    (tmp_path / "schema").write_text(schema := '{"enum": ["é"]}', encoding="utf-16")
+    (tmp_path / "grammar").write_text('start: "a"\r\n  | "a"\r\n', encoding="utf-8-sig")
+    for given in (schema, tmp_path / "schema"):
+        assert run("hi", "--json-schema", given).out == '"é"\n'
+    assert run("hi", "--grammar", tmp_path / "grammar").out == run("hi", "--regex=a").out == "a\n"
+    assert run("hi", "--choice=yes", "--choice=no").out in ("yes\n", "no\n")
+    assert "is not JSON" in run("hi", "--json-schema", tmp_path / "grammar", status=1).err
+
+
+def test_the_version(specfast_command):
+    assert specfast_command("--version", status=0).out == f"specfast {version('specfast')}\n"
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "batch", "serve", "bench", "train-head"])
+def test_no_help_is_cut_at_80_columns(specfast_command, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = specfast_command(command, "--help", status=0).out
+    assert "--quantize" in text and "…" not in text and max(map(len, text.splitlines())) <= 80

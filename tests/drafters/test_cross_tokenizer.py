@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from specfast import AcceptanceHead, SettingError, Tree
 from specfast.backends.trees import TREE
+from specfast.drafters.host_trees import Bounds
 from specfast.drafters.translation import TreeTranslator
 from specfast.text.retokenizer import Retokenizer, TokenSet
 from tests import tiny
@@ -114,7 +115,7 @@ def test_a_token_that_straddles_two_nodes_becomes_their_sibling():
             ancestors,
         )
     tree["size"], tree["selected"] = 5, 4
-    translator.translate(tree, 0, 9, 9, 0.25 * np.arange(64))
+    translator.translate(tree, 0, Bounds(9, 9, 0.25 * np.arange(64)))
     assert target.tokenizer.convert_ids_to_tokens(tree["tokens"][1:5].tolist()) == [".Ċ", "x", ".", "y"]
     assert tree["chances"][:6] == pytest.approx([1, 0.6, 0.4, 0.3, 0.2, 0])
     assert tree["ancestors"][:5].tolist() == [0b1, 0b11, 0b111, 0b1001, 0b11001] and tree["selected"] == 3
@@ -187,10 +188,10 @@ def test_a_chat_comes_in_the_drafters_own_template(target, merging):
     engine = tiny.core(target, draft=merging, device="cpu")
     tokenizer, chat = merging_tokenizer(), [{"role": "user", "content": "abc"}]
     for prompt, text in ((chat, "<turn>abc<end><turn>"), ("abc</s>", "abc<end>")):
-        (ids,) = engine.encode([prompt], engine.check_settings({}))
+        ids = engine.factory.encode(prompt, engine.check_settings({}))
         assert engine.speculator.own_prompt(ids) == tokenizer.encode(text)
     with_tools = engine.check_settings({"chat_template_kwargs": {"tools": [{"name": "f"}]}})
-    assert engine.speculator.own_prompt(engine.encode([chat], with_tools)[0]) == tokenizer.encode(
+    assert engine.speculator.own_prompt(engine.factory.encode(chat, with_tools)) == tokenizer.encode(
         "[user]abc[assistant]"
     )
     assert type(engine.generate(chat, max_new_tokens=2).prompt_token_ids) is list

@@ -118,7 +118,7 @@ def test_its_own_pages_do_not_count_as_cached(target):
     engine = tiny.core(target, draft=None, device="cpu")
     running = engine.stream([5], **LONG)
     next(running)
-    reading = engine.make_request(IDS[:150], engine.check_settings({"max_new_tokens": 1}))
+    reading = engine.factory.make(IDS[:150], engine.check_settings({"max_new_tokens": 1}))
     engine.loop.submit(reading, (news := []).append)
     next(running), next(running), engine.score(IDS[::-1][:200])  # which preempts it
     engine.loop.run_until(lambda: news)
@@ -244,7 +244,7 @@ def test_scoring_between_rounds_leaves_the_penalties_counts_alone(engine):
 
 def test_where_the_device_runs_by_itself_a_round_is_delivered_during_the_next(target, passes, monkeypatch):
     engine, seen = tiny.core(target, draft=None, device="cpu"), []
-    request = engine.make_request([5], engine.check_settings({**LONG, "max_new_tokens": 5}))
+    request = engine.factory.make([5], engine.check_settings({**LONG, "max_new_tokens": 5}))
     engine.loop.submit(request, lambda _: seen.append(len(passes)))
     engine.loop.run_until(lambda: len(seen) == 5)
     assert seen == ([1, 3, 4, 5, 5] if engine.loop.scheduler.queue.asynchronous else [1, 2, 3, 4, 5])

@@ -43,6 +43,15 @@ def test_the_references_tokens_in_float32(open_engine, target, draft, settings):
         assert (one.token_ids, one.stats.round_lengths) == (other.token_ids, other.stats.round_lengths)
 
 
+def test_a_constraint_gives_the_references_tokens(open_engine, target, draft):
+    pytest.importorskip("llguidance")
+    settings = {"regex": "[a-f]{3}-[0-9]{2,3}", "temperature": 1, "seed": 2}
+    reference = Engine(target, draft=None, dtype="float32", device="cpu", backend="reference")
+    engine = open_engine(target, draft=draft, dtype="float32")
+    found = engine.generate(IDS[:5], speculate=Tree(4), **settings)
+    assert found.token_ids == reference.generate(IDS[:5], **settings).token_ids and found.stats.accepted
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [
@@ -154,7 +163,7 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
             1e3, np.ones(512), np.full(512, 1e-3), np.full(25, -7.0)
         )
     for prompt in (IDS[:14], IDS[20:22]):
-        engine.loop.submit(engine.make_request(prompt, engine.check_settings(settings)), calls.append)
+        engine.loop.submit(engine.factory.make(prompt, engine.check_settings(settings)), calls.append)
     while len(calls) < 4:  # By then the drafter has read both prompts.
         engine.loop._step()
     for name in ("_scatter", "download"):

@@ -184,6 +184,10 @@ class Run {
       kernels_.logprobs(pool_, {rows, now, view<int64_t>(tokens, top), view<float>(values, top + 1)});
       all.insert(all.end(), chosen_.begin(), chosen_.end());
       for (const Floats& some : {scores, values}) all.insert(all.end(), some.begin(), some.end());
+      std::vector<int32_t> mask(ceil_div(vocabulary, 32)), mask_rows(4);
+      mask.back() = 1 << (vocabulary - 1) % 32;
+      kernels_.accept(pool_, {rows, now, sampler, view<const int32_t>(mask, mask.size()), mask_rows.data()});
+      expect(chosen_[0] == vocabulary - 1, name_ + ": a mask leaves one token");
     }
   }
 

@@ -29,11 +29,11 @@ class Server:
         assert found, log.read_text()
         self.port, self.client = int(found[1]), openai.OpenAI(base_url=found[0], api_key=KEY, max_retries=0)
 
-    def send(self, body=None, path="/v1/completions", headers=HEADERS):
+    def send(self, body=None, path="/v1/completions", headers=HEADERS, method=None):
         """Returns the connection, with the answer unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection
 
     def ask(self, *arguments, **more):

@@ -151,13 +151,16 @@ def test_the_key_guards_all_but_health(server):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD = [
-    ({"tools": [{"type": "function"}]}, 400, "tools is not supported"),
-    ({"response_format": {"type": "json_object"}}, 400, "response_format is not supported"),
+    ({"tools": [{"type": "function"}]}, 400, "each of tools"),
+    ({"response_format": {"type": "json_schema"}}, 400, "needs a json_schema"),
+    ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, 400, "do not go together"),
+    ({"structured_outputs": {"regex": "(a"}}, 400, "the grammar cannot be used"),
+    ({"echo": True}, 400, "echo is not supported"),
     ({"messages": IMAGE}, 400, "only text parts"),
-    ({"messages": [{"role": "tool", "content": "a"}]}, 400, "role"),
+    ({"messages": [{"role": "robot", "content": "a"}]}, 400, "role"),
     ({"messages": []}, 400, "messages"),
     ({"messages": [{"role": "user", "content": "secret" * 20_000}]}, 400, "the context holds"),
-    ({"min_tokens": 5}, 400, "min_tokens is not supported"),
+    ({"min_tokens": -5}, 400, "min_tokens"),
     ({"best_of": 3}, 400, "best_of is not supported"),
     ({"model": "gpt-4"}, 404, "only the model"),
     ({"n": 17}, 400, "n: "),
@@ -188,7 +191,6 @@ def test_bad_requests_get_openais_errors(server):
         assert cause in answer["error"]["message"]
     for prompt in ("", [], [[]], [999], [1, "a"], ["a"] * 17, None):
         assert server.ask({"prompt": prompt})[0] == 400
-    assert server.ask({"prompt": "a", "echo": True})[0] == 400
     assert server.ask({"prompt": "a"}, headers={**HEADERS, "Content-Type": "text/plain"})[0] == 400
     assert server.ask(path="/v1/completions")[0] == 405 and "error" in server.ask(path="/v1/embeddings")[1]
 

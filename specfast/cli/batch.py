@@ -1,0 +1,143 @@
+"""Answers a file of prompts into a JSONL file, for `specfast batch`."""
+
+import hashlib
+import json
+import os
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from specfast.cli.terminal import say
+from specfast.errors import PromptError, SettingError
+from specfast.results import Result
+from specfast.settings import Settings
+from specfast.text.prompt_files import Conversation
+from specfast.utils.progress import with_progress
+
+if TYPE_CHECKING:
+    from collections.abc import Generator
+
+    from specfast.engine.core import EngineCore
+    from specfast.engine.request import Request
+
+FORMAT_VERSION = 1
+_START = b'{"format_version": '  # Every line starts so.
+
+
+class Batch:
+    """Knows which answers the file has. A conversation's turn is only begun once the one before is there."""
+
+    def __init__(
+        self,
+        conversations: list[Conversation],
+        system: str | None,
+        settings: dict[str, Any],
+        model: dict[str, Any],
+        out: Path,
+    ) -> None:
+        self._conversations = [each.with_system(system) for each in conversations]
+        self._settings, self._out = settings, Path(os.path.expanduser(out))
+        # Only settings that differ from their defaults count, so that a later release finds the same keys.
+        given, usual = vars(Settings.of({**settings, "speculate": "auto"})), vars(Settings())
+        self._job = model | {name: value for name, value in given.items() if value != usual[name]}
+        self._answers: list[list[str]] = [[] for _ in conversations]
+        self.total = self.left = sum(len(each.turns) for each in conversations)
+        with self._open() as file:
+            file.seek(0)
+            self._whole = sum(self._take(line, number) for number, line in enumerate(file, start=1))
+
+    def _open(self) -> BinaryIO:
+        if self._out.exists() and not self._out.is_file():
+            raise SettingError(f"cannot write {self._out}: it is no ordinary file")
+        try:
+            self._out.parent.mkdir(parents=True, exist_ok=True)
+            return self._out.open("a+b")
+        except OSError as error:
+            raise SettingError(f"cannot write {self._out}: {error.strerror}") from error
+
+    def _key(self, index: int, turn: int) -> str:
+        """Returns a hash of all that an answer depends on, but for the earlier answers."""
+        own = self._conversations[index]
+        text = json.dumps([self._job, own.history, own.turns[: turn + 1]], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def _take(self, line: bytes, number: int) -> int:
+        """Notes a line's answer, and returns its length. A last line that was cut short has none."""
+        place = f"{self._out}, line {number}"
+        if not line.strip():
+            return len(line)
+        try:
+            entry = json.loads(line)
+            if (version := entry["format_version"]) != FORMAT_VERSION:
+                raise SettingError(f"{place} has format {version!r}, and this release reads {FORMAT_VERSION}")
+            index, turn, key, text = (entry[name] for name in ("index", "turn", "key", "text"))
+            known = index in range(len(self._answers)) and turn == len(self._answers[index])
+        except SettingError:
+            raise
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            if not line.endswith(b"\n") and line[: len(_START)] == _START[: len(line)]:
+                return 0
+            raise SettingError(f"{place} is not an answer of `specfast batch`: give another --out") from error
+        if not known or turn == len(self._conversations[index].turns) or key != self._key(index, turn):
+            raise SettingError(
+                f"{place} answers another prompt, or by another model or settings: give another --out"
+            )
+        self._answers[index].append(text)
+        self.left -= 1
+        return len(line)
+
+    def run(self, engine: "EngineCore", tokenizer: Any) -> None:
+        """A prompt that fails is reported, and the others are still answered."""
+        if self.left < self.total:
+            say(f"{self._out} has {self.total - self.left} of {self.total} answers: going on")
+        settings = engine.check_settings(self._settings)
+        engine.factory.make([0], settings)  # A bad grammar would fail for every prompt.
+        with self._open() as file:
+            file.truncate(self._whole)
+            file.seek(max(self._whole - 1, 0))
+            file.write(b"" if file.read(1) in b"\n" else b"\n")
+            with closing(self._outcomes(engine, tokenizer, settings)) as outcomes:
+                for index, outcome in with_progress(outcomes, self.left):
+                    if isinstance(outcome, Exception):
+                        say(f"error: {self._conversations[index].place}: {outcome}")
+                    else:
+                        self._write(file, index, outcome)
+        if self.left:
+            raise PromptError(f"{self.left} of {self.total} answers are missing from {self._out}: see above")
+
+    def _outcomes(
+        self, engine: "EngineCore", tokenizer: Any, settings: Settings
+    ) -> "Generator[tuple[int, Result | Exception], None, None]":
+        def make(index: int) -> "Request":
+            prompt = self._conversations[index].prompt(self._answers[index], tokenizer)
+            return engine.factory.make(engine.factory.encode(prompt, settings), settings)
+
+        for turn in range(max(len(each.turns) for each in self._conversations)):
+            due = [
+                i
+                for i, each in enumerate(self._conversations)
+                if len(self._answers[i]) == turn < len(each.turns)
+            ]
+            with closing(engine.loop.as_completed(partial(make, index) for index in due)) as outcomes:
+                yield from ((due[number], outcome) for number, outcome in outcomes)
+
+    def _write(self, file: BinaryIO, index: int, result: Result) -> None:
+        turn = len(self._answers[index])
+        entry = {
+            "format_version": FORMAT_VERSION,
+            "index": index,
+            "turn": turn,
+            "prompt": self._conversations[index].turns[turn],
+            **{
+                name: getattr(result, name)
+                for name in ("text", "content", "reasoning", "finish_reason", "seed")
+            },
+            "prompt_tokens": len(result.prompt_token_ids),
+            "completion_tokens": len(result.token_ids),
+            "key": self._key(index, turn),
+        }
+        file.write(json.dumps(entry).encode() + b"\n")
+        file.flush()
+        self._answers[index].append(result.text)
+        self.left -= 1

@@ -1,0 +1,37 @@
+"""Answers /tokenize and /detokenize, in vLLM's shapes."""
+
+from functools import cached_property
+from typing import Any
+
+from specfast.engine.core import EngineCore
+from specfast.engine.factory import RequestFactory
+from specfast.server.bodies import DetokenizeBody, TokenizeBody
+from specfast.server.errors import ApiError
+from specfast.settings import Settings
+from specfast.text.detokenizer import Detokenizer
+
+
+class Tokenization:
+    def __init__(self, engine: EngineCore, most: int) -> None:
+        """A text may have up to `most` tokens, so that a client can see by how much it is too long."""
+        self._engine, self._most = engine, most
+
+    def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
+        engine, tokens = self._engine, list[int]()
+        if (body.prompt is None) != bool(body.messages):
+            raise ApiError(400, "give either a prompt or messages", "prompt")
+        if body.messages:
+            tokens = self._factory.encode(body.conversation(), Settings.of(body.template_settings()))
+        elif body.prompt:
+            tokens = self._factory.encoder.tokenize(body.prompt, body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": engine.max_context, "tokens": tokens}
+
+    @cached_property
+    def _factory(self) -> RequestFactory:
+        return RequestFactory(self._engine.tokenizer, self._engine.config, self._most, "")
+
+    def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
+        if max(body.tokens, default=0) >= (size := self._engine.config.vocabulary):
+            raise ApiError(400, f"token ids are whole numbers from 0 to {size - 1}", "tokens")
+        text = Detokenizer(self._engine.vocabulary, [], skip_special=False)
+        return {"prompt": "".join(map(text.add, body.tokens)) + text.flush()}

@@ -1,0 +1,80 @@
+"""`specfast batch`, in this process."""
+
+import json
+
+import pytest
+
+from specfast.cli.batch import Batch
+
+ENTRIES = ["one", {"turns": ["two", "and then?"]}, "three\u2028é", *map(str, range(20))]
+
+
+@pytest.fixture
+def batch(specfast_command, target, tmp_path):
+    def run(*flags, entries=ENTRIES, status=0):
+        (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, entries)))
+        files = f"--prompts={tmp_path}/in.jsonl", f"--out={tmp_path}/out.jsonl"
+        return specfast_command(
+            "batch", target, *files, "--max-new-tokens=7", "--seed=1", *flags, status=status
+        ).err
+
+    return run
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def lines(path):
+    return sorted(path.read_text().splitlines())
+
+
+def test_the_answers_are_the_librarys(batch, out, engine):
+    assert "has all 24 answers" in batch("--system=be brief")
+    found = {(each["index"], each["turn"]): each for each in map(json.loads, lines(out))}
+    chat = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "two"}]
+    chat += [{"role": "assistant", "content": found[1, 0]["text"]}, {"role": "user", "content": "and then?"}]
+    assert [found[1, turn]["text"] for turn in (0, 1)] == [
+        engine.generate(chat[:end], max_new_tokens=7).text for end in (2, 4)
+    ]
+    assert len(found) == 24 and found[2, 0]["prompt"] == ENTRIES[2]
+
+
+@pytest.mark.parametrize("lost", [0, 1, 30])
+def test_an_interrupted_run_goes_on(batch, out, monkeypatch, lost):
+    batch()
+    expected, write = lines(out), Batch._write
+    out.unlink()
+
+    def interrupted(job, *arguments):
+        write(job, *arguments)
+        if len(lines(out)) == 5:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batch, "_write", interrupted)
+        batch(status=130)
+    out.write_bytes(out.read_bytes()[: -lost or None])
+    assert f"has {4 if lost > 1 else 5} of 24" in batch("--speculate=0") and lines(out) == expected
+    assert "generating" not in batch() and lines(out) == expected
+
+
+def test_a_file_that_is_not_this_runs_is_left_as_it_is(batch, out):
+    batch(entries=["a", "b"])
+    before = out.read_text()
+    for flags, entries in ((["--temperature=1"], ["a", "b"]), ([], ["b", "a"]), ([], ["a"])):
+        assert "another prompt" in batch(*flags, entries=entries, status=1) and out.read_text() == before
+    for text, cause in (
+        ("my notes", "not an answer"),
+        ('{"format_version": 2}', "has format 2"),
+        ("[1]\n", "not an answer"),
+    ):
+        out.write_text(text)
+        assert cause in batch(status=1) and out.read_text() == text
+
+
+def test_a_prompt_that_fails_is_named_and_the_others_are_answered(batch, out):
+    err = batch(entries=["a", "b" * 400, "c"], status=1)
+    assert "line 2: the prompt has" in err and "1 of 3 answers are missing" in err and len(lines(out)) == 2
+    assert "has all 3" in batch(entries=["a", "b", "c"])
