@@ -107,7 +107,7 @@ class History:
 
 
 class Lookup:
-    """Finds one request's best guess: in its own text, its prediction or earlier answers, or by its grammar."""
+    """Finds a request's best guess: in its text, its prediction or earlier answers, or by its grammar."""
 
     def __init__(
         self,
