@@ -16,10 +16,11 @@ install: .venv/installed
 test: install
 	$(PYTEST)
 
-# The packages that trained drafters are held against, without what only their trainers need.
+# The packages that trained drafters and checkpoints are held against, without what only training needs.
 .venv/authors: | install
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
-		dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0 loguru pydantic-settings python-dotenv
+		dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0 loguru pydantic-settings python-dotenv \
+		peft==0.22.0 compressed-tensors==0.21.0
 
 test-slow: install .venv/authors
 	PYTHONPATH=.venv/authors $(PYTEST) -m slow

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -16,11 +17,16 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("specfast kernels: ") + what);
 }
 
-inline int64_t block_bytes(Format format) {
-  int64_t bytes = 0;
-  auto body = [&](auto* block) { bytes = sizeof *block; };
-  SPECFAST_WITH_BLOCK(format, body)
-  return bytes;
+inline Grouping grouping(py::handle format) {
+  const std::string name = format.attr("scheme").cast<std::string>();
+  const std::string names[] = {"symmetric", "zero_point", "offset", "nested"};
+  int scheme = std::find(names, names + 4, name) - names;
+  int bits = format.attr("bits").cast<int>(), size = format.attr("group_size").cast<int>();
+  const std::string dtype = py::str(format.attr("dtype"));
+  require(scheme < 4 && (bits == 4 || bits == 8) && (size == kGroup || size == kBlock) &&
+              (dtype == "torch.float16" || dtype == "torch.float32"),
+          "the kernels lack this format");
+  return {bits, kBlock / size, dtype == "torch.float16", Scheme(scheme)};
 }
 
 // Tensors come in through their numpy() method, so nothing here links against PyTorch.
@@ -68,10 +74,10 @@ class Arguments {
                 packed.attr("gated").cast<bool>() ? 2 : 1,
                 nullptr};
     require(w.channels > 0 && w.columns > 0, "a weight is empty");
+    if (format == Format::grouped) w.grouping = grouping(packed.attr("format"));
     int64_t tiles = ceil_div(w.channels, kTile) * w.parts;
     w.blocks =
-        matrix<uint8_t>(packed.attr("values"), 1, tiles * ceil_div(w.columns, kBlock) * block_bytes(w.format))
-            .data;
+        matrix<uint8_t>(packed.attr("values"), 1, tiles * ceil_div(w.columns, kBlock) * w.block_bytes()).data;
     require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
     if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
     if (format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hadamard.h"
-#include "tile.h"
+#include "imported.h"
 
 INLINE float lane_of(Tile tile, int channel) { return tile.vector[channel / kLanes][channel % kLanes]; }
 
@@ -29,6 +29,26 @@ inline float decode(const Table4Block& block, const float* table, int channel, i
   return block.scales[channel] * table[block.codes[k / 8][channel] >> block.shift(k) & 15];
 }
 
+template <class Block>
+void decode(const Weight& weight, const Block& block, int channel, float* values) {
+  for (int k = 0; k < kBlock; k++) values[k] = decode(block, weight.table, channel, k);
+  if constexpr (std::is_same_v<Block, Int8Block>) rotate_block(values);
+}
+
+template <int Bits>
+void decode(const Weight& weight, const Codes<Bits>& block, int channel, float* values) {
+  Float32Block wide;
+  widen(weight.grouping, block, wide);
+  decode(weight, wide, channel, values);
+}
+
+inline void decode(const Weight& weight, const Float8Block& block, int channel, float* values) {
+  Float16Block wide;
+  widen(block, wide, 0);
+  decode(weight, wide, channel, values);
+  for (int k = 0; k < kBlock; k++) values[k] *= kFloat8Scale * block.scales[channel];
+}
+
 inline void embed(Pool& pool, const Embed& op) {
   const Weight& weight = op.weight;
   auto body = [&](auto* type) {
@@ -38,15 +58,13 @@ inline void embed(Pool& pool, const Embed& op) {
                       : row.node     ? op.batch.drafts[row.req_index][row.node]
                                      : row.token;
       if (token < 0 || token >= weight.channels) return void(std::fill_n(op.out[r], weight.columns, 0.f));
-      auto* blocks =
-          static_cast<decltype(type)>(weight.blocks) + token / kTile * ceil_div(weight.columns, kBlock);
-      for (int64_t first = 0; first < weight.columns; first += kBlock, blocks++) {
+      int64_t b = token / kTile * ceil_div(weight.columns, kBlock);
+      for (int64_t first = 0; first < weight.columns; first += kBlock, b++) {
         float values[kBlock];
-        for (int k = 0; k < kBlock; k++) values[k] = decode(*blocks, weight.table, token % kTile, k);
-        if constexpr (std::is_same_v<decltype(type), Int8Block*>) rotate_block(values);
+        decode(weight, *weight.block<const std::remove_pointer_t<decltype(type)>>(b), token % kTile, values);
         std::copy_n(values, std::min<int64_t>(kBlock, weight.columns - first), op.out[r] + first);
       }
     });
   };
-  SPECFAST_WITH_BLOCK(weight.format, body)
+  SPECFAST_WITH_BLOCK(weight, body)
 }

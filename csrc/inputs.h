@@ -20,6 +20,12 @@ struct Input<Int4Block> {
   float scales[kBlock / kGroup], sums[kBlock / kGroup];
 };
 
+template <int Bits>
+struct Input<Codes<Bits>> {
+  int8_t codes[kBlock];
+  float scales[kBlock / kGroup], sums[kBlock / kGroup];  // a sum is that of the rounded values, negated
+};
+
 struct Quantized {
   float scale;  // NaN if any value is
   int32_t sum;  // of the codes
@@ -58,5 +64,16 @@ INLINE void prepare(float* x, Input<Int4Block>& input) {
     Quantized found = quantize<kGroup>(x + g * kGroup, splat(1e-30f), input.codes + g * kGroup);
     input.scales[g] = found.scale;
     input.sums[g] = found.sum / -16.f;  // what one unit of a stored zero point adds
+  }
+}
+
+template <int Bits>
+INLINE void prepare(float* x, Input<Codes<Bits>>& input) {
+  for (int g = 0; g < kBlock / kGroup; g++, x += kGroup) {
+    F32 peaks = splat(1e-30f);
+    for (int i = 0; Bits == 8 && kNarrowPairs && i < kGroup; i += kLanes)
+      peaks = max_magnitude(peaks, load<F32>(x + i) + exchange<1>(load<F32>(x + i)));
+    Quantized found = quantize<kGroup>(x, peaks, input.codes + g * kGroup);
+    input.scales[g] = found.scale, input.sums[g] = -found.sum * found.scale;
   }
 }

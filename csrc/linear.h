@@ -1,8 +1,8 @@
 // out = x * weight^T + bias, activated, and gated where the weight is. Threads share out the output channels.
 #pragma once
 
+#include "imported.h"
 #include "inputs.h"
-#include "tile.h"
 
 // Bytes of weights fetched before their turn. On Zen 3, 512 slows four rows by a fifth and 4096
 // slows one row by a twentieth. Into Zen 4's second cache, 2048 slows them by up to a fifth.
@@ -124,18 +124,102 @@ INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
   }
 }
 
+template <int Rows, int Bits>
+INLINE void multiply(Strip<Codes<Bits>> w, const Codes<Bits>* const* blocks, const Grids* grids,
+                     const Input<Codes<Bits>>* x) {
+  constexpr int n = kTiles * kVectors;
+  constexpr bool make_signed = Bits == 8 && kByteOffset == 0;
+  for (int g = 0; g < kBlock / kGroup; g++) {
+    I32 dots[Rows][n] = {};
+    EACH(k, kGroup / 4) {
+      if (Bits == 8 || k % 2 == 0)
+        EACH(t, kTiles) prefetch(blocks[t]->words[(g * kGroup / 4 + k) * Bits / 8], w.ahead);
+      U32 codes[n];
+      EACH(v, n)
+      codes[v] = four_codes(*blocks[v / kVectors], g * kGroup / 4 + k, v % kVectors) ^
+                 (make_signed ? 0x80808080 : 0);
+      EACH(r, Rows) {
+        I32 four = splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
+        EACH(v, n)
+        dots[r][v] = Bits == 8 ? add_bytes(dots[r][v], codes[v], four)
+                     : k       ? add_nibbles(dots[r][v], codes[v], four)
+                               : nibbles(codes[v], four);
+      }
+    }
+    EACH(v, n) {
+      F32 scales = grids[v / kVectors].scales[g].vector[v % kVectors];
+      F32 offsets = grids[v / kVectors].offsets[g].vector[v % kVectors];
+      if (make_signed) offsets -= 128 * scales;
+      EACH(r, Rows) {
+        F32 dot = to_float(Bits == 8 ? dots[r][v] : nibbles_total(dots[r][v]));
+        w.sum(r, v) =
+            mul_add(dot, scales * x[r].scales[g], mul_add(offsets, splat(x[r].sums[g]), w.sum(r, v)));
+      }
+    }
+  }
+}
+
+// Near its end, each tile fetches the start of the one that will take its place.
+INLINE int64_t fetch_ahead(int64_t b, int64_t blocks, int64_t size) {
+  return kAhead + (b * size + size / 2 + kAhead > blocks * size ? (kTiles - 1) * blocks * size : 0);
+}
+
 // All rows meet a block while it is in the nearest cache, so the weights are read once.
 template <class Block>
-void multiply_tiles(Strip<Block> w, int64_t blocks, const Input<Block>* x) {
-  const int64_t size = sizeof(Block), tile = blocks * size;
+__attribute__((noinline)) void multiply_tiles(Strip<Block> w, int64_t blocks, const Input<Block>* x) {
   for (int64_t b = 0; b < blocks; b++, x += w.rows) {
-    // Near its end, each tile fetches the start of the one that will take its place.
-    int64_t ahead = kAhead + (b * size + size / 2 + kAhead > tile ? (kTiles - 1) * tile : 0);
+    int64_t ahead = fetch_ahead(b, blocks, sizeof(Block));
     for_row_runs(
         w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
           multiply<length>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
                            x + first);
         });
+  }
+}
+
+// Grouped weights multiply activations of 8 bits, or are widened a block at a time for those in float32.
+template <int Bits, class Like>
+void multiply_grouped(const Weight& weight, Strip<Codes<Bits>> w, int64_t blocks, const Input<Like>* x) {
+  const Grouping format = weight.grouping;
+  const int64_t size = format.bytes();
+  for (int64_t b = 0; b < blocks; b++, x += w.rows) {
+    const Codes<Bits>* own[kTiles];
+    EACH(t, kTiles)
+    own[t] = reinterpret_cast<const Codes<Bits>*>(reinterpret_cast<const char*>(w.first) +
+                                                  (t * w.stride + b) * size);
+    if constexpr (std::is_same_v<Like, Float32Block>) {
+      alignas(64) Float32Block wide[kTiles];
+      EACH(t, kTiles) widen(format, *own[t], wide[t]);
+      multiply_tiles<Float32Block>({wide, 1, nullptr, w.sums, w.rows}, 1, x);
+    } else {
+      int64_t ahead = fetch_ahead(b, blocks, size);
+      Grids grids[kTiles];
+      EACH(t, kTiles) {
+        for (int64_t at = sizeof(Codes<Bits>); at < size; at += 64) prefetch(own[t], at + ahead);
+        grids[t] = read_grids(format, own[t]);
+      }
+      for_row_runs(
+          w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
+            multiply<length>(Strip<Codes<Bits>>{nullptr, 0, nullptr, w.sums + first, w.rows, ahead}, own,
+                             grids, x + first);
+          });
+    }
+  }
+}
+
+// FP8 is widened to float16 a block at a time. The block's sums go into `spare`, and are then scaled.
+inline void multiply_float8(Strip<Float8Block> w, int64_t blocks, const Input<Float16Block>* x, Tile* spare) {
+  for (int64_t b = 0; b < blocks; b++, x += w.rows, w.first++) {
+    alignas(64) Float16Block wide[kTiles];
+    int64_t ahead = fetch_ahead(b, blocks, sizeof(Float8Block));
+    EACH(t, kTiles) widen(w[t], wide[t], ahead), prefetch(w[t].scales, ahead);
+    std::fill_n(spare, kTiles * w.rows, Tile{});
+    multiply_tiles<Float16Block>({wide, 1, nullptr, spare, w.rows}, 1, x);
+    EACH(v, kTiles * kVectors) {
+      F32 scales = load<F32>(w[v / kVectors].scales + v % kVectors * kLanes) * kFloat8Scale;
+      for (int64_t r = 0; r < w.rows; r++)
+        w.sum(r, v) = mul_add(spare[v / kVectors * w.rows + r].vector[v % kVectors], scales, w.sum(r, v));
+    }
   }
 }
 
@@ -149,35 +233,49 @@ INLINE F32 activate(Activation activation, F32 y) {
 }
 
 template <class Block>
+constexpr bool kGrouped = std::is_same_v<Block, Codes<4>> || std::is_same_v<Block, Codes<8>>;
+
+// The activations take the form that blocks of the type Like multiply.
+template <class Block, class Like = Block>
 void linear_with(Pool& pool, const Linear& op) {
   const Weight& weight = op.weight;
   int64_t rows = *op.count, blocks = ceil_div(weight.columns, kBlock);
   if (rows == 0) return;
 
-  auto* inputs = pool.shared<Input<Block>>(blocks * rows);  // [blocks][rows]
+  auto* inputs = pool.shared<Input<Like>>(blocks * rows);  // [blocks][rows]
   pool.run(blocks, ceil_div(128, rows), [&](int64_t b, int) {
     int64_t left = weight.columns - b * kBlock;
     for (int64_t r = 0; r < rows; r++) {
       float x[kBlock];
-      for (int i = 0; i < kBlock; i += kLanes) store(x + i, load_some(op.x[r] + b * kBlock + i, left - i));
+      if (const int32_t* order = weight.order)
+        for (int i = 0; i < kBlock; i++)
+          x[i] = i < left && order[b * kBlock + i] >= 0 ? op.x[r][order[b * kBlock + i]] : 0;
+      else
+        for (int i = 0; i < kBlock; i += kLanes) store(x + i, load_some(op.x[r] + b * kBlock + i, left - i));
       prepare(x, inputs[b * rows + r]);
     }
   });
 
   // Two stored tiles at a time: a gate and what it multiplies, or neighbours.
   int64_t stored = ceil_div(weight.channels, kTile) * weight.parts;
-  auto scratch = pool.per_thread<Tile>(2 * rows);
+  auto scratch = pool.per_thread<Tile>((std::is_same_v<Block, Float8Block> ? 4 : 2) * rows);
   pool.run(ceil_div(stored, 2), 1, [&](int64_t pair, int thread) {
     Tile* sums = scratch[thread];
     int64_t first = 2 * pair, tiles = std::min<int64_t>(stored - first, 2);
     for (int64_t t = 0; t < 2; t++)
       std::fill_n(sums + t * rows, rows,
                   weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{});
-    auto* start = static_cast<const Block*>(weight.blocks) + first * blocks;
     int64_t stride = tiles == 2 ? blocks : 0;  // a lone last tile goes beside itself
-    for (int64_t t = 0; t < tiles; t += kTiles)
-      multiply_tiles<Block>({start + t * blocks, stride, weight.table, sums + t * rows, rows}, blocks,
-                            inputs);
+    for (int64_t t = 0; t < tiles; t += kTiles) {
+      Strip<Block> w = {weight.block<const Block>((first + t) * blocks), stride, weight.table,
+                        sums + t * rows, rows};
+      if constexpr (std::is_same_v<Block, Float8Block>)
+        multiply_float8(w, blocks, inputs, sums + 2 * rows);
+      else if constexpr (kGrouped<Block>)
+        multiply_grouped(weight, w, blocks, inputs);
+      else
+        multiply_tiles(w, blocks, inputs);
+    }
     for (int64_t t = 0; t < tiles; t += weight.parts)
       for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < kVectors; v++) {
@@ -190,6 +288,11 @@ void linear_with(Pool& pool, const Linear& op) {
 }
 
 inline void linear(Pool& pool, const Linear& op) {
-  auto body = [&](auto* block) { linear_with<std::remove_pointer_t<decltype(block)>>(pool, op); };
-  SPECFAST_WITH_BLOCK(op.weight.format, body)
+  auto body = [&](auto* block) {
+    using Block = std::remove_pointer_t<decltype(block)>;
+    if constexpr (kGrouped<Block>)
+      if (!op.may_round) return linear_with<Block, Float32Block>(pool, op);
+    linear_with<Block, std::conditional_t<std::is_same_v<Block, Float8Block>, Float16Block, Block>>(pool, op);
+  };
+  SPECFAST_WITH_BLOCK(op.weight, body)
 }

@@ -85,7 +85,7 @@ Op pack(Object source, Format source_format, Object importance, Object weight, F
   Arguments in;
   Weight w = in.weight(weight, format);
   require(source_format < Format::int8, "a source must hold floats");
-  require(w.format != Format::table4, "floats cannot be packed into table4");
+  require(w.format < Format::table4, "floats cannot be packed into this format");
   auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (source_format == Format::float32 ? 4 : 2));
   require(first_channel >= 0 && first_channel % kTile == 0 && first_channel + bytes.rows <= w.channels &&
               part >= 0 && part < w.parts,
@@ -99,7 +99,7 @@ Op pack(Object source, Format source_format, Object importance, Object weight, F
 Op embed(Object weight, Format format, Object batch, Object out, bool by_position) {
   Arguments in;
   Weight w = in.weight(weight, format);
-  require(w.parts == 1, "an embedding cannot be gated");
+  require(w.parts == 1 && weight.attr("order").is_none(), "an embedding cannot be gated or reordered");
   ForwardBatch s = in.batch(batch);
   Embed op = {w, s, in.matrix<float>(out, s.max_rows, w.columns), by_position};
   return {in, [op](const Kernels& kernels, Pool& pool) {
@@ -120,16 +120,17 @@ Op add_norm(Object residual, Object delta, Object norm, Object out, Object count
           }};
 }
 
-Op linear(Object x, Object weight, Format format, Object out, Object count, Activation activation,
-          bool may_round) {
+Op linear(Object x, Object weight, Format format, Object out, int64_t first, Object count,
+          Activation activation, bool may_round) {
   Arguments in;
   Weight w = in.weight(weight, format);
-  Linear op = {in.matrix<const float>(x, -1, w.columns),
-               w,
-               in.matrix<float>(out, -1, w.channels),
-               in.scalar(count),
-               activation,
-               may_round};
+  Linear op = {in.matrix<const float>(x), w, in.matrix<float>(out), in.scalar(count), activation, may_round};
+  op.weight.order = in.indices(weight.attr("order"), w.columns, -1, op.x.cols);
+  int64_t end = first + w.channels;
+  require((op.weight.order || op.x.cols == w.columns) && first >= 0 &&
+              (weight.attr("rest").is_none() ? end == op.out.cols : end < op.out.cols),
+          "a tensor has the wrong shape");
+  op.out.data += first;
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, std::min(op.x.rows, op.out.rows));
             kernels.linear(pool, op);
@@ -349,13 +350,15 @@ PYBIND11_MODULE(_native, m) {
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8)
       .value("int4", Format::int4)
-      .value("table4", Format::table4);
+      .value("table4", Format::table4)
+      .value("float8", Format::float8)
+      .value("grouped", Format::grouped);
   py::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("relu", Activation::relu);
-  m.def("block_bytes", block_bytes);
+  m.def("block_bytes", [](Format format) { return Weight{format}.block_bytes(); });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (auto& set : instruction_sets()) names.push_back(set.name);

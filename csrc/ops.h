@@ -27,7 +27,7 @@ constexpr int64_t kInvalid = -2;  // in ForwardBatch::chosen: the row's logits a
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class Format { float32, float16, bfloat16, int8, int4, table4 };
+enum class Format { float32, float16, bfloat16, int8, int4, table4, float8, grouped };
 enum class Activation { none, silu, gelu, relu };
 
 // A block holds kTile channels by kBlock columns. Each vector lane owns one channel, so a sum runs
@@ -59,23 +59,56 @@ struct Int4Block {  // weight = scale * (code - zero / 16)
   uint8_t zeros[kBlock / kGroup][kTile];
 };
 
-struct Table4Block {  // weight = scale * table[code]; specfast/backends/cpu.py fills it
+// The following hold a checkpoint's own codes, and specfast/backends/cpu_blocks.py fills them.
+struct Table4Block {  // weight = scale * table[code]
   uint32_t codes[kBlock / 8][kTile];
   float scales[kTile];
 
-  // Where a column's code lies in its word: the even columns have the high nibbles.
-  static constexpr int shift(int column) { return 4 * (column % 8 ^ 1); }
+  // Where a column's code lies in its word, which is as in Int4Block.
+  static constexpr int shift(int column) { return column % 4 * 8 + (column & 4); }
+};
+struct Float8Block {                  // weight = scale * the code read as E4M3
+  uint16_t pairs[kBlock / 2][kTile];  // column k in the low byte, and k + kBlock / 2 in the high
+  float scales[kTile];
 };
 
-// Calls body with a null pointer to the format's block type.
-#define SPECFAST_WITH_BLOCK(format, body)                        \
-  switch (format) {                                              \
-    case Format::float32: body((Float32Block*)nullptr); break;   \
-    case Format::float16: body((Float16Block*)nullptr); break;   \
-    case Format::bfloat16: body((Bfloat16Block*)nullptr); break; \
-    case Format::int8: body((Int8Block*)nullptr); break;         \
-    case Format::int4: body((Int4Block*)nullptr); break;         \
-    case Format::table4: body((Table4Block*)nullptr); break;     \
+// A grouped block is its codes, and behind them the planes of its Grouping, each as [entries][kTile].
+template <int Bits>
+struct Codes {
+  uint32_t words[kBlock * Bits / 32][kTile];  // as in Int4Block and Int8Block, but always unsigned
+};
+enum class Scheme { symmetric, zero_point, offset, nested };
+struct Grouping {    // specfast/backends/formats.py says what this means
+  int bits, groups;  // A block has one group or two.
+  bool half;         // The scales are float16, else float32.
+  Scheme scheme;
+
+  constexpr int64_t code_bytes() const { return kTile * kBlock * bits / 8; }
+  constexpr int64_t scale_bytes() const {
+    return kTile * (half ? 2 : 4) * (scheme == Scheme::nested ? 1 : groups);
+  }
+  constexpr int64_t bytes() const {
+    int64_t small = kTile * groups * (scheme == Scheme::nested ? 2 : scheme == Scheme::zero_point);
+    return code_bytes() + scale_bytes() * (scheme >= Scheme::offset ? 2 : 1) + small;
+  }
+};
+
+// Whether add_bytes needs each pair of products to fit 16 bits. A set that does not has its own constant.
+constexpr bool kNarrowPairs = true;
+
+// Calls body with a null pointer to the type that a weight's blocks start with.
+#define SPECFAST_WITH_BLOCK(weight, body)                                                \
+  switch ((weight).format) {                                                             \
+    case Format::float32: body((Float32Block*)nullptr); break;                           \
+    case Format::float16: body((Float16Block*)nullptr); break;                           \
+    case Format::bfloat16: body((Bfloat16Block*)nullptr); break;                         \
+    case Format::int8: body((Int8Block*)nullptr); break;                                 \
+    case Format::int4: body((Int4Block*)nullptr); break;                                 \
+    case Format::table4: body((Table4Block*)nullptr); break;                             \
+    case Format::float8: body((Float8Block*)nullptr); break;                             \
+    case Format::grouped:                                                                \
+      (weight).grouping.bits == 4 ? body((Codes<4>*)nullptr) : body((Codes<8>*)nullptr); \
+      break;                                                                             \
   }
 
 template <class T>
@@ -92,6 +125,19 @@ struct Weight {
   int64_t channels, columns;
   int parts;           // 2 for a gated weight: the gate, then what it multiplies
   const float* table;  // [16] for table4, else null
+  Grouping grouping = {};
+  const int32_t* order = nullptr;  // [columns]: the input that each multiplies, or -1 for none
+
+  int64_t block_bytes() const {
+    int64_t bytes = 0;
+    auto body = [&](auto* block) { bytes = sizeof *block; };
+    SPECFAST_WITH_BLOCK(*this, body)
+    return format == Format::grouped ? grouping.bytes() : bytes;
+  }
+  template <class Block>
+  Block* block(int64_t index) const {
+    return reinterpret_cast<Block*>(static_cast<char*>(blocks) + index * block_bytes());
+  }
 };
 
 struct Norm {
@@ -186,10 +232,10 @@ struct AddNorm {
 struct Linear {
   Matrix<const float> x;
   Weight weight;
-  Matrix<float> out;
+  Matrix<float> out;  // It may be wider than the weight.
   const int64_t* count;
   Activation activation;
-  bool may_round = false;  // A set that multiplies bfloat16 may round x to that, for such weights.
+  bool may_round = false;  // x may be rounded: to bfloat16 for such weights, and to 8 bits for grouped ones.
 };
 struct RopeStore {
   Matrix<float> qkv;

@@ -133,8 +133,8 @@ inline void pack(Pool& pool, const Pack& op) {
   int64_t blocks = ceil_div(weight.columns, kBlock);
   auto body = [&](auto* type) {
     pool.run(ceil_div(op.channels, kTile), 1, [&](int64_t tile, int) {
-      auto* out = static_cast<decltype(type)>(weight.blocks) +
-                  ((op.first_tile + tile) * weight.parts + op.part) * blocks;
+      auto* out = weight.block<std::remove_pointer_t<decltype(type)>>(
+          ((op.first_tile + tile) * weight.parts + op.part) * blocks);
       for (int64_t b = 0; b < blocks; b++) {
         float rows[kTile][kBlock];
         int64_t count = std::min<int64_t>(kBlock, weight.columns - b * kBlock);
@@ -150,9 +150,15 @@ inline void pack(Pool& pool, const Pack& op) {
         float importance[kBlock];
         for (int k = 0; k < kBlock; k += kLanes)
           store(importance + k, load_some(op.importance + b * kBlock + k, count - k, 1));
-        if constexpr (!std::is_same_v<decltype(type), Table4Block*>) encode(columns, importance, out[b]);
+        encode(columns, importance, out[b]);
       }
     });
   };
-  SPECFAST_WITH_BLOCK(weight.format, body)
+  switch (weight.format) {
+    case Format::float32: return body((Float32Block*)nullptr);
+    case Format::float16: return body((Float16Block*)nullptr);
+    case Format::bfloat16: return body((Bfloat16Block*)nullptr);
+    case Format::int8: return body((Int8Block*)nullptr);
+    default: return body((Int4Block*)nullptr);
+  }
 }

@@ -25,7 +25,7 @@ def _embed(
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    ZERO_POINT: tl.constexpr,
+    SCHEME: tl.constexpr,
     SCALE: tl.constexpr,
     BY_POSITION: tl.constexpr,
 ) -> None:
@@ -55,7 +55,7 @@ def _embed(
                 BLOCK,
                 BITS,
                 GROUP,
-                ZERO_POINT,
+                SCHEME,
                 SCALE,
             )
             at = tl.program_id(1) * BLOCK + group * GROUP + tl.arange(0, GROUP)[None, :]

@@ -29,7 +29,7 @@ _MOST_SPLIT_ROWS = 256  # The scratch for the segments' sums has room for this m
 @triton.jit(do_not_specialize_on_alignment=["count"])
 def _linear(
     x: tl.tensor,  # [rows, COLUMNS]
-    out: tl.tensor,  # [rows, channels]
+    out: tl.tensor,  # [rows, width]
     values: tl.tensor,
     words: tl.tensor,
     table: tl.tensor,
@@ -38,6 +38,8 @@ def _linear(
     sums: tl.tensor,  # [tiles of the output, SEGMENTS, CHANNELS, ROWS], if each segment has a program
     arrived: tl.tensor,  # [tiles of the output]
     channels: tl.tensor,
+    first_channel: tl.tensor,  # of `out`
+    width: tl.tensor,
     COLUMNS: tl.constexpr,
     SEGMENTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -46,7 +48,7 @@ def _linear(
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    ZERO_POINT: tl.constexpr,
+    SCHEME: tl.constexpr,
     SCALE: tl.constexpr,
     PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -82,7 +84,7 @@ def _linear(
                             BLOCK,
                             BITS,
                             GROUP,
-                            ZERO_POINT,
+                            SCHEME,
                             SCALE,
                         )
                         if part == 0:
@@ -110,7 +112,9 @@ def _linear(
             y = _finish(y, up, bias, channel[:, None], channels, PARTS, ACTIVATION)
             stored = (rows < live) & (channel[:, None] < channels)
             tl.store(
-                out + rows.to(tl.int64) * channels + channel[:, None], narrow(y, out.dtype.element_ty), stored
+                out + rows.to(tl.int64) * width + first_channel + channel[:, None],
+                narrow(y, out.dtype.element_ty),
+                stored,
             )
 
 
@@ -137,6 +141,41 @@ def _finish(
     if PARTS == 2:
         y *= up
     return y
+
+
+@triton.jit(do_not_specialize_on_alignment=["count"])
+def _reorder(
+    x: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    columns: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    begin()
+    r, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if r < tl.load(count):
+        source = tl.load(order + at, at < columns, other=-1)
+        tl.store(out + r * columns + at, tl.load(x + r * width + source, source >= 0, other=0), at < columns)
+
+
+def reordered(scratch: Scratch, x: Tensor, order: Tensor, count: Tensor, most_rows: int) -> Tensor:
+    """Returns the inputs in a weight's order of columns. A gather in the matmul could not be prefetched."""
+    room = scratch.get("reordered", most_rows * triton.next_power_of_2(len(order)), dtype=x.dtype)
+    out = room[: len(x) * len(order)].view(len(x), -1)
+    launch(
+        _reorder,
+        (len(x), triton.cdiv(len(order), 1024)),
+        x,
+        out,
+        order,
+        count,
+        x.shape[1],
+        len(order),
+        BLOCK=1024,
+    )
+    return out
 
 
 def segments_of(weight: Weight) -> int:
@@ -168,7 +207,13 @@ def _block_bytes(weight: Weight) -> int:
 
 
 def linear(
-    scratch: Scratch, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation
+    scratch: Scratch,
+    x: Tensor,
+    weight: Weight,
+    out: Tensor,
+    first_channel: int,
+    count: Tensor,
+    activation: Activation,
 ) -> None:
     tile, segments = _tiling(x, weight, len(out)), segments_of(weight)
     partials: tuple[Tensor | None, ...] = None, None
@@ -180,7 +225,8 @@ def linear(
     launch(
         _linear,
         (*grid, segments if tile.split_k else 1),
-        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *partials, weight.channels),
+        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *partials),
+        *(weight.channels, first_channel, out.shape[1]),
         COLUMNS=weight.columns,
         SEGMENTS=segments,
         ROWS=tile.rows,

@@ -6,7 +6,7 @@ of channels follow each other, so that a program reads one unbroken range.
 A weight's `values` are [tiles, blocks, parts, TILE, GROUP]. An unquantised block is one group. In a
 quantised one, an element holds one column's code of each group, so that a 32-bit register holds
 neighbouring columns, which are unpacked as a pair. Its `scales` are int32 words, [tiles, blocks, parts,
-words, TILE]. A channel's words hold the scales of the block's groups, and then a byte for each zero point.
+words, TILE]. A channel's words hold each of the format's planes for the block, starting on a new word.
 """
 
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def format_constants(format: WeightFormat) -> dict[str, Any]:
         "BLOCK": block_of(format),
         "BITS": format.bits,
         "GROUP": format.group_size or _FLOAT_BLOCK,
-        "ZERO_POINT": format.zero_point,
+        "SCHEME": format.scheme,
         "SCALE": getattr(tl, str(format.dtype).removeprefix("torch.")),
     }
 
@@ -71,7 +71,7 @@ def _held_as(format: WeightFormat, dtype: torch.dtype) -> torch.dtype:
     Tensor cores take two operands of one type, so only float32 activations leave the choice.
     """
     if format.group_size:
-        return {8: torch.uint8, 16: torch.int16}[BLOCK // format.group_size * format.bits]
+        return {8: torch.uint8, 16: torch.int16, 32: torch.int32}[BLOCK // format.group_size * format.bits]
     return format.dtype if dtype == torch.float32 else dtype
 
 
@@ -81,9 +81,8 @@ def _row(format: WeightFormat) -> int:
 
 
 def _words(format: WeightFormat) -> int:
-    """Returns the number of words that hold one channel's scales and zero points in a block."""
-    groups = BLOCK // format.group_size if format.group_size else 0
-    return groups * (format.dtype.itemsize + format.zero_point) // 4
+    """Returns the number of words that hold one channel's planes in a block."""
+    return sum(-(-(BLOCK // span * kind.itemsize) // 4) for kind, span in format.planes)
 
 
 def packed_bytes(channels: int, columns: int, format: WeightFormat, dtype: torch.dtype) -> int:
@@ -100,7 +99,12 @@ def pack(
     device: torch.device,
 ) -> Weight:
     """Lays a matrix out in blocks, for activations of type `dtype`."""
-    channels, columns = parts[0].shape
+    (channels, columns), source = parts[0].shape, cast(QuantizedSource, parts[0])
+    table, order = (
+        each if each is None else each.to(device)
+        for each in ((source.table, source.order) if format.imported else (None, None))
+    )
+    columns = columns if order is None else len(order)
     blocks = -(-channels // TILE), -(-columns // block_of(format)), len(parts)
     values = torch.empty(*blocks, TILE, _row(format), dtype=_held_as(format, dtype), device=device)
     words = None
@@ -119,8 +123,7 @@ def pack(
                 words[first : first + slab, :, index] = _blocks(grids, blocks[1]).mT
             values[first : first + slab, :, index] = _blocks(rows, blocks[1])
     bias = None if bias is None else bias.to(device, torch.float32).contiguous()
-    table = cast(QuantizedSource, parts[0]).table.to(device) if format.table else None
-    return Weight(format, channels, columns, len(parts) == 2, values, bias, words, table)
+    return Weight(format, channels, columns, len(parts) == 2, values, bias, words, table, order)
 
 
 def _padded(rows: Tensor, width: int) -> Tensor:
@@ -133,24 +136,31 @@ def _blocks(rows: Tensor, blocks: int) -> Tensor:
 
 def _codes(
     part: Source, rows: slice, format: WeightFormat, importance: Tensor | None, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns some rows' codes, as [channels, groups, group size], and their scales and zero points."""
-    if not format.table:
-        return quantize(_padded(part[rows].to(device), BLOCK), format, importance)
-    pairs, scales = (each.to(device) for each in cast(QuantizedSource, part).codes(rows))
-    pairs, scales = _padded(pairs, BLOCK // 2), _padded(scales, BLOCK // format.group_size)
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(*scales.shape, -1)
-    return codes, scales, torch.zeros_like(scales)
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns some rows' codes and planes, padded to whole blocks."""
+    if format.imported:
+        codes, planes = cast(QuantizedSource, part).codes(rows)
+        pairs = zip(planes, format.planes, strict=True)
+        return _padded(codes.to(device), BLOCK), [
+            _padded(plane.to(device), BLOCK // span) for plane, (_, span) in pairs
+        ]
+    codes, scales, zeros = quantize(_padded(part[rows].to(device), BLOCK), format, importance)
+    own = [
+        scales.to(format.dtype),
+        (zeros * 16).nan_to_num().to(torch.uint8),
+    ]  # A NaN lives on in its group's scale.
+    return codes.nan_to_num() + 128 * (format.bits == 8), own[: len(format.planes)]
 
 
-def _encode(codes: Tensor, scales: Tensor, zeros: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+def _encode(codes: Tensor, planes: list[Tensor], format: WeightFormat) -> tuple[Tensor, Tensor]:
     """Returns each channel's elements and words."""
-    codes = codes.nan_to_num()  # A NaN lives on in its group's scale.
-    shape = len(codes), -1, BLOCK // format.group_size
-    words = [scales.to(format.dtype).view(shape).view(torch.int32)]
-    if format.zero_point:
-        words.append((zeros * 16).nan_to_num().to(torch.uint8).view(shape).view(torch.int32))
-    groups = (codes.int() + 128 * (format.bits == 8)).view(*shape, format.group_size).unbind(2)
+    words = []
+    for plane, (kind, span) in zip(planes, format.planes, strict=True):
+        entries = plane.reshape(len(codes), -1, BLOCK // span)
+        words.append(
+            F.pad(entries, (0, -entries.shape[2] % (4 // kind.itemsize))).contiguous().view(torch.int32)
+        )
+    groups = codes.int().view(len(codes), -1, BLOCK // format.group_size, format.group_size).unbind(2)
     data = reduce(torch.bitwise_or, (each << format.bits * index for index, each in enumerate(groups)))
     return data.to(_held_as(format, torch.float32)), torch.cat(words, dim=-1)
 
@@ -176,6 +186,12 @@ def _scale(words: tl.tensor, group: tl.constexpr, TILE: tl.constexpr, SCALE: tl.
 
 
 @triton.jit
+def _byte(word: tl.tensor, group: tl.constexpr) -> tl.tensor:
+    """Loads one group's byte for each channel, as float32."""
+    return _above_2_to_23((tl.load(word) >> (8 * group)) & 0xFF) - 2.0**23
+
+
+@triton.jit
 def unpack(
     values: tl.tensor,
     words: tl.tensor,
@@ -188,7 +204,7 @@ def unpack(
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    ZERO_POINT: tl.constexpr,
+    SCHEME: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:
     """Returns one group of columns, as [channels, GROUP]. A channel has a 64-bit block and a place."""
@@ -196,20 +212,43 @@ def unpack(
     if words is None:
         w = stored.to(dtype)
     else:
-        SCALE_WORDS: tl.constexpr = BLOCK // GROUP // (1 if tl.float32 == SCALE else 2)
-        own = words + blocks * ((SCALE_WORDS + (1 if ZERO_POINT else 0)) * TILE) + within
-        scale = _scale(own, group, TILE, SCALE)[:, None]
-        if ZERO_POINT:
-            sixteenths = (tl.load(own + SCALE_WORDS * TILE) >> (8 * group)) & 0xFF
-            zero = (_above_2_to_23(sixteenths) - 2.0**23)[:, None] * (1 / 16)
+        SCALE_WORDS: tl.constexpr = (
+            1 if SCHEME == "nested" else BLOCK // GROUP // (1 if tl.float32 == SCALE else 2)
+        )
+        MORE: tl.constexpr = (
+            3
+            if SCHEME == "nested"
+            else SCALE_WORDS
+            if SCHEME == "offset"
+            else 1
+            if SCHEME == "zero_point"
+            else 0
+        )
+        own = words + blocks * ((SCALE_WORDS + MORE) * TILE) + within
+        second = own + SCALE_WORDS * TILE
+        if SCHEME == "nested":
+            scale = (_scale(own, group // 2, TILE, SCALE) * _byte(own + 2 * TILE, group))[:, None]
+            offset = (_scale(second, group // 2, TILE, SCALE) * _byte(own + 3 * TILE, group))[:, None]
+        else:
+            scale = _scale(own, group, TILE, SCALE)[:, None]
+        if SCHEME == "offset":
+            offset = _scale(second, group, TILE, SCALE)[:, None]
+        if SCHEME == "zero_point":
+            zero = _byte(second, group)[:, None] * (2.0**BITS / 256)
         codes = (stored.to(tl.int32) >> (group * BITS)) & ((1 << BITS) - 1)
-        if table is not None:
+        if SCHEME == "table":
             # A load for each weight would be prefetched into shared memory, so the table is gathered from.
             entries = tl.broadcast_to(tl.load(table + tl.arange(0, 16))[None, :], codes.shape[0], 16)
             w = narrow(tl.gather(entries, codes, 1) * scale, dtype)
+        elif SCHEME == "float8":  # Its bits make the float16 of its value over 256. Ampere has no FP8 type.
+            half = ((codes + (codes & 0x80)) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+            w = narrow(half.to(tl.float32) * (scale * 256), dtype)
+        elif SCHEME == "offset" or SCHEME == "nested":
+            w = narrow(tl.fma(_above_2_to_23(codes) - 2.0**23, scale, -offset), dtype)
         elif INTERPRETED or dtype != tl.bfloat16 or tl.bfloat16 != SCALE:
-            w = narrow((_above_2_to_23(codes) - 2.0**23 - (zero if ZERO_POINT else 128)) * scale, dtype)
-        elif ZERO_POINT:
+            middle = zero if SCHEME == "zero_point" else 2.0 ** (BITS - 1)
+            w = narrow((_above_2_to_23(codes) - 2.0**23 - middle) * scale, dtype)
+        elif SCHEME == "zero_point":
             pair = [stored, scale.to(dtype), (-zero).to(dtype)]
             w = tl.inline_asm_elementwise(_paired(BITS, group), "=r,r,r,r", pair, tl.bfloat16, True, 2)
         else:

@@ -16,6 +16,8 @@ class Format:
     int8: ClassVar[Format]
     int4: ClassVar[Format]
     table4: ClassVar[Format]
+    float8: ClassVar[Format]
+    grouped: ClassVar[Format]
 
 class Activation:
     __members__: ClassVar[dict[str, Activation]]
@@ -51,6 +53,7 @@ def linear(
     weight: Weight,
     format: Format,
     out: Tensor,
+    first_channel: int,
     count: Tensor,
     activation: Activation,
     may_round: bool,

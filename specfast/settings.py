@@ -128,10 +128,13 @@ class EngineArgs:
     tensor_parallel: int = 1
     threads: int | None = None
     revision: str | None = None
+    adapter: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
             raise _refuse("model", "a hub id or a folder", self.model)
+        if not isinstance(self.adapter, str | os.PathLike | None):
+            raise _refuse("adapter", "a hub id or a folder", self.adapter)
         proposes = callable(getattr(self.draft, "propose", None)) and not isinstance(self.draft, type)
         if not proposes and not isinstance(self.draft, str | os.PathLike | None):
             raise _refuse("draft", "a hub id or a folder, or an instance with a method propose", self.draft)

@@ -9,6 +9,7 @@ BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 namespace specfast::avxvnni {
 #include "avx2.h"
 
+constexpr bool kNarrowPairs = false;
 INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(four));  // The intrinsic copies each sum.
   return sum;

@@ -36,6 +36,7 @@ INLINE F32 look_up(const float* table, U32 codes) {
   return (F32)vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(table)), (uint8x16_t)bytes);
 }
 
+constexpr bool kNarrowPairs = false;
 INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
   asm(SDOT " %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(codes), "w"(four));
   return sum;

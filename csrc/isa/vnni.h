@@ -3,6 +3,7 @@
 
 #include "avx512.h"
 
+constexpr bool kNarrowPairs = false;
 INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)four);
 }

@@ -1,8 +1,8 @@
 """The protocol through which the engine calls its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ class Weight:
     bias: Tensor | None
     scales: Tensor | None = None  # A back end may keep these among the values instead.
     table: Tensor | None = None
+    order: Tensor | None = None  # Each column then multiplies the input with this index, or 0 for -1.
+    rest: "Weight | None" = None  # This has further channels, in another format.
+
+    def pieces(self) -> Iterator[tuple[int, "Weight"]]:
+        """Yields this weight and its rest, each with the first channel of the output that it writes."""
+        first, piece = 0, cast(Weight | None, self)
+        while piece:
+            yield first, piece
+            first, piece = first + piece.channels, piece.rest
 
 
 @dataclass(frozen=True)
@@ -48,14 +57,18 @@ class Source(Protocol):
 
 
 class QuantizedSource(Source, Protocol):
-    """A matrix that the checkpoint has already quantised, in a format with a table."""
+    """A matrix that the checkpoint has already quantised."""
 
     @property
-    def table(self) -> Tensor:
-        """The float32 value of each code."""
+    def table(self) -> Tensor | None:
+        """The float32 value of each code, if the format has a table."""
 
-    def codes(self, rows: slice, /) -> tuple[Tensor, Tensor]:
-        """Returns the rows' codes, two to a byte with the earlier column high, and their groups' scales."""
+    @property
+    def order(self) -> Tensor | None:
+        """Is as in `Weight`, in int32. It brings the columns that share a scale together."""
+
+    def codes(self, rows: slice, /) -> tuple[Tensor, Sequence[Tensor]]:
+        """Returns the rows' codes in that order, a byte each, and a matrix for each plane of the format."""
 
 
 class Backend(Protocol):
@@ -92,7 +105,7 @@ class Backend(Protocol):
         """Lays a matrix out for `linear` and `embed`. Two parts, gate and up, make a gated weight.
 
         The bias is [parts, channels]. `importance` weighs each column's rounding error in int4.
-        For a format with a table, each part is a `QuantizedSource`, and all have the same table.
+        For an imported format, each part is a `QuantizedSource`, and all have the same table and order.
         """
 
     def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:

@@ -11,13 +11,23 @@ from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from specfast import _native
 from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight
-from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8, TABLE4, WeightFormat
+from specfast.backends.cpu_blocks import block_bytes, imported_blocks
+from specfast.backends.formats import (
+    BFLOAT16,
+    FLOAT8,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    INT4,
+    INT8,
+    TABLE4,
+    WeightFormat,
+)
 from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sampler
 from specfast.backends.trees import DraftTrees
@@ -25,7 +35,7 @@ from specfast.errors import SettingError
 
 _SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
 _ARENA = 1 << 26  # This many bytes are mapped at a time, so that small weights share huge pages.
-# Each format that the kernels can multiply has a layout of its own in csrc/ops.h.
+# These have layouts of their own in csrc/ops.h. The other imported formats share a flexible one.
 _LAYOUTS = {
     FLOAT32: _native.Format.float32,
     FLOAT16: _native.Format.float16,
@@ -33,6 +43,7 @@ _LAYOUTS = {
     INT8: _native.Format.int8,
     INT4: _native.Format.int4,
     TABLE4: _native.Format.table4,
+    FLOAT8: _native.Format.float8,
 }
 
 
@@ -56,11 +67,8 @@ def _whole_tiles(n: int) -> int:
     return n + -n % _native.TILE
 
 
-def _table_blocks(codes: Tensor, scales: Tensor) -> np.ndarray:
-    """Lays codes and scales out as [tiles, blocks, words, TILE], which is Table4Block of ops.h."""
-    words = [part.numpy().view(np.int32).reshape(*scales.shape, -1) for part in (codes, scales)]
-    padded = np.pad(np.concatenate(words, axis=-1), [(0, -len(codes) % _native.TILE), (0, 0), (0, 0)])
-    return padded.reshape(-1, _native.TILE, *padded.shape[1:]).transpose(0, 2, 3, 1)
+def _layout(format: WeightFormat) -> _native.Format:
+    return _LAYOUTS.get(format, _native.Format.grouped) if format.imported else _LAYOUTS[format]
 
 
 def _run_in_order(parts: Sequence[Callable[[], None]]) -> None:
@@ -77,7 +85,7 @@ class CpuBackend:
     cheap_rows = 4
 
     def __init__(self, float32: bool, threads: int) -> None:
-        """With `float32`, neither the cache nor the activations of bfloat16 weights are rounded."""
+        """With `float32`, neither the cache nor any activation is rounded, but those of int8 and int4."""
         self.threads, self.queue = threads, Queue(self.device)
         self.isa = _instruction_set()
         self.native = _native.Device(self.isa, threads)
@@ -88,7 +96,7 @@ class CpuBackend:
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         blocks = -(-channels // _native.TILE) * -(-columns // _native.BLOCK)
-        return blocks * _native.block_bytes(_LAYOUTS[format])
+        return blocks * (block_bytes(format) if format.imported else _native.block_bytes(_LAYOUTS[format]))
 
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * _whole_tiles(head_dim) * self._cache_dtype.itemsize
@@ -114,27 +122,32 @@ class CpuBackend:
         bias: Tensor | None = None,
         importance: Tensor | None = None,
     ) -> Weight:
-        channels, columns = parts[0].shape
+        (channels, columns), source = parts[0].shape, cast(QuantizedSource, parts[0])
+        table, order = (source.table, source.order) if format.imported else (None, None)
+        columns = columns if order is None else len(order)
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, _whole_tiles(channels) - channels))
             bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
         blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
-        table = cast(QuantizedSource, parts[0]).table if format.table else None
-        weight = Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table)
+        weight = Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table, order=order)
         importance = torch.ones(columns, dtype=torch.float32) if importance is None else importance
         slab = _whole_tiles(_SLAB // columns + 1)
         for index, part in enumerate(parts):
             for first in range(0, channels, slab):
-                if table is not None:
-                    tiles = _table_blocks(*cast(QuantizedSource, part).codes(slice(first, first + slab)))
-                    whole = blocks.numpy().view(np.int32).reshape(-1, len(parts), *tiles.shape[1:])
-                    whole[first // _native.TILE :, index][: len(tiles)] = tiles
+                if format.imported:
+                    tiles = blocks.numpy().reshape(
+                        -(-channels // _native.TILE), len(parts), -1, block_bytes(format)
+                    )
+                    own = tiles[first // _native.TILE : (first + slab) // _native.TILE, index]
+                    imported_blocks(
+                        format, *cast(QuantizedSource, part).codes(slice(first, first + slab)), own
+                    )
                     continue
                 rows = part[first : first + slab]
                 if format.bits == 16:
                     rows = rows.to(format.dtype)
-                source = rows.contiguous().view(torch.uint8), _LAYOUTS[FLOATS[rows.dtype]]
-                self._submit(_native.pack(*source, importance, weight, _LAYOUTS[format], index, first))
+                stored = rows.contiguous().view(torch.uint8), _LAYOUTS[FLOATS[rows.dtype]]
+                self._submit(_native.pack(*stored, importance, weight, _LAYOUTS[format], index, first))
         return weight
 
     def _take(self, size: int) -> Tensor:
@@ -180,7 +193,7 @@ class CpuBackend:
             self._recording.append(op)
 
     def embed(self, weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = False) -> None:
-        self._submit(_native.embed(weight, _LAYOUTS[weight.format], batch, out, by_position))
+        self._submit(_native.embed(weight, _layout(weight.format), batch, out, by_position))
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
@@ -191,9 +204,10 @@ class CpuBackend:
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         function = _native.Activation.__members__[activation]
-        self._submit(
-            _native.linear(x, weight, _LAYOUTS[weight.format], out, count, function, self._may_round)
-        )
+        for first, piece in weight.pieces():
+            self._submit(
+                _native.linear(x, piece, _layout(piece.format), out, first, count, function, self._may_round)
+            )
 
     def rope_store(
         self,

@@ -1,8 +1,11 @@
 """The formats in which a back end can hold a matrix."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
+
+Scheme = Literal["symmetric", "zero_point", "offset", "nested", "table", "float8"]
 
 
 @dataclass(frozen=True)
@@ -10,23 +13,42 @@ class WeightFormat:
     """Describes how a matrix's weights are stored.
 
     In a quantised format each weight is a code of `bits` bits, and `group_size` neighbouring columns
-    of a channel share a scale. The weight is code * scale, or with a zero point (code - zero) * scale,
-    or with a table table[code] * scale.
+    of a channel share a scale. The scheme says what the weight is:
+
+        symmetric   (code - 2 ** (bits - 1)) * scale
+        zero_point  (code - zero) * scale. The zero point is a byte, which for 4 bits counts in sixteenths.
+        offset      code * scale - offset
+        nested      The same, but the scale and the offset are each a byte times a factor for 64 columns.
+        table       table[code] * scale, with a float32 table from the checkpoint
+        float8      The code read as E4M3, times the scale
     """
 
     bits: int
     dtype: torch.dtype  # This is the type of the scales, or in an unquantised format of the weights.
     group_size: int = 0  # An unquantised format has no groups.
-    zero_point: bool = False  # It takes one byte for each group, and counts in sixteenths.
-    table: bool = False  # It comes from the checkpoint, and has a float32 value for each code.
+    scheme: Scheme = "symmetric"
+    imported: bool = False  # Its codes come from the checkpoint, and no back end computes them.
+
+    @property
+    def planes(self) -> list[tuple[torch.dtype, int]]:
+        """The type of each kind of number beside the codes, and how many columns share one."""
+        scales, small = (self.dtype, self.group_size), (torch.uint8, self.group_size)
+        if self.scheme == "nested":
+            return [(self.dtype, MAX_GROUP_SIZE)] * 2 + [small] * 2
+        return (
+            [scales, *{"zero_point": [small], "offset": [scales]}.get(self.scheme, [])]
+            if self.group_size
+            else []
+        )
 
 
 FLOAT32 = WeightFormat(32, torch.float32)
 FLOAT16 = WeightFormat(16, torch.float16)
 BFLOAT16 = WeightFormat(16, torch.bfloat16)
 INT8 = WeightFormat(8, torch.bfloat16, group_size=64)
-INT4 = WeightFormat(4, torch.bfloat16, group_size=32, zero_point=True)
-TABLE4 = WeightFormat(4, torch.float32, group_size=64, table=True)
+INT4 = WeightFormat(4, torch.bfloat16, group_size=32, scheme="zero_point")
+TABLE4 = WeightFormat(4, torch.float32, group_size=64, scheme="table", imported=True)
+FLOAT8 = WeightFormat(8, torch.float32, group_size=64, scheme="float8", imported=True)
 
 FLOATS = {format.dtype: format for format in (FLOAT32, FLOAT16, BFLOAT16)}
 QUANTIZED = {"int8": INT8, "int4": INT4}  # These are the values of `quantize`.

@@ -27,7 +27,7 @@ def quantize(weight: Tensor, format: WeightFormat, importance: Tensor | None = N
         padded = torch.nn.functional.pad(x.to(weight.device, torch.float32), (0, -columns % size), value=fill)
         return padded.reshape(*x.shape[:-1], -1, size)
 
-    if not format.zero_point:
+    if format.scheme == "symmetric":
         return _int8(grouped(weight, 0))
     return _int4(grouped(weight, 0), grouped(torch.ones(columns) if importance is None else importance, 1))
 

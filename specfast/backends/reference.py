@@ -72,7 +72,7 @@ class ReferenceBackend:
                 rows = part[first : first + 1024].to(self.device)
                 if not format.group_size:
                     rows = rows.to(format.dtype)
-                elif not format.table:
+                elif not format.imported:
                     rows = quantized(rows, format, importance)
                 out[first : first + 1024] = rows
         bias = None if bias is None else bias.flatten().to(values)
@@ -117,9 +117,10 @@ class ReferenceBackend:
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
-        first, *up = F.linear(x[: int(count)], weight.values, weight.bias).chunk(1 + weight.gated, dim=-1)
-        y = _ACTIVATIONS[activation](first)
-        out[: len(y)] = y * up[0] if up else y
+        for first, piece in weight.pieces():
+            y, *up = F.linear(x[: int(count)], piece.values, piece.bias).chunk(1 + piece.gated, dim=-1)
+            y = _ACTIVATIONS[activation](y)
+            out[: len(y), first : first + piece.channels] = y * up[0] if up else y
 
     def rope_store(
         self,

@@ -89,7 +89,13 @@ class TritonBackend:
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
-        linear.linear(self.scratch, x, weight, out, count, activation)
+        for first, piece in weight.pieces():
+            own = (
+                x
+                if piece.order is None
+                else linear.reordered(self.scratch, x, piece.order, count, self.buckets[-1])
+            )
+            linear.linear(self.scratch, own, piece, out, first, count, activation)
 
     def attend(
         self,

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from specfast.backends.formats import TABLE4
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.tensors import Index, StoredTensor
+from specfast.checkpoint.grouped import nibbles
+from specfast.checkpoint.tensors import Index, Layout, StoredTensor
 from specfast.errors import ModelError, one_line
 from specfast.settings import is_integer
 
@@ -34,7 +35,6 @@ class _Nesting:
 class _QuantState:
     """Holds the tensors that together make one 4-bit matrix."""
 
-    format = FORMAT
     pairs: StoredTensor
     table: Tensor
     scales: StoredTensor
@@ -56,17 +56,17 @@ class _QuantState:
             return scales
         return nesting.table[:][scales.long()] * nesting.scales[:][blocks // nesting.block] + nesting.offset
 
-    def fits_format(self, columns: range) -> bool:
+    def layout(self, columns: range) -> Layout | None:
         edges = self.columns, self.block, columns.start, columns.stop
-        return all(edge % FORMAT.group_size == 0 for edge in edges)
+        return None if any(edge % FORMAT.group_size for edge in edges) else Layout(FORMAT, self.table)
 
-    def codes(self, index: Index) -> tuple[Tensor, Tensor]:
+    def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
         (rows, columns), width = index, self.columns
         pairs = self._bytes(rows.start * width // 2, rows.stop * width // 2).view(-1, width // 2)
         starts = torch.arange(rows.start, rows.stop)[:, None] * width
         places = starts + torch.arange(columns.start, columns.stop, FORMAT.group_size)
         scales = self._scales_at(places.flatten()).view(places.shape)
-        return pairs[:, columns.start // 2 : columns.stop // 2].contiguous(), scales
+        return nibbles((pairs >> 4) | (pairs << 4))[:, columns], [scales]
 
     def values(self, index: Index) -> Tensor:
         rows, columns = index

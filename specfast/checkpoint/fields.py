@@ -8,9 +8,8 @@ from specfast.settings import is_integer
 
 def unsupported(model: str, what: str) -> ModelError:
     return ModelError(
-        f"{model}: {what} is not supported; specfast runs Llama, Qwen2 and 2.5, Qwen3, Mistral, Ministral,"
-        " SmolLM3, GPT-2 and OPT models, from safetensors or pytorch_model.bin files, in 16 or 32 bits"
-        " or bitsandbytes' 4"
+        f"{model}: {what} is not supported; take a Llama, Qwen2 or 2.5, Qwen3, Mistral, Ministral, SmolLM3,"
+        " GPT-2 or OPT model"
     )
 
 

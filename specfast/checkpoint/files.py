@@ -4,17 +4,20 @@ import contextlib
 import json
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from specfast.checkpoint.fields import unsupported
 from specfast.errors import ModelError, one_line
 from specfast.utils.logging import log
+
+if TYPE_CHECKING:
+    from specfast.checkpoint.lora import Adapter
 
 _INDEX = ".index.json"
 # These are in the order of preference.
@@ -22,6 +25,13 @@ _WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") fo
 _ADAPTER = "adapter_config.json"
 _POINTER = b"version https://git-lfs"
 _PATIENCE = 3  # A hub that has not answered within this many seconds counts as out of reach.
+
+
+Answer = TypeVar("Answer")
+
+
+class IsAdapter(ModelError):
+    """What was to be opened as a model is an adapter for one."""
 
 
 class ModelFiles:
@@ -32,6 +42,9 @@ class ModelFiles:
     have. So a model that has loaded once loads again without the network.
     """
 
+    CONFIG, WEIGHTS = "config.json", _WEIGHTS
+    adapter: "Adapter | None" = None  # This is to be merged into the weights.
+
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
@@ -39,15 +52,14 @@ class ModelFiles:
         self.cached = False  # The weights were in the cache, so the model can do without the hub.
         self._hub_error: ModelError | None = None  # After this, the hub is not asked again.
         if self._on_hub:
-            if self.name.lower().endswith(".gguf"):
-                raise unsupported(self.name, "GGUF")
-            if os.path.exists(self.folder) or not isinstance(model, str) or not _is_hub_id(self.name):
-                raise ModelError(f"{self.name!r} is neither a folder nor a hub id of the form 'owner/name'")
+            if os.path.exists(self.folder) or not isinstance(model, str) or not is_hub_id(self.name):
+                raise ModelError(
+                    f"{self.name!r} is neither a folder, a GGUF file nor a hub id like 'owner/name'"
+                )
             self._find_on_hub(revision)
-        if (self.folder / _ADAPTER).is_file():
-            self._check_adapter()
-        if not self._has("config.json"):
-            raise self._lacks("config.json: name a model in the Hugging Face layout")
+        self._check_adapter()
+        if not self._has(self.CONFIG):
+            raise self._lacks(f"{self.CONFIG}: name a model in the Hugging Face layout")
 
     def _has(self, name: str) -> bool:
         path = self.folder / name
@@ -55,32 +67,24 @@ class ModelFiles:
             raise ModelError(f"{path} is a link to a file that is gone: get the model again")
         return os.path.isfile(path)
 
-    def _adapter(self) -> ModelError:
-        return unsupported(self.name, "a PEFT adapter that has not been merged into its model")
-
     def _check_adapter(self) -> None:
         """Lets an adapter's config pass if it is all that a merge has left behind."""
+        if self.CONFIG == _ADAPTER or not (self.folder / _ADAPTER).is_file():
+            return
         if not any(map(self._is_complete, _WEIGHTS)):
-            raise self._adapter()
+            raise IsAdapter(f"{self.name} is a PEFT adapter, where a whole model is needed")
         for path in self.folder.glob("adapter_model.*"):
             raise ModelError(
                 f"{self.name} has both full weights and a PEFT adapter: if the adapter has been merged into"
-                f" them, remove {path.name}; if not, merge it"
+                f" them, remove {path.name}; if not, name the folder as the adapter of its base model"
             )
 
-    def _is_gguf(self) -> bool:
-        return "gguf" in self.name.lower() if self._on_hub else any(self.folder.glob("*.gguf"))
-
     def _lacks(self, what: str) -> ModelError:
-        if self._is_gguf():
-            return unsupported(self.name, "GGUF")
         return ModelError(f"{self.name} has no {what}")
 
     def path(self, name: str) -> Path:
         """Returns the path of an existing file, after checking that it is no Git LFS pointer."""
-        if _is_pointer(path := self.folder / name):
-            raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
-        return path
+        return no_pointer(self.folder / name)
 
     def json(self, name: str) -> dict[str, Any]:
         """Returns a JSON file's contents, or an empty dict if the file does not exist."""
@@ -105,9 +109,13 @@ class ModelFiles:
 
     def weights(self) -> list[Path]:
         """Returns the files of the first layout that is complete. Leftovers of another do no harm."""
-        layout = next(filter(self._is_complete, _WEIGHTS), None) or next(filter(self.find, _WEIGHTS), None)
+        layout = next(filter(self._is_complete, self.WEIGHTS), None) or next(
+            filter(self.find, self.WEIGHTS), None
+        )
         if layout is None:
-            raise self._lacks(f"{_WEIGHTS[0]}: it needs that or a pytorch_model.bin")
+            raise self._lacks(
+                f"{self.WEIGHTS[0]}: it needs that or a {self.WEIGHTS[-1].removesuffix(_INDEX)}"
+            )
         for name in (names := self._weight_names(layout)):
             if not self.find(name):
                 raise self._lacks(f"{name}: it is incomplete")
@@ -136,21 +144,19 @@ class ModelFiles:
         return sorted(set(shards.values()))
 
     def _find_on_hub(self, revision: str | None) -> None:
-        cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=revision)
-        if isinstance(cached, str):
-            self.folder = Path(cached).parent
-            self.cached = any(map(self._is_complete, _WEIGHTS))
-            if self.cached:
-                return
-        config = self._download("config.json", revision)
+        for name in (self.CONFIG, _ADAPTER):
+            if isinstance(
+                cached := huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision), str
+            ):
+                self.folder = Path(cached).parent
+                self.cached = any(map(self._is_complete, self.WEIGHTS))
+                if self.cached or name != self.CONFIG:
+                    return
+        config = self._download(self.CONFIG, revision) or self._download(_ADAPTER, revision)
         if config is None:
-            if self._is_gguf():
-                raise unsupported(self.name, "GGUF")
-            if self._download(_ADAPTER, revision):
-                raise self._adapter()
             raise ModelError(
-                f"cannot get {self.name}: the hub has no such model, or it has no config.json; check the"
-                " name, and for a private model run `hf auth login`"
+                f"cannot get {self.name}: the hub has no such model, or it has no {self.CONFIG}; check the"
+                " name, and for a private model run `hf auth login`. A GGUF is named like owner/repo:Q4_K_M"
             )
         self.folder = config.parent
 
@@ -176,14 +182,29 @@ class ModelFiles:
             )
 
     def _download(self, name: str, revision: str | None) -> Path | None:
-        """Downloads one file, or returns None if there is none. Some mirrors cannot list a repository."""
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
-        except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
-            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            if _status(cause) == 404 and not isinstance(cause, errors.RevisionNotFoundError):
-                return None
-            raise ModelError(f"cannot get {self.name}: {_why(error, cause, self.name, revision)}") from error
+        return download(self.name, name, revision)
+
+
+class AdapterFiles(ModelFiles):
+    CONFIG, WEIGHTS = _ADAPTER, ["adapter_model.safetensors", "adapter_model.bin"]
+
+
+def from_hub(repo: str, revision: str | None, ask: Callable[[], Answer]) -> Answer | None:
+    """Returns the hub's answer, or None if it has no such thing."""
+    try:
+        return ask()
+    except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if _status(cause) == 404 and not isinstance(cause, errors.RevisionNotFoundError):
+            return None
+        raise ModelError(f"cannot get {repo}: {_why(error, cause, repo, revision)}") from error
+
+
+def download(repo: str, name: str, revision: str | None) -> Path | None:
+    """Downloads one file, or returns None if there is none. Some mirrors cannot list a repository."""
+    return from_hub(
+        repo, revision, lambda: Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+    )
 
 
 def is_at_hand(name: str) -> bool:
@@ -212,13 +233,23 @@ def hub_answers(name: str) -> bool:
     return False
 
 
+def no_pointer(path: Path) -> Path:
+    if _is_pointer(path):
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
+    return path
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _WEIGHTS)
+
+
 def _is_pointer(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:  # Its reader reports any other fault.
         return file.read(len(_POINTER)) == _POINTER
     return False
 
 
-def _is_hub_id(name: str) -> bool:
+def is_hub_id(name: str) -> bool:
     try:
         validate_repo_id(name)
     except errors.HFValidationError:

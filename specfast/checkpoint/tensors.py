@@ -17,26 +17,36 @@ from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, WeightFormat
 from specfast.checkpoint.files import ModelFiles
 from specfast.errors import ModelError, one_line
 
-_FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
+_NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
 
 Index = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Says how some columns of a matrix are held. The table and the order are as in `QuantizedSource`."""
+
+    format: WeightFormat
+    table: Tensor | None = None
+    order: Tensor | None = None
+
+    def matches(self, other: "Layout") -> bool:
+        pairs = (self.table, other.table), (self.order, other.order)
+        return self.format == other.format and all(
+            a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs
+        )
 
 
 class QuantState(Protocol):
     """Gives the codes of a matrix that the checkpoint has already quantised."""
 
-    @property
-    def format(self) -> WeightFormat: ...
+    def layout(self, columns: range) -> Layout | None:
+        """Returns how these columns keep their codes, or None if no format can hold them."""
 
-    @property
-    def table(self) -> Tensor: ...
-
-    def fits_format(self, columns: range) -> bool:
-        """Returns whether the scales of these columns fall where the format has its groups."""
-
-    def codes(self, index: Index) -> tuple[Tensor, Tensor]:
-        """Returns a rectangle's codes and scales, in the form of `QuantizedSource.codes`."""
+    def codes(self, index: Index) -> tuple[Tensor, Sequence[Tensor]]:
+        """Returns a rectangle's codes and planes, in the form of `QuantizedSource.codes`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +58,8 @@ class StoredTensor:
     spans: tuple[range, ...]  # There is one for each dimension of `shape`.
     transposed: bool = False
     quant_state: QuantState | None = None
+    # A tensor that is computed as it is read, and keeps no codes, loses next to nothing in this format.
+    held_as: WeightFormat | None = None
 
     @classmethod
     def whole(cls, read: Callable[[Index], Tensor], dtype: str, shape: Sequence[int]) -> "StoredTensor":
@@ -73,7 +85,11 @@ class StoredTensor:
         values = self.read(self._index(rows))
         return (values.T if self.transposed else values).contiguous()
 
-    def codes(self, rows: slice) -> tuple[Tensor, Tensor]:
+    @property
+    def layout(self) -> Layout | None:
+        return self.quant_state.layout(self.spans[1]) if self.quant_state else None
+
+    def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
         assert self.quant_state
         return self.quant_state.codes(self._index(rows))
 
@@ -96,13 +112,16 @@ class StackedTensor:
         return _joined([part[some] for part, some in self._pieces(rows)])
 
     @property
-    def table(self) -> Tensor:
-        assert self.parts[0].quant_state
-        return self.parts[0].quant_state.table
+    def table(self) -> Tensor | None:
+        return layout.table if (layout := self.parts[0].layout) else None
 
-    def codes(self, rows: slice) -> tuple[Tensor, Tensor]:
-        codes, scales = zip(*(part.codes(some) for part, some in self._pieces(rows)), strict=True)
-        return _joined(codes), _joined(scales)
+    @property
+    def order(self) -> Tensor | None:
+        return layout.order if (layout := self.parts[0].layout) else None
+
+    def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
+        codes, planes = zip(*(part.codes(some) for part, some in self._pieces(rows)), strict=True)
+        return _joined(codes), [_joined(each) for each in zip(*planes, strict=True)]
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
@@ -110,7 +129,7 @@ def _joined(pieces: Sequence[Tensor]) -> Tensor:
         return pieces[0]
     # The threads of torch.cat would go on spinning afterwards, on the cores that packing needs.
     dtype = reduce(torch.promote_types, (piece.dtype for piece in pieces))
-    joined = np.concatenate([piece.to(dtype).view(torch.uint8).numpy() for piece in pieces])
+    joined = np.concatenate([piece.to(dtype).contiguous().view(torch.uint8).numpy() for piece in pieces])
     return torch.from_numpy(joined).view(dtype)
 
 
@@ -172,15 +191,16 @@ def check_tensors(
         tensor = tensors[name]
         if tensor.shape != shape:
             found, wanted = (list(each[:: -1 if tensor.transposed else 1]) for each in (tensor.shape, shape))
-            raise ModelError(f"{model}: {name} has the shape {found}, but config.json implies {wanted}")
-        if tensor.dtype not in _FORMATS:
+            raise ModelError(f"{model}: {name} has the shape {found}, but its config implies {wanted}")
+        if tensor.dtype not in FORMATS:
             raise ModelError(f"{model}: {name} is stored as {tensor.dtype}, not as F32, F16 or BF16")
     for name in tensors:
         if name not in shapes:
-            raise ModelError(f"{model} has a tensor that its config.json does not account for: {name}")
+            raise ModelError(f"{model} has a tensor that its config does not account for: {name}")
 
 
 def stored_format(tensors: Mapping[str, StoredTensor]) -> WeightFormat:
     """Returns the narrowest format that holds every unquantised matrix without loss."""
-    formats = {_FORMATS[t.dtype] for t in tensors.values() if len(t.shape) == 2 and not t.quant_state}
+    plain = (t for t in tensors.values() if not t.quant_state and not (t.held_as and t.held_as.group_size))
+    formats = {FORMATS[t.dtype] for t in plain if len(t.shape) == 2}
     return formats.pop() if len(formats) == 1 else FLOAT32

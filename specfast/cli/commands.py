@@ -146,7 +146,9 @@ def batch(
     settings = flags.request_settings(context.params)
     if raw and system:
         raise SettingError("--system needs the chat template, which --raw leaves out")
-    engine_flags = {name: context.params[name] for name in ("model", "revision", "quantize", "dtype", "raw")}
+    engine_flags = {
+        name: context.params[name] for name in ("model", "adapter", "revision", "quantize", "dtype", "raw")
+    }
     job = batching.Batch(read_conversations(prompts), system, settings, engine_flags, out)
     if job.left:
         with flags.open_engine(context.params) as engine:
@@ -256,7 +258,7 @@ def bench(
 
 
 @app.command()
-@flags.shared("quantize", "dtype", "device", "backend", "max_context", "threads", "revision")
+@flags.shared("quantize", "dtype", "device", "backend", "max_context", "threads", "revision", "adapter")
 def train_head(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The target: a hub id or a folder.")],

@@ -22,7 +22,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 _HEAD = "head:"
 SPECULATE = "auto, a draft length (0 is plain), heuristic, block, tree:NODES or head:PATH."
 
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+Model = Annotated[str, typer.Argument(help="A hub id, a folder, a GGUF file or OWNER/REPO:Q4_K_M.")]
 
 # Each panel of the help has its flags, with their types and their help.
 _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
@@ -68,6 +68,7 @@ _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
         "tensor_parallel": (int, "Share the model among N processes of torchrun."),
         "threads": (int | None, "By default, one for each core."),
         "revision": (str | None, "The model's branch, tag or commit on the hub."),
+        "adapter": (str | None, "A LoRA adapter to merge: a folder or a hub id."),
     },
 }
 _DEFAULTS = {field.name: field.default for field in (*fields(EngineArgs), *fields(Settings))}

@@ -5,7 +5,8 @@ import warnings
 from functools import cache
 from typing import NamedTuple
 
-from specfast.checkpoint.files import ModelFiles, hub_answers, is_at_hand
+from specfast.checkpoint.files import hub_answers, is_at_hand
+from specfast.checkpoint.opening import open_model
 from specfast.drafters import catalog
 from specfast.drafters.custom import CustomDrafter
 from specfast.drafters.ngram import LOOKUP
@@ -36,9 +37,9 @@ def choose_drafter(draft: str | os.PathLike[str] | Drafter | None, loader: Loade
 
 
 def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
-    spec = open_drafter(files := ModelFiles(name), loader)
+    spec = open_drafter(open_model(name), loader)
     return DrafterChoice(
-        files.name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens)
+        os.fspath(name), spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens)
     )
 
 

@@ -16,7 +16,7 @@ class Engine:
     """A model, its drafter and their cache. Requests from any number of threads run as one batch.
 
     Args:
-        model: A hub id or a folder.
+        model: A hub id, a folder, a GGUF file or "owner/repo:Q4_K_M", or a LoRA adapter.
         draft: "auto" for the drafter that suits the model best, "lookup" for n-gram lookup, the hub id or
             folder of a draft model or a trained drafter, a `Drafter`, or None or "none" for no speculation.
         quantize: "int8" or "int4", applied while loading. None keeps the weights as stored.
@@ -35,6 +35,7 @@ class Engine:
             calls in the same order, from one thread, and get rank 0's results.
         threads: For the C++ kernels; by default one for each core that may be used.
         revision: A branch, tag or commit of the model on the hub.
+        adapter: The folder or hub id of a LoRA adapter, which is merged into the model while loading.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Engine:
         tensor_parallel: int = 1,
         threads: int | None = None,
         revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._core = core = EngineCore(EngineArgs(**arguments))

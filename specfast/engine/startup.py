@@ -3,7 +3,7 @@
 import torch
 
 from specfast.backends import select
-from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.opening import open_model
 from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.drafters.auto import DrafterChoice, choose_drafter
@@ -25,7 +25,7 @@ def plan_models(
     )
 
     def plan() -> tuple[Loader, DrafterChoice]:
-        files = ModelFiles(args.model, args.revision)
+        files = open_model(args.model, args.revision, args.adapter)
         config = read_config(files)
         launch.check(files.name, config.heads, rank_counts(config), args.tensor_parallel)
         backend = select.make_backend(args.backend, device, dtype, config.dtype, threads, args.cuda_graphs)

@@ -66,6 +66,7 @@ class Loader:
         dtype = pick_dtype(args.dtype)
         # Widening a stored weight changes no value, so float32 leaves the weights as they are.
         self._rounding = FLOATS[dtype] if dtype and dtype != torch.float32 else None
+        self._exact = dtype == torch.float32
         # Quantising a drafter cannot change the output. On SmolLM2, int4 would gain 6% fewer tokens a
         # round than int8, and be 2% slower in all.
         self.draft_format = INT8 if backend.name == "cpu" and dtype != torch.float32 else self._rounding
@@ -109,7 +110,8 @@ class Loader:
                 f"{files.name} has a head_dim of {head_dim}, and the {self.backend.name} back end"
                 f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
             )
-        return fitting(fitting(estimate).found_in(files, format))  # The estimate can spare a long download.
+        fitting(estimate)  # The estimate can spare a long download.
+        return fitting(replace(estimate, exact=self._exact).found_in(files, format))
 
     def _remedies(self, model: ModelSpec) -> list[str]:
         """Lists what would make the target fit. Ranks on a CPU need a machine each to gain memory."""

@@ -93,16 +93,17 @@ def pack_model(
     name: str, stored: StoredWeights, config: ModelConfig, backend: Backend, group: TensorParallelGroup | None
 ) -> PackedWeights:
     every, quiet = matrices(stored), bool(group and group.rank)
-    if not quiet and (dequantized := sum(matrix.dequantized for matrix in every)):
+    pieces = [piece for matrix in every for piece in matrix.pieces]
+    if not quiet and (lost := [piece for piece in pieces if piece.dequantized]):
         log.warning(
-            "%d matrices of %s are held in float32: they mix 4-bit weights with others, or their width is"
-            " no multiple of %d",
-            *(dequantized, name, MAX_GROUP_SIZE),
+            "%d matrices of %s are held in %d bits: a gate and its up projection are stored differently,"
+            " or a width is no multiple of %d",
+            *(len(lost), name, max(piece.format.bits for piece in lost), MAX_GROUP_SIZE),
         )
     looked_up = {stored.embedding, stored.positions} - {stored.head}
     stored = replace(stored, bytes_per_pass=weight_bytes(list(every - looked_up), backend))
     with packing(name, stored, backend, quiet) as packer:
-        if any(matrix.format == INT4 for matrix in every):
+        if any(piece.format == INT4 for piece in pieces):
             _calibrate(stored, config, cast(Backend, _CalibratingBackend(backend, packer)), group)
         weights: PackedWeights = packer.all(stored)
     return weights

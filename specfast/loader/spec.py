@@ -1,7 +1,7 @@
 """Describes a model well enough to size it, before any of its weights is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from specfast.backends.base import Backend
@@ -25,12 +25,13 @@ class ModelSpec:
     shard: Shard
     tensors: Mapping[str, StoredTensor]
     format: WeightFormat
+    exact: bool = field(default=False, kw_only=True)  # This is as in `StoredMatrix.of`.
 
     @classmethod
     def estimate(cls, name: str, shard: Shard, quantize: WeightFormat | None = None) -> "ModelSpec":
         """Returns the smallest model that the config allows, with placeholders for its tensors."""
         config = shard.whole
-        format = config.quantization or quantize or BFLOAT16
+        format = config.quantization.smallest if config.quantization else quantize or BFLOAT16
         return cls(name, shard, placeholders(tensor_shapes(config), config), format)
 
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
@@ -46,7 +47,7 @@ class ModelSpec:
         return replace(self, shard=Shard(self.shard.whole, 0, count))
 
     def weights(self, vocabulary: int) -> StoredWeights:
-        return WeightMapper(self.tensors, self.shard, self.format).weights(vocabulary)
+        return WeightMapper(self.tensors, self.shard, self.format, self.exact).weights(vocabulary)
 
     def weight_bytes(self, backend: Backend) -> int:
         return weight_bytes(self.weights(self.shard.whole.vocabulary), backend)

@@ -1,14 +1,14 @@
 """Arranges a checkpoint's tensors as the weights of one rank's decoder, without reading them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Source, Weight
 from specfast.backends.formats import FLOAT32, INT8, WeightFormat
-from specfast.checkpoint.tensors import StackedTensor, StoredTensor, stored_format
+from specfast.checkpoint.tensors import Layout, StackedTensor, StoredTensor, stored_format
 from specfast.loader.shard import Shard
 from specfast.models.config import NormConfig
 from specfast.models.shapes import HEAD
@@ -23,30 +23,64 @@ class StoredMatrix:
     format: WeightFormat
     bias: Sequence[Source] = ()  # There is one for each part, or none.
     dequantized: bool = False  # The checkpoint has quantised it, but its codes cannot be kept.
+    rest: "StoredMatrix | None" = None  # This has further channels, which are stored in another way.
 
     @classmethod
     def of(
-        cls, parts: Sequence[StackedTensor], format: WeightFormat, bias: Sequence[Source] = ()
+        cls,
+        parts: Sequence[StackedTensor],
+        format: WeightFormat,
+        bias: Sequence[StackedTensor] = (),
+        exact: bool = False,
     ) -> "StoredMatrix":
-        """Takes `format`, unless the checkpoint has already quantised the matrix.
+        """Takes `format` for all that the checkpoint has not quantised, and keeps the codes of the rest.
 
-        Such a matrix keeps its values: as codes if its pieces fit one format, and else in float32.
+        With `exact`, what is computed as it is read stays in float32, unless the format is a quantised one.
         """
-        pieces = [(piece.quant_state, piece.spans[1]) for part in parts for piece in part.parts]
-        kinds = {(state.format, tuple(state.table.tolist())) for state, _ in pieces if state}
-        if not kinds:
-            return cls(parts, format, bias)
-        if len(kinds) == 1 and all(state and state.fits_format(columns) for state, columns in pieces):
-            return cls(parts, kinds.pop()[0], bias)
-        return cls(parts, FLOAT32, bias, dequantized=True)
+
+        def without_codes(piece: StoredTensor) -> WeightFormat:
+            if piece.held_as is None:
+                return FLOAT32 if piece.quant_state else format
+            if format.group_size:
+                return format
+            return FLOAT32 if exact else piece.held_as if piece.held_as.group_size else format
+
+        pieces = [piece for part in parts for piece in part.parts]
+        layouts = [piece.layout or Layout(without_codes(piece)) for piece in pieces]
+        same = next((i for i, each in enumerate(layouts) if not each.matches(layouts[0])), len(pieces))
+        if same == len(pieces):
+            lost = not layouts[0].format.imported and any(piece.quant_state for piece in pieces)
+            return cls(parts, layouts[0].format, bias, dequantized=lost)
+        if len(parts) == 2:  # A gate and its up projection run as one, so they need one format.
+            widest = max(map(without_codes, pieces), key=lambda each: each.bits)
+            return cls(parts, widest, bias, dequantized=any(piece.quant_state for piece in pieces))
+        first, rest = (
+            cls.of(
+                [StackedTensor(*pieces[some])],
+                format,
+                [StackedTensor(*each.parts[some]) for each in bias],
+                exact,
+            )
+            for some in (slice(same), slice(same, None))
+        )
+        return replace(first, rest=rest)
+
+    @property
+    def pieces(self) -> list["StoredMatrix"]:
+        return [self, *(self.rest.pieces if self.rest else ())]
 
     def size(self, backend: Backend) -> int:
-        channels, columns = self.parts[0].shape
-        return len(self.parts) * backend.weight_bytes(channels, columns, self.format)
+        (channels, columns), order = (
+            self.parts[0].shape,
+            self.parts[0].order if self.format.imported else None,
+        )
+        own = backend.weight_bytes(channels, columns if order is None else len(order), self.format)
+        return len(self.parts) * own + (self.rest.size(backend) if self.rest else 0)
 
     def pack(self, backend: Backend, importance: Tensor | None = None) -> Weight:
         bias = torch.stack([part[:] for part in self.bias]) if self.bias else None
-        return backend.pack(self.parts, self.format, bias, importance)
+        weight = backend.pack(self.parts, self.format, bias, importance)
+        return replace(weight, rest=self.rest.pack(backend, importance)) if self.rest else weight
 
 
 @dataclass(eq=False)
@@ -75,6 +109,7 @@ class WeightMapper:
     tensors: Mapping[str, StoredTensor]
     shard: Shard
     format: WeightFormat
+    exact: bool = False  # This is as in `StoredMatrix.of`.
 
     def weights(self, vocabulary: int) -> StoredWeights:
         """Returns all weights, with the embedding and the head cut to `vocabulary` tokens."""
@@ -83,7 +118,7 @@ class WeightMapper:
         wide = INT8 if self.format.bits < 8 else self.format  # The head suffers most from fewer bits.
 
         def matrix(tensor: StoredTensor, format: WeightFormat = wide) -> StoredMatrix:
-            return StoredMatrix.of([StackedTensor(tensor)], format)
+            return StoredMatrix.of([StackedTensor(tensor)], format, exact=self.exact)
 
         inputs, positions = matrix(embedding.cut(0, slice(vocabulary))), None
         head = inputs if tensors[HEAD] is embedding else matrix(tensors[HEAD].cut(0, slice(vocabulary)))
@@ -161,13 +196,15 @@ class WeightMapper:
             ]
 
         biased = f"{parts[0][0][0]}.bias" in self.tensors
-        return StoredMatrix.of(stacked("weight"), self.format, stacked("bias") if biased else ())
+        return StoredMatrix.of(stacked("weight"), self.format, stacked("bias") if biased else (), self.exact)
 
     def _row_parallel(self, name: str, inputs: range) -> StoredMatrix:
         """Returns a projection's share for some of its inputs. Only rank 0 adds the bias."""
         bias = self.tensors.get(f"{name}.bias")
         part = StackedTensor(self.tensors[f"{name}.weight"].cut(1, inputs))
-        return StoredMatrix.of([part], self.format, [bias] if bias and self.shard.rank == 0 else ())
+        return StoredMatrix.of(
+            [part], self.format, [StackedTensor(bias)] if bias and self.shard.rank == 0 else (), self.exact
+        )
 
 
 def _runs(numbers: Sequence[int]) -> list[range]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from specfast.backends.base import Activation
-from specfast.backends.formats import WeightFormat
+from specfast.checkpoint.quantized import Quantization
 from specfast.models.rope import Rope
 
 
@@ -99,7 +99,7 @@ class ModelConfig:
     end_tokens: frozenset[int] = frozenset()
     model_type: str = ""
     dtype: str = ""  # This is what config.json claims. The weights themselves may differ.
-    quantization: WeightFormat | None = None  # This is the format that config.json claims, if any.
+    quantization: Quantization | None = None
 
     @property
     def mixers(self) -> list[Attention]:

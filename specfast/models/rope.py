@@ -64,6 +64,8 @@ def read_rope(config: Fields, head_dim: int, context: int, layer_type: str = LAY
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         kept = ((trained * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         return Rope(kept * plain + (1 - kept) * plain / rope.number("factor"))
+    if kind == "gguf":
+        return Rope(plain / torch.tensor(rope.get("divisors")))
     if kind == "yarn":
         return _yarn(rope, plain, theta, trained, rope.number("factor", context / trained))
     raise config.refuse(f"RoPE of kind {kind!r} is not supported, only default, linear, llama3 and yarn")

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from specfast.checkpoint.bitsandbytes import merge_quant_states
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.gguf_config import GgufFiles
+from specfast.checkpoint.quantized import merge_quantized
 from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, read_tensors
 from specfast.models.config import Attention, Mlp, ModelConfig, NormConfig
 
@@ -65,21 +66,21 @@ def tensor_shapes(config: ModelConfig) -> Shapes:
 
 def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTensor]:
     """Returns the tensors that `tensor_shapes` lists, after checking every name and shape."""
-    names, found = config.names, merge_quant_states(files.name, read_tensors(files))
+    names, found = config.names, files.tensors if isinstance(files, GgufFiles) else read_tensors(files)
     base = names.base if any(name.startswith(names.base) for name in found) else ""
+    shapes = {name if name == HEAD else base + name: shape for name, shape in tensor_shapes(config).items()}
+    found = merge_quantized(files.name, found, shapes, config.quantization)
     tensors = {name: tensor for name, tensor in found.items() if not name.endswith(names.buffers)}
-    if names.transposed:  # bitsandbytes has already transposed the matrices that it quantised.
+    transposed = f"{base}{names.layers}." if names.transposed else ""
+    if transposed and not isinstance(files, GgufFiles):  # Quantisers and converters turn their matrices.
         for name, tensor in tensors.items():
-            if (
-                name.startswith(f"{base}{names.layers}.")
-                and len(tensor.shape) == 2
-                and not tensor.quant_state
-            ):
+            if name.startswith(transposed) and len(tensor.shape) == 2 and not tensor.quant_state:
                 tensors[name] = tensor.transpose()
     embedding = f"{base}{names.embedding}.weight"
     if config.tied and (either := tensors.get(embedding) or tensors.get(HEAD)):
         tensors = {embedding: either, HEAD: either, **tensors}
-    shapes = {name if name == HEAD else base + name: shape for name, shape in tensor_shapes(config).items()}
+    if files.adapter:
+        tensors = files.adapter.merge(tensors, names.base, base, transposed)
     check_tensors(files.name, tensors, shapes)
     return {name.removeprefix(base): tensor for name, tensor in tensors.items()}
 

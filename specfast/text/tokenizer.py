@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.gguf_config import GgufFiles
 from specfast.errors import ModelError, one_line
+from specfast.text.gguf_tokenizer import gguf_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -84,23 +86,31 @@ def _from_tokenizer_json(folder: Path, add_bos_token: object) -> "Tokenizer":
     return tokenizer
 
 
-def load_tokenizer(files: ModelFiles) -> "Tokenizer | None":
+def _from_files(files: ModelFiles) -> "Tokenizer | None":
     if not (paths := _find_files(files)):
         return None
     add_bos_token = files.json("tokenizer_config.json").get("add_bos_token")
-    try:
-        with _unmarked(files.folder, paths) as folder:
-            if paths[0].name == "tokenizer.json":
-                tokenizer = _from_tokenizer_json(folder, add_bos_token)
-            else:
-                tokenizer = _by_class_name(folder)
-    except MemoryError:
-        raise
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise ModelError(f"cannot load the tokenizer of {files.name}: {one_line(error)}") from error
+    with _unmarked(files.folder, paths) as folder:
+        tokenizer = (
+            _from_tokenizer_json(folder, add_bos_token)
+            if paths[0].name == "tokenizer.json"
+            else _by_class_name(folder)
+        )
     if not tokenizer.chat_template:  # transformers reads this file only for its processors.
         tokenizer.chat_template = files.json("chat_template.json").get("chat_template")
     return tokenizer
+
+
+def load_tokenizer(files: ModelFiles) -> "Tokenizer | None":
+    """An adapter's own tokenizer comes before its base's, since training may have changed it."""
+    if files.adapter and (own := load_tokenizer(files.adapter.files)) is not None:
+        return own
+    try:
+        return gguf_tokenizer(files) if isinstance(files, GgufFiles) else _from_files(files)
+    except (MemoryError, ModelError):
+        raise
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise ModelError(f"cannot load the tokenizer of {files.name}: {one_line(error)}") from error
 
 
 def special_tokens(tokenizer: "Tokenizer") -> dict[int, str]:
@@ -112,7 +122,7 @@ def special_tokens(tokenizer: "Tokenizer") -> dict[int, str]:
 
 def same_files(one: ModelFiles, other: ModelFiles) -> bool:
     """Says whether two models have the very same tokenizer.json, which spares loading the second."""
-    first, second = (each.find("tokenizer.json") for each in (one, other))
+    first, second = (None if each.adapter else each.find("tokenizer.json") for each in (one, other))
     return bool(first and second and filecmp.cmp(first, second, shallow=False))
 
 

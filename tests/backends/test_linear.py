@@ -1,7 +1,6 @@
 """pack, embed, linear and add_norm against eager PyTorch."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from specfast.backends.base import Norm
-from specfast.backends.formats import FLOAT32, FLOATS, INT4, INT8, TABLE4
+from specfast.backends.formats import BFLOAT16, FLOAT32, FLOATS, INT4, INT8
 from specfast.backends.quantize import quantized
 from specfast.backends.state import Row
 from tests.backends.helpers import (
@@ -166,44 +165,6 @@ def test_activations(backend, name, function):
     assert_close(out, function(x), equal_nan=True, **one_rounding(backend))
 
 
-class QuantizedSource:
-    def __init__(self, table, channels, columns):
-        self.table, self.shape = table, (channels, columns)
-        self._codes, self.scales = torch.randint(16, self.shape), torch.rand(channels, columns // 64) / 8
-
-    def __getitem__(self, rows):
-        return (self.table[self._codes] * self.scales.repeat_interleave(64, 1))[rows]
-
-    def codes(self, rows):
-        return (16 * self._codes[rows, ::2] + self._codes[rows, 1::2]).to(torch.uint8), self.scales[rows]
-
-
-def test_table4_keeps_its_values_in_four_and_a_half_bits(backend, monkeypatch):
-    if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
-        monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
-        assert backend.weight_bytes(1024, 1024, TABLE4) * 8 / 1024**2 == 4.5
-    table, x = torch.randn(16), activations(backend, 30, 192)
-    parts = [QuantizedSource(table, 75, 192) for _ in range(2)]
-    gate, up = (rounded(backend, part[:]) for part in parts)
-    assert torch.equal(unpack(backend, backend.pack(parts[:1], TABLE4), 75, 192), gate)
-    weight, whole = backend.pack(parts, TABLE4), poisoned(30, 75)
-    backend.linear(x, weight, whole, count(30), "relu")
-    expected = F.linear(x.double(), gate.double()).relu() * F.linear(x.double(), up.double())
-    assert_close(whole, expected.float(), **one_rounding(backend))
-    for rows in {"cpu": range(1, 14), "triton": (1, 17)}.get(backend.name, ()):
-        backend.linear(x[-rows:], weight, out := poisoned(rows, 75), count(rows), "relu")
-        assert torch.equal(out, whole[-rows:])
-
-
-@pytest.mark.parametrize("tuned", [*INTERPRETED, GPU], indirect=True)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_triton_reads_the_type_of_the_scales_from_the_format(tuned, dtype):
-    source = QuantizedSource(torch.randn(16), 20, 192)
-    source.scales = source.scales.to(dtype).float()
-    found = unpack(tuned, tuned.pack([source], replace(TABLE4, dtype=dtype)), 20, 192)
-    assert torch.equal(found, rounded(tuned, source[:]))
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_row_gets_the_same_bits_in_any_company(tuned, format):
     def linear(x):
@@ -279,3 +240,15 @@ def test_add_norm(backend, width, terms, kind):
     assert torch.equal(residual, torch.cat([total[:7], start[7:]]))
     assert_close(out[:7], expected[:7], rtol=1.3e-6 + torch.finfo(backend.dtype).eps / 2, atol=1e-5)
     assert out[7:].isnan().all()
+
+
+def test_bfloat16_activations_are_rounded_only_where_the_processor_multiplies_them(cpu):
+    cpu._may_round = True
+    x, w = torch.randn(27, 150), torch.randn(75, 150).bfloat16()
+    weight, whole = cpu.pack([w], BFLOAT16), poisoned(27, 75)
+    cpu.linear(x, weight, whole, count(27))
+    seen = x.bfloat16() if cpu.isa == "zen4" else x
+    assert_close(whole, F.linear(seen.double(), w.double()).float(), **one_rounding(cpu))
+    for rows in range(1, 14):
+        cpu.linear(x[-rows:], weight, out := poisoned(rows, 75), count(rows))
+        assert torch.equal(out, whole[-rows:])

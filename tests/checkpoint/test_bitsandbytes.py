@@ -75,7 +75,7 @@ def test_the_stored_values_and_their_scores(tmp_path, name, caplog):
         assert_close(
             scores(model, dtype="float32", backend=backend), transformers_scores(wide), rtol=0, atol=2e-4
         )
-    assert ("held in float32" in caplog.text) == name.startswith("widened")
+    assert ("held in 32 bits" in caplog.text) == name.startswith("widened")
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

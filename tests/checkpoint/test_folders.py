@@ -104,7 +104,7 @@ def test_an_lfs_pointer(copy, name):
 def test_other_kinds_of_folder(tmp_path, name, cause):
     (tmp_path / name).write_text("{}")
     for place in (tmp_path, tmp_path / name)[: 1 + (cause == "GGUF")]:
-        with pytest.raises(ModelError, match=f"{cause}.* is not supported; specfast runs Llama"):
+        with pytest.raises(ModelError, match=cause):
             Engine(place)
 
 

@@ -1,6 +1,7 @@
 """Hub models, against a stand-in for the hub on loopback."""
 
 import hashlib
+import json
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 from specfast import AcceptanceHead, Engine, ModelError
 from tests import tiny
+from tests.checkpoint import exports, ggufs
 from tests.drafters import eager_dflash
 from tests.drafters.test_acceptance_head import save_head
 
@@ -38,6 +40,14 @@ class Hub(BaseHTTPRequestHandler):
         name, folder = "/".join(parts[:2]), self.server.models.get("/".join(parts[:2]))
         if folder is None:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if name.endswith("-GGUF") and parts[2:3] != ["resolve"]:
+            files = [{"rfilename": each} for each in os.listdir(folder)]
+            info = {
+                "id": name,
+                "siblings": files,
+                "gguf": {"architecture": "gemma" if "gemma" in name else "llama"},
+            }
+            return self.reply(200, json.dumps(info).encode())
         if parts[2:3] != ["resolve"]:  # like a mirror that has only the files
             return self.reply(404, b"{}")
         if name == "owner/gated":
@@ -132,11 +142,40 @@ def test_a_cached_snapshot_that_lacks_a_file_is_completed(hub, tmp_path, target)
 
 
 def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    hub.models = {"owner/old": tiny.pickled(target, tmp_path / "old", shards=2), "owner/lora": tmp_path}
-    (old, adapter, gguf), _ = hub.run("owner/old", "owner/lora", "owner/model-GGUF")
-    assert old == f"owner/old {engine.generate('a', max_new_tokens=5).token_ids}"
-    assert "PEFT adapter" in adapter and "GGUF is not supported" in gguf
+    adapter, _ = exports.lora(target, tmp_path / "lora", base_model_name_or_path="owner/old")
+    hub.models = {"owner/old": tiny.pickled(target, tmp_path / "old", shards=2), "owner/lora": adapter}
+    adapted = Engine(target, adapter=adapter, device="cpu")
+    expected = [
+        f"owner/{name} {each.generate('a', max_new_tokens=5).token_ids}"
+        for name, each in (("old", engine), ("lora", adapted))
+    ]
+    assert hub.run("owner/old", "owner/lora")[0] == expected
+    before = hub.requests
+    assert hub.run("owner/lora")[0] == expected[1:] and hub.requests == before
+
+
+def test_gguf_files_by_their_kind(hub, tmp_path):
+    model, repo = tiny.save_model(tmp_path / "model", **ggufs.SHAPE), tmp_path / "repo"
+    for name, shards in (("m-Q8_0", 2), ("m-F16", 1), ("mmproj-F16", 1)):
+        path, _ = ggufs.convert(model, repo / f"{name}.gguf", "Q8_0", shards=shards)
+    hub.models = dict.fromkeys(("owner/m-GGUF", "owner/gemma-GGUF", "owner/mirrored"), repo)
+    tokens = Engine(path, device="cpu").generate("a", max_new_tokens=5).token_ids
+    (found, unnamed, unknown, gemma), _ = hub.run(
+        "owner/m-GGUF:q8_0", "owner/m-GGUF", "owner/m-GGUF:Q2_K", "owner/gemma-GGUF:F16"
+    )
+    assert found.endswith(f" {tokens}") and {name for _, name in hub.fetched} == {
+        f"m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)
+    }
+    assert (
+        "several GGUF files" in unnamed
+        and "no GGUF file of the kind Q2_K" in unknown
+        and "m-F16.gguf" in unknown
+    )
+    assert "the GGUF architecture 'gemma' is not supported" in gemma
+    before = hub.requests
+    assert hub.run("owner/m-GGUF:q8_0")[0] == [found] and hub.requests == before
+    (by_kind, by_name), _ = hub.run("owner/mirrored:F16", "owner/mirrored:m-F16.gguf")
+    assert "name one in full" in by_kind and by_name.endswith(f" {tokens}")
 
 
 def test_a_cached_block_drafter_or_head_needs_no_network(tmp_path, target, monkeypatch):

@@ -12,6 +12,9 @@ from tests import tiny
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
+COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": {}}}}
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -25,9 +28,12 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": 2}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported; specfast runs Llama"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq in 3 bits"),
+        ({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "marlin"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemv"}}, "gemv"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported: take the model's"),
+        ({"quantization_config": {**COMPRESSED, "format": "nvfp4-pack-quantized"}}, "nvfp4"),
+        ({"quantization_config": {**COMPRESSED, "transform_config": {"a": 1}}}, "transforms"),
         ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "in 8 bits"),
         ({"quantization": {"bits": 4}}, "MLX"),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),

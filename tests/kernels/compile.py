@@ -41,6 +41,7 @@ from specfast.models.decoder import Decoder
 from specfast.models.families import gpt2, llama
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
+from tests.backends.test_imported import FORMATS as IMPORTED
 from tests.kernels import sass
 
 META = torch.device("meta")
@@ -88,16 +89,20 @@ def driver_for(chip):
 class Absent:
     """Stands in for a source of any format, and has no storage."""
 
-    table = torch.empty(16, device=META)
-
-    def __init__(self, *shape):
-        self.shape = shape
+    def __init__(self, format, *shape):
+        self.format, self.shape = format, shape
+        self.table = torch.empty(16, device=META) if format.scheme == "table" else None
+        self.order = (
+            torch.empty(shape[1], dtype=torch.int32, device=META) if format == IMPORTED["gptq"] else None
+        )
 
     def __getitem__(self, rows):
         return torch.empty(self.shape, device=META)[rows]
 
     def codes(self, rows):
-        return self[rows][:, ::2].to(torch.uint8), self[rows][:, ::64].contiguous()
+        return self[rows].to(torch.uint8), [
+            self[rows][:, ::span].to(kind) for kind, span in self.format.planes
+        ]
 
 
 def models(config, dtype, format):
@@ -106,7 +111,9 @@ def models(config, dtype, format):
 
     def pack(stored):
         bias = torch.stack([part[:] for part in stored.bias]) if stored.bias else None
-        return backend.pack([Absent(*part.shape) for part in stored.parts], stored.format, bias)
+        return backend.pack(
+            [Absent(stored.format, *part.shape) for part in stored.parts], stored.format, bias
+        )
 
     def packed(stored):
         return convert(stored, pack, lambda norm: norm.load(backend))
@@ -184,7 +191,9 @@ def main(cases):
         TritonBackend.buckets = [*map(int, only)] or BUCKETS
         common.shared_memory.cache_clear(), common.architecture.cache_clear()
         triton.runtime.driver.set_active(driver_for(int(chip)))
-        target, drafters = models(SHAPES[shape], getattr(torch, dtype), getattr(formats, format.upper()))
+        target, drafters = models(
+            SHAPES[shape], getattr(torch, dtype), IMPORTED.get(format) or getattr(formats, format.upper())
+        )
         target.warm_up()
         for draft in drafters:
             draft.warm_up()

@@ -90,3 +90,14 @@ def test_the_scan_finds_a_write_ahead_of_the_wait():
     listing = "\n".join(f"    /*{16 * index:04x}*/    {text} ;" for index, text in enumerate(loop))
     assert sass.hazards(sass.instructions(listing.format(0))) == []
     assert sass.hazards(sass.instructions(listing.format(1))) == ["LOP3.LUT R7, R2, 0xf, RZ, 0xc0, !PT"]
+
+
+@pytest.mark.parametrize("chip", [80, 90, 100])
+def test_imported_formats_spill_nothing_and_use_the_tensor_cores(chip):
+    kernels = compiled(
+        f"{chip}:llama-3.1-8b:bfloat16:{format}:16:256" for format in ("gptq", "q4_k", "q8_0", "fp8")
+    )
+    assert "_reorder" in {kernel["name"] for kernel in kernels} and not any(
+        each["spilled"] for each in kernels
+    )
+    assert all(kernel["instructions"] for kernel in kernels if kernel["name"] == "_linear")

@@ -39,7 +39,13 @@ class Run {
   std::map<std::string, Floats> results;
 
   Run(InstructionSet set, int threads) : name_(set.name), kernels_(*set.kernels), pool_(threads) {
-    for (int format = 0; format <= int(Format::table4); format++) weights(Format(format));
+    for (int format = 0; format < int(Format::grouped); format++) weights(Format(format));
+    for (Grouping grouping : {Grouping{4, 2, true, Scheme::nested},
+                              {4, 2, true, Scheme::offset},
+                              {4, 1, false, Scheme::zero_point},
+                              {8, 2, true, Scheme::symmetric},
+                              {8, 1, false, Scheme::zero_point}})
+      weights(Format::grouped, grouping);
     norms();
     attention<float>("float32 cache");
     attention<Half>("float16 cache");
@@ -74,23 +80,29 @@ class Run {
             {0, 0, base + 2, base, 3, 0b1101, base + 3}};
   }
 
-  void weights(Format format) {
+  void weights(Format format, Grouping grouping = {}) {
     const int64_t channels = 75, columns = 150, most = 27;
-    const std::string label = " in format " + std::to_string(int(format));
+    const std::string label = " in format " + std::to_string(int(format)) +
+                              (grouping.bits ? "/" + std::to_string(grouping.bytes()) : "");
     Floats table = noise(16), importance(columns, 1), x = noise(most * columns);
     for (int parts : {1, 2}) {
       int64_t tiles = ceil_div(channels, kTile) * parts, blocks = tiles * ceil_div(columns, kBlock);
       Floats bias = noise(tiles * kTile), source = noise(channels * columns);
-      Weight weight = {format, nullptr, bias.data(), channels, columns, parts, table.data()};
-      auto allocate = [&](auto* type) { weight.blocks = operator new(blocks * sizeof *type, kAligned); };
-      SPECFAST_WITH_BLOCK(format, allocate)
-      for (int64_t b = 0; b < blocks && format == Format::table4; b++) {
-        Table4Block& block = static_cast<Table4Block*>(weight.blocks)[b];
-        for (auto& words : block.codes) std::generate_n(words, kTile, std::ref(random_));
-        std::copy_n(noise(kTile).data(), kTile, block.scales);
+      Weight weight = {format, nullptr, bias.data(), channels, columns, parts, table.data(), grouping};
+      weight.blocks = operator new(blocks* weight.block_bytes(), kAligned);
+      // Imported blocks get any codes, and behind them bytes that are small numbers in every type.
+      for (int64_t b = 0; b < blocks && format >= Format::table4; b++) {
+        int64_t codes = format == Format::table4 || grouping.bits == 4 ? sizeof(Codes<4>) : sizeof(Codes<8>);
+        for (int64_t i = 0; i < weight.block_bytes(); i++)
+          weight.block<uint8_t>(b)[i] = i < codes ? random_() : (grouping.half ? 0x10 : 0x38) + random_() % 2;
       }
+      for (int64_t i = 0; i < most * columns && format == Format::grouped;
+           i++)  // All sets round these alike.
+        x[i] = i % columns % kGroup == 0   ? 127 / 64.f
+               : i % columns % kGroup == 1 ? 0
+                                           : (int(random_() % 121) - 60) / 64.f;
       auto pack = [&](const Kernels& by) {
-        for (int part = 0; part < parts && format != Format::table4; part++)
+        for (int part = 0; part < parts && format < Format::table4; part++)
           by.pack(pool_, {source.data(), Format::float32, importance.data(), channels, 0, part, weight});
       };
       pack(kernels_);
@@ -106,7 +118,8 @@ class Run {
                                 weight,
                                 view<float>(out, channels),
                                 &rows,
-                                parts == 2 ? Activation::silu : Activation::gelu});
+                                parts == 2 ? Activation::silu : Activation::gelu,
+                                format == Format::grouped && parts == 1});
         return out;
       };
       Floats& whole = results["linear of " + std::to_string(parts) + label] = linear(most);

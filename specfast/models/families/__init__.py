@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from specfast.backends.formats import WeightFormat
-from specfast.checkpoint import bitsandbytes
 from specfast.checkpoint.fields import Fields, unsupported
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.quantized import read_quantization
 from specfast.models.config import ModelConfig
 from specfast.models.families import gpt2, llama
 
@@ -47,34 +46,27 @@ def _generates_text(architectures: object) -> bool:
 
 def read_config(files: ModelFiles) -> ModelConfig:
     config = Fields(files.json("config.json"), files.name)
+    if files.local("quantize_config.json"):  # Early GPTQ checkpoints have only this file.
+        config = config.with_defaults(
+            quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
+        )
     kind, named = config.get("model_type"), config.get("architectures")
     if any(config.get(key) for key in _EXPERTS):
         raise unsupported(files.name, f"a mixture of experts ({named or kind})")
     if (read := FAMILIES.get(str(kind))) is None or not _generates_text(named):
         raise unsupported(files.name, f"the architecture {named} (model_type {kind!r})")
-    quantization = _quantization(config)
+    quantization = read_quantization(config)
     for key, neutral in _NEUTRAL.items():
         if config.get(key, neutral) != neutral:
             raise config.refuse(f"{key} = {config.get(key)!r} in its config is not supported")
     generation = Fields(files.json("generation_config.json"), files.name)
+    model = read(config)
     return replace(
-        read(config),
+        model,
+        vocabulary=(files.adapter and files.adapter.vocabulary(model.names.embedding)) or model.vocabulary,
         start_tokens=config.token_ids("bos_token_id"),
         end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
         model_type=str(kind),
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
         quantization=quantization,
     )
-
-
-def _quantization(config: Fields) -> WeightFormat | None:
-    if config.get("quantization"):
-        raise unsupported(config.model, "MLX quantisation")
-    if not (section := config.section("quantization_config")):
-        return None
-    method = section.get("quant_method", "bitsandbytes" if "load_in_4bit" in section else None)
-    if method != "bitsandbytes":
-        raise unsupported(config.model, f"quantisation with {method!r}")
-    if not (section.get("load_in_4bit") or section.get("_load_in_4bit")):
-        raise unsupported(config.model, "quantisation with bitsandbytes in 8 bits")
-    return bitsandbytes.FORMAT

@@ -1,0 +1,46 @@
+"""Lays a checkpoint's own codes out in the blocks that csrc/ops.h describes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from specfast._native import BLOCK, TILE
+from specfast.backends.formats import WeightFormat
+
+
+def block_bytes(format: WeightFormat) -> int:
+    return TILE * (
+        BLOCK * format.bits // 8 + sum(BLOCK // span * kind.itemsize for kind, span in format.planes)
+    )
+
+
+def imported_blocks(format: WeightFormat, codes: Tensor, planes: Sequence[Tensor], out: np.ndarray) -> None:
+    """Fills `out`, which is bytes of the shape [tiles, blocks, block_bytes]."""
+    tiles, blocks, _ = out.shape
+
+    def whole(matrix: Tensor, span: int) -> np.ndarray:
+        missing = tiles * TILE - len(matrix), blocks * BLOCK // span - matrix.shape[1]
+        return (
+            np.pad(matrix.numpy(), [(0, each) for each in missing])
+            if any(missing)
+            else matrix.contiguous().numpy()
+        )
+
+    words = whole(codes, 1)
+    if format.scheme == "float8":
+        halves = words.reshape(len(words), blocks, 2, -1)
+        words = halves[:, :, 0] | halves[:, :, 1].astype(np.uint16) << 8
+    elif format.bits == 4:
+        words = words.view(np.uint32)[:, ::2] | words.view(np.uint32)[:, 1::2] << 4
+    else:
+        words = words.view(np.uint32)
+    start = 0
+    for each in (
+        words,
+        *(whole(plane, span) for plane, (_, span) in zip(planes, format.planes, strict=True)),
+    ):
+        turned = each.reshape(tiles, TILE, blocks, -1).transpose(0, 2, 3, 1)
+        out[:, :, start : (start := start + turned[0, 0].nbytes)].view(each.dtype).reshape(turned.shape)[
+            :
+        ] = turned

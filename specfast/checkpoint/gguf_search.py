@@ -1,0 +1,119 @@
+"""Finds the GGUF file, or the shards, that a path or a name like `owner/repo:Q4_K_M` stands for."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from specfast.checkpoint.files import download, from_hub, has_weights, is_at_hand, is_hub_id, no_pointer
+from specfast.checkpoint.gguf_config import check_architecture
+from specfast.errors import ModelError
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def _shards(name: str) -> list[str]:
+    if not (found := _SHARD.search(name)):
+        return [name]
+    return [_SHARD.sub(f"-{number:05}-of-{found[2]}", name) for number in range(1, max(int(found[2]), 1) + 1)]
+
+
+def _models(names: Iterable[str]) -> list[str]:
+    """Returns each model's first file, without the vision encoders and importance matrices beside them."""
+    own = (
+        name
+        for name in names
+        if name.lower().endswith(".gguf") and not re.search(r"mmproj|(^|[./_-])imatrix\.gguf", name.lower())
+    )
+    return sorted({_shards(name)[0] for name in own})
+
+
+def _matching(models: list[str], tag: str) -> list[str]:
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
+    return [tag] if tag in models else [name for name in models if not tag or pattern.search(name)]
+
+
+def _choose(place: str, models: list[str], tag: str) -> str:
+    if len(matching := _matching(models, tag)) == 1:
+        return matching[0]
+    if not models:
+        raise ModelError(f"{place} has no GGUF file: leave ':{tag}' out")
+    problem = "several GGUF files" if matching else "no GGUF file"
+    raise ModelError(
+        f"{place} has {problem}{f' of the kind {tag}' * bool(tag)}: add a colon and a kind like Q4_K_M or one"
+        f" of the names {', '.join((matching or models)[:30])}"
+    )
+
+
+def _within(folder: Path, pattern: str = "**/*") -> list[str]:
+    return _models(path.relative_to(folder).as_posix() for path in folder.glob(pattern))
+
+
+def _local(first: Path) -> list[Path]:
+    paths = [first.with_name(name) for name in _shards(first.name)]
+    for path in paths:
+        if not path.is_file():
+            raise ModelError(
+                f"there is no file {path}" + ": all shards must lie in one folder" * (len(paths) > 1)
+            )
+    return [no_pointer(path) for path in paths]
+
+
+def _cached(repo: str, tag: str, revision: str | None) -> list[Path]:
+    """Looks into the cache's layout itself, since the hub's client only finds files by their names."""
+    home = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    with contextlib.suppress(OSError, ModelError):
+        reference = home / "refs" / (revision or "main")
+        folder = home / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
+        return _local(folder / _choose(repo, _within(folder), tag))
+    return []
+
+
+def _on_hub(repo: str, tag: str, revision: str | None) -> list[Path]:
+    info = from_hub(repo, revision, lambda: huggingface_hub.model_info(repo, revision=revision))
+    names = [each.rfilename for each in info.siblings or ()] if info else [tag]
+    if not tag and (not _models(names) or any(name.endswith((".safetensors", ".bin")) for name in names)):
+        return []
+    if not info and not _models(names):
+        raise ModelError(
+            f"cannot get {repo}: the hub has no such model, or does not list its files; name one in full,"
+            f" like {repo}:model-{tag}.gguf"
+        )
+    if info and info.gguf and "architecture" in info.gguf:
+        check_architecture(repo, info.gguf["architecture"])
+    paths = []
+    for name in _shards(_choose(repo, _models(names), tag)):
+        if not (path := download(repo, name, revision)):
+            raise ModelError(f"cannot get {repo}: the hub has no such model, or it has no {name}")
+        paths.append(path)
+    return paths
+
+
+def _is_gguf(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"  # Ollama's files have no suffix.
+    return False
+
+
+def find_gguf(model: str | os.PathLike[str], revision: str | None) -> list[Path]:
+    """Returns the files, downloaded if need be, or none if the name stands for a model of another kind."""
+    name = os.fspath(model)
+    path, (place, _, tag) = Path(os.path.expanduser(name)), name.rpartition(":")
+    if name and os.path.isdir(path):
+        models = [] if has_weights(path) or (path / "adapter_config.json").exists() else _within(path, "*")
+        return _local(path / _choose(name, models, "")) if models else []
+    if os.path.isfile(path):
+        return _local(path) if path.suffix.lower() == ".gguf" or _is_gguf(path) else []
+    if place and tag and os.path.isdir(folder := Path(os.path.expanduser(place))):
+        return _local(folder / _choose(place, _within(folder), tag))
+    if place and tag and is_hub_id(place):
+        return _cached(place, tag, revision) or _on_hub(place, tag, revision)
+    if name.lower().endswith(".gguf"):
+        raise ModelError(f"there is no file {name}; one on the hub is named like owner/repo:Q4_K_M")
+    if isinstance(model, str) and "gguf" in name.lower() and is_hub_id(name) and not is_at_hand(name):
+        return _on_hub(name, "", revision)
+    return []

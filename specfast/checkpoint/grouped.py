@@ -1,0 +1,87 @@
+"""Presents a matrix of codes whose columns share scales in groups of any size, in any order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specfast.backends.formats import FLOAT8, INT8, Scheme, WeightFormat
+from specfast.checkpoint.tensors import Index, Layout, StoredTensor
+
+Rows = Callable[[slice], Tensor]
+
+
+def nibbles(data: Tensor) -> Tensor:
+    """Splits the last dimension's bytes into their halves, the low one first."""
+    pairs = data.contiguous().view(torch.uint8).numpy().astype(np.uint16)
+    return torch.from_numpy(((pairs | pairs << 4) & 0x0F0F).view(np.uint8))
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedState:
+    bits: int
+    scheme: Scheme
+    half: bool  # The scales are float16.
+    groups: np.ndarray  # Each column has the number of its group.
+    read_codes: Rows  # It gives a byte for each weight.
+    read_scales: Rows  # This and the next give a number for each group.
+    read_zeros: Rows | None = None
+    _plans: dict[range, tuple[Layout, Tensor]] = field(default_factory=dict)
+
+    def tensor(self, channels: int) -> StoredTensor:
+        whole = StoredTensor.whole(self.values, "F32", (channels, len(self.groups)))
+        return replace(whole, quant_state=self, held_as=INT8)
+
+    def values(self, index: Index) -> Tensor:
+        rows, columns = index
+        codes, groups = self.read_codes(rows)[:, columns], torch.from_numpy(self.groups[columns]).long()
+        if self.scheme == "float8":
+            centred = codes.contiguous().view(torch.float8_e4m3fn).float()
+        else:
+            centred = codes.float() - (
+                self.read_zeros(rows)[:, groups] if self.read_zeros else 2 ** (self.bits - 1)
+            )
+        return centred * self.read_scales(rows).float()[:, groups]
+
+    def _plan(self, columns: range) -> tuple[Layout, Tensor]:
+        """Returns the columns' layout, and the file's group behind each of the format's.
+
+        The columns are sorted by their groups, and each of those is padded to whole groups of the format.
+        """
+        if columns not in self._plans:
+            own = self.groups[columns.start : columns.stop]
+            numbers, counts = np.unique(own, return_counts=True)
+            narrow, wide = (-(-counts // size) * size for size in (32, 64))
+            size, room = (
+                (64, wide) if wide.sum() - narrow.sum() < 64 or self.scheme == "float8" else (32, narrow)
+            )
+            order, shifts = np.full(room.sum(), -1, np.int32), (room - counts).cumsum() - (room - counts)
+            order[np.repeat(shifts, counts) + np.arange(len(own))] = own.argsort(kind="stable")
+            in_order = np.array_equal(order[: len(own)], np.arange(len(own)))
+            format = WeightFormat(
+                self.bits, torch.float16 if self.half else torch.float32, size, self.scheme, imported=True
+            )
+            layout = Layout(
+                FLOAT8 if self.scheme == "float8" else format,
+                order=None if in_order else torch.from_numpy(order),
+            )
+            self._plans[columns] = layout, torch.from_numpy(np.repeat(numbers, room // size)).long()
+        return self._plans[columns]
+
+    def layout(self, columns: range) -> Layout:
+        return self._plan(columns)[0]
+
+    def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
+        rows, columns = index
+        (layout, groups), codes = (
+            self._plan(range(columns.start, columns.stop)),
+            self.read_codes(rows)[:, columns],
+        )
+        if layout.order is not None:
+            codes = torch.from_numpy(codes.numpy().take(layout.order.numpy(), axis=1))
+        planes = [self.read_scales(rows).to(layout.format.dtype)]
+        if self.read_zeros:
+            planes.append(self.read_zeros(rows) << (8 - self.bits))
+        return codes, [torch.from_numpy(plane.numpy().take(groups.numpy(), axis=1)) for plane in planes]

@@ -1,0 +1,197 @@
+"""Merges a PEFT adapter of the kind LoRA, rsLoRA or DoRA into its base's tensors, as they are read."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from specfast.backends.formats import INT8
+from specfast.checkpoint.fields import Fields
+from specfast.checkpoint.files import AdapterFiles
+from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, read_tensors
+from specfast.errors import ModelError
+
+# These keys are read, or only concern training. Any other that is set could change the maths.
+_KNOWN = {
+    *(
+        "alpha_pattern",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "bias",
+        "ensure_weight_tying",
+        "eva_config",
+    ),
+    *("exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern"),
+    *("layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "modules_to_save", "peft_type"),
+    *(
+        "peft_version",
+        "qalora_group_size",
+        "r",
+        "rank_pattern",
+        "revision",
+        "runtime_config",
+        "target_modules",
+    ),
+    *("task_type", "use_dora", "use_rslora"),
+}
+_LEAVE_THE_BASE = (
+    True,
+    False,
+    "gaussian",
+    "eva",
+    "orthogonal",
+)  # The other initialisations change its weights.
+_NAME = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.(weight|bias|lora_[a-zA-Z_]+)(?:\.weight)?")
+_INSTEAD = "merge it with PEFT's merge_and_unload, and load the result"
+_ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """Is base + left · right. For DoRA, each row or each column of that is then scaled to its magnitude."""
+
+    base: StoredTensor
+    left: StoredTensor
+    right: StoredTensor
+    scale: float
+    magnitude: StoredTensor | None
+    by_columns: bool
+
+    def _pieces(self, rows: slice) -> Iterator[tuple[slice, Tensor]]:
+        """Yields a few rows at a time. In float64, the order of the sums does not show in float32."""
+        right = self.right[:].double() * self.scale
+        for first in range(rows.start, rows.stop, _ROWS_AT_ONCE):
+            some = slice(first, min(first + _ROWS_AT_ONCE, rows.stop))
+            yield some, torch.addmm(self.base[some].double(), self.left[some].double(), right)
+
+    @cached_property
+    def _column_norms(self) -> Tensor:
+        return (
+            torch.stack([each.square().sum(0) for _, each in self._pieces(slice(0, self.base.shape[0]))])
+            .sum(0)
+            .sqrt()
+        )
+
+    def read(self, index: Index) -> Tensor:
+        rows, columns = index
+        out = torch.empty(rows.stop - rows.start, columns.stop - columns.start, dtype=torch.float32)
+        for some, values in self._pieces(rows):
+            if self.magnitude and self.by_columns:
+                values *= self.magnitude[:] / self._column_norms
+            elif self.magnitude:
+                values *= (self.magnitude[some] / values.norm(dim=1))[:, None]
+            out[some.start - rows.start : some.stop - rows.start] = values[:, columns]
+        return out
+
+
+class Adapter:
+    def __init__(self, files: AdapterFiles) -> None:
+        """Refuses what cannot be merged, before any weight is downloaded."""
+        self.files = files
+        self._config = config = Fields(files.json(files.CONFIG), files.name)
+        if config.get("peft_type") != "LORA":
+            raise config.refuse(
+                f"a PEFT adapter of the type {config.get('peft_type')!r} is not supported: {_INSTEAD}"
+            )
+        unknown = sorted(
+            key
+            for key, value in config.values.items()
+            if value and key not in _KNOWN and not key.startswith("unsloth")
+        )
+        unknown += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _LEAVE_THE_BASE)
+        if unknown:
+            raise config.refuse(
+                f"an adapter with {unknown[0]} = {config.get(unknown[0])!r} is not supported: {_INSTEAD}"
+            )
+        self.base: str = str(config.get("base_model_name_or_path", ""))
+        self.revision: str | None = config.get("revision")
+
+    @cached_property
+    def _modules(self) -> dict[str, dict[str, StoredTensor]]:
+        modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        for name, tensor in read_tensors(self.files).items():
+            if not (found := _NAME.fullmatch(name)) or tensor.dtype not in FORMATS:
+                raise self._config.refuse(f"its tensor {name} is not one of a LoRA adapter: {_INSTEAD}")
+            modules[found[1]][found[2]] = tensor
+        if not modules:
+            raise self._config.refuse("the adapter has no tensors: save it again")
+        return modules
+
+    def vocabulary(self, embedding: str) -> int | None:
+        """Returns the rows of the embedding, if the adapter brings its own, as it does for added tokens."""
+        own = (
+            parts["weight"]
+            for name, parts in self._modules.items()
+            if name.endswith(embedding) and "weight" in parts
+        )
+        return next((each.shape[0] for each in own if each.shape), None)
+
+    def _value(self, key: str, patterns: str, module: str) -> float:
+        own = Fields(self._config.section(patterns), self.files.name)
+        try:
+            match = next((each for each in own.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
+        except re.error as error:
+            raise own.refuse(f"its {patterns} has a key that is no regular expression ({error})") from error
+        return own.number(match, least=0) if match else self._config.number(key, 8, least=0)
+
+    def merge(
+        self, tensors: Mapping[str, StoredTensor], prefix: str, base: str, transposed: str
+    ) -> dict[str, StoredTensor]:
+        """Returns the tensors with the adapter merged. A tied head that it leaves alone stays as it was.
+
+        Where the adapter's names have `prefix`, the base's have `base`. Whole matrices whose names start
+        with `transposed` are stored as [columns, channels].
+        """
+        merged = dict(tensors)
+        for module, own in self._modules.items():
+            name, parts = (
+                base + module.removeprefix(prefix) if module.startswith(prefix) else module,
+                dict(own),
+            )
+            for kind in ("weight", "bias"):
+                if whole := parts.pop(kind, None):
+                    turned = transposed and name.startswith(transposed) and len(whole.shape) == 2
+                    # Trainers keep these in float32, which must not widen the whole model.
+                    old = merged.get(f"{name}.{kind}", whole)
+                    merged[f"{name}.{kind}"] = _like(whole.transpose() if turned else whole, old)
+            if parts:
+                merged[f"{name}.weight"] = self._merged(module, parts, merged.get(f"{name}.weight"))
+        return merged
+
+    def _merged(self, module: str, parts: dict[str, StoredTensor], base: StoredTensor | None) -> StoredTensor:
+        embeds, rank = "lora_embedding_A" in parts, self._value("r", "rank_pattern", module)
+        names = ["lora_embedding_A", "lora_embedding_B"] if embeds else ["lora_B", "lora_A"]
+        dora = ["lora_magnitude_vector"] * self._config.flag("use_dora")
+        if sorted(parts) != sorted(names + dora):
+            raise self._config.refuse(
+                f"{module} has {', '.join(sorted(parts))}, but its config implies {', '.join(names + dora)}"
+            )
+        left, right = (parts[name].transpose() if embeds else parts[name] for name in names)
+        magnitude, shape = parts.get("lora_magnitude_vector"), base.shape if base else ()
+        if (
+            not base
+            or len(shape) != 2
+            or (left.shape, right.shape) != ((shape[0], rank), (rank, shape[1]))
+            or (magnitude and magnitude.shape != (shape[embeds],))
+        ):
+            raise ModelError(
+                f"{self.files.name}: {module} does not fit the model, or the rank in its config; was it"
+                " trained for another base?"
+            )
+        scale = self._value("lora_alpha", "alpha_pattern", module) / (
+            math.sqrt(rank) if self._config.flag("use_rslora") else rank
+        )
+        return _like(
+            StoredTensor.whole(_Merged(base, left, right, scale, magnitude, embeds).read, "F32", shape), base
+        )
+
+
+def _like(tensor: StoredTensor, old: StoredTensor) -> StoredTensor:
+    """Has a tensor held as the one that it replaces was, or in int8 if that was quantised."""
+    quantized = old.quant_state or (old.held_as and old.held_as.group_size)
+    return replace(tensor, dtype=old.dtype, held_as=INT8 if quantized else FORMATS.get(old.dtype))

@@ -1,0 +1,38 @@
+"""Opens whatever a user names as a model: a checkpoint, a GGUF file, or an adapter with its base."""
+
+import os
+
+from specfast.checkpoint.files import AdapterFiles, IsAdapter, ModelFiles
+from specfast.checkpoint.gguf_config import GgufFiles
+from specfast.checkpoint.gguf_search import find_gguf
+from specfast.checkpoint.lora import Adapter
+from specfast.errors import ModelError
+
+Name = str | os.PathLike[str]
+
+
+def _whole(model: Name, revision: str | None) -> ModelFiles:
+    shards = find_gguf(model, revision)
+    return GgufFiles(os.fspath(model), shards) if shards else ModelFiles(model, revision)
+
+
+def open_model(model: Name, revision: str | None = None, adapter: Name | None = None) -> ModelFiles:
+    if adapter is not None:
+        files = _whole(model, revision)
+        files.adapter = Adapter(AdapterFiles(adapter))
+        return files
+    try:
+        return _whole(model, revision)
+    except IsAdapter:
+        own = Adapter(AdapterFiles(model, revision))
+    remedy = f"name the base as the model, and {own.files.name} as its adapter (--adapter)"
+    if not own.base:
+        raise ModelError(f"{own.files.name} does not say which model it adapts: {remedy}")
+    try:
+        files = _whole(own.base, own.revision)
+    except ModelError as error:
+        raise ModelError(
+            f"the base of {own.files.name} cannot be opened ({error}); for another, {remedy}"
+        ) from error
+    files.adapter = own
+    return files

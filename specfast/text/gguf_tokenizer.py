@@ -1,0 +1,133 @@
+"""Builds the tokenizer that a GGUF file's metadata describe."""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from specfast.checkpoint.gguf_config import GgufFiles
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class _Type(IntEnum):
+    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
+
+
+class _Split(NamedTuple):
+    """Says how a byte-level tokenizer cuts a text before it merges. The values are its tokenizer.json's."""
+
+    pattern: str | None  # None stands for GPT-2's.
+    digits: bool = False  # Each digit is first cut off.
+    whole_words: bool = False  # A word that is a token is taken as one, whatever the merges would give.
+    nfc: bool = False
+    starts: bool = False  # A text gets the start token, if the file does not say.
+
+
+_WORDS, _SIGNS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+"
+_SPACES, _UPPER, _LOWER = (
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+)
+_CASED = "|".join(rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{one}{_LOWER}{other}" for one, other in ("*+", "+*"))
+_LLAMA_3 = _Split(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}", whole_words=True)
+_SPLITS = {
+    **dict.fromkeys(("gpt-2", "phi-2"), _Split(None)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _Split(None, digits=True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA_3._replace(starts=True)),
+    "smaug-bpe": _LLAMA_3,
+    **dict.fromkeys(
+        ("qwen2", "deepseek-r1-qwen"), _Split(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}", nfc=True)
+    ),
+    "tekken": _Split(rf"{_CASED}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}", whole_words=True, starts=True),
+}
+
+
+def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if (split := _SPLITS.get(name := files.metadata.get("tokenizer.ggml.pre"))) is None:
+        raise files.metadata.refuse(
+            f"its tokenizer.ggml.pre is {name!r}, and only {', '.join(_SPLITS)} are known;"
+            " take the model's original files, or a newer conversion"
+        )
+    merges = [tuple(merge.split(" ")) for merge in files.listed("merges")]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split.whole_words))
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if split.digits else []
+    steps += [pre_tokenizers.Split(Regex(split.pattern), "isolated")] if split.pattern else []
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split.pattern)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    if split.nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer, split.starts
+
+
+def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> tuple[Tokenizer, bool]:
+    """The file has no merges. Any two pieces that make a third are one, and its score is their priority."""
+    scores = files.listed("scores")
+    pieces = sorted(
+        (piece for piece in ids if types[ids[piece]] == _Type.NORMAL), key=lambda piece: -scores[ids[piece]]
+    )
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    unknown = next((piece for piece in ids if types[ids[piece]] == _Type.UNKNOWN), None)
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    before: list[Any] = [normalizers.Replace(" ", "▁")]
+    after: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if files.metadata.flag("tokenizer.ggml.add_space_prefix", True):
+        before, after = [normalizers.Prepend("▁"), *before], [*after, decoders.Strip(" ", 1, 0)]
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    return tokenizer, True
+
+
+def gguf_tokenizer(files: GgufFiles) -> "PreTrainedTokenizerBase | None":
+    from transformers import PreTrainedTokenizerFast
+
+    metadata, tokens = files.metadata, files.listed("tokens")
+    if not tokens:
+        return None
+    types = files.listed("token_type") or [_Type.NORMAL] * len(tokens)
+    used = 1 + max(index for index, kind in enumerate(types) if kind != _Type.UNUSED)  # The rest only pad.
+    ids = {token: index for index, token in enumerate(tokens[:used])}
+    if (kind := metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama"):
+        raise metadata.refuse(
+            f"a tokenizer of the kind {kind!r} is not supported: take the model's original files"
+        )
+    tokenizer, starts = _byte_level(files, ids) if kind == "gpt2" else _sentencepiece(files, ids, types)
+    added = _Type.UNKNOWN, _Type.CONTROL, _Type.USER_DEFINED
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind != _Type.USER_DEFINED)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in added
+        ]
+    )
+
+    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+    named = {
+        role: tokens[index]
+        for role, key in roles.items()
+        if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) in range(used)
+    }
+    first, last = (
+        [named[f"{role}_token"]]
+        if f"{role}_token" in named and metadata.flag(f"tokenizer.ggml.add_{role}_token", usual)
+        else []
+        for role, usual in (("bos", starts), ("eos", False))
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*first, "$A", *last], special_tokens=[(each, ids[each]) for each in {*first, *last}]
+    )
+    template = metadata.get("tokenizer.chat_template")
+    if for_tools := metadata.get("tokenizer.chat_template.tool_use"):
+        template = {"default": template, "tool_use": for_tools}
+    built: PreTrainedTokenizerBase = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, **named
+    )
+    return built

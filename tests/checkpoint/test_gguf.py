@@ -1,0 +1,174 @@
+"""GGUF files."""
+
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specfast import Engine, ModelError
+from specfast.backends.cpu import CpuBackend
+from specfast.backends.formats import INT4, INT8
+from specfast.checkpoint.opening import open_model
+from specfast.models.families import read_config
+from specfast.text.tokenizer import load_tokenizer
+from tests import tiny
+from tests.checkpoint.ggufs import SHAPE, convert
+from tests.checkpoint.test_quantized import assert_as_wide, assert_shards_hold_their_values
+
+CHAT = [{"role": "user", "content": "a </s> é 中"}]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("source") / "model", attention_bias=True, **SHAPE)
+
+
+@pytest.fixture(scope="module")
+def q8(source):
+    return convert(source, source.parent / "files" / "m-Q8_0.gguf", "Q8_0")[0]
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q4_K"])
+def test_these_types_keep_their_values(source, tmp_path, kind):
+    path, wide = convert(source, tmp_path / f"{kind}.gguf", kind)
+    weights = assert_as_wide(path, wide)
+    assert weights.head.format == weights.layers[
+        0
+    ].mlp.up.format and weights.head.format.imported == kind.startswith("Q")
+
+
+def test_a_mixture_of_types(source, tmp_path):
+    others = {"v_proj": "Q6_K", "lm_head": "Q5_0", "0.mlp.down": "Q6_K"}
+    weights = assert_as_wide(*(made := convert(source, tmp_path / "mixed.gguf", "Q4_K", others)))
+    assert weights.layers[0].mixer.qkv.format.scheme == "nested"
+    assert (
+        weights.layers[0].mixer.qkv.rest.format
+        == weights.head.format
+        == weights.layers[0].mlp.down.format
+        == INT8
+    )
+    smaller = tiny.core(made[0], quantize="int4", device="cpu").target.decoder.weights
+    assert (smaller.layers[0].mlp.down.format, smaller.layers[1].mlp.down.format.scheme) == (INT4, "nested")
+    path, _ = convert(source, tmp_path / "two.gguf", "Q2_K")
+    assert tiny.core(path, device="cpu").target.decoder.weights.layers[0].mlp.up.format == INT4
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K"])
+def test_ranks_share_the_codes(tmp_path, kind):
+    path, _ = convert(tiny.save_model(tmp_path / "model", **SHAPE), tmp_path / "m.gguf", kind)
+    assert_shards_hold_their_values(path, CpuBackend(float32=True, threads=1), 4)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "smollm3"])
+def test_other_families(tmp_path, family):
+    more = {"num_hidden_layers": 4, "pad_token_id": 0} if family == "smollm3" else {}
+    model = tiny.save_model(tmp_path / "model", family=family, tie_word_embeddings=True, **SHAPE, **more)
+    weights = assert_as_wide(*convert(model, tmp_path / "m.gguf", "Q8_0"))
+    assert weights.head is weights.embedding
+
+
+def test_rope_scaling(source, tmp_path):
+    def frequencies(model):
+        return read_config(open_model(model)).mixers[0].rope.frequencies
+
+    llama3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    yarn, trained = {"rope_type": "yarn", "factor": 4.0}, {"original_max_position_embeddings": 64}
+    one, other = (
+        tiny.variant(source, tmp_path / each["rope_type"], rope_scaling=each | trained)
+        for each in (llama3, yarn)
+    )
+    divisors = {"rope_freqs.weight": (frequencies(source) / frequencies(one)).numpy()}
+    keys = {
+        f"llama.rope.scaling.{key}": value
+        for key, value in (("type", "yarn"), ("factor", 4.0), ("original_context_length", 64))
+    }
+    assert_close(
+        frequencies(convert(source, tmp_path / "a.gguf", "F16", extra=divisors)[0]), frequencies(one)
+    )
+    assert torch.equal(
+        frequencies(convert(source, tmp_path / "b.gguf", "F16", metadata=keys)[0]), frequencies(other)
+    )
+
+
+def test_the_tokenizer_and_the_template_come_from_the_file(source, q8):
+    own, original = (Engine(model, device="cpu") for model in (q8, source))
+    for prompt in (CHAT, "aä 12 </s>"):
+        assert (
+            own.generate(prompt, max_new_tokens=1).prompt_token_ids
+            == original.generate(prompt, max_new_tokens=1).prompt_token_ids
+        )
+    assert own.generate("a", logit_bias={tiny.EOS: 99}).token_ids == [tiny.EOS]
+    assert own.generate("a", choices=["中文"]).text == "中文"
+    assert type(tiny.core(source, draft=q8, device="cpu").speculator).__name__ == "DraftModel"
+
+
+def test_a_sentencepiece_tokenizer(source, tmp_path):
+    original = tiny.piece_tokenizer()
+    tokens = original.convert_ids_to_tokens(range(len(original)))
+    keys = {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * 4,
+        "scores": [0.0] * len(tokens),
+    }
+    path, _ = convert(
+        source, tmp_path / "pieces.gguf", "F16", metadata={f"tokenizer.ggml.{key}": keys[key] for key in keys}
+    )
+    tokenizer, text = load_tokenizer(open_model(path)), " a ab  é\n"
+    assert (
+        tokenizer.encode(text) == original.encode(text)
+        and tokenizer.decode(tokenizer.encode(text)[1:]) == text
+    )
+
+
+def test_every_way_to_name_a_file(source, q8, tmp_path):
+    first, _ = convert(source, tmp_path / "m-Q8_0-split.gguf", "Q8_0", shards=3)
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs/sha256-0").symlink_to(q8)
+    second, expected = tmp_path / first.name.replace("00001", "00002"), Engine(q8).score("some text")
+    for name in (q8.parent, f"{q8.parent}:q8_0", tmp_path / "blobs/sha256-0", first, second, tmp_path):
+        assert Engine(name).score("some text") == expected
+    (tmp_path / "other.gguf").symlink_to(first)
+    second.unlink()
+    for name, cause in (
+        (tmp_path, "several GGUF"),
+        (first, "no file .*00002"),
+        (tmp_path / "other.gguf", "one of 3 shards"),
+        ("gone.gguf", "no file"),
+    ):
+        with pytest.raises(ModelError, match=cause):
+            Engine(name)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metadata": {"general.type": "adapter"}}, "a GGUF adapter"),
+        ({"metadata": {"llama.expert_count": 8}}, "mixture of experts"),
+        ({"metadata": {"tokenizer.ggml.pre": "viking"}}, "pre is 'viking'"),
+        ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "cannot load the tokenizer"),
+        ({"metadata": {"llama.feed_forward_length": 256}}, "has the shape"),
+        ({"metadata": {"llama.block_count": "2"}}, "num_hidden_layers"),
+        ({"metadata": {"llama.rope.dimension_count": 32}}, "partial_rotary_factor"),
+        ({"extra": {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}}, "does not account for"),
+    ],
+)
+def test_what_cannot_load_is_named(source, tmp_path, options, cause):
+    with pytest.raises(ModelError, match=cause):
+        Engine(convert(source, tmp_path / f"{tmp_path.name}.gguf", "F16", **options)[0])
+
+
+def test_a_truncated_or_damaged_file_is_named(q8, tmp_path):
+    data, rng, path = q8.read_bytes(), random.Random(0), tmp_path / "m.gguf"
+    for length in (0, 3, 20, 500, 3000, 6000, len(data) // 2, len(data) - 40):
+        path.write_bytes(data[:length])
+        with pytest.raises(ModelError, match="truncated or damaged"):
+            Engine(path)
+    for _ in range(40):  # A damaged header either loads or is refused with a message.
+        at = rng.choice([rng.randrange(600), rng.randrange(4000, 6500)])
+        path.write_bytes(data[:at] + bytes([rng.randrange(256)]) + data[at + 1 :])
+        with suppress(ModelError):
+            Engine(path, draft=None, max_context=64)

@@ -1,0 +1,87 @@
+"""LoRA adapters. test_tools.py has those of PEFT itself."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from specfast import Engine, ModelError
+from specfast.backends.formats import BFLOAT16, INT4, INT8
+from tests import tiny
+from tests.checkpoint import exports
+from tests.checkpoint.test_quantized import assert_as_wide
+
+
+def formats(model, **options):
+    layer = tiny.core(model, device="cpu", **options).target.decoder.weights.layers[0]
+    return layer.mlp.down.format, layer.mlp.up.format
+
+
+def test_an_adapter_alone_or_beside_its_base(target, tmp_path):
+    adapter, wide = exports.lora(target, tmp_path)
+    assert_as_wide(adapter, wide)
+    assert (
+        Engine(target, adapter=adapter).score("text")
+        == Engine(adapter).score("text")
+        != Engine(target).score("text")
+    )
+    assert Engine(target, draft=adapter).drafter_name == str(adapter)
+
+
+def test_the_merged_weights_are_held_as_the_bases_are(tmp_path):
+    base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16, **exports.SHAPE)
+    adapter, _ = exports.lora(base, tmp_path)
+    assert formats(adapter) == (BFLOAT16, BFLOAT16) and formats(adapter, quantize="int4") == (INT4, INT4)
+    export, wide = exports.export(
+        tiny.save_model(tmp_path / "wide base", **exports.SHAPE), tmp_path / "awq", *exports.awq()
+    )
+    adapter, merged = exports.lora(wide, tmp_path / "qlora", base_model_name_or_path=str(export))
+    assert_as_wide(adapter, merged)
+    down, up = formats(adapter)
+    assert down == INT8 and up.imported
+
+
+def test_an_adapters_own_tokenizer_comes_first(target, tmp_path):
+    adapter, _ = exports.lora(target, tmp_path)
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = "tuned"
+    tokenizer.save_pretrained(adapter)
+    assert Engine(adapter).tokenizer.chat_template == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"peft_type": "IA3"}, "'IA3' is not supported: merge it"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"layer_replication": [[0, 1]]}, "layer_replication"),
+        ({"some_new_variant": True}, "some_new_variant"),
+        ({"r": 8}, "does not fit the model"),
+        ({"use_dora": True}, "implies .*lora_magnitude_vector"),
+        ({"rank_pattern": {"(": 1}}, "no regular expression"),
+        (
+            {"base_model_name_or_path": "/on/the/trainers/machine"},
+            r"cannot be opened .* as its adapter \(--adapter\)",
+        ),
+        ({"base_model_name_or_path": None}, "does not say which model"),
+    ],
+)
+def test_what_cannot_be_merged_is_named(target, tmp_path, config, cause):
+    with pytest.raises(ModelError, match=cause):
+        Engine(exports.lora(target, tmp_path, **config)[0])
+
+
+def test_an_adapter_for_another_base_or_with_damaged_tensors(target, tmp_path):
+    adapter, _ = exports.lora(target, tmp_path)
+    for shape in ({"num_hidden_layers": 1}, {"hidden_size": 72}):
+        with pytest.raises(ModelError, match="another base"):
+            Engine(tiny.save_model(tmp_path / json.dumps(shape), **shape), adapter=adapter)
+    with pytest.raises(ModelError, match=r"no adapter_config\.json"):
+        Engine(target, adapter=target)
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    for changed, cause in ((dict([*tensors.items()][1:]), "has lora_B, but"), ({}, "has no tensors")):
+        save_file(changed, tmp_path / "changed")
+        path.unlink(), (tmp_path / "changed").rename(path)
+        with pytest.raises(ModelError, match=cause):
+            Engine(adapter)

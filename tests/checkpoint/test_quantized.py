@@ -1,0 +1,122 @@
+"""GPTQ, AWQ, compressed-tensors and FP8 exports."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specfast import Engine, ModelError, Tree
+from specfast.backends.cpu import CpuBackend
+from specfast.checkpoint.opening import open_model
+from specfast.loader.packing import matrices
+from specfast.loader.shard import Shard
+from specfast.loader.spec import ModelSpec
+from specfast.models.families import read_config
+from tests import tiny
+from tests.checkpoint import exports
+from tests.engine.test_exactness import assert_exact
+from tests.models.test_decoder import IDS, scores, transformers_scores
+
+CASES = {
+    "gptq": exports.gptq(),
+    "gptq v2, 8 bits, by channel": exports.gptq(8, -1, v2=True),
+    "gptq with desc_act": exports.gptq(size=128, desc_act=True),
+    "gptq in groups of 16": exports.gptq(size=16, dtype=torch.bfloat16),
+    "awq": exports.awq(),
+    "w4a16": exports.compressed(),
+    "w4a16 with zero points": exports.compressed(size=64, symmetric=False),
+    "w8a16": exports.compressed(8, None),
+    "w8a8": exports.compressed(8, None, packed=False),
+    "fp8": exports.fp8(),
+    "fp8 by channel": exports.fp8([1, 999]),
+    "fp8 by block": exports.fp8([128, 128]),
+}
+UP = "model.layers.1.mlp.up_proj"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("source"), **exports.SHAPE)
+
+
+def assert_as_wide(model, wide, **options):
+    """Holds a model's scores against transformers' for the same values, and its speculation to be exact."""
+    expected = transformers_scores(wide)
+    for backend in ("cpu", "reference"):
+        assert_close(scores(model, dtype="float32", backend=backend, **options), expected, rtol=0, atol=2e-4)
+    assert (scores(model, **options) - expected).abs().mean() < 0.05  # The activations have 8 bits.
+    engine = tiny.core(model, draft=model, device="cpu", **options)
+    assert assert_exact(engine, IDS[:9], [Tree(9)], length=20)[0]
+    return engine.target.decoder.weights
+
+
+def assert_shards_hold_their_values(model, backend, ranks):
+    files = open_model(model)
+    for rank in range(ranks):
+        spec = ModelSpec.estimate("", Shard(read_config(files), rank, ranks)).found_in(files, None)
+        for matrix in matrices(spec.weights(267).layers):
+            values = [
+                torch.cat([each.parts[part][:] for each in matrix.pieces])
+                for part in range(len(matrix.parts))
+            ]
+            x, out = torch.randn(2, values[0].shape[1]), torch.empty(2, len(values[0]))
+            backend.linear(x, matrix.pack(backend), out, torch.tensor([2]))
+            assert matrix.format.imported
+            assert_close(
+                out, torch.stack([x @ each.float().T for each in values]).prod(0), rtol=1e-4, atol=1e-4
+            )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_export_keeps_its_codes(source, tmp_path, case):
+    model, wide = exports.export(source, tmp_path, *CASES[case])
+    for layer in assert_as_wide(model, wide).layers:
+        assert all(
+            each.format.imported and not each.rest
+            for each in (layer.mixer.qkv, layer.mixer.out, layer.mlp.up, layer.mlp.down)
+        )
+        assert (layer.mlp.down.order is not None) == case.endswith(("desc_act", "of 16"))
+    assert_shards_hold_their_values(model, CpuBackend(float32=True, threads=1), 4)
+
+
+def test_projections_that_were_left_out(source, tmp_path, caplog):
+    qkv = (
+        assert_as_wide(*exports.export(source, tmp_path / "k", *exports.awq(), skip="k_proj"))
+        .layers[0]
+        .mixer.qkv
+    )
+    assert [piece.format.bits for _, piece in qkv.pieces()] == [4, 32, 4] and "held in" not in caplog.text
+    assert_as_wide(*exports.export(source, tmp_path / "gate", *exports.awq(), skip="gate_proj"))
+    assert "2 matrices of" in caplog.text
+
+
+def test_an_early_gptq_checkpoint_has_a_config_of_its_own(source, tmp_path):
+    model, wide = exports.export(source, tmp_path, *exports.gptq())
+    (model / "config.json").write_text((source / "config.json").read_text())
+    (model / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    assert_as_wide(model, wide)
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "cause"),
+    [
+        ("gptq", lambda t: t.pop(f"{UP}.qzeros"), "lacks the tensor .*qzeros"),
+        ("gptq", lambda t: t[f"{UP}.g_idx"].fill_(2), "g_idx does not fit"),
+        ("gptq", lambda t: t[f"{UP}.bias"].fill_(2), "does not account for: .*bias"),
+        ("awq", lambda t: t.update({f"{UP}.qweight": t[f"{UP}.qweight"][1:]}), "qweight does not fit"),
+        ("awq", lambda t: t.update({f"{UP}.scales": t[f"{UP}.scales"][0]}), "scales does not fit"),
+        ("w4a16", lambda t: t[f"{UP}.weight_shape"].fill_(2), "weight_shape does not fit"),
+        (
+            "w4a16",
+            lambda t: t.update({f"{UP}.weight_scale": torch.ones(320, 3)}),
+            "weight_scale does not fit",
+        ),
+        ("fp8", lambda t: t.pop(f"{UP}.weight_scale"), "is stored as F8_E4M3"),
+        ("fp8", lambda t: t[f"{UP}.weight"].view(torch.uint8)[3].fill_(255), "NaN"),
+    ],
+)
+def test_an_inconsistent_export_is_named(source, tmp_path, case, change, cause):
+    model, _ = exports.export(source, tmp_path, *CASES[case])
+    with pytest.raises(ModelError, match=cause):
+        Engine(tiny.variant(model, tmp_path / "changed", change), device="cpu")
