@@ -8,7 +8,8 @@ struct Grids {
   Tile scales[kBlock / kGroup], offsets[kBlock / kGroup];
 };
 
-INLINE Grids read_grids(const Grouping& format, const void* block) {
+// With `in_codes`, a format with a zero point gives that in place of its product with the scale.
+INLINE Grids read_grids(const Grouping& format, const void* block, bool in_codes = false) {
   const uint8_t* planes = static_cast<const uint8_t*>(block) + format.code_bytes();
   const uint8_t* second = planes + format.scale_bytes();
   auto floats = [&](const uint8_t* plane, int at) __attribute__((always_inline)) {
@@ -25,10 +26,11 @@ INLINE Grids read_grids(const Grouping& format, const void* block) {
       continue;
     }
     scale = floats(planes, at);
+    F32 unit = in_codes ? splat(1.f) : scale;
     if (format.scheme == Scheme::symmetric)
-      offset = scale * float(1 << (format.bits - 1));
+      offset = unit * float(1 << (format.bits - 1));
     else if (format.scheme == Scheme::zero_point)
-      offset = scale * (to_float(from_uint8(second + at)) * (format.bits == 4 ? 1 / 16.f : 1));
+      offset = unit * (to_float(from_uint8(second + at)) * (format.bits == 4 ? 1 / 16.f : 1));
     else
       offset = floats(second, at);
   }
@@ -44,13 +46,16 @@ INLINE U32 four_codes(const Codes<Bits>& block, int k, int v) {
 
 template <int Bits>
 INLINE void widen(const Grouping& format, const Codes<Bits>& block, Float32Block& out) {
-  Grids grids = read_grids(format, &block);
+  Grids grids = read_grids(format, &block, true);
   for (int k = 0; k < kBlock; k += 4)
     EACH_VECTOR(v) {
       U32 four = four_codes(block, k / 4, v);
       F32 scale = grids.scales[k / kGroup].vector[v], offset = grids.offsets[k / kGroup].vector[v];
-      EACH(i, 4)
-      store(out.values[k + i] + v * kLanes, mul_add(to_float((I32)(four >> 8 * i & 255)), scale, -offset));
+      EACH(i, 4) {
+        F32 code = to_float((I32)(four >> 8 * i & 255));
+        store(out.values[k + i] + v * kLanes,
+              format.scheme < Scheme::offset ? (code - offset) * scale : code * scale - offset);
+      }
     }
 }
 

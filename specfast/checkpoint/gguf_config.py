@@ -108,7 +108,7 @@ class GgufFiles(ModelFiles):
         self.metadata = metadata = Fields(values, name)
         if metadata.get("general.type", "model") != "model":
             raise metadata.refuse(
-                f"it is a GGUF {metadata.get('general.type')}: name a model's file, or an adapter in PEFT's layout"
+                f"it is a GGUF {metadata.get('general.type')}: name a model, or a PEFT adapter"
             )
         if (count := metadata.size("split.count", 1, least=0) or 1) != len(shards):
             raise metadata.refuse(

@@ -75,10 +75,9 @@ def read_quantization(config: Fields) -> Quantization | None:
     if method == "compressed-tensors":
         return _compressed_tensors(own, refuse)
     if method in ("fp8", "fbgemm_fp8") or (method, own.get("quant_algo")) == ("modelopt", "FP8"):
-        block = own.get("weight_block_size", [])
-        return Quantization(
-            FLOAT8, "fp8", *(_sizes(*block[at : at + 1]) for at in (1, 0) if isinstance(block, list))
-        )
+        block = own.get("weight_block_size")
+        rows, columns = block if isinstance(block, list) and len(block) == 2 else (None, None)
+        return Quantization(FLOAT8, "fp8", _sizes(columns), _sizes(rows))
     if method not in ("gptq", "awq", "auto-round"):
         raise refuse(f"quantisation with {method!r}")
     layout = str(

@@ -69,7 +69,9 @@ def generate(
     ignore_eos: Annotated[
         bool, option("Output", "Go on past the model's end token.", "--ignore-eos")
     ] = False,
-    skip_special_tokens: Annotated[bool, option("Output", "Leave special tokens out of the text.")] = True,
+    skip_special_tokens: Annotated[
+        bool, option("Text", "Leave special tokens out, as by default.", show_default=False)
+    ] = True,
     as_json: Annotated[
         bool, option("Output", "Print the whole result as one JSON object.", "--json")
     ] = False,

@@ -140,7 +140,7 @@ class Drafting:
     ) -> dict[int, tuple[Constraint, Path]]:
         """Has the host translate and constrain the finished trees, and then lays out the target's pass."""
         words, table = self._queue.download(self._trees.state[: len(drafts)], self._trees.prices)()
-        prices, rows, first = table.view(PRICES)[0]["nodes"], {}, 0
+        prices, rows, first = table.view(PRICES)[0]["nodes"], dict[int, tuple[Constraint, Path]](), 0
         for index, (draft, tree) in enumerate(zip(drafts, words.view(TREE)[:, 0], strict=True)):
             paths = [Path()]
             if draft and draft.nodes:

@@ -101,7 +101,7 @@ class Engine:
         return self._core.astream(prompt, **settings)
 
     @overload
-    def score(self, prompt: Prompt) -> list[float]: ...
+    def score(self, prompt: Prompt) -> list[float]: ...  # type: ignore[overload-overlap]
     @overload
     def score(self, prompt: Sequence[Prompt]) -> list[list[float]]: ...
     def score(self, prompt: Any) -> list[float] | list[list[float]]:

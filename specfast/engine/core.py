@@ -148,7 +148,7 @@ class EngineCore:
         return [results[index] for index in range(len(makers))] if is_batch(prompt) else results[0]
 
     @overload
-    def score(self, prompt: Prompt) -> list[float]: ...
+    def score(self, prompt: Prompt) -> list[float]: ...  # type: ignore[overload-overlap]
     @overload
     def score(self, prompt: Sequence[Prompt]) -> list[list[float]]: ...
     def score(self, prompt: Any) -> list[float] | list[list[float]]:

@@ -89,7 +89,7 @@ def make_app(service: Service, api_key: str | None, origins: Sequence[str] = ())
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    logged = {route.path for route in app.routes if isinstance(route, APIRoute) and "POST" in route.methods}
+    logged = {route.path for route in app.routes if isinstance(route, APIRoute) and route.methods == {"POST"}}
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.monotonic(), 499  # That is the status of a client that has left.

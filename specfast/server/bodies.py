@@ -31,7 +31,7 @@ class _StreamOptions(Object):
 
 
 class _NamedSchema(Object):
-    value: Schema = Field(_ANY_OBJECT, alias="schema")
+    value: Schema = Field(default=_ANY_OBJECT, alias="schema")
 
 
 class _ResponseFormat(Object):
@@ -47,7 +47,7 @@ class _ResponseFormat(Object):
 
 
 class _StructuredOutputs(Object):
-    json_schema: Schema | Json[Schema] | None = Field(None, alias="json")
+    json_schema: Schema | Json[Schema] | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None

@@ -43,7 +43,7 @@ class Source:
             else (
                 torch.randn(channels, -(-stored // span))
                 / 2**format.bits
-                / (32 if format.scheme == "nested" else 1)
+                / (256 if format.scheme == "nested" else 8)
             ).to(kind)
             for kind, span in format.planes
         ]

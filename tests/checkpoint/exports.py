@@ -38,7 +38,7 @@ def gptq(bits=4, size=64, desc_act=False, v2=False, dtype=torch.float16):
         )
         stored = {
             "qweight": _words(codes, bits).T,
-            "qzeros": _words(zeros.T - (not v2), bits),
+            "qzeros": _words(zeros.T - int(not v2), bits),
             "scales": scales.T,
         }
         return {**stored, "g_idx": groups.int(), "bias": torch.zeros(shape[0])}, values

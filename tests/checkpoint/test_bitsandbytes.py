@@ -29,7 +29,7 @@ CASES = {
     ),
     "a quantised head": (EVEN, {"llm_int8_skip_modules": []}),
     "gpt2": ({"family": "gpt2", "hidden_size": 64, "num_attention_heads": 2}, {}),
-    "widened: one of q, k and v left out": (EVEN, {"llm_int8_skip_modules": ["lm_head", "k_proj"]}),
+    "one of q, k and v left out": (EVEN, {"llm_int8_skip_modules": ["lm_head", "k_proj"]}),
     "widened: scales that straddle rows": ({}, {}),
 }
 

@@ -208,5 +208,5 @@ def test_what_the_hub_cannot_give(hub, tmp_path, target):
 
 @pytest.mark.parametrize("name", ["", "./no/such/folder", "/no/such", "a b", __file__])
 def test_names_that_are_neither_folders_nor_ids(name):
-    with pytest.raises(ModelError, match="neither a folder nor a hub id"):
+    with pytest.raises(ModelError, match="neither a folder, a GGUF file nor a hub id"):
         Engine(name)

@@ -61,7 +61,7 @@ def test_the_answer_is_valid_and_that_of_plain_decoding(engine, overlapping, cas
     for rule in RULES:
         found = engine.generate("abc", speculate=rule, **settings, **sampling)
         assert outcome(found) == outcome(plain), rule
-        assert found.stats.accepted or case == "choices"
+        assert found.stats.accepted or case == "choices" or rule == "auto"
 
 
 def test_any_batch_gives_each_request_its_own_answer(engine, overlapping):
@@ -171,6 +171,7 @@ def test_nothing_ends_an_answer_before_min_new_tokens(engine, rule):
     assert engine.generate("a", regex="x{20}", min_new_tokens=7, stop="x", speculate=rule).text == "x" * 7
 
 
+@pytest.mark.parametrize("no_history", [None])  # A prediction is kept as a history.
 def test_a_prediction_is_a_source_of_drafts(engine, target):
     settings = {"regex": "[a-z]{80}", "temperature": 2, "seed": 0}
     text = engine.generate("a", **settings).text

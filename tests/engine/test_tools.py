@@ -22,7 +22,7 @@ def asking(signs=SIGNS[0], **settings):
     return {
         "tools": TOOLS,
         "chat_template_kwargs": variables,
-        "temperature": 1,
+        "temperature": 20,
         "max_new_tokens": 1500,
         **settings,
     }

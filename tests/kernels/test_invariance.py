@@ -5,13 +5,13 @@ import random
 import pytest
 import torch
 
-from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8, TABLE4
+from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8
 from specfast.backends.state import write
 from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.tree import committed_rows, root_row, tree_rows
 from tests import tiny
-from tests.backends.test_linear import QuantizedSource
+from tests.backends import test_imported
 
 # The interpreter runs the same tests at toy sizes, so that a GPU's time is not spent on mistakes in them.
 SIZES = {
@@ -23,7 +23,7 @@ FORMATS = {
     "int4": INT4,
     "int8": INT8,
     "float16": FLOAT16,
-    "table4": TABLE4,
+    **{name: test_imported.FORMATS[name] for name in ("nf4", "gptq", "q4_k", "fp8")},
     "float32": FLOAT32,
 }
 
@@ -39,8 +39,8 @@ def test_a_rows_sums_are_the_same_bits_in_any_company_every_time(device, name, c
         torch.device(device), format.dtype if format in FLOATS.values() else torch.bfloat16, None
     )
     torch.manual_seed(0)
-    if format == TABLE4:
-        sources = [QuantizedSource(torch.linspace(-0.1, 0.1, 16), channels, columns) for _ in range(parts)]
+    if format.imported:
+        sources = test_imported.sources(format, parts, channels, columns)
     else:
         sources = list(torch.randn(parts, channels, columns, device=device) / columns**0.5)
     weight = backend.pack(sources, format)

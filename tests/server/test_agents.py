@@ -62,7 +62,7 @@ def test_parse_and_every_spelling_of_a_constraint(server, agent):
 
 
 def test_a_tool_loop_streamed_or_not(server):
-    ask = {"model": "tiny", "tools": TOOLS, "tool_choice": "required", "seed": 2, "n": 4}
+    ask = {"model": "tiny", "tools": TOOLS, "tool_choice": "required", "seed": 2, "n": 8, "temperature": 2}
     whole = server.client.chat.completions.create(messages=CHAT, **ask).choices
     with server.client.chat.completions.stream(messages=CHAT, **ask) as stream:
         rebuilt = stream.get_final_completion().choices
