@@ -6,8 +6,8 @@ from statistics import median, quantiles
 from typing import TYPE_CHECKING
 
 from results import OURS, PROMPT_TOKENS, Results
-from rich import box
 from rich.table import Table
+from tables import new_table
 
 from specfast.bench.turns import PLAIN
 
@@ -43,8 +43,7 @@ def tables(results: Results) -> Iterator[Table]:
     ours = engines.pop(OURS)
     for peer, theirs in engines.items():
         title = f"against {peer} ({results.peers[peer]})"
-        table = Table("median tokens/s", "ours", "theirs", "ratio", "quartiles", box=box.SIMPLE, title=title)
-        table.columns[0].no_wrap = True
+        table = new_table("median tokens/s", "ours", "theirs", "ratio", "quartiles", title=title)
         for own in ours:
             for other in ["plain"] if own == "plain" else theirs:
                 best = " (its best)" * (other == _best(theirs))

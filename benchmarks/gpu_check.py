@@ -20,9 +20,8 @@ import measure
 import torch
 import typer
 from gpu_stages import FULL, TINY
-from rich import box
 from rich.console import Console
-from rich.table import Table
+from tables import new_table
 
 from specfast import SpecfastError
 from specfast.settings import choice, number
@@ -95,7 +94,7 @@ class _Check:
         if status != "passed":
             self._console.print(output)
         for header, *rows in tables:
-            table = Table(*header, box=box.SIMPLE)
+            table = new_table(*header)
             for row in rows:
                 table.add_row(*row)
             self._console.print(table)

@@ -23,6 +23,7 @@ from report import console
 from rich import box
 from rich.table import Table
 from safetensors.torch import save_file
+from tables import new_table
 from tokenizers import Tokenizer, models
 
 from specfast import Tree
@@ -105,7 +106,7 @@ def _generate(engine: EngineCore, batch: int, speculate: Speculate, tokens: int)
 
 
 def python_per_round(target: Path, draft: Path, tokens: int, repeats: int) -> Table:
-    table = Table(
+    table = new_table(
         "Python per round", *(f"{name} at batch {n}" for n in _BATCHES for name in ("ms", "tokens"))
     )
     with ExitStack() as stack:
@@ -125,7 +126,7 @@ def python_per_round(target: Path, draft: Path, tokens: int, repeats: int) -> Ta
 
 
 def default_over_plain(target: Path, drafts: dict[str, Any], tokens: int, repeats: int) -> Table:
-    table = Table("Default over plain", *(f"batch {batch}" for batch in _BATCHES))
+    table = new_table("Default over plain", *(f"batch {batch}" for batch in _BATCHES))
     for name, draft in drafts.items():
         with _open(target, draft) as engine:
 

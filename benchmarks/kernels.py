@@ -7,9 +7,8 @@ import random_model
 import typer
 from measure import DEFAULT_MODEL
 from op_times import READING, time_ops
-from rich import box
 from rich.console import Console
-from rich.table import Table
+from tables import new_table
 
 from specfast.backends.state import NODES, SamplingParams, write
 from specfast.bench.hardware import describe
@@ -43,7 +42,7 @@ def main(
         times = time_ops(target, counts, context, repeats)
 
     reading = times.pop(READING)
-    table = Table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts), box=box.SIMPLE)
+    table = new_table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts))
     whole, *names = dict.fromkeys(name for name, _ in times)
     for name in sorted(names, key=lambda name: names.index(name.removesuffix(", PyTorch"))):
         label = "  PyTorch" if name.endswith(", PyTorch") else name

@@ -22,8 +22,8 @@ import record
 import typer
 from replay import Answer, Machine, Replay
 from report import console
-from rich import box
 from rich.table import Table
+from tables import new_table
 
 from specfast.settings import choice, integer
 
@@ -142,7 +142,7 @@ def speed_ups(path: Path, seeds: int, chain: int | None = None, ablated: str = "
 
 def _by_case(title: str, found: dict[Case, float]) -> Table:
     workloads, machines = (dict.fromkeys(names) for names in zip(*found, strict=True))
-    table = Table(title, *machines, box=box.SIMPLE)
+    table = new_table(title, *machines)
     for workload in workloads:
         table.add_row(workload, *(f"{found[workload, machine]:.2f}" for machine in machines))
     return table
@@ -150,7 +150,9 @@ def _by_case(title: str, found: dict[Case, float]) -> Table:
 
 @app.command(help=__doc__)
 def main(
-    recording: Annotated[Path, typer.Option(help="What record.py wrote.", exists=True)] = RECORDING,
+    recording: Annotated[
+        Path, typer.Option(help="What record.py wrote.", exists=True, show_default=False)
+    ] = RECORDING,
     seeds: Annotated[int, typer.Option(help="Runs with other noise and another order of prompts.")] = 2,
     chain: Annotated[int | None, typer.Option(help="Also replay chains of this length.")] = None,
     ablate: Annotated[
@@ -166,7 +168,7 @@ def main(
         console.print(_by_case(f"chains of {chain} over plain", run(integer("--chain", chain, 1, 63))))
     if not ablations:
         return
-    table = Table("without", "mean", "worst", "in the case", "best", box=box.SIMPLE)
+    table = new_table("without", "mean", "worst", "in the case", "best")
     with ProcessPoolExecutor() as processes:
         for names, found in zip(ablations, processes.map(partial(run, None), ablations), strict=True):
             ratios = {case: found[case] / usual[case] for case in usual}

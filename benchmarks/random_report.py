@@ -9,9 +9,9 @@ import peer_transformers
 import torch
 from measure import TimedPass, medians
 from random_model import config_of
-from rich import box
 from rich.console import Console
 from rich.table import Table
+from tables import new_table
 
 from specfast import SettingError
 from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
@@ -68,7 +68,7 @@ def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -
 
     ceiling = found["bandwidth"] / bytes_per_pass(target, len(_PROMPT) + tokens / 2)
     share = f"of a measured {found['bandwidth'] / 1e9:.1f} GB/s"
-    table = Table("plain decoding", "tokens/s", share, box=box.SIMPLE)
+    table = new_table("plain decoding", "tokens/s", share)
     for name in ours:
         table.add_row(name, f"{found[name]:.1f}", f"{found[name] / ceiling:.0%}")
     table.add_row("transformers, not quantised", f"{found['peer']:.1f}" if peer else "no room")
@@ -81,7 +81,7 @@ def _passes(engine: EngineCore, repeats: int) -> Table:
     passes, device = TimedPass(target, contexts[-1]), target.decoder.backend.device
     cases = [(rows, context) for context in contexts for rows in _ROWS]
     found = medians({case: partial(seconds, partial(passes.run, *case), device) for case in cases}, repeats)
-    table = Table("ms per pass", *(f"behind {context} tokens" for context in contexts), box=box.SIMPLE)
+    table = new_table("ms per pass", *(f"behind {context} tokens" for context in contexts))
     for rows in _ROWS:
         cells = (f"{found[rows, at] * 1e3:.2f} ({found[rows, at] / found[1, at]:.2f}x)" for at in contexts)
         table.add_row(f"{rows} row{'s' * (rows > 1)}", *cells)

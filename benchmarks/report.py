@@ -10,9 +10,8 @@ import comparison_report
 import measure
 import typer
 from results import Results
-from rich import box
 from rich.console import Console
-from rich.table import Table
+from tables import new_table
 
 from specfast import SettingError
 from specfast.bench.turns import PLAIN, Group, bandwidth_used, timed
@@ -50,14 +49,13 @@ def show(results: Results) -> None:
     )
     speculative = {setting: groups for setting, groups in settings.items() if setting != PLAIN}
     for setting, groups in speculative.items():
-        table = Table(
+        table = new_table(
             f"speculate {setting}",
             "plain tokens/s",
             "speculative",
             "speed-up",
             "whole requests",
             "tokens/round",
-            box=box.SIMPLE,
         )
         for name, group in groups.items():
             speeds = f"{group.plain_speed:.1f}", f"{group.speed:.1f}", f"{group.speed_up:.2f}x"
@@ -69,7 +67,7 @@ def show(results: Results) -> None:
             console.print(f"{length:3} {share:4.0%} {'#' * round(60 * share)}")
 
     summaries = [groups["all"].summary() for groups in settings.values()]
-    table = Table("", "plain", *speculative, box=box.SIMPLE)
+    table = new_table("", "plain", *speculative)
     for row in summaries[0]:
         table.add_row(row, *(summary[row] for summary in summaries))
     console.print(table)

@@ -21,8 +21,8 @@ import typer
 from measure import DEFAULT_MODEL
 from numpy import median  # which, unlike the standard library's, keeps a NaN
 from report import console
-from rich import box
 from rich.table import Table
+from tables import new_table
 
 from specfast import SpecfastError
 from specfast.bench.hardware import describe
@@ -78,7 +78,7 @@ def concurrency_table(
     steady = {key: median([each.steady for each in timings]) for key, timings in found.items()}
     whole = {key: median([each.whole for each in timings]) for key, timings in found.items()}
     columns = "at once", "plain tokens/s", "over one stream", "auto tokens/s", "over plain", "with prompts"
-    table = Table(*columns, box=box.SIMPLE)
+    table = new_table(*columns)
     for count in counts:
         plain, auto = steady[count, 0], steady[count, "auto"]
         ratios = plain / steady[1, 0], auto / plain, whole[count, "auto"] / whole[count, 0]

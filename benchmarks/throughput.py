@@ -46,7 +46,9 @@ def versions() -> dict[str, str]:
 )
 def main(
     context: typer.Context,
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str, typer.Option(help="Any model. By default SmolLM2-1.7B-Instruct.", show_default=False)
+    ] = DEFAULT_MODEL,
     random_weights: random_model.Shape = None,
     dataset: Annotated[
         str | None, typer.Option(help=f"A file of prompts, or one of {', '.join(named_sets.SETS)}.")
@@ -56,7 +58,9 @@ def main(
         Path | None, typer.Option("--json", help="Save the results, for report.py.", dir_okay=False)
     ] = None,
     plot: report.Plot = None,
-    against: Annotated[str, typer.Option(help="Peers to run too: ik_llama.cpp,llama.cpp,transformers.")] = "",
+    against: Annotated[
+        str, typer.Option(help="Peers, joined by commas: ik_llama.cpp, llama.cpp, transformers.")
+    ] = "",
     llama_cpp: peer_llama.Folder = None,
     ik_llama_cpp: peer_llama.IkFolder = None,
     gguf: Annotated[Path | None, typer.Option(help="The model, for those two.", exists=True)] = None,

@@ -1,6 +1,7 @@
 """Programs and files from the release 0.1.0 keep working. That release wrote all that is in stored/0.1.0."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,9 @@ def test_a_head_with_made_up_weights_gives_the_logits_worked_out_for_it():
     assert logits[0].tolist() == pytest.approx([1.742804, 3.735609], abs=1e-5)
 
 
-def test_results_that_the_release_saved_give_its_report():
+def test_results_that_the_release_saved_give_its_figures():
     report = run("report.py", RELEASE / "results.json", expected=[])
-    assert report.split() == (RELEASE / "report.txt").read_text().split()
+    found, expected = (
+        re.findall(r"\d[\d.]*[%x]?", text) for text in (report, (RELEASE / "report.txt").read_text())
+    )
+    assert found == expected and "…" not in report

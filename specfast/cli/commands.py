@@ -55,7 +55,8 @@ def _specfast(
     """Speculative decoding that is exact, fast and needs no tuning."""
 
 
-@app.command()
+# The help's table would cut that flag's name short.
+@app.command(epilog="--no-skip-special-tokens keeps special tokens in the text.")
 @flags.shared("Prompt", "Output", "Structure", "Sampling", "Speculation", "Engine")
 def generate(
     context: typer.Context,
@@ -69,9 +70,7 @@ def generate(
     ignore_eos: Annotated[
         bool, option("Output", "Go on past the model's end token.", "--ignore-eos")
     ] = False,
-    skip_special_tokens: Annotated[
-        bool, option("Text", "Leave special tokens out, as by default.", show_default=False)
-    ] = True,
+    skip_special_tokens: Annotated[bool, typer.Option(hidden=True)] = True,
     as_json: Annotated[
         bool, option("Output", "Print the whole result as one JSON object.", "--json")
     ] = False,
