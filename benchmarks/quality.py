@@ -59,26 +59,28 @@ def main(
     window: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
     llama_cpp: peer_llama.Folder = None,
     gguf: Annotated[
-        list[Path] | None, typer.Option(help="The model, for llama.cpp. Can be repeated.", exists=True)
+        list[Path] | None, typer.Option(help="The model, for us and llama.cpp. Can be repeated.", exists=True)
     ] = None,
 ) -> None:
     contents = read_text(text)
     windows, window = integer("--windows", windows, 1), integer("--window", window, 4)
-    if bool(llama_cpp) != bool(gguf):
-        raise SettingError("--llama-cpp and --gguf go together")
+    if llama_cpp and not gguf:
+        raise SettingError("--llama-cpp needs a --gguf")
     perplexities: list[float] = []
 
     def show(name: str, size: int, divergence: float, perplexity: float) -> None:
         perplexities.append(perplexity)
         print(
-            f"{name:18} {size / 1e9:5.2f} GB  KL divergence {divergence:.6f}  perplexity {perplexity:7.3f}"
+            f"{name:40} {size / 1e9:5.2f} GB  KL divergence {divergence:.6f}  perplexity {perplexity:7.3f}"
             f"  over float32 {perplexity / perplexities[0]:.4f}",
             flush=True,
         )
 
-    for name, options in FORMATS.items():
-        with EngineCore(EngineArgs(model, draft=None, prefix_cache=False, **options)) as engine:
-            ids = cut(engine, contents, windows, window)
+    runs = [(name, {"model": model, **options}) for name, options in FORMATS.items()]
+    for name, options in [*runs, *((file.name, {"model": file}) for file in gguf or ())]:
+        with EngineCore(EngineArgs(draft=None, prefix_cache=False, **options)) as engine:
+            if name == "float32":
+                ids = cut(engine, contents, windows, window)
             own, size = predict(engine, ids), engine.target.decoder.weights.bytes_per_pass
         if name == "float32":
             exact = own
@@ -89,7 +91,7 @@ def main(
     if llama_cpp and gguf:
         build = peer_llama.Build(llama_cpp, machine.cores())
         for file in gguf:
-            show(file.name, file.stat().st_size, *build.divergence(file, ids, exact))
+            show(f"{file.name} in the peer", file.stat().st_size, *build.divergence(file, ids, exact))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,11 @@ INLINE Grids read_grids(const Grouping& format, const void* block, bool in_codes
   Grids grids;
   EACH(g, kBlock / kGroup) EACH_VECTOR(v) {
     F32 &scale = grids.scales[g].vector[v], &offset = grids.offsets[g].vector[v];
-    int at = (format.groups - 1) * g * kTile + v * kLanes;
+    if (g == format.groups) {
+      scale = grids.scales[0].vector[v], offset = grids.offsets[0].vector[v];
+      continue;
+    }
+    int at = g * kTile + v * kLanes;
     if (format.scheme == Scheme::nested) {
       const uint8_t* small = second + format.scale_bytes() + at;
       scale = floats(planes, v * kLanes) * to_float(from_uint8(small));

@@ -235,7 +235,8 @@ struct Linear {
   Matrix<float> out;  // It may be wider than the weight.
   const int64_t* count;
   Activation activation;
-  bool may_round = false;  // x may be rounded: to bfloat16 for such weights, and to 8 bits for grouped ones.
+  bool may_round =
+      false;  // x may be rounded: to 8 bits for grouped weights, and to bfloat16 as in isa/bf16.h.
 };
 struct RopeStore {
   Matrix<float> qkv;

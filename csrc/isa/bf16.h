@@ -1,4 +1,4 @@
-// The matmul of bfloat16 weights with AVX-512's dot products, for which the activations are rounded too.
+// The matmul of bfloat16 and FP8 weights with AVX-512's dot products, which round the activations.
 #pragma once
 
 struct RoundedBlock : Bfloat16Block {};
@@ -28,7 +28,46 @@ INLINE void multiply(Strip<RoundedBlock> w, const Input<RoundedBlock>* x) {
   EACH(r, Rows) EACH(t, kTiles) w.sum(r, t) = held[r][t];
 }
 
+// Every FP8 code is a bfloat16 too. A block's pairs are a column and the one half a block further on.
+struct RoundedFloat8Block : Float8Block {};
+
+template <>
+struct Input<RoundedFloat8Block> {
+  uint32_t pairs[kBlock / 2];
+};
+
+INLINE void prepare(float* x, Input<RoundedFloat8Block>& input) {
+  auto rounded = [](const float* from) {
+    return (U32)_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(load<F32>(from)));
+  };
+  for (int i = 0; i < kBlock / 2; i += kLanes)
+    store(input.pairs + i, rounded(x + i) | rounded(x + i + kBlock / 2) << 16);
+}
+
+INLINE __m512bh from_float8(const uint16_t* pairs) {
+  const U16 subnormals = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
+  U16 codes = (U16)_mm512_cvtepi8_epi16(load<__m256i>(pairs)), normal = (codes << 4 & 0x7f0) + 0x3c00;
+  __mmask32 small = _mm512_testn_epi16_mask((__m512i)codes, _mm512_set1_epi16(0x78));
+  U16 size = (U16)_mm512_mask_permutexvar_epi16((__m512i)normal, small, (__m512i)codes, (__m512i)subnormals);
+  return (__m512bh)(size | (codes & 0x8000));
+}
+
+template <int Rows>
+INLINE void multiply(Strip<RoundedFloat8Block> w, const Input<RoundedFloat8Block>* x) {
+  F32 dots[Rows][kTiles] = {};
+  _Pragma("GCC unroll 2") for (int k = 0; k < kBlock / 2; k++) {
+    __m512bh weights[kTiles];
+    EACH(t, kTiles) prefetch(w[t].pairs[k], w.ahead + 32), weights[t] = from_float8(w[t].pairs[k]);
+    EACH(r, Rows) {
+      I32 pair = splat(load<int32_t>(x[r].pairs + k));
+      EACH(t, kTiles) dots[r][t] = _mm512_dpbf16_ps(dots[r][t], weights[t], (__m512bh)pair);
+    }
+  }
+  EACH(r, Rows) EACH(t, kTiles) w.sum(r, t) = mul_add(dots[r][t], load<F32>(w[t].scales), w.sum(r, t));
+}
+
 inline void linear_with_dot_products(Pool& pool, const Linear& op) {
-  op.may_round&& op.weight.format == Format::bfloat16 ? linear_with<RoundedBlock>(pool, op)
-                                                      : linear(pool, op);
+  if (op.may_round && op.weight.format == Format::bfloat16) return linear_with<RoundedBlock>(pool, op);
+  if (op.may_round && op.weight.format == Format::float8) return linear_with<RoundedFloat8Block>(pool, op);
+  linear(pool, op);
 }

@@ -118,6 +118,15 @@ def test_activations_of_8_bits(cpu, name):
         assert torch.equal(out, whole[-rows:])
 
 
+def test_fp8_rounds_the_activations_only_where_the_processor_multiplies_bfloat16(cpu):
+    cpu._may_round = True
+    (source,), x = sources(FLOAT8, 1, 75, 160), torch.cat([torch.eye(160), torch.randn(9, 160)])
+    cpu.linear(x, cpu.pack([source], FLOAT8), out := poisoned(169, 75), count(169))
+    seen = x.bfloat16() if cpu.isa == "zen4" else x
+    assert torch.equal(out[:160].T, source[:])
+    assert_close(out, F.linear(seen.double(), source[:].double()).float(), **one_rounding(cpu))
+
+
 def test_reordered_columns_and_channels_in_another_format(backend):
     order = torch.cat([torch.randperm(100), torch.full((28,), -1)])[torch.randperm(128)].int()
     (first,), rest, x = (
