@@ -39,10 +39,12 @@ _TESTS = [
     "tests/kernels/test_engine.py::test_speculation_with_graphs_equals_plain_decoding_without",
     "tests/kernels/test_engine.py::test_a_round_is_one_upload_replays_and_one_read",
     "tests/backends/test_trees.py",
+    "tests/backends/test_layers.py",
     "tests/backends/test_attention.py::test_no_choice_of_tiles_changes_a_bit",
     "tests/backends/test_sampling.py::test_a_large_vocabulary_with_many_ties",
 ]
-_FORMATS = ("bfloat16", "int4", "int8", "table4")  # The first test runs for each in a process of its own.
+# The first test runs for each of these in a process of its own.
+_FORMATS = ("bfloat16", "int4", "int8", "nf4", "gptq", "q4_k", "fp8")
 _TINY_TESTS = ["tests/backends/test_trees.py::test_a_guess_and_a_drafter_share_one_tree"]
 _TEST_SHARE = 0.45  # The tests, and the compiling beside them, may take this share of the time.
 _PROCESS_BYTES = 5 << 30  # A process that tests or compiles takes up to this much of the GPU's memory.

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import layers
 import peer_transformers
 import random_model
 import torch
@@ -192,6 +193,20 @@ def rounds(block: bool, sizes: Sizes) -> Iterator[Rows]:
         yield table
 
 
+def other_layers(shape: str, sizes: Sizes) -> Iterator[Rows]:
+    shape, count = ("tiny-hybrid", 2) if sizes.shape == "tiny" else (shape, 8)
+    options = {
+        "random_weights": shape,
+        "backend": "triton",
+        "device": sizes.device,
+        "quantize": "int8",
+        "max_context": 2048,
+    }
+    with random_model.open_engine(options, layers=count) as engine:
+        _, *rows = layers.figures(engine, sizes.repeats, sizes.context, sizes.tokens, sizes.rows)
+    yield [[f"{shape}, {count} layers in int8", "median"], *rows]
+
+
 STAGES: dict[str, Callable[[Sizes], Iterator[Rows]]] = {
     "bfloat16": partial(plain, "bfloat16"),
     "dflash": partial(rounds, True),
@@ -199,4 +214,6 @@ STAGES: dict[str, Callable[[Sizes], Iterator[Rows]]] = {
     "draft-model": partial(rounds, False),
     "int8": partial(plain, "int8"),
     "transformers": transformers,
+    "recurrence": partial(other_layers, "qwen3.5-4b"),
+    "experts": partial(other_layers, "qwen3-30b-a3b"),
 }

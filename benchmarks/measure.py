@@ -13,7 +13,7 @@ _FOLDER = Path(__file__).resolve().parent
 sys.path.append(str(_FOLDER.parent))  # for a checkout that has not been installed
 
 from specfast.cli import terminal
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Target
 from specfast.runtime.tree import root_row, tree_rows

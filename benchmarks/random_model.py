@@ -29,7 +29,34 @@ _SHAPES = {
     "llama-3.1-70b": (128256, 8192, 28672, 80, 64, 8, 131072, False),
     "llama-3.1-405b": (128256, 16384, 53248, 126, 128, 8, 131072, False),
     "llama-3.2-1b": (128256, 2048, 8192, 16, 32, 8, 131072, True),
-    "tiny": (512, 128, 256, 2, 4, 2, 8192, False),
+    "qwen3.5-4b": (248320, 2560, 9216, 32, 16, 4, 262144, True),
+    "qwen3-30b-a3b": (151936, 2048, 6144, 48, 32, 4, 40960, False),
+    **dict.fromkeys(("tiny", "tiny-hybrid"), (512, 128, 256, 2, 4, 2, 8192, False)),
+}
+_OTHER_FAMILIES: dict[str, dict[str, Any]] = {
+    "tiny-hybrid": {
+        **{
+            "model_type": "qwen3_5_moe",
+            "head_dim": 32,
+            "full_attention_interval": 2,
+            "num_experts": 2,
+            "num_experts_per_tok": 1,
+        },
+        **{f"linear_{key}": 16 for key in ("key_head_dim", "value_head_dim")},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    },
+    "qwen3.5-4b": {
+        **{"model_type": "qwen3_5", "linear_num_key_heads": 16, "linear_num_value_heads": 32},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "num_experts": 128,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
 }
 _LONGEST = 32768 + 64  # the default context: the longest that is timed, and a tree behind it
 
@@ -41,7 +68,8 @@ Shape = Annotated[
 
 def config_of(shape: str) -> dict[str, Any]:
     choice("--random-weights", shape, tuple(_SHAPES))
-    return {"model_type": "llama", "dtype": "bfloat16", **dict(zip(_KEYS, _SHAPES[shape], strict=True))}
+    sizes = dict(zip(_KEYS, _SHAPES[shape], strict=True))
+    return {"model_type": "llama", "dtype": "bfloat16", **sizes, **_OTHER_FAMILIES.get(shape, {})}
 
 
 def _dflash_config(target: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +122,7 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
     with (
         tempfile.TemporaryDirectory() as folder,
         patch("specfast.loader.spec.find_tensors", tensors),
+        patch("specfast.drafters.auto.has_mtp", return_value=False),
         patch("specfast.drafters.dflash.DFlashSpec.find_tensors", block_tensors),
     ):
         for name, config in configs.items():

@@ -20,7 +20,7 @@ from specfast.cli import flags
 from specfast.engine.core import EngineCore
 from specfast.errors import one_line
 from specfast.planning.calibration import Ranking
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.tree import committed_rows

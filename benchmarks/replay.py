@@ -27,8 +27,8 @@ from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
 from specfast.planning.request_plan import RequestPlan
 from specfast.planning.stats import PlannerStats
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.graph_runner import paid_rows
-from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Outcome, Verified

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "experts.h"
 #include "grow.h"
 
 namespace specfast {
@@ -184,6 +185,20 @@ inline void check(const MoveHidden& op) {
         op.index(r) < 0 || (req_index < tables.rows && page < tables.cols && tables[req_index][page] >= 0 &&
                             tables[req_index][page] < op.cache.states.rows / kPage),
         "a row lacks a page");
+  }
+}
+
+inline void check(const Recur& op) {
+  check(op.batch);
+  check(op.commit ? op.batch.outputs : op.batch.count,
+        op.commit ? op.x.rows : std::min(op.x.rows, op.out.rows));
+  for (int64_t r = 0; r < *op.batch.count; r++) {
+    const Row& row = op.batch.rows[r];
+    const StateSlots& own = op.slots[row.req_index];
+    for (int64_t slot : {own.source, own.own, own.snapshot})
+      require(slot >= 0 && slot < op.states.rows / op.decay.cols, "a state does not exist");
+    require(!row.node || (r < *op.batch.outputs && r >= row.node && row.ancestors >> row.node == 1),
+            "a node lacks its ancestors");
   }
 }
 

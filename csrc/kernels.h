@@ -12,7 +12,8 @@
 #include "pack.h"
 #include "propose.h"
 #include "read.h"
+#include "recur.h"
 
-constexpr Kernels kKernels = {pack,    embed,   add_norm,    linear,   rope_store,
-                              attend,  commit,  move_hidden, convolve, gather_logits,
-                              rescore, propose, accept,      logprobs, read};
+constexpr Kernels kKernels = {pack,       embed,   add_norm, linear,      gate,     recur,
+                              rope_store, attend,  commit,   move_hidden, convolve, gather_logits,
+                              rescore,    propose, accept,   logprobs,    read};

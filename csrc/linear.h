@@ -239,29 +239,38 @@ constexpr bool kGrouped = std::is_same_v<Block, Codes<4>> || std::is_same_v<Bloc
 template <class Block, class Like = Block>
 void linear_with(Pool& pool, const Linear& op) {
   const Weight& weight = op.weight;
-  int64_t rows = *op.count, blocks = ceil_div(weight.columns, kBlock);
-  if (rows == 0) return;
+  const int64_t total = *op.count, blocks = ceil_div(weight.columns, kBlock);
+  if (total == 0) return;
+  const RowGroup whole = {0, total, 0}, *groups = op.groups ? op.groups : &whole;
+  const int64_t channels = op.groups ? op.out.cols : weight.channels;
 
-  auto* inputs = pool.shared<Input<Like>>(blocks * rows);  // [blocks][rows]
-  pool.run(blocks, ceil_div(128, rows), [&](int64_t b, int) {
+  auto* inputs = pool.shared<Input<Like>>(blocks * total);  // [groups][blocks][rows]
+  pool.run(blocks, ceil_div(128, total), [&](int64_t b, int) {
     int64_t left = weight.columns - b * kBlock;
-    for (int64_t r = 0; r < rows; r++) {
-      float x[kBlock];
-      if (const int32_t* order = weight.order)
-        for (int i = 0; i < kBlock; i++)
-          x[i] = i < left && order[b * kBlock + i] >= 0 ? op.x[r][order[b * kBlock + i]] : 0;
-      else
-        for (int i = 0; i < kBlock; i += kLanes) store(x + i, load_some(op.x[r] + b * kBlock + i, left - i));
-      prepare(x, inputs[b * rows + r]);
-    }
+    for (const RowGroup* group = groups; group < groups + op.group_count; group++)
+      for (int64_t r = 0, row = group->first_row; r < group->rows; r++, row++) {
+        const float* from = op.x[op.sources ? op.sources[row] : row];
+        float x[kBlock];
+        if (const int32_t* order = weight.order)
+          for (int i = 0; i < kBlock; i++)
+            x[i] = i < left && order[b * kBlock + i] >= 0 ? from[order[b * kBlock + i]] : 0;
+        else
+          for (int i = 0; i < kBlock; i += kLanes) store(x + i, load_some(from + b * kBlock + i, left - i));
+        prepare(x, inputs[group->first_row * blocks + b * group->rows + r]);
+      }
   });
 
-  // Two stored tiles at a time: a gate and what it multiplies, or neighbours.
-  int64_t stored = ceil_div(weight.channels, kTile) * weight.parts;
-  auto scratch = pool.per_thread<Tile>((std::is_same_v<Block, Float8Block> ? 4 : 2) * rows);
-  pool.run(ceil_div(stored, 2), 1, [&](int64_t pair, int thread) {
+  // Two stored tiles at a time: a gate and what it multiplies, or neighbours. A group may start within one.
+  const int64_t pairs =
+      ceil_div((ceil_div(channels, kTile) + (op.groups && channels % kTile)) * weight.parts, 2);
+  auto scratch = pool.per_thread<Tile>((std::is_same_v<Block, Float8Block> ? 4 : 2) * total);
+  pool.run(op.group_count * pairs, 1, [&](int64_t item, int thread) {
+    const RowGroup& group = groups[item / pairs];
+    const int64_t rows = group.rows, first = group.first_channel / kTile * weight.parts + item % pairs * 2;
+    const int64_t tiles =
+        std::min<int64_t>(ceil_div(group.first_channel + channels, kTile) * weight.parts - first, 2);
+    const Input<Like>* own = inputs + group.first_row * blocks;
     Tile* sums = scratch[thread];
-    int64_t first = 2 * pair, tiles = std::min<int64_t>(stored - first, 2);
     for (int64_t t = 0; t < 2; t++)
       std::fill_n(sums + t * rows, rows,
                   weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{});
@@ -270,19 +279,23 @@ void linear_with(Pool& pool, const Linear& op) {
       Strip<Block> w = {weight.block<const Block>((first + t) * blocks), stride, weight.table,
                         sums + t * rows, rows};
       if constexpr (std::is_same_v<Block, Float8Block>)
-        multiply_float8(w, blocks, inputs, sums + 2 * rows);
+        multiply_float8(w, blocks, own, sums + 2 * rows);
       else if constexpr (kGrouped<Block>)
-        multiply_grouped(weight, w, blocks, inputs);
+        multiply_grouped(weight, w, blocks, own);
       else
-        multiply_tiles(w, blocks, inputs);
+        multiply_tiles(w, blocks, own);
     }
     for (int64_t t = 0; t < tiles; t += weight.parts)
       for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < kVectors; v++) {
           F32 y = activate(op.activation, sums[t * rows + r].vector[v]);
           if (weight.parts == 2) y *= sums[rows + r].vector[v];
-          int64_t channel = (first + t) / weight.parts * kTile + v * kLanes;
-          store_some(op.out[r] + channel, weight.channels - channel, y);
+          float* out = op.out[group.first_row + r];
+          int64_t channel = (first + t) / weight.parts * kTile + v * kLanes - group.first_channel;
+          if (channel >= 0)
+            store_some(out + channel, channels - channel, y);
+          else
+            for (int64_t i = -channel; i < kLanes && channel + i < channels; i++) out[channel + i] = y[i];
         }
   });
 }

@@ -137,6 +137,68 @@ Op linear(Object x, Object weight, Format format, Object out, int64_t first, Obj
           }};
 }
 
+Op experts(Object x, Object router, int64_t top_k, Scoring scoring, Object up, Format up_format, Object down,
+           Format down_format, Object out, Object count, Activation activation, bool may_round) {
+  Arguments in;
+  auto rows = in.matrix<const float>(x);
+  Experts op = {rows,
+                in.matrix<const float>(router, rows.rows),
+                top_k,
+                scoring,
+                in.weight(up, up_format),
+                in.weight(down, down_format),
+                in.matrix<float>(out, rows.rows, rows.cols),
+                in.scalar(count),
+                activation,
+                may_round};
+  require(top_k > 0 && top_k <= op.router.cols && op.up.columns == rows.cols &&
+              op.up.channels == op.router.cols * op.down.columns &&
+              op.down.channels == op.router.cols * rows.cols,
+          "the experts do not fit their router");
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, op.x.rows);
+            run_experts(kernels, pool, op);
+          }};
+}
+
+Op gate(Object x, Object gates, Object count) {
+  Arguments in;
+  auto rows = in.matrix<float>(x);
+  Gate op = {rows, in.matrix<const float>(gates, rows.rows, rows.cols), in.scalar(count)};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, op.x.rows);
+            kernels.gate(pool, op);
+          }};
+}
+
+Op recur(Object x, Object rule, Object states, Object slots, Object batch, Object out, bool commit) {
+  Arguments in;
+  ForwardBatch s = in.batch(batch);
+  auto decay = in.matrix<const float>(rule.attr("decay"), 2);
+  auto outputs = in.matrix<float>(out);
+  int64_t heads = decay.cols, values = outputs.cols / heads;
+  int64_t key_heads = rule.attr("key_heads").cast<int64_t>(), keys = rule.attr("key_dim").cast<int64_t>();
+  require(key_heads > 0 && keys > 0 && heads % key_heads == 0 && values * heads == outputs.cols,
+          "the heads do not fit each other");
+  auto taps = in.matrix<const float>(rule.attr("taps"), -1, 2 * key_heads * keys + heads * values);
+  Recur op = {in.matrix<const float>(x, -1, taps.cols + heads * (values + 2)),
+              taps,
+              decay,
+              in.norm(rule.attr("norm"), 1, values),
+              key_heads,
+              keys,
+              values,
+              in.matrix<float>(states, -1, keys * values + taps.rows * (2 * keys + values)),
+              in.records<StateSlots, int64_t>(slots, s.drafts.rows),
+              s,
+              outputs,
+              commit};
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op);
+            kernels.recur(pool, op);
+          }};
+}
+
 // Returns the width of the queries within a row of qkv, which is 0 if the row has only keys and values.
 int64_t query_width(int64_t qkv_width, const KVCache& cache, int64_t layer) {
   int64_t keys = cache.heads * cache.head_dim;
@@ -358,6 +420,10 @@ PYBIND11_MODULE(_native, m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("relu", Activation::relu);
+  py::enum_<Scoring>(m, "Scoring")
+      .value("all", Scoring::all)
+      .value("chosen", Scoring::chosen)
+      .value("sigmoid", Scoring::sigmoid);
   m.def("block_bytes", [](Format format) { return Weight{format}.block_bytes(); });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -376,6 +442,9 @@ PYBIND11_MODULE(_native, m) {
   m.def("embed", embed);
   m.def("add_norm", add_norm);
   m.def("linear", linear);
+  m.def("experts", experts);
+  m.def("gate", gate);
+  m.def("recur", recur);
   m.def("rope_store", rope_store);
   m.def("attend", attend);
   m.def("commit", commit);

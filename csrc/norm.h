@@ -38,3 +38,13 @@ inline void add_norm(Pool& pool, const AddNorm& op) {
       std::memmove(op.out[r], residual, n * sizeof(float));
   });
 }
+
+INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
+
+inline void gate(Pool& pool, const Gate& op) {
+  pool.run(*op.count, 4, [&](int64_t r, int) {
+    for (int64_t i = 0, n = op.x.cols; i < n; i += kLanes)
+      store_some(op.x[r] + i, n - i,
+                 load_some(op.x[r] + i, n - i) * sigmoid(load_some(op.gates[r] + i, n - i)));
+  });
+}

@@ -229,6 +229,9 @@ struct AddNorm {
   Matrix<float> out;
   const int64_t* count;
 };
+struct RowGroup {  // some rows, and the first of the channels that they are multiplied by
+  int64_t first_row, rows, first_channel;
+};
 struct Linear {
   Matrix<const float> x;
   Weight weight;
@@ -237,6 +240,39 @@ struct Linear {
   Activation activation;
   bool may_round =
       false;  // x may be rounded: to 8 bits for grouped weights, and to bfloat16 as in isa/bf16.h.
+  // For experts, the rows come in groups, each of which has out.cols channels of its own.
+  const RowGroup* groups = nullptr;
+  int64_t group_count = 1;
+  const int64_t* sources = nullptr;  // [*count]: the row of x that each row reads, if not its own
+};
+enum class Scoring { all, chosen, sigmoid };
+struct Experts {
+  Matrix<const float> x, router;
+  int64_t top_k;
+  Scoring scoring;
+  Weight up, down;
+  Matrix<float> out;
+  const int64_t* count;
+  Activation activation;
+  bool may_round;
+};
+struct Gate {
+  Matrix<float> x;
+  Matrix<const float> gates;
+  const int64_t* count;
+};
+struct StateSlots {
+  int64_t source, own, snapshot, snapshot_length;
+};
+struct Recur {
+  Matrix<const float> x, taps, decay;
+  Norm norm;
+  int64_t key_heads, key_dim, value_dim;
+  Matrix<float> states;  // [slots * value heads][numbers in a state]
+  const StateSlots* slots;
+  ForwardBatch batch;
+  Matrix<float> out;
+  bool commit;
 };
 struct RopeStore {
   Matrix<float> qkv;
@@ -327,6 +363,8 @@ struct Kernels {
   void (*embed)(Pool&, const Embed&);
   void (*add_norm)(Pool&, const AddNorm&);
   void (*linear)(Pool&, const Linear&);
+  void (*gate)(Pool&, const Gate&);
+  void (*recur)(Pool&, const Recur&);
   void (*rope_store)(Pool&, const RopeStore&);
   void (*attend)(Pool&, const Attend&);
   void (*commit)(Pool&, const Commit&);

@@ -9,6 +9,8 @@ Each segment's sum starts from zero, and the sums are added in their order. So i
 whether one program takes the segments in turn, or each has its own and the last to end adds them up.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -24,6 +26,7 @@ _FEWEST_ROWS = 16  # tl.dot takes no fewer.
 # These three decide a weight's segments. They change its sums, so they are no part of the tile table.
 _PROGRAMS, _MOST_SEGMENTS, _FEWEST_BLOCKS = 256, 8, 4
 _MOST_SPLIT_ROWS = 256  # The scratch for the segments' sums has room for this many rows.
+_MOST_ROUTED_ROWS = 64  # With more rows in a tile, their addresses would spill.
 
 
 @triton.jit(do_not_specialize_on_alignment=["count"])
@@ -37,9 +40,12 @@ def _linear(
     count: tl.tensor,
     sums: tl.tensor,  # [tiles of the output, SEGMENTS, CHANNELS, ROWS], if each segment has a program
     arrived: tl.tensor,  # [tiles of the output]
+    routes: tl.tensor,  # [experts, room]: each expert's rows of `out`. `count` then has their numbers.
+    room: tl.tensor,
     channels: tl.tensor,
     first_channel: tl.tensor,  # of `out`
     width: tl.tensor,
+    SHARING: tl.constexpr,  # This many routes read the same row of x.
     COLUMNS: tl.constexpr,
     SEGMENTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -55,21 +61,23 @@ def _linear(
 ) -> None:
     begin()
     BLOCKS: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
-    live = tl.load(count).to(tl.int32)
+    expert = 0 if routes is None else tl.program_id(2)
+    live = tl.load(count + expert).to(tl.int32)
     if tl.program_id(0) * ROWS < live:
         rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
         channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-        first = (tl.minimum(channel, channels - 1) // TILE).to(tl.int64) * BLOCKS
+        first = ((expert * channels + tl.minimum(channel, channels - 1)) // TILE).to(tl.int64) * BLOCKS
+        places = rows if routes is None else tl.load(routes + expert * room + rows, rows < live, other=0)
         y = tl.full([CHANNELS, ROWS], 0, tl.float32)
         up = tl.full([CHANNELS, ROWS], 0, tl.float32)
         for turn in range(SEGMENTS if sums is None else 1):
             term = tl.full([CHANNELS, ROWS], 0, tl.float32)
             for step in range(BLOCKS // SEGMENTS):
-                index = (tl.program_id(2) + turn) * (BLOCKS // SEGMENTS) + step
+                index = (tl.program_id(2) - expert + turn) * (BLOCKS // SEGMENTS) + step
                 for group in tl.static_range(BLOCK // GROUP):
                     at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
                     inside = rows < live if COLUMNS % BLOCK == 0 else (rows < live) & (at < COLUMNS)
-                    inputs = tl.load(x + rows * COLUMNS + at, inside, other=0)
+                    inputs = tl.load(x + places // SHARING * COLUMNS + at, inside, other=0)
                     for part in tl.static_range(PARTS):
                         block = (first + index) * PARTS + part
                         w = unpack(
@@ -77,7 +85,7 @@ def _linear(
                             words,
                             table,
                             block,
-                            channel % TILE,
+                            (expert * channels + channel) % TILE,
                             group,
                             inputs.dtype,
                             TILE,
@@ -112,7 +120,7 @@ def _linear(
             y = _finish(y, up, bias, channel[:, None], channels, PARTS, ACTIVATION)
             stored = (rows < live) & (channel[:, None] < channels)
             tl.store(
-                out + rows.to(tl.int64) * width + first_channel + channel[:, None],
+                out + places.to(tl.int64) * width + first_channel + channel[:, None],
                 narrow(y, out.dtype.element_ty),
                 stored,
             )
@@ -206,6 +214,21 @@ def _block_bytes(weight: Weight) -> int:
     return sum(each[0, 0].nbytes for each in (weight.values, weight.scales) if each is not None)
 
 
+def _constants(x: Tensor, weight: Weight, tile: LinearTile, activation: Activation) -> dict[str, Any]:
+    return {
+        "COLUMNS": weight.columns,
+        "ROWS": tile.rows,
+        "CHANNELS": tile.channels,
+        **format_constants(weight.format),
+        "PARTS": weight.values.shape[2],
+        "ACTIVATION": activation,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        # For Blackwell, the assembler would spill to make room for more programs than shared memory holds.
+        **({"maxnreg": 255} if architecture(x.device) >= 100 else {}),
+    }
+
+
 def linear(
     scratch: Scratch,
     x: Tensor,
@@ -225,17 +248,38 @@ def linear(
     launch(
         _linear,
         (*grid, segments if tile.split_k else 1),
-        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *partials),
+        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *partials, None, 0),
         *(weight.channels, first_channel, out.shape[1]),
-        COLUMNS=weight.columns,
+        SHARING=1,
         SEGMENTS=segments,
-        ROWS=tile.rows,
-        CHANNELS=tile.channels,
-        **format_constants(weight.format),
-        PARTS=weight.values.shape[2],
-        ACTIVATION=activation,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        # For Blackwell, the assembler would spill to make room for more programs than shared memory holds.
-        **({"maxnreg": 255} if architecture(x.device) >= 100 else {}),
+        **_constants(x, weight, tile, activation),
+    )
+
+
+def routed_linear(
+    x: Tensor, weight: Weight, out: Tensor, routes: Tensor, counts: Tensor, rows: int, activation: Activation
+) -> None:
+    """Multiplies by each route's own expert. It has at most `rows` routes, each a row of `out`."""
+    usual = triton.next_power_of_2(min(triton.cdiv(2 * len(out), len(routes)), rows, _MOST_ROUTED_ROWS))
+    tile, channels = _tiling(x, weight, usual), out.shape[1]
+    launch(
+        _linear,
+        (triton.cdiv(rows, tile.rows), triton.cdiv(channels, tile.channels), len(routes)),
+        *(
+            x,
+            out,
+            weight.values,
+            weight.scales,
+            weight.table,
+            None,
+            counts,
+            None,
+            None,
+            routes,
+            routes.shape[1],
+        ),
+        *(channels, 0, channels),
+        SHARING=len(out) // len(x),
+        SEGMENTS=1,
+        **_constants(x, weight, tile, activation),
     )

@@ -2,7 +2,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from specfast.backends.base import Norm, Weight
+from specfast.backends.base import DeltaRule, Norm, Weight
 from specfast.backends.state import ForwardBatch, HiddenCache, KVCache, Sampler
 from specfast.backends.trees import DraftTrees
 
@@ -21,6 +21,9 @@ class Format:
 
 class Activation:
     __members__: ClassVar[dict[str, Activation]]
+
+class Scoring:
+    __members__: ClassVar[dict[str, Scoring]]
 
 class Op: ...
 
@@ -57,6 +60,32 @@ def linear(
     count: Tensor,
     activation: Activation,
     may_round: bool,
+    /,
+) -> Op: ...
+def experts(
+    x: Tensor,
+    router: Tensor,
+    top_k: int,
+    scoring: Scoring,
+    up: Weight,
+    up_format: Format,
+    down: Weight,
+    down_format: Format,
+    out: Tensor,
+    count: Tensor,
+    activation: Activation,
+    may_round: bool,
+    /,
+) -> Op: ...
+def gate(x: Tensor, gates: Tensor, count: Tensor, /) -> Op: ...
+def recur(
+    x: Tensor,
+    rule: DeltaRule,
+    states: Tensor,
+    slots: Tensor,
+    batch: ForwardBatch,
+    out: Tensor,
+    commit: bool,
     /,
 ) -> Op: ...
 def rope_store(

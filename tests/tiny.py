@@ -48,11 +48,48 @@ _SHAPES = {
     "gpt2": {**_LEARNED, "hidden_size": 66, **_TOKENS},
     "opt": {**_LEARNED, "hidden_size": 66, "ffn_dim": 139},
 }
+_EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_RECURRENT = {
+    **{"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3},
+    **{
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+    },
+    **{"partial_rotary_factor": 0.4, **_TOKENS},
+}
+RECURRENT = {  # These cannot draft.
+    "qwen3.5": {"family": "qwen3_5_text", **_RECURRENT},
+    "qwen3.5-moe": {
+        "family": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 50,
+        **_RECURRENT,
+        **_EXPERTS,
+    },
+}
 FAMILIES = {  # arguments of save_model
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
     "mistral": {"family": "mistral", "sliding_window": 21},
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **_TOKENS},
+    "phi3": {
+        "family": "phi3",
+        "partial_rotary_factor": 0.4,
+        "sliding_window": 21,
+        "pad_token_id": 0,
+        **_TOKENS,
+    },
+    "gemma3": {
+        "family": "gemma3_text",
+        "sliding_window": 21,
+        "sliding_window_pattern": 2,
+        "hidden_size": 72,
+        "tie_word_embeddings": False,
+        **_TOKENS,
+    },
+    "mixtral": {"family": "mixtral", "num_local_experts": 4},
+    "qwen3-moe": {"family": "qwen3_moe", "mlp_only_layers": [0], **_EXPERTS},
     "gpt2": {"family": "gpt2"},
     "opt": {"family": "opt"},
     "opt-350m": {"family": "opt", "do_layer_norm_before": False, "word_embed_proj_dim": 38},
@@ -106,7 +143,9 @@ def save_model(
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1 if re.search(r"(norm|ln_.)\.weight", name) else 0, std)
+            plus_one = family.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+            gain = re.search(r"(norm|ln_.)\.weight", name) and not plus_one
+            parameter.normal_(-3 if "A_log" in name else 1 if gain else 0, std)  # A state is to last a while.
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         tokenizer().save_pretrained(folder)
@@ -165,7 +204,7 @@ def pools(engine):
 
 
 def pages_in_use(engine):
-    return sum(int(pool.held().sum()) for pool in pools(engine))
+    return sum(int(pool.held().sum()) + sum(len(each.held) for each in pool.others) for pool in pools(engine))
 
 
 def assert_no_retry(stderr):

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
-from specfast.backends.state import ForwardBatch, HiddenCache, KVCache, Sampler
+from specfast.backends.state import ForwardBatch, HiddenCache, KVCache, Sampler, StateCache
 from specfast.backends.trees import DraftTrees
 
 Activation = Literal["none", "silu", "gelu", "relu"]  # GELU is in its tanh form.
+# An expert's weight is its share of a softmax over all experts or over the chosen ones, or a sigmoid.
+Scoring = Literal["all", "chosen", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,17 @@ class Norm:
     gain: Tensor
     eps: float
     bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The constants of a gated DeltaNet layer (arXiv 2412.06464), in float32."""
+
+    key_heads: int
+    key_dim: int
+    taps: Tensor  # [taps, channels of the queries, keys and values]. The last is for the token itself.
+    decay: Tensor  # [2, value heads]: A_log and dt_bias
+    norm: Norm  # This is over a value head.
 
 
 class Source(Protocol):
@@ -135,6 +148,44 @@ class Backend(Protocol):
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         """Computes out = activation(x Wᵀ + bias), or for a gated weight activation(gate) * up."""
+
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        top_k: int,
+        scoring: Scoring,
+        up: Weight,
+        down: Weight,
+        out: Tensor,
+        count: Tensor,
+        activation: Activation,
+    ) -> None:
+        """Runs each row through the `top_k` MLPs with its highest logits in `router`, which is float32.
+
+        The weights have all experts' channels, one after the other. The results are weighed, and added in
+        the order of the experts. Ties go to the lowest.
+        """
+
+    def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
+        """Multiplies x by the sigmoid of the gates."""
+
+    def recur(
+        self,
+        x: Tensor,
+        rule: DeltaRule,
+        cache: StateCache,
+        layer: int,
+        batch: ForwardBatch,
+        out: Tensor,
+        commit: bool = False,
+    ) -> None:
+        """Runs the convolution, the delta rule and the gated norm, token by token.
+
+        A row of x has the queries, keys, values and output gates, and the logits of each value head's
+        write strength and decay. Roots advance their request's state, and the other nodes continue from
+        their parents without changing it. With `commit`, the accepted ones advance it, and `out` stays.
+        """
 
     def rope_store(
         self,

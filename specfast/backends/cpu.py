@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from specfast import _native
-from specfast.backends.base import Activation, Norm, QuantizedSource, Source, Weight
+from specfast.backends.base import Activation, DeltaRule, Norm, QuantizedSource, Scoring, Source, Weight
 from specfast.backends.cpu_blocks import block_bytes, imported_blocks
 from specfast.backends.formats import (
     BFLOAT16,
@@ -29,7 +29,7 @@ from specfast.backends.formats import (
     WeightFormat,
 )
 from specfast.backends.queue import Queue
-from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sampler
+from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sampler, StateCache
 from specfast.backends.trees import DraftTrees
 from specfast.errors import SettingError
 
@@ -208,6 +208,51 @@ class CpuBackend:
             self._submit(
                 _native.linear(x, piece, _layout(piece.format), out, first, count, function, self._may_round)
             )
+
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        top_k: int,
+        scoring: Scoring,
+        up: Weight,
+        down: Weight,
+        out: Tensor,
+        count: Tensor,
+        activation: Activation,
+    ) -> None:
+        function, weights = (
+            _native.Activation.__members__[activation],
+            (up, _layout(up.format), down, _layout(down.format)),
+        )
+        self._submit(
+            _native.experts(
+                x,
+                router,
+                top_k,
+                _native.Scoring.__members__[scoring],
+                *weights,
+                out,
+                count,
+                function,
+                self._may_round,
+            )
+        )
+
+    def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
+        self._submit(_native.gate(x, gates, count))
+
+    def recur(
+        self,
+        x: Tensor,
+        rule: DeltaRule,
+        cache: StateCache,
+        layer: int,
+        batch: ForwardBatch,
+        out: Tensor,
+        commit: bool = False,
+    ) -> None:
+        self._submit(_native.recur(x, rule, cache.states[layer], cache.slots, batch, out, commit))
 
     def rope_store(
         self,

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends import reference_drafting, reference_sampling, reference_trees
-from specfast.backends.base import Activation, Norm, Source, Weight
+from specfast.backends import reference_drafting, reference_layers, reference_sampling, reference_trees
+from specfast.backends.base import Activation, Norm, Scoring, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantized
 from specfast.backends.queue import Queue
@@ -122,6 +122,23 @@ class ReferenceBackend:
             y = _ACTIVATIONS[activation](y)
             out[: len(y), first : first + piece.channels] = y * up[0] if up else y
 
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        top_k: int,
+        scoring: Scoring,
+        up: Weight,
+        down: Weight,
+        out: Tensor,
+        count: Tensor,
+        activation: Activation,
+    ) -> None:
+        n = int(count)
+        out[:n] = reference_layers.experts(
+            x[:n], router[:n], top_k, scoring, up, down, _ACTIVATIONS[activation]
+        )
+
     def rope_store(
         self,
         qkv: Tensor,
@@ -173,6 +190,8 @@ class ReferenceBackend:
                 scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
+    gate = staticmethod(reference_layers.gate)
+    recur = staticmethod(reference_layers.recur)
     store_hidden = staticmethod(reference_drafting.store_hidden)
     load_hidden = staticmethod(reference_drafting.load_hidden)
     convolve = staticmethod(reference_drafting.convolve)

@@ -103,6 +103,29 @@ class KVCache:
     values: Tensor
     block_tables: Tensor  # int32 [requests, pages of one request]
     head_dim: int
+    windowed: "KVCache | None" = None  # This has the sliding layers, if they have a pool of their own.
+    recurrent: "StateCache | None" = None
+
+
+class StateSlots(NamedTuple):
+    """One request's row of StateCache.slots."""
+
+    source: int  # The pass starts from this slot's state, or at position 0 from nothing,
+    own: int  # and leaves the new state in this one.
+    snapshot: int = 0  # This slot gets a copy of the state
+    snapshot_length: int = 0  # after this many tokens.
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """Holds the states of one model's recurrent layers.
+
+    A value head's state is its matrix [key_dim, value_dim], and then the convolution's last inputs to its
+    query, key and value, as [taps, 2 * key_dim + value_dim]. An input's row is its position modulo the taps.
+    """
+
+    states: Tensor  # float32 [layers, slots, value heads, numbers in a state]
+    slots: Tensor  # int64 [requests, fields of StateSlots]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Activation, Source, Weight
+from specfast.backends.base import Activation, Scoring, Source, Weight
 from specfast.backends.cuda_graphs import CudaGraphs
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
@@ -18,12 +18,15 @@ from specfast.kernels import (
     commit,
     convolve,
     embed,
+    experts,
+    gate,
     grow,
     hidden,
     linear,
     logprobs,
     node_logits,
     propose,
+    recur,
     rope_store,
     weights,
 )
@@ -97,6 +100,22 @@ class TritonBackend:
             )
             linear.linear(self.scratch, own, piece, out, first, count, activation)
 
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        top_k: int,
+        scoring: Scoring,
+        up: Weight,
+        down: Weight,
+        out: Tensor,
+        count: Tensor,
+        activation: Activation,
+    ) -> None:
+        experts.experts(
+            self.scratch, self.buckets[-1], x, router, top_k, scoring, up, down, out, count, activation
+        )
+
     def attend(
         self,
         qkv: Tensor,
@@ -138,6 +157,8 @@ class TritonBackend:
 
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)
+    gate = staticmethod(gate.gate)
+    recur = staticmethod(recur.recur)
     rope_store = staticmethod(rope_store.rope_store)
     store_hidden = staticmethod(hidden.store_hidden)
     load_hidden = staticmethod(hidden.load_hidden)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from specfast.backends.base import Backend
-from specfast.runtime.kv_pool import bytes_per_token
 from specfast.runtime.target import Target
 
 if TYPE_CHECKING:
@@ -21,8 +20,10 @@ Work = Callable[[], object]
 
 def bytes_per_pass(target: Target, context: float) -> float:
     """Returns the bytes that plain decoding has to read for a token: the weights and the cache."""
-    decoder = target.decoder
-    return decoder.weights.bytes_per_pass + context * bytes_per_token(decoder.config, decoder.backend)
+    decoder, config = target.decoder, target.decoder.config
+    entries = sum(min(context, mixer.window or context) for mixer in config.mixers) * config.kv_heads
+    states = sum(4 * each.value_heads * each.state_size for each in config.recurrences)
+    return decoder.weights.bytes_per_pass + entries * decoder.backend.cache_bytes(config.head_dim) + states
 
 
 def seconds(work: Work, device: torch.device) -> float:

@@ -8,8 +8,8 @@ from specfast.settings import is_integer
 
 def unsupported(model: str, what: str) -> ModelError:
     return ModelError(
-        f"{model}: {what} is not supported; take a Llama, Qwen2 or 2.5, Qwen3, Mistral, Ministral, SmolLM3,"
-        " GPT-2 or OPT model"
+        f"{model}: {what} is not supported; take a Llama, Qwen2 or 2.5, Qwen3, Qwen3-MoE, Qwen3.5,"
+        " Qwen3.5-MoE, Gemma 3, Phi-3 or 4, Mistral, Ministral, Mixtral, SmolLM3, GPT-2 or OPT model"
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from specfast.checkpoint.fields import Fields, unsupported
+from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf_tensors import stored_tensor
 from specfast.checkpoint.tensors import StoredTensor
@@ -65,6 +65,7 @@ _SCALING |= {
     "finetuned": "finetuned",
 }
 _ARCHITECTURES = "llama", "qwen2", "qwen3", "smollm3", "gpt2"
+_INSTEAD = "try the model's original files, with quantize"
 _PAIRED = "llama", "smollm3"  # Their queries and keys are stored with RoPE's pairs side by side.
 # As in llama.cpp, these end an answer whatever the file lists.
 _END_TOKENS = "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"
@@ -72,7 +73,10 @@ _END_TOKENS = "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|en
 
 def check_architecture(model: str, architecture: object) -> None:
     if architecture not in _ARCHITECTURES:
-        raise unsupported(model, f"the GGUF architecture {architecture!r}")
+        raise ModelError(
+            f"{model}: the GGUF architecture {architecture!r} is not supported, only"
+            f" {', '.join(_ARCHITECTURES)}; {_INSTEAD}"
+        )
 
 
 def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
@@ -120,7 +124,7 @@ class GgufFiles(ModelFiles):
         }
         self._own, self._kind = Fields(own, name), kind
         if own.get("expert_count"):
-            raise unsupported(name, "a mixture of experts")
+            raise metadata.refuse(f"a mixture of experts is not supported as GGUF; {_INSTEAD}")
         self._head_dim = self._own.size(
             "attention.key_length",
             self._own.size("embedding_length") // self._own.size("attention.head_count"),

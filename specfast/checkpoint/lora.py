@@ -13,7 +13,7 @@ from torch import Tensor
 from specfast.backends.formats import INT8
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import AdapterFiles
-from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, read_tensors
+from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, read_tensors, text_model
 from specfast.errors import ModelError
 
 # These keys are read, or only concern training. Any other that is set could change the maths.
@@ -120,7 +120,7 @@ class Adapter:
             modules[found[1]][found[2]] = tensor
         if not modules:
             raise self._config.refuse("the adapter has no tensors: save it again")
-        return modules
+        return text_model(modules)
 
     def vocabulary(self, embedding: str) -> int | None:
         """Returns the rows of the embedding, if the adapter brings its own, as it does for added tokens."""

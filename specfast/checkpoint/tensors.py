@@ -1,12 +1,13 @@
 """Presents a checkpoint's tensors as views, which are read a part at a time."""
 
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -21,7 +22,11 @@ FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
 _NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
 
+_OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+_TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
+
 Index = tuple[slice, ...]
+Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +78,14 @@ class StoredTensor:
         spans = list(self.spans)
         spans[dimension] = spans[dimension][part.start : part.stop]
         return replace(self, spans=tuple(spans))
+
+    def unstack(self) -> list["StoredTensor"]:
+        """Returns the entries along the first dimension of a whole tensor."""
+
+        def read(entry: int, index: Index) -> Tensor:
+            return self.read((slice(entry, entry + 1), *index))[0]
+
+        return [replace(self, read=partial(read, entry), spans=self.spans[1:]) for entry in self.spans[0]]
 
     def transpose(self) -> "StoredTensor":
         return replace(self, spans=self.spans[::-1], transposed=not self.transposed)
@@ -179,6 +192,12 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
 
 def read_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
     return {name: tensor for path in files.weights() for name, tensor in read_file(path).items()}
+
+
+def text_model(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Returns a multimodal checkpoint's text model, under the names that it would have alone."""
+    own = (name for name in tensors if not _OTHER_MODALITIES.match(name))
+    return {_TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensors[name] for name in own}
 
 
 def check_tensors(

@@ -9,6 +9,7 @@ from specfast.checkpoint.files import hub_answers, is_at_hand
 from specfast.checkpoint.opening import open_model
 from specfast.drafters import catalog
 from specfast.drafters.custom import CustomDrafter
+from specfast.drafters.mtp import has_mtp, open_mtp
 from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
@@ -16,6 +17,7 @@ from specfast.loader.loader import CacheSize, Loader
 from specfast.settings import Drafter
 from specfast.utils.logging import log
 
+_MTP = "mtp"
 _HOW = "to choose another, set draft (--draft)"
 
 
@@ -33,14 +35,25 @@ def choose_drafter(draft: str | os.PathLike[str] | Drafter | None, loader: Loade
         return DrafterChoice(custom.name, DrafterSpec(lambda target: custom), loader.size_cache())
     if draft == LOOKUP:
         return DrafterChoice(LOOKUP, None, loader.size_cache())
+    if draft == "auto" and has_mtp(loader):
+        try:
+            choice = _sized(_MTP, open_mtp(loader), loader)
+        except (ModelError, CapacityError) as error:
+            warnings.warn(f"the model's own MTP layer cannot draft: {error}", stacklevel=1)
+        else:
+            log.info("drafting with the model's own MTP layer; %s", _HOW)
+            return choice
     return _best(loader) if draft == "auto" else _opened(draft, loader)
 
 
-def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
-    spec = open_drafter(open_model(name), loader)
+def _sized(name: str, spec: DrafterSpec, loader: Loader) -> DrafterChoice:
     return DrafterChoice(
-        os.fspath(name), spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens)
+        name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens)
     )
+
+
+def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
+    return _sized(os.fspath(name), open_drafter(open_model(name), loader), loader)
 
 
 def _best(loader: Loader) -> DrafterChoice:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from specfast.drafters.translation import TreeTranslator
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 

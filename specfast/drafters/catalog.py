@@ -132,7 +132,7 @@ def candidates(config: ModelConfig, tokenizer: "Tokenizer", own_name: str) -> It
     Its name only orders those of one family, since nothing else tells Qwen2.5-Coder from Qwen2.5.
     """
     size, chats = _billions(config), _chats(config, tokenizer)
-    probe = config.model_type, tokenizer.encode("of the", add_special_tokens=False)[-1:]
+    probe = config.model_type.removesuffix("_moe"), tokenizer.encode("of the", add_special_tokens=False)[-1:]
     families = [
         each
         for each in _FAMILIES

@@ -14,7 +14,8 @@ from specfast.drafters.draft_model import DraftModel, DraftModelProposer
 from specfast.drafters.translation import TreeTranslator
 from specfast.errors import PromptError
 from specfast.models.decoder import Decoder
-from specfast.runtime.kv_pool import BlockTable, KVPool
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Target
 from specfast.text.prompts import ChatTokens, PromptEncoder

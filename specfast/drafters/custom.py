@@ -6,7 +6,7 @@ from itertools import islice
 
 from specfast.drafters.base import Proposer, Speculator
 from specfast.errors import one_line
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.request_state import RequestState
 from specfast.settings import Drafter, is_integer
 from specfast.utils.logging import log

@@ -23,12 +23,12 @@ from specfast.drafters.registry import DrafterSpec, register
 from specfast.drafters.trained import TrainedSpec, activations, fuse, propose
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes
-from specfast.loader.weights import StoredMatrix, StoredNorm
+from specfast.loader.stored import StoredMatrix, StoredNorm
 from specfast.models.decoder import Decoder
 from specfast.models.shapes import HEAD, Shapes, layer_shapes
 from specfast.models.weights import LayerWeights, M, ModelWeights, N
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.graph_runner import GraphRunner
-from specfast.runtime.kv_pool import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import AuxHiddenStates, Target

@@ -21,7 +21,7 @@ from specfast.drafters.dflash_config import DFlashConfig, has_sign, read_config,
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.drafters.trained import activations
 from specfast.loader.loader import Loader
-from specfast.loader.weights import StoredMatrix, StoredNorm
+from specfast.loader.stored import StoredMatrix, StoredNorm
 from specfast.models.decoder import Decoder
 from specfast.models.shapes import Shapes
 from specfast.models.weights import M, N

@@ -10,7 +10,8 @@ from specfast.backends.state import NODES
 from specfast.drafters.acceptance_head import AcceptanceHead, HeadRunner
 from specfast.drafters.base import Proposer, Speculator
 from specfast.models.decoder import Decoder
-from specfast.runtime.kv_pool import BlockTable, KVPool
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Target

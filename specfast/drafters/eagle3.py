@@ -32,14 +32,15 @@ from specfast.drafters.trained import (
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes
-from specfast.loader.weights import StoredMatrix, StoredNorm
+from specfast.loader.stored import StoredMatrix, StoredNorm
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
 from specfast.models.families.common import with_windows
 from specfast.models.families.llama import llama_like
 from specfast.models.shapes import HEAD, Shapes, layer_shapes
 from specfast.models.weights import LayerWeights, M, ModelWeights, N
-from specfast.runtime.kv_pool import BlockTable, KVPool
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import AuxHiddenStates, Target
@@ -237,7 +238,7 @@ class Eagle3(Speculator):
         target.keep_aux_hidden_states(config.aux_layers, store_features)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "Eagle3Proposer":
-        return Eagle3Proposer(request, self, block_table)
+        return Eagle3Proposer(request, self.pool, self.target.pool, block_table)
 
 
 class Eagle3Proposer(Proposer):
@@ -245,15 +246,17 @@ class Eagle3Proposer(Proposer):
 
     first_pass_rows = 2
 
-    def __init__(self, request: RequestState, model: Eagle3, targets_table: BlockTable) -> None:
+    def __init__(
+        self, request: RequestState, pool: KVPool, targets_pool: KVPool, targets_table: BlockTable
+    ) -> None:
         super().__init__(request)
-        self._model, self._targets_table = model, targets_table
+        self._pool, self._targets_pool, self._targets_table = pool, targets_pool, targets_table
         # Its tokens are the request's without the first, on which its cache still depends.
         self._tokens: list[int] = []
         self._block_table = BlockTable(salt=str(request.tokens[0]).encode())
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        pool, table, tokens = self._model.pool, self._block_table, self._tokens
+        pool, table, tokens = self._pool, self._block_table, self._tokens
         tokens += self.request.tokens[len(tokens) + 1 :]
         pool.match_prefix(table, tokens, len(tokens) - 1)
         if pool.try_reserve(table, len(tokens) + NODES, self.request.req_index):
@@ -263,9 +266,9 @@ class Eagle3Proposer(Proposer):
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         request, tokens = self.request, self._tokens
-        self._model.target.pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
+        self._targets_pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
         root = root_row(tokens[-1], len(tokens) - 1, len(request.tokens), request.req_index)
         return SequenceInput.of(self._block_table, tokens, [root], nodes)
 
     def release(self) -> None:
-        self._model.pool.release(self._block_table)
+        self._pool.release(self._block_table)

@@ -4,6 +4,7 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.cross_tokenizer import CrossTokenizerModel
 from specfast.drafters.draft_model import DraftModel
 from specfast.drafters.registry import DrafterSpec, register
+from specfast.errors import ModelError
 from specfast.loader.loader import Loader
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
@@ -19,6 +20,8 @@ _TOKENS_PER_SLOT = 2048
 @register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
 def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config, backend, tokenizer = read_config(files), loader.backend, loader.tokenizer
+    if config.recurrences:
+        raise ModelError(f"{files.name} has recurrent layers, so it cannot draft: take a model that has none")
     own = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
     weights, cache = spec.weight_bytes(backend), spec.bytes_per_token(backend)

@@ -20,7 +20,8 @@ from specfast.loader.loader import Loader
 from specfast.loader.packing import packing, weight_bytes
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
-from specfast.loader.weights import StoredMatrix, WeightMapper
+from specfast.loader.stored import StoredMatrix
+from specfast.loader.weights import WeightMapper
 from specfast.models.config import ModelConfig
 from specfast.models.shapes import Shapes, placeholders
 from specfast.runtime.target import Target
@@ -60,8 +61,8 @@ def check_target(config: Fields, target: ModelConfig, width_key: str = "hidden_s
     for key, own in sizes.items():
         if config.size(key, own) != own:
             raise config.refuse(f"it was made for another target: its {key} is {config.size(key)}, not {own}")
-    if target.embedding_width:
-        raise config.refuse("it cannot share the embedding of a target that projects its own")
+    if target.embedding_width or target.scaled_residual:
+        raise config.refuse("it cannot share the embedding of a target that projects or scales its own")
 
 
 def hidden_state_ids(

@@ -32,7 +32,11 @@ class LaunchedRound(NamedTuple):
 class Launcher:
     def __init__(self, target: Target, speculator: Speculator | None) -> None:
         backend, self._batch, weights = target.decoder.backend, target.decoder.batch, target.decoder.weights
-        stats = PlannerStats(speculator, backend.buckets, backend.cheap_rows, weights.bytes_per_pass)
+        # With experts, each further row reads further weights. The planner goes on to learn how many.
+        cheap_rows = (
+            2 if any(layer.mlp.experts for layer in target.decoder.config.layers) else backend.cheap_rows
+        )
+        stats = PlannerStats(speculator, backend.buckets, cheap_rows, weights.bytes_per_pass)
         self._target, self._queue, self.times = target, backend.queue, PassTimes(backend.queue, speculator)
         self.planner = Planner(stats, backend.queue, target.trees.prices)
         self.drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)

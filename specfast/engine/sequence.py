@@ -9,7 +9,8 @@ from specfast.engine.request import Request
 from specfast.planning.fixed import FixedRule
 from specfast.planning.request_plan import RequestPlan
 from specfast.results import Chunk
-from specfast.runtime.kv_pool import BlockTable, pages_for
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.kv_pool import pages_for
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Target, Verified
 

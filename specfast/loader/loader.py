@@ -1,6 +1,7 @@
 """Opens the target, checks that it and a drafter fit in memory, and only then loads them."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from specfast.loader.shard import Shard, rank_counts
 from specfast.loader.spec import ModelSpec, Spec
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
+from specfast.runtime.hybrid import state_slots, window_pages
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs
@@ -133,6 +135,25 @@ class Loader:
             files, estimate, self.draft_format, free, lambda _: ["quantising the model", "a smaller drafter"]
         )
 
+    def _cache_bytes(self, pages: int) -> int:
+        """Returns the memory for the target's caches, if its pool has so many pages."""
+        config, backend, rows = self.target.shard.config, self.backend, self.backend.buckets[-1]
+        sliding, in_window = sum(config.windowed), min(pages, window_pages(config, self.max_batch, rows))
+        layers = (len(config.mixers) - sliding) * pages + sliding * in_window
+        rope = 4 * config.head_dim  # A position takes this much in the table of cosines and sines.
+        # A recurrent layer has its states, and keeps the inputs of the rows that get logits.
+        slots, outputs = (
+            state_slots(self.max_batch, self.prefix_cache),
+            min(rows, self.max_batch * NODES, MAX_OUTPUTS),
+        )
+        states = (
+            4 * slots * each.value_heads * each.state_size + outputs * each.inputs * backend.dtype.itemsize
+            for each in config.recurrences
+        )
+        return PAGE * (layers * config.kv_heads * backend.cache_bytes(config.head_dim) + pages * rope) + sum(
+            states
+        )
+
     def size_cache(
         self, draft_bytes: int = 0, draft_bytes_per_token: int = 0, most_draft_tokens: int = sys.maxsize
     ) -> CacheSize:
@@ -141,15 +162,15 @@ class Loader:
         context = args.max_context or min(longest, args.cache_tokens or longest)
         tokens = args.cache_tokens or context
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
-        rope = 4 * self.config.head_dim  # A position takes this much in the table of cosines and sines.
-        page, draft_page = (
-            PAGE * (self.target.bytes_per_token(self.backend) + rope),
-            PAGE * draft_bytes_per_token,
-        )
-        most_draft = pages_for(most_draft_tokens) * draft_page
+
+        def needed(pages: int) -> int:
+            return (
+                self._cache_bytes(pages)
+                + min(pages, pages_for(most_draft_tokens)) * PAGE * draft_bytes_per_token
+            )
 
         def held_by(size: int) -> int:
-            return max(max(size // (page + draft_page), (size - most_draft) // page) * PAGE - NODES, 0)
+            return max((bisect_right(range(1 << 48), size, key=needed) - 1) * PAGE - NODES, 0)
 
         fitting = held_by(free)
         if self._on_gpu and not args.cache_tokens:
@@ -161,11 +182,10 @@ class Loader:
         if tokens <= fitting:
             return CacheSize(context, tokens)
         if args.max_context or args.cache_tokens or fitting < _SHORTEST_CONTEXT:
-            needed = pages_for(tokens) * page + min(pages_for(tokens) * draft_page, most_draft)
             raise CapacityError(
-                f"a cache of {tokens} tokens needs {_size(needed)} of memory, but"
+                f"a cache of {tokens} tokens needs {_size(needed(pages_for(tokens)))} of memory, but"
                 f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
-                " max_context or cache_tokens, or quantize"
+                f" max_context{', max_batch' * bool(self.config.recurrences)} or cache_tokens, or quantize"
                 + (", or set draft='lookup'" if draft_bytes else "")
             )
         remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
@@ -204,5 +224,13 @@ class Loader:
         config, backend = replace(model.shard.config, vocabulary=vocabulary), self.backend
         weights = pack_model(model.name, model.weights(vocabulary), config, backend, group)
         context = min(config.context, context)
-        pool = KVPool(config, backend, pages, context, batch.max_batch, self.prefix_cache)
+        pool = KVPool(
+            config,
+            backend,
+            pages,
+            context,
+            batch.max_batch,
+            self.prefix_cache,
+            batch.max_rows * (model is self.target),
+        )
         return Decoder(config, weights, backend, batch, context, group=group), pool

@@ -18,15 +18,16 @@ from rich.markup import escape
 from rich.progress import Progress
 from torch import Tensor
 
-from specfast.backends.base import Activation, Backend, Weight
+from specfast.backends.base import Activation, Backend, Scoring, Weight
 from specfast.backends.formats import INT4, MAX_GROUP_SIZE
 from specfast.backends.state import ForwardBatch
 from specfast.distributed.group import TensorParallelGroup
-from specfast.loader.weights import StoredMatrix, StoredNorm, StoredWeights
+from specfast.loader.stored import StoredMatrix, StoredNorm, StoredWeights
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
 from specfast.models.weights import PackedWeights
-from specfast.runtime.kv_pool import BlockTable, KVPool, pages_for
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.tree import committed_rows
 from specfast.utils.logging import log
 
@@ -60,6 +61,11 @@ def matrices(weights: object) -> set[StoredMatrix]:
 
 def weight_bytes(weights: object, backend: Backend) -> int:
     return sum(matrix.size(backend) for matrix in matrices(weights))
+
+
+def bytes_read(weights: object, backend: Backend) -> int:
+    """Returns the bytes that a pass of one row reads, which leaves most experts out."""
+    return sum(round(matrix.size(backend) * matrix.share) for matrix in matrices(weights))
 
 
 class Packer:
@@ -96,12 +102,12 @@ def pack_model(
     pieces = [piece for matrix in every for piece in matrix.pieces]
     if not quiet and (lost := [piece for piece in pieces if piece.dequantized]):
         log.warning(
-            "%d matrices of %s are held in %d bits: a gate and its up projection are stored differently,"
+            "%d matrices of %s are held in %d bits: what runs as one matrix is stored in several ways,"
             " or a width is no multiple of %d",
             *(len(lost), name, max(piece.format.bits for piece in lost), MAX_GROUP_SIZE),
         )
     looked_up = {stored.embedding, stored.positions} - {stored.head}
-    stored = replace(stored, bytes_per_pass=weight_bytes(list(every - looked_up), backend))
+    stored = replace(stored, bytes_per_pass=bytes_read(list(every - looked_up), backend))
     with packing(name, stored, backend, quiet) as packer:
         if any(piece.format == INT4 for piece in pieces):
             _calibrate(stored, config, cast(Backend, _CalibratingBackend(backend, packer)), group)
@@ -129,6 +135,22 @@ class _CalibratingBackend:
         weight = self._packer.matrix(matrix, _importance(x[: int(count)]))
         self._backend.linear(x, weight, out, count, activation)
 
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        top_k: int,
+        scoring: Scoring,
+        up: StoredMatrix,
+        down: StoredMatrix,
+        out: Tensor,
+        count: Tensor,
+        activation: Activation,
+    ) -> None:
+        """Most experts see none of the tokens, so only their common input tells what is important."""
+        weights = self._packer.matrix(up, _importance(x[: int(count)])), self._packer.matrix(down)
+        self._backend.experts(x, router, top_k, scoring, *weights, out, count, activation)
+
 
 def _importance(x: Tensor) -> Tensor:
     """Returns each column's mean square. It uses NumPy, whose sums do not depend on the thread count."""
@@ -144,7 +166,8 @@ def _calibrate(
     tokens = [token % config.vocabulary for token in (*config.start_tokens, *_CALIBRATION_TOKENS)]
     length, weights = len(tokens), convert(stored, lambda matrix: matrix, lambda norm: norm.load(backend))
     batch, pool = ForwardBatch(length, 1, backend.device), KVPool(config, backend, pages_for(length), length)
-    pool.reserve(BlockTable(), length)
+    pool.reserve(table := BlockTable(), length)
+    pool.prepare(table, 0, range(length))
     backend.queue.flush()
     batch.write(committed_rows(tokens, 0, length))
     Decoder(config, weights, backend, batch, length, group=group).forward(pool.cache, length)

@@ -10,7 +10,8 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor, stored_format
 from specfast.loader.packing import weight_bytes
 from specfast.loader.shard import Shard
-from specfast.loader.weights import StoredWeights, WeightMapper
+from specfast.loader.stored import StoredWeights
+from specfast.loader.weights import WeightMapper
 from specfast.models.shapes import find_tensors, placeholders, tensor_shapes
 from specfast.runtime.kv_pool import bytes_per_token
 

@@ -1,105 +1,20 @@
 """Arranges a checkpoint's tensors as the weights of one rank's decoder, without reading them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend, Norm, Source, Weight
-from specfast.backends.formats import FLOAT32, INT8, WeightFormat
-from specfast.checkpoint.tensors import Layout, StackedTensor, StoredTensor, stored_format
+from specfast.backends.formats import INT8, WeightFormat
+from specfast.checkpoint.tensors import StackedTensor, StoredTensor, stored_format
 from specfast.loader.shard import Shard
-from specfast.models.config import NormConfig
+from specfast.loader.stored import StoredMatrix, StoredNorm, StoredWeights
+from specfast.models.config import Attention, NormConfig, Recurrence
 from specfast.models.shapes import HEAD
-from specfast.models.weights import AttentionWeights, LayerWeights, MlpWeights, ModelWeights
-
-
-@dataclass(eq=False)
-class StoredMatrix:
-    """A matrix that is still on disk, and the format that it will be packed in."""
-
-    parts: Sequence[StackedTensor]
-    format: WeightFormat
-    bias: Sequence[Source] = ()  # There is one for each part, or none.
-    dequantized: bool = False  # The checkpoint has quantised it, but its codes cannot be kept.
-    rest: "StoredMatrix | None" = None  # This has further channels, which are stored in another way.
-
-    @classmethod
-    def of(
-        cls,
-        parts: Sequence[StackedTensor],
-        format: WeightFormat,
-        bias: Sequence[StackedTensor] = (),
-        exact: bool = False,
-    ) -> "StoredMatrix":
-        """Takes `format` for all that the checkpoint has not quantised, and keeps the codes of the rest.
-
-        With `exact`, what is computed as it is read stays in float32, unless the format is a quantised one.
-        """
-
-        def without_codes(piece: StoredTensor) -> WeightFormat:
-            if piece.held_as is None:
-                return FLOAT32 if piece.quant_state else format
-            if format.group_size:
-                return format
-            return FLOAT32 if exact else piece.held_as if piece.held_as.group_size else format
-
-        pieces = [piece for part in parts for piece in part.parts]
-        layouts = [piece.layout or Layout(without_codes(piece)) for piece in pieces]
-        same = next((i for i, each in enumerate(layouts) if not each.matches(layouts[0])), len(pieces))
-        if same == len(pieces):
-            lost = not layouts[0].format.imported and any(piece.quant_state for piece in pieces)
-            return cls(parts, layouts[0].format, bias, dequantized=lost)
-        if len(parts) == 2:  # A gate and its up projection run as one, so they need one format.
-            widest = max(map(without_codes, pieces), key=lambda each: each.bits)
-            return cls(parts, widest, bias, dequantized=any(piece.quant_state for piece in pieces))
-        first, rest = (
-            cls.of(
-                [StackedTensor(*pieces[some])],
-                format,
-                [StackedTensor(*each.parts[some]) for each in bias],
-                exact,
-            )
-            for some in (slice(same), slice(same, None))
-        )
-        return replace(first, rest=rest)
-
-    @property
-    def pieces(self) -> list["StoredMatrix"]:
-        return [self, *(self.rest.pieces if self.rest else ())]
-
-    def size(self, backend: Backend) -> int:
-        (channels, columns), order = (
-            self.parts[0].shape,
-            self.parts[0].order if self.format.imported else None,
-        )
-        own = backend.weight_bytes(channels, columns if order is None else len(order), self.format)
-        return len(self.parts) * own + (self.rest.size(backend) if self.rest else 0)
-
-    def pack(self, backend: Backend, importance: Tensor | None = None) -> Weight:
-        bias = torch.stack([part[:] for part in self.bias]) if self.bias else None
-        weight = backend.pack(self.parts, self.format, bias, importance)
-        return replace(weight, rest=self.rest.pack(backend, importance)) if self.rest else weight
-
-
-@dataclass(eq=False)
-class StoredNorm:
-    """A norm that is still on disk."""
-
-    gain: Source
-    eps: float
-    bias: Source | None = None
-    shape: tuple[int, ...] = (-1,)
-
-    def load(self, backend: Backend) -> Norm:
-        def read(source: Source) -> Tensor:
-            return source[:].to(backend.device, torch.float32, copy=True).view(self.shape)
-
-        return Norm(read(self.gain), self.eps, None if self.bias is None else read(self.bias))
-
-
-StoredWeights = ModelWeights[StoredMatrix, StoredNorm]
+from specfast.models.weights import LayerWeights, MixerWeights, MlpWeights, ModelWeights, RecurrenceWeights
 
 
 @dataclass(frozen=True)
@@ -138,17 +53,28 @@ class WeightMapper:
 
     def norm(self, name: str, config: NormConfig) -> StoredNorm:
         if config.affine:
-            return StoredNorm(self.tensors[f"{name}.weight"], config.eps, self.tensors.get(f"{name}.bias"))
+            gain, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
+            return StoredNorm(gain, config.eps, bias, adjust=partial(_gain, config))
         ones = torch.ones(self.shard.whole.hidden)
         return StoredNorm(ones, config.eps, 0 * ones if config.kind == "layer" else None)
 
     def layers(self) -> list[LayerWeights[StoredMatrix, StoredNorm]]:
         config, layers = self.shard.whole, []
-        for index in range(len(config.layers)):
+        for index, layer in enumerate(config.layers):
             norms: tuple[StoredNorm | None, StoredNorm | None] = self._norms(index)
             if config.post_norm:  # The norm after one sublayer is the norm before the next.
                 norms = self._norms(index - 1)[1] if index else None, norms[0]
-            layers.append(LayerWeights(norms[0], self._attention(index), norms[1], self._mlp(index)))
+            mixer = (
+                self._attention(index, layer.mixer)
+                if isinstance(layer.mixer, Attention)
+                else self._recurrence(index, layer.mixer)
+            )
+            after = (
+                self.norm(self._name(index, name), layer.result_norm)
+                for name in config.names.result_norms
+                if layer.result_norm
+            )
+            layers.append(LayerWeights(norms[0], mixer, norms[1], self._mlp(index), *after))
         return layers
 
     def _name(self, index: int, name: str) -> str:
@@ -159,30 +85,116 @@ class WeightMapper:
         mixer = self.norm(self._name(index, names.mixer_norm), layer.mixer_norm)
         return mixer, self.norm(self._name(index, names.mlp_norm), layer.mlp_norm)
 
-    def _attention(self, index: int) -> AttentionWeights[StoredMatrix, StoredNorm]:
-        config, heads, qk_norm = self.shard.whole, self.shard.heads, None
-        if norm := config.layers[index].mixer.qk_norm:
+    def _attention(self, index: int, own: Attention) -> MixerWeights[StoredMatrix, StoredNorm]:
+        config, heads, size, qk_norm, gate = (
+            self.shard.whole,
+            self.shard.heads,
+            self.shard.whole.head_dim,
+            None,
+            None,
+        )
+        if norm := own.qk_norm:
             gains = (self.tensors[f"{self._name(index, name)}.weight"] for name in config.names.qk_norms)
-            qk_norm = StoredNorm(StackedTensor(*gains), norm.eps, shape=(2, -1))
-        columns = range(heads.start * config.head_dim, heads.stop * config.head_dim)
-        out = self._row_parallel(self._name(index, config.names.attention_out), columns)
-        return AttentionWeights(self.qkv(index), qk_norm, out)
+            ordered = StackedTensor(*(gain.cut(0, part) for gain in gains for part in self._head_order(own)))
+            qk_norm = StoredNorm(ordered, norm.eps, shape=(2, -1), adjust=partial(_gain, norm))
+        if own.gated:
+            name = self._name(index, config.names.qkv[0])
+            gate = self._column_parallel(
+                [[(name, _span(2 * head + 1, 2 * head + 2, size)) for head in heads]]
+            )
+        out = self._row_parallel(
+            self._name(index, config.names.attention_out), _span(heads.start, heads.stop, size)
+        )
+        return MixerWeights(self.qkv(index), qk_norm, out, gate)
+
+    def _head_order(self, own: Attention) -> list[range]:
+        return own.rope.channel_order() if own.rope else [range(self.shard.whole.head_dim)]
+
+    def _recurrence(self, index: int, own: Recurrence) -> MixerWeights[StoredMatrix, StoredNorm]:
+        name, keys, heads = (
+            self._name(index, self.shard.whole.names.recurrence),
+            self.shard.part(own.key_heads),
+            self.shard.part(own.value_heads),
+        )
+        values, first = _span(heads.start, heads.stop, own.value_dim), 2 * own.key_heads * own.key_dim
+        channels = [_span(keys.start + start, keys.stop + start, own.key_dim) for start in (0, own.key_heads)]
+        channels.append(range(first + values.start, first + values.stop))
+        inputs = [*(("qkv", each) for each in channels), ("z", values), ("b", heads), ("a", heads)]
+        taps = StackedTensor(*(self.tensors[f"{name}.conv1d.weight"].cut(0, each) for each in channels))
+        decay = StackedTensor(
+            *(self.tensors[f"{name}.{part}"].cut(0, heads) for part in ("A_log", "dt_bias"))
+        )
+        constants = RecurrenceWeights(
+            StoredNorm(taps, 0, shape=(-1, own.taps), adjust=torch.t),
+            StoredNorm(decay, 0, shape=(2, -1)),
+            self.norm(f"{name}.norm", own.norm),
+        )
+        qkv = self._column_parallel([[(f"{name}.in_proj_{part}", rows) for part, rows in inputs]])
+        return MixerWeights(qkv, None, self._row_parallel(f"{name}.out_proj", values), recurrence=constants)
 
     def _mlp(self, index: int) -> MlpWeights[StoredMatrix]:
-        names, channels = self.shard.whole.names, self.shard.channels(self.shard.whole.layers[index].mlp)
-        up = self._column_parallel([[(self._name(index, name), channels)] for name in names.up])
+        names, mlp = self.shard.whole.names, self.shard.whole.layers[index].mlp
+        if experts := mlp.experts:
+            routed = self._experts(index, names.router, names.expert, experts.count, mlp.width, experts.top_k)
+            if not experts.shared_width:
+                return routed
+            return replace(
+                routed,
+                shared=self._experts(
+                    index, names.shared_router, names.shared_expert, 1, experts.shared_width, 1
+                ),
+            )
+        channels = self.shard.channels(mlp.width)
+        parts = [(name, channels) for name in names.up]
+        if names.fused_up:
+            parts = [
+                (names.fused_up, range(start + channels.start, start + channels.stop))
+                for start in (0, mlp.width)
+            ]
+        up = self._column_parallel([[(self._name(index, name), rows)] for name, rows in parts])
         return MlpWeights(up, self._row_parallel(self._name(index, names.down), channels))
+
+    def _experts(
+        self, index: int, router: str, names: Sequence[str], count: int, width: int, top_k: int
+    ) -> MlpWeights[StoredMatrix]:
+        """Each rank has a share of every expert's channels. The router is small, so it is never quantised."""
+
+        def stacked(name: str, dimension: int) -> StackedTensor:
+            own = (
+                self.tensors[f"{self._name(index, name.format(expert))}.weight"] for expert in range(count)
+            )
+            return StackedTensor(*(each.cut(dimension, channels) for each in own))
+
+        channels, logits = self.shard.channels(width), self.tensors[f"{self._name(index, router)}.weight"]
+        up, down = (
+            replace(StoredMatrix.of(parts, self.format, exact=self.exact, experts=True), share=top_k / count)
+            for parts in ([stacked(name, 0) for name in names[:2]], [stacked(names[2], 1)])
+        )
+        return MlpWeights(
+            up, down, StoredMatrix.of([StackedTensor(logits)], stored_format({"": logits}), exact=self.exact)
+        )
 
     def qkv(self, index: int, queries: bool = True) -> StoredMatrix:
         """Returns a layer's query, key and value projections as one matrix, or only the last two."""
         shard, config, names = self.shard, self.shard.whole, self.shard.whole.names
-        fused, size = len(names.qkv) == 1, config.head_dim
+        own, fused, size = cast(Attention, config.layers[index].mixer), len(names.qkv) == 1, config.head_dim
         starts = (0, config.heads, config.heads + config.kv_heads) if fused else (0, 0, 0)
-        heads = shard.heads if queries else [], shard.kv_heads, shard.kv_heads
+        heads = (
+            [head * (1 + own.gated) for head in shard.heads] if queries else [],
+            shard.kv_heads,
+            shard.kv_heads,
+        )
+        orders = self._head_order(own), self._head_order(own), [range(size)]
         pieces = [
-            (self._name(index, name), range((start + run.start) * size, (start + run.stop) * size))
-            for name, start, some in zip(names.qkv * 3 if fused else names.qkv, starts, heads, strict=True)
-            for run in _runs(some)
+            (self._name(index, name), run)
+            for name, start, some, order in zip(
+                names.qkv * 3 if fused else names.qkv, starts, heads, orders, strict=True
+            )
+            for run in _joined(
+                range((start + head) * size + part.start, (start + head) * size + part.stop)
+                for head in some
+                for part in order
+            )
         ]
         return self._column_parallel([pieces])
 
@@ -207,10 +219,20 @@ class WeightMapper:
         )
 
 
-def _runs(numbers: Sequence[int]) -> list[range]:
-    """Groups consecutive numbers into ranges."""
+def _gain(config: NormConfig, stored: Tensor) -> Tensor:
+    return (stored + config.offset) * config.factor
+
+
+def _span(start: int, stop: int, size: int) -> range:
+    """Returns the channels of some heads."""
+    return range(start * size, stop * size)
+
+
+def _joined(parts: Iterable[range]) -> list[range]:
+    """Joins each range to the one before, if it follows on from that."""
     runs: list[range] = []
-    for number in numbers:
-        start = runs.pop().start if runs and runs[-1].stop == number else number
-        runs.append(range(start, number + 1))
+    for part in parts:
+        runs.append(
+            range(runs.pop().start if runs and runs[-1].stop == part.start else part.start, part.stop)
+        )
     return runs

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from specfast.backends.base import Activation
+from specfast.backends.base import Activation, Scoring
 from specfast.checkpoint.quantized import Quantization
 from specfast.models.rope import Rope
 
@@ -14,6 +14,8 @@ class NormConfig:
     kind: Literal["rms", "layer"]
     eps: float
     affine: bool = True  # Without this, the norm has no weights.
+    offset: float = 0  # The gain is the stored weight plus this,
+    factor: float = 1  # times this.
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,51 @@ class Attention:
     qk_norm: NormConfig | None = None  # This norms each head of the queries and the keys.
     qkv_bias: bool = False
     out_bias: bool = False
+    gated: bool = False  # Each head's query is followed by a gate for its result.
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A mixer that keeps a state of a fixed size, by the gated delta rule."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    norm: NormConfig
+
+    @property
+    def channels(self) -> int:
+        """The width of its queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def inputs(self) -> int:
+        """The width of a row that the op `recur` takes."""
+        return self.channels + self.value_heads * (self.value_dim + 2)
+
+    @property
+    def state_size(self) -> int:
+        return self.key_dim * self.value_dim + self.taps * (2 * self.key_dim + self.value_dim)
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    scoring: Scoring
+    shared_width: int = 0  # Every row also runs a shared expert of this width, behind a gate of its own.
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """A dense feed-forward network. It is gated if the family names two up projections."""
+    """A feed-forward network, or one for each expert. It is gated if the family names two up projections."""
 
     width: int
     activation: Activation
     bias: bool = False
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True)
@@ -42,9 +80,10 @@ class Layer:
     """A layer mixes the rows and then transforms each alone. Both results are added to the residual."""
 
     mixer_norm: NormConfig
-    mixer: Attention
+    mixer: Attention | Recurrence
     mlp_norm: NormConfig
     mlp: Mlp
+    result_norm: NormConfig | None = None  # Each of the two results then has a norm too.
 
 
 @dataclass(frozen=True)
@@ -65,6 +104,15 @@ class TensorNames:
     mlp_norm: str = "post_attention_layernorm"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # An MLP without a gate has one.
     down: str = "mlp.down_proj"
+    fused_up: str | None = None  # This tensor has the rows of both up projections.
+    result_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    recurrence: str = "linear_attn"
+    router: str = "mlp.gate"
+    expert: tuple[str, ...] = tuple(f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+    shared_expert: tuple[str, ...] = tuple(
+        f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")
+    )
+    shared_router: str = "mlp.shared_expert_gate"
     transposed: bool = False  # The layers' matrices are stored as [columns, channels].
     # Tensors with these endings are no weights. Some trainers save RoPE's tables.
     buffers: tuple[str, ...] = tuple(
@@ -98,12 +146,25 @@ class ModelConfig:
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
     model_type: str = ""
+    scaled_residual: bool = False  # The hidden states before the final norm are not on their usual scale.
     dtype: str = ""  # This is what config.json claims. The weights themselves may differ.
     quantization: Quantization | None = None
 
     @property
     def mixers(self) -> list[Attention]:
-        return [layer.mixer for layer in self.layers]
+        """The mixers that attend, which are those with a KV cache."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def recurrences(self) -> list[Recurrence]:
+        """The other mixers, which are all alike."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Recurrence)]
+
+    @property
+    def windowed(self) -> list[bool]:
+        """Says which of `mixers` can go to a pool for sliding layers. At least one stays behind."""
+        slides = [mixer.window is not None for mixer in self.mixers]
+        return [False, *slides[1:]] if all(slides) else slides
 
     def with_mixers(self, mixers: Sequence[Attention]) -> "ModelConfig":
         """Returns the same decoder with a new mixer in each layer."""

@@ -1,7 +1,7 @@
 """Reads the settings of rotary position embeddings, and turns them into cosines and sines."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,15 +18,26 @@ class Rope:
     frequencies: Tensor
     magnitude: float = 1.0
     stretched: int = 0  # Its scaling is meant for a context of this length.
+    unrotated: int = 0  # This many further pairs of a head's channels stay as they are.
+    long: tuple[int, Tensor] | None = None  # A context above this length takes these frequencies throughout.
 
     def table(self, positions: int) -> Tensor:
         """Returns [positions, head_dim]. The angles are rounded to float32, as they were in training."""
-        table = torch.empty(positions, 2 * len(self.frequencies), dtype=torch.float32)
+        frequencies = self.long[1] if self.long and positions > self.long[0] else self.frequencies
+        table = torch.zeros(positions, 2, len(frequencies) + self.unrotated, dtype=torch.float32)
+        table[:, 0] = 1
         for start in range(0, positions, _ROWS_AT_ONCE):
-            rows = table[start : start + _ROWS_AT_ONCE]
-            angles = torch.outer(torch.arange(start, start + len(rows)).float(), self.frequencies).double()
-            rows[:] = torch.cat([angles.cos().float(), angles.sin().float()], dim=1) * self.magnitude
-        return table
+            rows = table[start : start + _ROWS_AT_ONCE, :, : len(frequencies)]
+            angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies).double()
+            rows[:] = torch.stack([angles.cos().float(), angles.sin().float()], dim=1) * self.magnitude
+        return table.flatten(1)
+
+    def channel_order(self) -> list[range]:
+        """Orders a head's channels so that a rotated pair lies half a head apart, as the kernels expect."""
+        half, rest = len(self.frequencies), 2 * len(self.frequencies) + self.unrotated
+        if not self.unrotated:
+            return [range(rest)]
+        return [range(half), range(2 * half, rest), range(half, 2 * half), range(rest, rest + self.unrotated)]
 
 
 def _rope_section(config: Fields, layer_type: str) -> Fields:
@@ -46,10 +57,18 @@ def _rope_section(config: Fields, layer_type: str) -> Fields:
     return Fields({**base, **scaling} if scaling else parameters, config.model)
 
 
-def read_rope(config: Fields, head_dim: int, context: int, layer_type: str = LAYER_TYPES[0]) -> Rope:
+def read_rope(
+    config: Fields, head_dim: int, context: int, layer_type: str = LAYER_TYPES[0], partial: bool = False
+) -> Rope:
+    """With `partial`, the family may rotate only the first of a head's channels."""
     rope = _rope_section(config, layer_type)
-    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
-        raise config.refuse("a partial_rotary_factor other than 1 is not supported")
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    if (rotated := int(head_dim * share)) % 2 or not 0 < rotated <= head_dim or (share != 1 and not partial):
+        raise config.refuse(f"a partial_rotary_factor of {share} is not supported for this model")
+    return replace(_scaled(config, rope, rotated, context), unrotated=(head_dim - rotated) // 2)
+
+
+def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:
     theta = rope.number("rope_theta", config.number("rope_theta", 10000))
     plain = 1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     original = "original_max_position_embeddings"
@@ -66,9 +85,27 @@ def read_rope(config: Fields, head_dim: int, context: int, layer_type: str = LAY
         return Rope(kept * plain + (1 - kept) * plain / rope.number("factor"))
     if kind == "gguf":
         return Rope(plain / torch.tensor(rope.get("divisors")))
+    if kind in ("longrope", "su"):
+        return _longrope(rope, plain, trained, rope.number("factor", context / trained))
     if kind == "yarn":
         return _yarn(rope, plain, theta, trained, rope.number("factor", context / trained))
-    raise config.refuse(f"RoPE of kind {kind!r} is not supported, only default, linear, llama3 and yarn")
+    raise config.refuse(
+        f"RoPE of kind {kind!r} is not supported, only default, linear, llama3, longrope and yarn"
+    )
+
+
+def _longrope(rope: Fields, plain: Tensor, trained: int, factor: float) -> Rope:
+    def divided(key: str) -> Tensor:
+        if not isinstance(values := rope.get(key), list) or len(values) != len(plain):
+            raise rope.refuse(f"{key} in its config must list {len(plain)} numbers")
+        return plain / torch.tensor([Fields({key: each}, rope.model).number(key) for each in values])
+
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
+    return Rope(
+        divided("short_factor"),
+        rope.number("attention_factor", usual),
+        long=(trained, divided("long_factor")),
+    )
 
 
 def _yarn(rope: Fields, plain: Tensor, theta: float, trained: int, factor: float) -> Rope:

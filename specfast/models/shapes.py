@@ -1,6 +1,6 @@
 """Lists the tensors that a decoder needs, and finds them in a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,10 +8,11 @@ from torch import Tensor
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf_config import GgufFiles
 from specfast.checkpoint.quantized import merge_quantized
-from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, read_tensors
-from specfast.models.config import Attention, Mlp, ModelConfig, NormConfig
+from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, read_tensors, text_model
+from specfast.models.config import Attention, Mlp, ModelConfig, NormConfig, Recurrence, TensorNames
 
 HEAD = "lm_head.weight"
+MTP = "mtp."  # The tensors of a built-in drafter start so.
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -28,7 +29,10 @@ def _linear(name: str, channels: int, columns: int, bias: bool = False) -> Shape
 
 def _attention(config: ModelConfig, attention: Attention) -> Shapes:
     names, queries, keys = config.names, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    widths, shapes = [queries, keys, keys] if len(names.qkv) == 3 else [queries + 2 * keys], Shapes()
+    widths, shapes = (
+        [queries * (1 + attention.gated), keys, keys] if len(names.qkv) == 3 else [queries + 2 * keys],
+        Shapes(),
+    )
     for name, width in zip(names.qkv, widths, strict=True):
         shapes |= _linear(name, width, config.hidden, attention.qkv_bias)
     for name in names.qk_norms:
@@ -36,20 +40,72 @@ def _attention(config: ModelConfig, attention: Attention) -> Shapes:
     return shapes | _linear(names.attention_out, config.hidden, queries, attention.out_bias)
 
 
+def _recurrence(config: ModelConfig, own: Recurrence) -> Shapes:
+    heads, values = own.value_heads, own.value_heads * own.value_dim
+    shapes: Shapes = {"conv1d.weight": (own.channels, 1, own.taps), "A_log": (heads,), "dt_bias": (heads,)}
+    for part, channels in (("qkv", own.channels), ("z", values), ("b", heads), ("a", heads)):
+        shapes |= _linear(f"in_proj_{part}", channels, config.hidden)
+    shapes |= _norm("norm", own.norm, own.value_dim) | _linear("out_proj", config.hidden, values)
+    return {f"{config.names.recurrence}.{name}": shape for name, shape in shapes.items()}
+
+
 def _mlp(config: ModelConfig, mlp: Mlp) -> Shapes:
-    shapes = Shapes()
-    for name in config.names.up:
-        shapes |= _linear(name, mlp.width, config.hidden, mlp.bias)
-    return shapes | _linear(config.names.down, config.hidden, mlp.width, mlp.bias)
+    def projections(width: int, *names: str) -> Shapes:
+        ups = {
+            key: shape
+            for name in names[:-1]
+            for key, shape in _linear(name, width, config.hidden, mlp.bias).items()
+        }
+        return ups | _linear(names[-1], config.hidden, width, mlp.bias)
+
+    names = config.names
+    if names.fused_up:
+        return _linear(names.fused_up, 2 * mlp.width, config.hidden) | projections(mlp.width, names.down)
+    if not mlp.experts:
+        return projections(mlp.width, *names.up, names.down)
+    shapes = _linear(names.router, mlp.experts.count, config.hidden)
+    for expert in range(mlp.experts.count):
+        shapes |= projections(mlp.width, *(name.format(expert) for name in names.expert))
+    if mlp.experts.shared_width:
+        shapes |= _linear(names.shared_router, 1, config.hidden) | projections(
+            mlp.experts.shared_width, *names.shared_expert
+        )
+    return shapes
 
 
 def layer_shapes(config: ModelConfig) -> Shapes:
     names, shapes = config.names, Shapes()
     for index, layer in enumerate(config.layers):
-        own = _norm(names.mixer_norm, layer.mixer_norm, config.hidden) | _attention(config, layer.mixer)
+        own = _norm(names.mixer_norm, layer.mixer_norm, config.hidden)
+        own |= (
+            _attention(config, layer.mixer)
+            if isinstance(layer.mixer, Attention)
+            else _recurrence(config, layer.mixer)
+        )
         own |= _norm(names.mlp_norm, layer.mlp_norm, config.hidden) | _mlp(config, layer.mlp)
+        for name in names.result_norms:
+            own |= _norm(name, layer.result_norm, config.hidden)
         shapes |= {f"{names.layers}.{index}.{name}": shape for name, shape in own.items()}
     return shapes
+
+
+def with_single_experts(tensors: Mapping[str, StoredTensor], names: TensorNames) -> dict[str, StoredTensor]:
+    """Returns the tensors with each expert's matrices apart, where a checkpoint has stacked them."""
+    single = {}
+    for name, tensor in tensors.items():
+        layer, _, kind = name.rpartition("mlp.experts.")
+        if len(tensor.shape) != 3 or kind not in ("gate_up_proj", "down_proj"):
+            single[name.replace(".mlp.gate.weight", f".{names.router}.weight")] = tensor
+            continue
+        for expert, matrix in enumerate(tensor.unstack()):
+            gate, up, down = (f"{layer}{each.format(expert)}.weight" for each in names.expert)
+            half = matrix.shape[0] // 2
+            single |= (
+                {down: matrix}
+                if kind == "down_proj"
+                else {gate: matrix.cut(0, slice(half)), up: matrix.cut(0, slice(half, None))}
+            )
+    return single
 
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
@@ -67,6 +123,9 @@ def tensor_shapes(config: ModelConfig) -> Shapes:
 def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTensor]:
     """Returns the tensors that `tensor_shapes` lists, after checking every name and shape."""
     names, found = config.names, files.tensors if isinstance(files, GgufFiles) else read_tensors(files)
+    found = with_single_experts(
+        {name: each for name, each in text_model(found).items() if not name.startswith(MTP)}, names
+    )
     base = names.base if any(name.startswith(names.base) for name in found) else ""
     shapes = {name if name == HEAD else base + name: shape for name, shape in tensor_shapes(config).items()}
     found = merge_quantized(files.name, found, shapes, config.quantization)

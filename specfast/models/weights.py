@@ -14,16 +14,29 @@ N = TypeVar("N")
 
 
 @dataclass(frozen=True)
-class AttentionWeights(Generic[M, N]):
-    qkv: M
+class RecurrenceWeights(Generic[N]):
+    """The taps and the decay are loaded as a norm's gain is."""
+
+    taps: N
+    decay: N
+    norm: N
+
+
+@dataclass(frozen=True)
+class MixerWeights(Generic[M, N]):
+    qkv: M  # A recurrence's also gives the rest of its input.
     qk_norm: N | None
     out: M
+    gate: M | None = None
+    recurrence: RecurrenceWeights[N] | None = None
 
 
 @dataclass(frozen=True)
 class MlpWeights(Generic[M]):
     up: M
     down: M
+    router: M | None = None  # With one, the other two have the channels of all experts.
+    shared: "MlpWeights[M] | None" = None
 
 
 @dataclass(frozen=True)
@@ -31,9 +44,11 @@ class LayerWeights(Generic[M, N]):
     """Each norm here precedes its sublayer. In a post-norm model it is that of the sublayer before."""
 
     mixer_norm: N | None
-    mixer: AttentionWeights[M, N]
+    mixer: MixerWeights[M, N]
     mlp_norm: N | None
     mlp: MlpWeights[M]
+    mixer_result_norm: N | None = None
+    mlp_result_norm: N | None = None
 
 
 @dataclass(frozen=True)

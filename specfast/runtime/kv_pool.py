@@ -4,11 +4,9 @@ A full page is known by a hash of all tokens up to its end. Since a position's k
 however they were computed, any request that starts with those tokens can share the page.
 """
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,6 +14,8 @@ import torch
 from specfast.backends.base import Backend
 from specfast.backends.state import NODES, PAGE
 from specfast.models.config import ModelConfig
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.hybrid import StatePool, WindowPool, window_pages
 
 _AHEAD = 2  # Looking for free pages also finds this many for each other request.
 
@@ -26,27 +26,7 @@ def pages_for(tokens: int) -> int:
 
 
 def bytes_per_token(config: ModelConfig, backend: Backend) -> int:
-    return len(config.layers) * config.kv_heads * backend.cache_bytes(config.head_dim)
-
-
-@dataclass(eq=False)
-class BlockTable:
-    """Lists the pages that one request holds in a pool."""
-
-    salt: bytes = b""  # Only tables with the same salt share pages.
-    lookahead: int = 0  # A page is shared only once this many tokens follow it, and its hash covers them.
-    pages: list[int] = field(default_factory=list)
-    num_computed: int = 0  # The keys and values of this many leading tokens are in place.
-    hashes: list[bytes] = field(default_factory=list)  # The leading pages, which are full, have one each.
-
-    def hashable_pages(self, tokens: Sequence[int], stop: int) -> int:
-        """Returns how many pages lie wholly before `stop` and depend only on these tokens."""
-        return min(stop, len(tokens) - self.lookahead) // PAGE
-
-    def next_hash(self, tokens: Sequence[int]) -> bytes:
-        start = len(self.hashes) * PAGE
-        own = array("q", tokens[start : start + PAGE + self.lookahead]).tobytes()
-        return blake2b((self.hashes[-1] if self.hashes else self.salt) + own, digest_size=32).digest()
+    return len(config.mixers) * config.kv_heads * backend.cache_bytes(config.head_dim)
 
 
 class KVPool:
@@ -60,10 +40,24 @@ class KVPool:
         context: int,
         max_batch: int = 1,
         prefix_cache: bool = False,
+        max_rows: int = 0,
     ) -> None:
+        """Given the `max_rows` of a pass, sliding layers get a pool of their own wherever that is smaller."""
         self.size, self._prefix_cache, self._queue = pages, prefix_cache, backend.queue
         tables = torch.full((max_batch, pages_for(context)), -1, dtype=torch.int32, device=backend.device)
-        self.cache = backend.new_cache(len(config.layers), config.kv_heads, config.head_dim, pages, tables)
+        enough = window_pages(config, max_batch, max_rows)
+        windows = (
+            WindowPool(config, backend, enough, tables)
+            if max_rows and any(config.windowed) and enough < pages
+            else None
+        )
+        states = StatePool(config, backend, max_batch, prefix_cache) if config.recurrences else None
+        layers = len(config.mixers) - (sum(config.windowed) if windows else 0)
+        cache = backend.new_cache(layers, config.kv_heads, config.head_dim, pages, tables)
+        self.cache = replace(
+            cache, windowed=windows.cache if windows else None, recurrent=states.cache if states else None
+        )
+        self.others = [each for each in (windows, states) if each]
         self._tables: set[BlockTable] = set()
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # The least recently used page comes first.
         self._is_cached = np.zeros(self.size, dtype=bool)
@@ -81,7 +75,7 @@ class KVPool:
         """Returns how many of the pages that `match_prefix` would find are held by requests already."""
         table, held = BlockTable(salt), self.held()
         self.match_prefix(table, tokens, stop)
-        self._tables.discard(table)
+        self._forget(table)
         return int(held[table.pages].sum())
 
     def try_reserve(self, table: BlockTable, entries: int, req_index: int) -> bool:
@@ -102,6 +96,16 @@ class KVPool:
             tables = self.cache.block_tables
             self._queue.upload(tables, table.pages, start=req_index * tables.shape[1])
             self._on_device[req_index] = list(table.pages)
+
+    def prepare(self, table: BlockTable, req_index: int, rows: range, room: int = 0, length: int = 0) -> None:
+        """Readies the other caches for a pass over `rows` and `room` nodes, in a text of that length."""
+        for each in self.others:
+            each.prepare(table, req_index, rows, room, length)
+
+    def _forget(self, table: BlockTable) -> None:
+        self._tables.discard(table)
+        for each in self.others:
+            each.release(table)
 
     def _allocate(self, count: int) -> list[int]:
         if len(self._free) < count:
@@ -128,27 +132,45 @@ class KVPool:
 
     def match_prefix(self, table: BlockTable, tokens: Sequence[int], stop: int) -> None:
         """Adds to the table the cached pages that match the tokens and lie wholly before `stop`."""
-        while self._cached and (index := len(table.hashes)) < table.hashable_pages(tokens, stop):
-            if (page := self._cached.get(key := table.next_hash(tokens))) is None:
-                break
+        known, ahead = len(table.hashes), replace(table, hashes=list(table.hashes)) if self.others else table
+        while (
+            self._cached
+            and len(ahead.hashes) < table.hashable_pages(tokens, stop)
+            and (key := ahead.next_hash(tokens)) in self._cached
+        ):
+            ahead.hashes.append(key)
+        if (found := len(ahead.hashes)) > known and self.others:
+            usable = map(all, zip(*(each.usable(table, ahead.hashes) for each in self.others), strict=True))
+            found = max(
+                (
+                    pages
+                    for pages, fine in enumerate(usable, start=1)
+                    if fine and pages * PAGE > table.num_computed
+                ),
+                default=0,
+            )
+        if found > known:
             self._tables.add(table)
-            table.pages[index : index + 1] = [page]
-            table.hashes.append(key)
-            table.num_computed = max(table.num_computed, (index + 1) * PAGE)
+            table.hashes, table.num_computed = ahead.hashes[:found], max(table.num_computed, found * PAGE)
+            table.pages[known:found] = [self._cached[key] for key in table.hashes[known:]]
+            for each in self.others:
+                each.resume(table)
 
     def cache_blocks(self, table: BlockTable, tokens: Sequence[int]) -> None:
         """Enters the table's full pages into the prefix cache."""
-        full = table.hashable_pages(tokens, table.num_computed)
+        full, before = table.hashable_pages(tokens, table.num_computed), len(table.hashes)
         while self._prefix_cache and (index := len(table.hashes)) < full:
             if (key := table.next_hash(tokens)) not in self._cached:
                 self._is_cached[table.pages[index]] = True
                 self._cached[key] = table.pages[index]
             table.hashes.append(key)
+        for each in self.others:
+            each.keep(table, len(table.hashes) - before)
 
     def release(self, table: BlockTable) -> None:
         """Empties the table. Its cached pages stay until their room is needed, and the last go first."""
         hashes, table.num_computed, table.hashes, table.pages = table.hashes, 0, [], []
-        self._tables.discard(table)
+        self._forget(table)
         self._free = []
         for key in reversed(hashes):
             if key in self._cached:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from specfast.backends.state import ForwardBatch, Row, table_of
 from specfast.models.decoder import Decoder
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.graph_runner import GraphRunner
-from specfast.runtime.kv_pool import BlockTable, KVPool
+from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.tree import committed_rows
 
 
@@ -34,7 +35,12 @@ class SequenceInput:
 
 def pass_inputs(decoder: Decoder, pool: KVPool) -> list[Tensor]:
     """Returns the tensors that another rank needs in order to run the same pass."""
-    return [decoder.batch.table, decoder.batch.drafts, pool.cache.block_tables]
+    cache = pool.cache
+    others = [
+        *([cache.windowed.block_tables] if cache.windowed else ()),
+        *([cache.recurrent.slots] if cache.recurrent else ()),
+    ]
+    return [decoder.batch.table, decoder.batch.drafts, cache.block_tables, *others]
 
 
 class ModelRunner:
@@ -79,9 +85,24 @@ class ModelRunner:
             outputs += each.outputs
         assert len(outputs) + added <= batch.max_outputs, "more outputs than logits"
         while len(outputs) + added + len(others) > batch.max_rows:
+            self._prepare(inputs, others[: batch.max_rows])
             self.replay(self.upload(self._batch, [], others[: batch.max_rows]))
             del others[: batch.max_rows]
+        self._prepare(inputs, others, outputs)
         return self.upload(batch, outputs, others)
+
+    def _prepare(
+        self, inputs: Sequence[SequenceInput], others: Sequence[Row], outputs: Sequence[Row] = ()
+    ) -> None:
+        """Tells a pool with sliding or recurrent layers which positions the next pass has."""
+        spans: dict[int, range] = {}
+        for row in (*others, *outputs) if self._pool.others else ():
+            spans[row.req_index] = range(
+                spans[row.req_index].start if row.req_index in spans else row.base, row.base + row.node + 1
+            )
+        for each in inputs if spans else ():
+            if rows := spans.get(each.req_index):
+                self._pool.prepare(each.block_table, each.req_index, rows, each.room, len(each.tokens))
 
     def upload(self, batch: ForwardBatch, outputs: Sequence[Row], others: Sequence[Row]) -> int:
         self._queue.upload(batch.table, table_of(outputs, others))

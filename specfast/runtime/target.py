@@ -55,7 +55,7 @@ def verification_ops(
         backend.accept(logits, batch, sampler)
     if decoder.group:
         backend.collective(partial(decoder.group.broadcast, batch.chosen))
-    backend.commit(pool.cache, batch)
+    decoder.commit(pool.cache)
 
 
 class Target:

@@ -45,7 +45,11 @@ class Guarded:
         op = getattr(self._backend, name)
 
         def call(*arguments, **more):
-            areas, copies, narrow = [], [], _ACTIVATIONS - ({"out"} if name in _LOGITS_OUT else set())
+            areas, copies, narrow = (
+                [],
+                [],
+                _ACTIVATIONS - ({"out"} if name in _LOGITS_OUT else {"states"} if name == "recur" else set()),
+            )
             BY_ADDRESS.clear()
             self._backend.scratch.buffers.clear()
 

@@ -334,3 +334,8 @@ def test_the_gpu_check_names_tests_that_exist(benchmarks):
     for test in benchmarks("gpu_check")._TESTS:
         file, _, name = test.partition("::")
         assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()
+
+
+@pytest.mark.slow
+def test_recurrent_layers_and_experts_are_timed():
+    run("layers.py", "tiny-hybrid", "--repeats=1", expected=["of the bandwidth", "in the recurrence"])

@@ -120,3 +120,14 @@ def test_an_inconsistent_export_is_named(source, tmp_path, case, change, cause):
     model, _ = exports.export(source, tmp_path, *CASES[case])
     with pytest.raises(ModelError, match=cause):
         Engine(tiny.variant(model, tmp_path / "changed", change), device="cpu")
+
+
+@pytest.mark.parametrize("case", ["gptq", "gptq with desc_act", "fp8 by block"])
+def test_quantised_experts(tmp_path, case):
+    shape = {**tiny.FAMILIES["qwen3-moe"], **exports.SHAPE, "moe_intermediate_size": 192}
+    mlp = (
+        assert_as_wide(*exports.export(tiny.save_model(tmp_path / "source", **shape), tmp_path, *CASES[case]))
+        .layers[1]
+        .mlp
+    )
+    assert mlp.up.format.imported == mlp.down.format.imported == ("desc_act" not in case)

@@ -22,11 +22,12 @@ from specfast import (
 )
 from specfast.backends.state import write
 from specfast.distributed import launch, watchdog
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.tree import committed_rows, root_row, tree_rows
 from specfast.utils import machine
 from tests import tiny
+from tests.engine.test_hybrid import assert_trees_are_exact
 
 COUNT = int(os.environ["WORLD_SIZE"])
 IDS = random.Random(0).choices(range(267), k=120)
@@ -77,6 +78,8 @@ def models(folder):
             alone = open_engine(model, dtype="float32", tensor_parallel=1)
             assert_close(engine.score(IDS), alone.score(IDS), rtol=0, atol=2e-4)
     model = folder / "target-llama"
+    with open_engine(folder / "target-qwen3.5-moe", draft=model, quantize="int4") as engine:
+        assert_trees_are_exact(engine)
     for options in ({}, {"quantize": "int4"}):
         with open_engine(model, draft=model, prefix_cache=False, **options) as engine:
             same_bits_by_every_route(engine)

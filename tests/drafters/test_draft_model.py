@@ -7,7 +7,7 @@ import pytest
 from specfast import Tree
 from specfast.drafters.draft_model import DraftModelProposer
 from specfast.engine.request import Request
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.request_state import RequestState
 from specfast.settings import Settings
 from tests import tiny

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from specfast import AcceptanceHead, ModelError, Tree
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import ModelRunner
 from specfast.runtime.target import Target
 from tests import tiny

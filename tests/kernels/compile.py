@@ -38,7 +38,7 @@ from specfast.loader.packing import convert
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.decoder import Decoder
-from specfast.models.families import gpt2, llama
+from specfast.models.families import experts, gpt2, llama, qwen3_5
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
 from tests.backends.test_imported import FORMATS as IMPORTED
@@ -59,6 +59,20 @@ QWEN3 = {
     "max_position_embeddings": 40960,
     "rms_norm_eps": 1e-6,
 }
+QWEN3_5 = {
+    **{
+        "hidden_size": 2560,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "full_attention_interval": 2,
+    },
+    **{
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+}
 OPT = {
     "ffn_dim": 14336,
     "word_embed_proj_dim": 512,
@@ -68,6 +82,12 @@ OPT = {
 SHAPES = {
     name: family(Fields(LLAMA_3_1_8B | changes, name))
     for name, family, changes in [
+        ("qwen3.5", qwen3_5.qwen3_5, QWEN3_5),
+        (
+            "qwen3-moe",
+            experts.qwen3_moe,
+            {**QWEN3, "hidden_size": 2048, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+        ),
         ("llama-3.1-8b", llama.llama, {}),
         ("qwen3-8b", llama.qwen3, QWEN3),
         ("head-64", llama.mistral, {"head_dim": 64, "sliding_window": 2048}),
@@ -121,6 +141,8 @@ def models(config, dtype, format):
     weights = packed(ModelSpec.estimate("", Shard(config), format).weights(config.vocabulary))
     decoder = Decoder(config, weights, backend, ForwardBatch(backend.buckets[-1], 1, META), config.context)
     target = Target(decoder, KVPool(config, backend, pages_for(config.context), config.context))
+    if config.recurrences or config.layers[0].mlp.experts:
+        return target, []
     if not config.mixers[0].qk_norm:
         return target, [DraftModel(decoder, target.pool, target)]
     reduced, block = replace(config, vocabulary=32000), ([1, 2], 16, 0, [False, True])
@@ -197,7 +219,7 @@ def main(cases):
         target.warm_up()
         for draft in drafters:
             draft.warm_up()
-        Drafting(target.decoder.backend, target.trees, target.decoder.batch, target.sampler, draft).warm_up()
+        Drafting(target.decoder.backend, target.trees, target.decoder.batch, target.sampler, None).warm_up()
 
 
 if __name__ == "__main__":

@@ -101,3 +101,11 @@ def test_imported_formats_spill_nothing_and_use_the_tensor_cores(chip):
         each["spilled"] for each in kernels
     )
     assert all(kernel["instructions"] for kernel in kernels if kernel["name"] == "_linear")
+
+
+@pytest.mark.parametrize("chip", [80, 90, 100])
+def test_experts_and_recurrent_layers_spill_nothing(chip):
+    kernels = compiled(f"{chip}:{shape}:bfloat16:int8:16:512" for shape in ("qwen3.5", "qwen3-moe"))
+    assert {"_route", "_list_routes", "_combine", "_gate"} < {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert [kernel["name"] for kernel in kernels].count("_recur") == 1  # So all routes add in one order.

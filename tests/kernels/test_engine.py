@@ -16,6 +16,7 @@ from tests import tiny
 from tests.drafters import eager_dflash, oracle, test_cross_tokenizer, test_trained
 from tests.drafters.test_acceptance_head import lengths_follow_the_rule
 from tests.drafters.test_dflash import FEW, SLIDING
+from tests.engine import test_hybrid
 from tests.kernels.capture import CaptureError, HostReads
 from tests.models.test_decoder import transformers_scores
 from tests.tiny import outcome
@@ -243,3 +244,15 @@ def test_an_acceptance_head(open_engine, target, draft, tmp_path, monkeypatch):
 def test_a_head_too_wide_is_refused(open_engine, tmp_path, target):
     with pytest.raises(ModelError, match=r"head_dim of 258.*at most 256"):
         open_engine(tiny.variant(target, tmp_path / "wide", head_dim=258))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma3"])
+def test_trees_and_prefixes_with_recurrent_or_sliding_layers(open_engine, tmp_path, draft, family):
+    model = tiny.save_model(tmp_path, **test_hybrid.MODELS[family], max_position_embeddings=3000)
+    engine = open_engine(model, draft=draft, dtype="float32", max_batch=1)
+    settings = {**test_hybrid.FEW, "seed": 0, "max_new_tokens": 5}
+    plain, fast = (engine.generate(IDS[:40], speculate=each, **settings) for each in (0, Tree(5)))
+    assert outcome(fast) == outcome(plain) and fast.stats.accepted and fast.stats.cached_prompt_tokens == 32
+    expected = transformers_scores(model, IDS[:40] + plain.token_ids)[39:]
+    assert_close(torch.tensor([each.logprob for each in plain.logprobs]), expected, rtol=0, atol=2e-4)
+    assert engine.target.pool.others

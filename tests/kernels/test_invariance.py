@@ -7,7 +7,7 @@ import torch
 
 from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT4, INT8
 from specfast.backends.state import write
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.tree import committed_rows, root_row, tree_rows
 from tests import tiny

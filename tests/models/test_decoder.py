@@ -36,6 +36,14 @@ MODELS = {
     "float16": {"dtype": torch.float16, "rms_norm_eps": 0.01},
     **{name: {"rope_parameters": {"rope_theta": 500.0, **rope}} for name, rope in ROPES.items()},
     **tiny.FAMILIES,
+    **tiny.RECURRENT,
+    "qwen3-moe, renormalised": {**tiny.FAMILIES["qwen3-moe"], "norm_topk_prob": True, "mlp_only_layers": []},
+    "gemma3, tied and scaled": {
+        **tiny.FAMILIES["gemma3"],
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 30,
+        "rope_scaling": ROPES["linear"],
+    },
     "qwen2, a window that is off": {"family": "qwen2", "sliding_window": 21, "max_window_layers": 0},
     "qwen3, biases and layer types": {
         **{"family": "qwen3", "attention_bias": True, "use_sliding_window": True, "sliding_window": 16},

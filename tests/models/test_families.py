@@ -1,16 +1,20 @@
 """Each family's own spellings and defaults. test_decoder.py has their maths."""
 
 import json
+import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from specfast import Engine, ModelError
 from specfast.checkpoint.fields import unsupported
 from specfast.checkpoint.files import ModelFiles
 from specfast.models.families import FAMILIES, read_config
 from tests import tiny
-from tests.models.test_decoder import scores
+from tests.models.test_decoder import IDS, scores, transformers_scores
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +25,8 @@ def saved(tmp_path_factory):
 
 
 def test_a_refusal_lists_every_family():
-    listed = str(unsupported("model", "it")).lower().replace("-", "")
-    assert [family for family in FAMILIES if family not in listed] == []
+    listed = str(unsupported("model", "it")).lower()
+    assert [each for each in FAMILIES if each.replace("_", "") not in re.sub(r"[-. ]", "", listed)] == []
 
 
 @pytest.mark.parametrize(
@@ -112,3 +116,70 @@ def test_the_defaults_of_absent_keys(tmp_path):
     assert [index for index, rope in enumerate(ropes) if rope is None] == list(range(3, 30, 4))
     assert (read("smollm3").kv_heads, read("smollm3").tied) == (4, True)
     assert float(ropes[0].frequencies[1]) == pytest.approx(2e6**-0.5)
+
+
+@pytest.mark.parametrize("context", [80, 230])
+def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path, context):
+    factors = {"short_factor": [1, 1.1, 1.5, 2], "long_factor": [1, 3, 5, 9]}
+    more = {"rope_scaling": {"type": "longrope", **factors}, "original_max_position_embeddings": 80}
+    model = tiny.save_model(tmp_path, tokenizer=None, **tiny.FAMILIES["phi3"], **more)
+    engine = Engine(
+        model, draft=None, dtype="float32", device="cpu", max_context=None if context == 80 else context
+    )
+    assert engine.max_context == context
+    assert_close(
+        torch.tensor(engine.score(IDS[:context])),
+        transformers_scores(model, IDS[:context]),
+        rtol=0,
+        atol=2e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix"), [("gemma3", "language_model.model."), ("qwen3.5-moe", "model.language_model.")]
+)
+def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, family, prefix):
+    def nest(tensors):
+        for name in [name for name in tensors if name.startswith("model.")]:
+            tensors[name.replace("model.", prefix, 1)] = tensors.pop(name)
+        tensors |= {
+            name: torch.ones(2) for name in ("vision_tower.a", "multi_modal_projector.b", "model.visual.c")
+        }
+
+    model = tiny.save_model(tmp_path / "text", tokenizer=None, **(tiny.FAMILIES | tiny.RECURRENT)[family])
+    text = json.loads((model / "config.json").read_text())
+    whole = {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "vision_config": {},
+        "eos_token_id": [7, 8],
+    }
+    whole["architectures"] = [text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")]
+    nested = tiny.variant(model, tmp_path / "whole", nest)
+    (nested / "config.json").write_text(json.dumps({**whole, "text_config": text}))
+    (nested / "generation_config.json").unlink()
+    assert torch.equal(scores(nested), scores(model)) and read_config(ModelFiles(nested)).end_tokens == {7, 8}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3.5-moe"])
+def test_experts_that_are_stored_stacked(tmp_path, family):
+    model = tiny.save_model(tmp_path / "apart", tokenizer=None, **(tiny.FAMILIES | tiny.RECURRENT)[family])
+    AutoModelForCausalLM.from_pretrained(model).save_pretrained(
+        tmp_path / "stacked", save_original_format=False
+    )
+    assert any(
+        name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "stacked/model.safetensors")
+    )
+    assert torch.equal(scores(tmp_path / "stacked"), scores(model))
+
+
+def test_gemmas_older_spelling_of_its_two_ropes(tmp_path):
+    thetas = {
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 70.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    }
+    model = tiny.save_model(tmp_path / "new", tokenizer=None, **tiny.FAMILIES["gemma3"], **thetas)
+    old = tiny.variant(
+        model, tmp_path / "old", rope_parameters=None, layer_types=None, sliding_window_pattern=2, **thetas
+    )
+    assert torch.equal(scores(old), scores(model))

@@ -7,6 +7,7 @@
 #include <random>
 #include <string>
 
+#include "../../csrc/experts.h"
 #include "../../csrc/grow.h"
 
 using namespace specfast;
@@ -47,6 +48,7 @@ class Run {
                               {8, 1, false, Scheme::zero_point}})
       weights(Format::grouped, grouping);
     norms();
+    layers();
     attention<float>("float32 cache");
     attention<Half>("float16 cache");
     sampling();
@@ -171,6 +173,48 @@ class Run {
     Floats alone = pass(text(base + 2, base + 3), Floats(qkv.end() - wide, qkv.end()));
     expect(std::equal(alone.rbegin(), alone.rend(), drafted.rbegin()),
            name_ + ": the bits of a node, " + label);
+  }
+
+  void layers() {
+    const int64_t rows = 4, hidden = 39, width = 21, experts = 5;
+    Floats x = noise(rows * hidden), router = noise(rows * experts), ones(hidden, 1),
+           &mixed = results["experts"] = x;
+    Weight up = {Format::float32, nullptr, nullptr, experts * width, hidden, 2},
+           down = {Format::float32, nullptr, nullptr, experts * hidden, width, 1};
+    for (Weight* weight : {&up, &down}) {
+      weight->blocks = operator new(ceil_div(weight->channels, kTile) * weight->parts * weight->block_bytes(),
+                                    kAligned);
+      for (int part = 0; part < weight->parts; part++)
+        kernels_.pack(pool_, {noise(weight->channels * weight->columns).data(), Format::float32, ones.data(),
+                              weight->channels, 0, part, *weight});
+    }
+    run_experts(kernels_, pool_,
+                {view<const float>(x, hidden), view<const float>(router, experts), 2, Scoring::all, up, down,
+                 view<float>(mixed, hidden), &rows, Activation::silu, false});
+    for (Weight* weight : {&up, &down}) operator delete(weight->blocks, kAligned);
+    kernels_.gate(pool_, {view<float>(results["a gate"] = noise(x.size()), hidden),
+                          view<const float>(x, hidden), &rows});
+
+    const int64_t keys = 13, values = 131, channels = 2 * keys + 2 * values,
+                  inputs = channels + 2 * values + 4, size = keys * values + 4 * (2 * keys + values);
+    Floats in = noise(rows * inputs), taps = noise(4 * channels), decay = noise(4), gain = noise(values);
+    Floats &states = results["states"] = Floats(2 * 2 * size),
+           &read = results["a recurrence"] = Floats(rows * 2 * values);
+    const StateSlots slots = {0, 0, 1, 2};
+    ForwardBatch now = batch(tree(0));
+    for (bool commit : {false, true})
+      kernels_.recur(pool_, {view<const float>(in, inputs),
+                             view<const float>(taps, channels),
+                             view<const float>(decay, 2),
+                             {gain.data(), nullptr, 1e-6f},
+                             1,
+                             keys,
+                             values,
+                             view<float>(states, size),
+                             &slots,
+                             now,
+                             view<float>(read, 2 * values),
+                             commit});
   }
 
   void sampling() {

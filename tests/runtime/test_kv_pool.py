@@ -6,7 +6,8 @@ import torch
 from specfast.backends.reference import ReferenceBackend
 from specfast.checkpoint.files import ModelFiles
 from specfast.models.families import read_config
-from specfast.runtime.kv_pool import BlockTable, KVPool
+from specfast.runtime.block_table import BlockTable
+from specfast.runtime.kv_pool import KVPool
 
 TOKENS = list(range(40))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specfast.backends.state import write
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.tree import committed_rows, root_row, tree_rows
 from tests import tiny

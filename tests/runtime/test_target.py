@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from specfast.runtime.kv_pool import BlockTable
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from tests import tiny
 

@@ -8,7 +8,7 @@ from specfast.checkpoint.fields import Fields, unsupported
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.quantized import read_quantization
 from specfast.models.config import ModelConfig
-from specfast.models.families import gpt2, llama
+from specfast.models.families import experts, gemma, gpt2, llama, qwen3_5
 
 # Each model_type has the function that reads its config.
 FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
@@ -18,6 +18,12 @@ FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
     "mistral": llama.mistral,
     "ministral": llama.mistral,  # transformers saves a Mistral with layer_types under this name.
     "smollm3": llama.smollm3,
+    "phi3": llama.phi3,
+    "gemma3": gemma.gemma3,
+    "mixtral": experts.mixtral,
+    "qwen3_moe": experts.qwen3_moe,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
     "gpt2": gpt2.gpt2,
     "opt": gpt2.opt,
 }
@@ -25,22 +31,28 @@ FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
 _NEUTRAL = {
     "add_cross_attention": False,
     "attention_chunk_size": 0,
+    "attn_output_gate": True,
     "attn_logit_softcapping": 0,
     "dual_chunk_attention_config": {},
     "final_logit_softcapping": 0,
     "is_causal": True,
     "logit_scale": 1,
     "rope_interleaved": False,
+    "use_bidirectional_attention": False,
     "use_mrope": False,
 }
+_OUTER = (
+    "eos_token_id",
+    "tie_word_embeddings",
+)  # For these, the whole model's values come before the text model's.
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def _generates_text(architectures: object) -> bool:
     """As in transformers, model_type decides. A class's name only tells of a head for another task."""
     names = architectures if isinstance(architectures, list) else [architectures]
-    families = "|".join(FAMILIES)
-    pattern = rf"(FSDP)?({families})(ForCausalLM|LMHeadModel|Model)"
+    families = "|".join(FAMILIES).replace("_", "_?")
+    pattern = rf"(FSDP)?({families})(Text)?(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)"
     return not architectures or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
 
 
@@ -50,9 +62,12 @@ def read_config(files: ModelFiles) -> ModelConfig:
         config = config.with_defaults(
             quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
         )
-    kind, named = config.get("model_type"), config.get("architectures")
-    if any(config.get(key) for key in _EXPERTS):
-        raise unsupported(files.name, f"a mixture of experts ({named or kind})")
+    kind, named = str(config.get("model_type")).removesuffix("_text"), config.get("architectures")
+    # A multimodal checkpoint describes its text model in a section.
+    text = {key: value for key, value in config.section("text_config").items() if value is not None}
+    config = Fields(
+        {**config.values, **text, **{key: config.get(key) for key in _OUTER if config.get(key)}}, files.name
+    )
     if (read := FAMILIES.get(str(kind))) is None or not _generates_text(named):
         raise unsupported(files.name, f"the architecture {named} (model_type {kind!r})")
     quantization = read_quantization(config)
@@ -61,6 +76,8 @@ def read_config(files: ModelFiles) -> ModelConfig:
             raise config.refuse(f"{key} = {config.get(key)!r} in its config is not supported")
     generation = Fields(files.json("generation_config.json"), files.name)
     model = read(config)
+    if any(config.get(key) for key in _EXPERTS) and not any(layer.mlp.experts for layer in model.layers):
+        raise unsupported(files.name, f"a mixture of experts in a {kind} model")
     return replace(
         model,
         vocabulary=(files.adapter and files.adapter.vocabulary(model.names.embedding)) or model.vocabulary,

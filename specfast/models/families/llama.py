@@ -1,9 +1,9 @@
-"""Llama, and the families that vary its layer: Qwen2, Qwen3, Mistral and SmolLM3."""
+"""Llama, and the families that vary its layer: Qwen2, Qwen3, Mistral, SmolLM3 and Phi-3."""
 
 from dataclasses import replace
 
 from specfast.checkpoint.fields import Fields
-from specfast.models.config import Attention, Layer, Mlp, ModelConfig, NormConfig
+from specfast.models.config import Attention, Layer, Mlp, ModelConfig, NormConfig, TensorNames
 from specfast.models.families.common import (
     activation,
     head_count,
@@ -19,7 +19,11 @@ _LONGEST_DEFAULT = 1 << 20  # Some configs give a huge number for "no limit".
 
 
 def llama_like(
-    config: Fields, head_dim: int | None = None, context: int = 2048, qk_norm: bool = False
+    config: Fields,
+    head_dim: int | None = None,
+    context: int = 2048,
+    qk_norm: bool = False,
+    partial_rope: bool = False,
 ) -> ModelConfig:
     """Describes a decoder of Llama's layers. `head_dim` and `context` are the family's defaults."""
     hidden, heads = config.size("hidden_size"), head_count(config)
@@ -30,7 +34,10 @@ def llama_like(
     if head_dim % 2:
         raise config.refuse(f"RoPE needs an even head_dim, not {head_dim}")
     context, bias = config.size("max_position_embeddings", context), config.flag("attention_bias")
-    norm, rope = NormConfig("rms", config.number("rms_norm_eps", 1e-6)), read_rope(config, head_dim, context)
+    norm, rope = (
+        NormConfig("rms", config.number("rms_norm_eps", 1e-6)),
+        read_rope(config, head_dim, context, partial=partial_rope),
+    )
     attention = Attention(rope, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias)
     mlp = Mlp(
         config.size("intermediate_size"), activation(config, "hidden_act", "silu"), config.flag("mlp_bias")
@@ -42,7 +49,7 @@ def llama_like(
         kv_heads=kv_heads,
         head_dim=head_dim,
         context=min(max(context, rope.stretched), _LONGEST_CONTEXT),
-        default_context=min(context, _LONGEST_DEFAULT),
+        default_context=min(context, rope.long[0] if rope.long else _LONGEST_DEFAULT),
         layers=(Layer(norm, attention, norm, mlp),) * layer_count(config),
         final_norm=norm,
         tied=config.flag("tie_word_embeddings"),
@@ -84,6 +91,17 @@ def smollm3(config: Fields) -> ModelConfig:
     pairs = zip(model.mixers, flags, strict=False)
     model = model.with_mixers([mixer if flag else replace(mixer, rope=None) for mixer, flag in pairs])
     return _with_optional_windows(config, model, [not flag for flag in flags[:count]])
+
+
+def phi3(config: Fields) -> ModelConfig:
+    config = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    if (scaling := config.section("rope_scaling")).get("type") == "yarn":  # Early files misname it so.
+        config = Fields({**config.values, "rope_scaling": {**scaling, "type": "longrope"}}, config.model)
+    model = llama_like(config, context=4096, partial_rope=True)
+    mixers = [replace(mixer, window=sliding_window(config, model.context)) for mixer in model.mixers]
+    return replace(
+        model.with_mixers(mixers), names=TensorNames(qkv=("self_attn.qkv_proj",), fused_up="mlp.gate_up_proj")
+    )
 
 
 def _with_qwens_windows(config: Fields, model: ModelConfig) -> ModelConfig:

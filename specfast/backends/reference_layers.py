@@ -1,0 +1,95 @@
+"""The reference back end's ops for experts and recurrent layers."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specfast.backends.base import DeltaRule, Scoring, Weight
+from specfast.backends.state import OFF_PATH, ForwardBatch, StateCache, StateSlots
+
+
+def experts(
+    x: Tensor,
+    router: Tensor,
+    top_k: int,
+    scoring: Scoring,
+    up: Weight,
+    down: Weight,
+    activation: Callable[[Tensor], Tensor],
+) -> Tensor:
+    count, total = router.shape[1], torch.zeros_like(x, dtype=torch.float32)
+    chosen = router.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    shares = (router.sigmoid() if scoring == "sigmoid" else router.softmax(1)).gather(1, chosen)
+    if scoring == "chosen":
+        shares = shares / shares.sum(1, keepdim=True)
+    (gates, ups), downs = up.values.unflatten(0, (2, count, -1)), down.values.unflatten(0, (count, -1))
+    for expert in chosen.unique().tolist():
+        rows, places = (chosen == expert).nonzero(as_tuple=True)
+        inner = activation(F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
+        total[rows] += shares[rows, places, None] * F.linear(inner, downs[expert])
+    return total
+
+
+def gate(x: Tensor, gates: Tensor, count: Tensor) -> None:
+    x[: int(count)] = x[: int(count)].float() * gates[: int(count)].float().sigmoid()
+
+
+def _step(x: Tensor, position: int, state: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+    """Returns the state after one token, and that token's output."""
+    heads, keys, values, (taps, channels) = len(state), rule.key_dim, len(rule.norm.gain), rule.taps.shape
+
+    def by_head(each: Tensor) -> Tensor:
+        *shared, own = each.split([rule.key_heads * keys] * 2 + [heads * values], dim=-1)
+        shared = [
+            part.unflatten(-1, (-1, keys)).repeat_interleave(heads // rule.key_heads, dim=-2)
+            for part in shared
+        ]
+        return torch.cat([*shared, own.unflatten(-1, (heads, values))], dim=-1)
+
+    mixed, gates, strength, step = x.float().split([channels, heads * values, heads, heads])
+    matrix, recent = (
+        state[:, : keys * values].unflatten(1, (keys, values)),
+        state[:, keys * values :].unflatten(1, (taps, -1)).clone(),
+    )
+    recent[:, position % taps] = by_head(mixed)
+    weights = by_head(rule.taps).roll(position + 1, dims=0).transpose(0, 1)
+    query, key, value = F.silu((recent * weights).sum(1)).split([keys, keys, values], dim=1)
+    query, key = (each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
+    matrix = matrix * (-rule.decay[0].exp() * F.softplus(step + rule.decay[1])).exp()[:, None, None]
+    update = strength.sigmoid()[:, None] * (value - (matrix * key[..., None]).sum(1))
+    matrix = matrix + key[..., None] * update[:, None]
+    read = F.rms_norm((matrix * query[..., None]).sum(1) / keys**0.5, [values], rule.norm.gain, rule.norm.eps)
+    return torch.cat([matrix.flatten(1), recent.flatten(1)], dim=1), read.flatten() * F.silu(gates)
+
+
+def recur(
+    x: Tensor,
+    rule: DeltaRule,
+    cache: StateCache,
+    layer: int,
+    batch: ForwardBatch,
+    out: Tensor,
+    commit: bool = False,
+) -> None:
+    states, rows, chosen = cache.states[layer], batch.read(), batch.chosen.tolist()
+    for req_index in {row.req_index for row in rows}:
+        slots = StateSlots(*cache.slots[req_index].tolist())
+        own = sorted((row.base, row.node, r) for r, row in enumerate(rows) if row.req_index == req_index)
+        state = states[slots.own if commit else slots.source].clone()
+        if not commit and own[0][0] == 0:
+            state.zero_()
+        by_path = {1: state}
+        for _, node, r in own:
+            row = rows[r]
+            if commit and (not node or chosen[r] == OFF_PATH):
+                continue
+            after, output = _step(x[r], row.position, by_path[row.ancestors ^ 1 << node if node else 1], rule)
+            by_path[row.ancestors] = after
+            if not commit:
+                out[r] = output
+            if commit or not node:
+                states[slots.own] = after
+                if row.position + 1 == slots.snapshot_length:
+                    states[slots.snapshot] = after
