@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from specfast.checkpoint.files import download, from_hub, has_weights, is_at_hand, is_hub_id, no_pointer
-from specfast.checkpoint.gguf_config import check_architecture
+from specfast.checkpoint.gguf_architectures import architecture
 from specfast.errors import ModelError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -84,7 +84,7 @@ def _on_hub(repo: str, tag: str, revision: str | None) -> list[Path]:
             f" like {repo}:model-{tag}.gguf"
         )
     if info and info.gguf and "architecture" in info.gguf:
-        check_architecture(repo, info.gguf["architecture"])
+        architecture(repo, info.gguf["architecture"])
     paths = []
     for name in _shards(_choose(repo, _models(names), tag)):
         if not (path := download(repo, name, revision)):

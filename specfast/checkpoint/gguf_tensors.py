@@ -1,7 +1,7 @@
 """Reads the tensors of a GGUF file. Four types keep their codes, and the gguf package decodes the rest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,7 @@ class _State:
     kind: Any
     block_bytes: int
     paired: int  # In each run of this many rows, the two halves are interleaved. With 1, none are.
+    offset: float  # This has been added to each value.
 
     def _rows(self, rows: slice) -> np.ndarray:
         first, stop = rows.start // self.paired * self.paired, rows.stop + -rows.stop % self.paired
@@ -94,7 +95,7 @@ class _State:
             values = torch.from_numpy(data).view(FORMATS[self.kind.name].dtype)
         else:
             values = torch.from_numpy(gguf.dequantize(data, self.kind))
-        return values[:, index[1]] if len(index) > 1 else values[:, 0]
+        return values[:, index[1]] if len(index) > 1 else values[:, 0].float() - self.offset
 
     def layout(self, columns: range) -> Layout | None:
         format = _KEPT[self.kind.name][0]
@@ -114,25 +115,35 @@ class _State:
         return codes, planes
 
 
-def stored_tensor(path: Path, entry: Any, paired: int) -> StoredTensor:
-    """Takes one of a GGUFReader's tensors. Nothing of the file stays mapped."""
+def stored_tensors(path: Path, entry: Any, paired: int, offset: float) -> list[StoredTensor]:
+    """Takes one of a GGUFReader's tensors, and returns it or each expert's matrix. Nothing stays mapped."""
     import gguf
 
     shape, kind = entry.shape.tolist()[::-1], entry.tensor_type
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    if not all(shape) or shape[0] % paired or len(shape) not in ((1, 2) if kind.name in FORMATS else (2,)):
+    count = shape.pop(0) if len(shape) == 3 and "_exps." in entry.name else 1
+    if (
+        not all([count, *shape])
+        or len(shape) not in ((1, 2) if kind.name in FORMATS else (2,))
+        or shape[0] % paired
+    ):
         raise ModelError(f"{path}: {entry.name} has the shape {shape}, which does not fit its model")
-    state = _State(path, int(entry.data_offset), int(entry.n_bytes) // shape[0], kind, size, paired)
+    (weights, size), each = gguf.GGML_QUANT_SIZES[kind], int(entry.n_bytes) // count
+    states = [
+        _State(path, int(entry.data_offset) + index * each, each // shape[0], kind, size, paired, offset)
+        for index in range(count)
+    ]
     if kind.name in FORMATS:
-        return StoredTensor.whole(state.values, kind.name, shape)
+        return [StoredTensor.whole(state.values, kind.name, shape) for state in states]
     try:
-        state.values((slice(0, 1), slice(None)))
+        states[0].values((slice(0, 1), slice(None)))
     except NotImplementedError as error:
         raise ModelError(
             f"{path}: the type {kind.name} is not supported: take a file of another kind, like Q4_K_M"
         ) from error
-    tensor = replace(
-        StoredTensor.whole(state.values, "F32", shape),
-        held_as=INT4 if 8 * size < _FEW_BITS * weights else INT8,
-    )
-    return replace(tensor, quant_state=state) if kind.name in _KEPT else tensor
+    spans, held_as = tuple(map(range, shape)), INT4 if 8 * size < _FEW_BITS * weights else INT8
+    return [
+        StoredTensor(
+            state.values, "F32", spans, quant_state=state if kind.name in _KEPT else None, held_as=held_as
+        )
+        for state in states
+    ]

@@ -3,7 +3,7 @@
 import os
 
 from specfast.checkpoint.files import AdapterFiles, IsAdapter, ModelFiles
-from specfast.checkpoint.gguf_config import GgufFiles
+from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.checkpoint.gguf_search import find_gguf
 from specfast.checkpoint.lora import Adapter
 from specfast.errors import ModelError

@@ -83,8 +83,6 @@ def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         kept = ((trained * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         return Rope(kept * plain + (1 - kept) * plain / rope.number("factor"))
-    if kind == "gguf":
-        return Rope(plain / torch.tensor(rope.get("divisors")))
     if kind in ("longrope", "su"):
         return _longrope(rope, plain, trained, rope.number("factor", context / trained))
     if kind == "yarn":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_config import GgufFiles
+from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.checkpoint.quantized import merge_quantized
 from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, read_tensors, text_model
 from specfast.models.config import Attention, Mlp, ModelConfig, NormConfig, Recurrence, TensorNames

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from specfast.checkpoint.gguf_config import GgufFiles
+from specfast.checkpoint.gguf_files import GgufFiles
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,17 +31,22 @@ _SPACES, _UPPER, _LOWER = (
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
 )
-_CASED = "|".join(rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{one}{_LOWER}{other}" for one, other in ("*+", "+*"))
+_CASED = [rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{one}{_LOWER}{other}" for one, other in ("*+", "+*")]
+_ENDED = "|".join(word + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in _CASED)
 _LLAMA_3 = _Split(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}", whole_words=True)
 _SPLITS = {
     **dict.fromkeys(("gpt-2", "phi-2"), _Split(None)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Split(None, digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA_3._replace(starts=True)),
     "smaug-bpe": _LLAMA_3,
+    "dbrx": _Split(_LLAMA_3.pattern),
+    "gpt-4o": _Split(rf"{_ENDED}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"),
     **dict.fromkeys(
         ("qwen2", "deepseek-r1-qwen"), _Split(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}", nfc=True)
     ),
-    "tekken": _Split(rf"{_CASED}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}", whole_words=True, starts=True),
+    "tekken": _Split(
+        rf"{'|'.join(_CASED)}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}", whole_words=True, starts=True
+    ),
 }
 
 
@@ -100,10 +105,17 @@ def gguf_tokenizer(files: GgufFiles) -> "PreTrainedTokenizerBase | None":
             f"a tokenizer of the kind {kind!r} is not supported: take the model's original files"
         )
     tokenizer, starts = _byte_level(files, ids) if kind == "gpt2" else _sentencepiece(files, ids, types)
+    # Phi-3's markers of a turn swallow the white space behind them.
+    strips = (kind, metadata.get("general.architecture")) == ("llama", "phi3")
     added = _Type.UNKNOWN, _Type.CONTROL, _Type.USER_DEFINED
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != _Type.USER_DEFINED)
+            AddedToken(
+                token,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                normalized=False,
+                special=kind != _Type.USER_DEFINED,
+            )
             for token, kind in zip(tokens, types, strict=True)
             if kind in added
         ]

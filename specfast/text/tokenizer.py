@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_config import GgufFiles
+from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.errors import ModelError, one_line
 from specfast.text.gguf_tokenizer import gguf_tokenizer
 

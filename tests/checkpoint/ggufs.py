@@ -1,6 +1,7 @@
 """Converts a tiny model with the gguf package's writer, and saves a float32 model of the same values."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -47,6 +48,15 @@ def _metadata(config, architecture):
         "num_key_value_heads": "attention.head_count_kv",
         "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     }
+    keys |= {
+        "num_local_experts": "expert_count",
+        "num_experts": "expert_count",
+        "num_experts_per_tok": "expert_used_count",
+    }
+    keys |= {
+        "moe_intermediate_size": "expert_feed_forward_length",
+        "sliding_window": "attention.sliding_window",
+    }
     own = {
         "model": "gpt2",
         "pre": "gpt-2",
@@ -59,8 +69,10 @@ def _metadata(config, architecture):
         "add_bos_token": True,
     }
     return {
-        **{f"{architecture}.{key}": config[name] for name, key in keys.items()},
-        f"{architecture}.rope.freq_base": float(config["rope_parameters"]["rope_theta"]),
+        **{f"{architecture}.{key}": config[name] for name, key in keys.items() if config.get(name)},
+        f"{architecture}.rope.freq_base": float(
+            config["rope_parameters"].get("full_attention", config["rope_parameters"])["rope_theta"]
+        ),
         **{f"tokenizer.ggml.{key}": value for key, value in own.items()},
         "tokenizer.chat_template": tiny.TEMPLATE,
     }
@@ -69,7 +81,11 @@ def _metadata(config, architecture):
 def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None):
     """`others` gives other kinds to the matrices with these words in their names."""
     config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
-    architecture, decoded = config["model_type"], {}
+    architecture, decoded, stored = (
+        {"mixtral": "llama"}.get(kind_of := config["model_type"], re.sub("_text|_", "", kind_of)),
+        {},
+        {},
+    )
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
     path.parent.mkdir(exist_ok=True)
     writer = gguf.GGUFWriter(
@@ -79,7 +95,9 @@ def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None)
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         own = next((each for word, each in (others or {}).items() if word in name), kind)
-        data, type = _encoded(tensor.numpy(), own if tensor.ndim == 2 else "F32")
+        data, type = _encoded(
+            tensor.numpy(), own if tensor.ndim == 2 and not name.endswith(".gate.weight") else "F32"
+        )
         decoded[name] = torch.from_numpy(gguf.dequantize(data, type).copy())
         if architecture in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
             data = (
@@ -87,7 +105,20 @@ def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None)
                 .swapaxes(1, 2)
                 .reshape(data.shape)
             )
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=type)
+        data = data + 1 if architecture == "gemma3" and "norm" in name else data
+        stacked = re.sub(
+            r"block_sparse_moe\.experts", "feed_forward.experts", re.sub(r"experts\.\d\.", "experts.", name)
+        )
+        stored.setdefault(
+            (
+                names.get_name(stacked, (".weight", ".bias"))
+                or names.get_name(stacked.removeprefix("model."), (".weight",)),
+                type,
+            ),
+            [],
+        ).append(data)
+    for (name, type), parts in stored.items():
+        writer.add_tensor(name, np.stack(parts) if "exps" in name else parts[0], raw_dtype=type)
     for name, values in (extra or {}).items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()

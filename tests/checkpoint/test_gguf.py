@@ -18,6 +18,17 @@ from tests import tiny
 from tests.checkpoint.ggufs import SHAPE, convert
 from tests.checkpoint.test_quantized import assert_as_wide, assert_shards_hold_their_values
 
+FAMILIES = {
+    **{"qwen2": {}, "qwen3": {}, "smollm3": {"num_hidden_layers": 4}, "phi3": {"sliding_window": 21}},
+    "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 21, "query_pre_attn_scalar": 64},
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": {
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+        "norm_topk_prob": True,
+    },
+}
 CHAT = [{"role": "user", "content": "a </s> é 中"}]
 
 
@@ -62,9 +73,9 @@ def test_ranks_share_the_codes(tmp_path, kind):
     assert_shards_hold_their_values(path, CpuBackend(float32=True, threads=1), 4)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "smollm3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_other_families(tmp_path, family):
-    more = {"num_hidden_layers": 4, "pad_token_id": 0} if family == "smollm3" else {}
+    more = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **FAMILIES[family]}
     model = tiny.save_model(tmp_path / "model", family=family, tie_word_embeddings=True, **SHAPE, **more)
     weights = assert_as_wide(*convert(model, tmp_path / "m.gguf", "Q8_0"))
     assert weights.head is weights.embedding
@@ -147,7 +158,7 @@ def test_every_way_to_name_a_file(source, q8, tmp_path):
     ("options", "cause"),
     [
         ({"metadata": {"general.type": "adapter"}}, "a GGUF adapter"),
-        ({"metadata": {"llama.expert_count": 8}}, "mixture of experts"),
+        ({"metadata": {"llama.expert_count": 8}}, "lacks the tensor .*block_sparse_moe"),
         ({"metadata": {"tokenizer.ggml.pre": "viking"}}, "pre is 'viking'"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "cannot load the tokenizer"),
         ({"metadata": {"llama.feed_forward_length": 256}}, "has the shape"),

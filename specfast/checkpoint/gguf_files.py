@@ -1,0 +1,102 @@
+"""Presents a GGUF file as the checkpoint that it was converted from: a config and named tensors."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specfast.checkpoint.fields import Fields
+from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.gguf_architectures import architecture, head_dim, make_config
+from specfast.checkpoint.gguf_tensors import stored_tensors
+from specfast.checkpoint.tensors import StoredTensor
+from specfast.errors import ModelError, one_line
+
+# As in llama.cpp, these end an answer whatever the file lists.
+_END_TOKENS = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+}
+
+
+def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
+    """Returns a file's metadata, and the entries of its tensors."""
+    import gguf
+
+    class Reader(gguf.GGUFReader):
+        def __setattr__(self, name: str, value: Any) -> None:
+            # It slices the map for each token, and a plain array is sliced several times as fast.
+            super().__setattr__(name, np.asarray(value) if name == "data" else value)
+
+    try:
+        reader = Reader(path)
+        if reader.byte_order != "I":
+            raise ValueError("it is big-endian")
+        return {key: field.contents() for key, field in reader.fields.items()}, reader.tensors
+    except MemoryError:
+        raise
+    except Exception as error:  # The reader raises whatever NumPy does.
+        if "GGMLQuantizationType" in str(error):
+            raise ModelError(
+                f"{path} has a type unknown to the gguf package ({error}): take a file like Q4_K_M"
+            ) from error
+        raise ModelError(
+            f"{path} is no GGUF file, or is truncated or damaged; get it again ({one_line(error)})"
+        ) from error
+
+
+class GgufFiles(ModelFiles):
+    def __init__(self, name: str, shards: list[Path]) -> None:
+        self.name, self.folder, self.cached = name, shards[0].parent, True
+        (values, first), others = _read(shards[0]), [_read(path)[1] for path in shards[1:]]
+        self.metadata = metadata = Fields(values, name)
+        if metadata.get("general.type", "model") != "model":
+            raise metadata.refuse(
+                f"it is a GGUF {metadata.get('general.type')}: name a model, or a PEFT adapter"
+            )
+        if (count := metadata.size("split.count", 1, least=0) or 1) != len(shards):
+            raise metadata.refuse(
+                f"it is one of {count} shards: their names must end like -00001-of-{count:05}.gguf"
+            )
+        prefix = f"{metadata.get('general.architecture')}."
+        own = Fields(
+            {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}, name
+        )
+        kind = architecture(name, metadata.get("general.architecture"), bool(own.get("expert_count")))
+        self.tensors: dict[str, StoredTensor] = {}
+        for path, entries in zip(shards, [first, *others], strict=True):
+            for entry in entries:
+                paired = head_dim(own) if kind.paired and re.search(r"\.attn_[qk]\.", entry.name) else 1
+                offset = kind.norm_offset * entry.name.endswith("norm.weight")
+                for expert, tensor in enumerate(stored_tensors(path, entry, paired, offset)):
+                    self.tensors[kind.name(entry.name).replace("{}", str(expert))] = tensor
+        if (embedding := self.tensors.get(kind.name("token_embd.weight"))) is None:
+            raise metadata.refuse("it has no token_embd.weight, so it is no whole model")
+        ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+        ends += [index for index, token in enumerate(self.listed("tokens")) if token in _END_TOKENS]
+        self._config = make_config(kind, own, self.tensors) | {
+            "vocab_size": embedding.shape[0],
+            "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
+            "eos_token_id": [token for token in ends if token is not None],
+        }
+
+    def listed(self, name: str) -> list[Any]:
+        """Returns one of the tokenizer's lists, or an empty one."""
+        found = self.metadata.get(f"tokenizer.ggml.{name}", [])
+        if not isinstance(found, list):
+            raise self.metadata.refuse(f"tokenizer.ggml.{name} in its metadata must be a list")
+        return found
+
+    def json(self, name: str) -> dict[str, Any]:
+        return self._config if name == "config.json" else {}
+
+    def find(self, name: str) -> None:
+        """Finds nothing, since the files beside a GGUF need not be its own."""
+
+    local = find
