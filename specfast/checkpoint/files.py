@@ -71,7 +71,7 @@ class ModelFiles:
         """Lets an adapter's config pass if it is all that a merge has left behind."""
         if self.CONFIG == _ADAPTER or not (self.folder / _ADAPTER).is_file():
             return
-        if not any(map(self._is_complete, _WEIGHTS)):
+        if not any(map(self._is_complete, _WEIGHTS)) and not (self._on_hub and any(map(self.find, _WEIGHTS))):
             raise IsAdapter(f"{self.name} is a PEFT adapter, where a whole model is needed")
         for path in self.folder.glob("adapter_model.*"):
             raise ModelError(
@@ -159,6 +159,7 @@ class ModelFiles:
                 " name, and for a private model run `hf auth login`. A GGUF is named like owner/repo:Q4_K_M"
             )
         self.folder = config.parent
+        self._fetch(_ADAPTER)  # Some trainers save the base's config beside an adapter.
 
     def _fetch(self, name: str) -> None:
         """Gets a file from the config's commit, unless the cache has it or knows it not to exist."""

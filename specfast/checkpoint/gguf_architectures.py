@@ -1,5 +1,6 @@
 """Translates a GGUF architecture's keys and tensor names into those of its original checkpoint."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,6 +78,10 @@ class Architecture:
     def name(self, stored: str) -> str:
         """Returns a tensor's usual name. That of experts has a place for their number."""
         names = {"output": "lm_head", **_LLAMA_NAMES, **self.names}
+        if early := re.fullmatch(
+            r"(.*ffn_[a-z]+)\.(\d+)\.weight", stored
+        ):  # Early files have the experts apart.
+            return self.name(f"{early[1]}_exps.weight").format(early[2])
         return ".".join(names.get(part, part) for part in stored.split("."))
 
 

@@ -115,5 +115,5 @@ def find_gguf(model: str | os.PathLike[str], revision: str | None) -> list[Path]
     if name.lower().endswith(".gguf"):
         raise ModelError(f"there is no file {name}; one on the hub is named like owner/repo:Q4_K_M")
     if isinstance(model, str) and "gguf" in name.lower() and is_hub_id(name) and not is_at_hand(name):
-        return _on_hub(name, "", revision)
+        return _cached(name, "", revision) or _on_hub(name, "", revision)
     return []

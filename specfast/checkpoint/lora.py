@@ -109,7 +109,8 @@ class Adapter:
                 f"an adapter with {unknown[0]} = {config.get(unknown[0])!r} is not supported: {_INSTEAD}"
             )
         self.base: str = str(config.get("base_model_name_or_path", ""))
-        self.revision: str | None = config.get("revision")
+        # Unsloth used to sign its adapters with this key.
+        self.revision: str | None = None if config.get("revision") == "unsloth" else config.get("revision")
 
     @cached_property
     def _modules(self) -> dict[str, dict[str, StoredTensor]]:

@@ -22,6 +22,7 @@ FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
 _NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
 
+_MAPPED = 1 << 24  # After this many bytes, a file is mapped again.
 _OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
 _TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
@@ -146,27 +147,41 @@ def _joined(pieces: Sequence[Tensor]) -> Tensor:
     return torch.from_numpy(joined).view(dtype)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path} is truncated or damaged; get it again ({one_line(error)})") from error
+class _Safetensors:
+    """Maps its file afresh now and then, so what was read does not stay resident.
 
+    Doing so for each read would parse the header each time, and one with many experts has megabytes.
+    """
 
-def _safetensors(path: Path) -> dict[str, StoredTensor]:
-    def read(name: str, index: Index) -> Tensor:
-        """Maps the file afresh, so what was read does not stay resident."""
-        with _opened(path) as file:
+    def __init__(self, path: Path) -> None:
+        self._path, self._read = path, 0
+        self._file: Any = None
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            self._file = self._file or safe_open(self._path, framework="pt")
+            yield self._file
+        except (SafetensorError, OSError) as error:
+            raise ModelError(
+                f"{self._path} is truncated or damaged; get it again ({one_line(error)})"
+            ) from error
+
+    def read(self, name: str, index: Index) -> Tensor:
+        with self._opened() as file:
             values: Tensor = file.get_slice(name)[index]
+        self._read += values.nbytes
+        if self._read > _MAPPED:
+            self._file, self._read = None, 0
         return values
 
-    with _opened(path) as file:
-        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return {
-            n: StoredTensor.whole(partial(read, n), v.get_dtype(), v.get_shape()) for n, v in views.items()
-        }
+    def tensors(self) -> dict[str, StoredTensor]:
+        with self._opened() as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {
+                n: StoredTensor.whole(partial(self.read, n), v.get_dtype(), v.get_shape())
+                for n, v in views.items()
+            }
 
 
 def _pickled(path: Path) -> dict[str, StoredTensor]:
@@ -187,7 +202,7 @@ def _pickled(path: Path) -> dict[str, StoredTensor]:
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:
-    return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+    return _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
 
 
 def read_tensors(files: ModelFiles) -> dict[str, StoredTensor]:

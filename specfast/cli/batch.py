@@ -1,5 +1,6 @@
 """Answers a file of prompts into a JSONL file, for `specfast batch`."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -41,11 +42,16 @@ class Batch:
         # Only settings that differ from their defaults count, so that a later release finds the same keys.
         given, usual = vars(Settings.of({**settings, "speculate": "auto"})), vars(Settings())
         self._job = model | {name: value for name, value in given.items() if value != usual[name]}
-        self._answers: list[list[str]] = [[] for _ in conversations]
-        self.total = self.left = sum(len(each.turns) for each in conversations)
+        self.total = sum(len(each.turns) for each in conversations)
         with self._open() as file:
-            file.seek(0)
-            self._whole = sum(self._take(line, number) for number, line in enumerate(file, start=1))
+            self._read(file)
+
+    def _read(self, file: BinaryIO) -> int:
+        """Notes the file's answers, and returns the length of its whole lines."""
+        self._answers: list[list[str]] = [[] for _ in self._conversations]
+        self.left = self.total
+        file.seek(0)
+        return sum(self._take(line, number) for number, line in enumerate(file, start=1))
 
     def _open(self) -> BinaryIO:
         if self._out.exists() and not self._out.is_file():
@@ -94,8 +100,12 @@ class Batch:
         settings = engine.check_settings(self._settings)
         engine.factory.make([0], settings)  # A bad grammar would fail for every prompt.
         with self._open() as file:
-            file.truncate(self._whole)
-            file.seek(max(self._whole - 1, 0))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise SettingError(f"another run is writing {self._out}: wait for it to end") from error
+            file.truncate(whole := self._read(file))  # Another run may have added to it since.
+            file.seek(max(whole - 1, 0))
             file.write(b"" if file.read(1) in b"\n" else b"\n")
             with closing(self._outcomes(engine, tokenizer, settings)) as outcomes:
                 for index, outcome in with_progress(outcomes, self.left):

@@ -1,9 +1,10 @@
 """Assembles an engine from its layers. The public Engine, the server and the tools all stand on it."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast, overload
 
 import torch
@@ -55,6 +56,7 @@ class EngineCore:
                 worker = Worker(decoder, pool)
         self.executor = DistributedExecutor(group, worker) if group else LocalExecutor()
         self.config, self.backend_name, self.drafter_name = loader.config, loader.backend.name, drafter.name
+        self._drivers: dict[int, AsyncDriver] = {}
         self.tokenizer: Any = loader.tokenizer
         self.max_context, self._is_driver = drafter.cache.context, loader.is_driver
         self.factory = RequestFactory(self.tokenizer, self.config, self.max_context, drafter.name or "")
@@ -116,9 +118,10 @@ class EngineCore:
     def stream(self, prompt: Prompt | PublicRequest, **settings: Any) -> Generator[Chunk, None, None]:
         return self.executor.stream(lambda: self.loop.stream(self._single(prompt, settings)))
 
-    @cached_property
+    @property
     def _driver(self) -> AsyncDriver:
-        return AsyncDriver(self.loop)
+        """A forked child needs one of its own, since it lacks its parent's threads."""
+        return self._drivers.get(os.getpid()) or self._drivers.setdefault(os.getpid(), AsyncDriver(self.loop))
 
     async def astream(self, prompt: Prompt | PublicRequest, **settings: Any) -> AsyncGenerator[Chunk, None]:
         request = await asyncio.to_thread(self.executor.call, lambda: self._single(prompt, settings))

@@ -70,11 +70,15 @@ class RequestFactory:
         return Thinking.MAYBE if fresh_turn and THINK in self._template(settings) else Thinking.NEVER
 
     def make(self, prompt: list[int], settings: Settings) -> Request:
-        tools = self._tools(settings)
-        answer = AnswerFormat(self._thinking(prompt, settings), tools, functions_of(settings.tools))
-        text = Detokenizer(
-            self.vocabulary, prompt, settings.skip_special_tokens, tools.markers if tools else ()
+        tools, thinking = self._tools(settings), self._thinking(prompt, settings)
+        kept = (
+            *(tools.markers if tools else ()),
+            *((THINK, END_THINK) if tools or needs_grammar(settings) else ()),
         )
+        text = Detokenizer(self.vocabulary, prompt, settings.skip_special_tokens, kept)
+        if thinking != Thinking.NEVER and END_THINK in text.skipped.values():
+            thinking = Thinking.NEVER  # The text will not show where the reasoning ends.
+        answer = AnswerFormat(thinking, tools, functions_of(settings.tools))
         request = Request(prompt, settings, text, self._end_tokens, self._context, self._drafter, answer)
         matcher = self._grammars.matcher(settings, answer) if needs_grammar(settings) else None
         if matcher:

@@ -61,6 +61,7 @@ class WindowPool:
         self._window, self._pages, self._queue = _window(config), _Slots(pages), backend.queue
         self.held: dict[BlockTable, dict[int, int]] = {}  # A table's pages go by their index in it.
         self._on_device: dict[int, dict[int, int]] = {}
+        self._free: list[int] = []  # These were found ahead of need, since finding any takes long.
 
     def _first_seen(self, position: int) -> int:
         return max(position + 1 - self._window, 0) // PAGE
@@ -81,9 +82,11 @@ class WindowPool:
         own = self.held[table] = {
             index: page for index, page in self.held.get(table, {}).items() if index in wanted
         }
-        if missing := [index for index in wanted if index not in own]:
+        if len(missing := [index for index in wanted if index not in own]) > len(self._free):
             free = self._pages.free(page for each in self.held.values() for page in each.values())
-            own.update(zip(missing, list(islice(free, len(missing))), strict=True))
+            self._free = list(islice(free, len(missing) + 2 * len(self.held)))
+        own.update(zip(missing, self._free[: len(missing)], strict=True))
+        del self._free[: len(missing)]
         if own != self._on_device.pop(req_index, None):
             tables = self.cache.block_tables
             self._queue.upload(
@@ -116,6 +119,16 @@ class _State:
     latest: list[bytes] = field(default_factory=list)  # This names the last snapshot within its answer.
 
 
+def _mark(state: _State, rows: range) -> int:
+    """Returns after how many tokens a pass over these positions is to take its one snapshot, or 0."""
+    if rows.start >= state.prompt - 1:
+        marks = [(rows.start // PAGE + 1) * PAGE]
+    else:
+        end = (state.prompt - _GENERATION_PROMPT) // PAGE * PAGE
+        marks = [state.shared, end][:: 1 if state.shared - rows.start > end - state.shared else -1]
+    return next((each for each in marks if each - 1 in rows), 0)
+
+
 class StatePool:
     """Holds the recurrent layers' states, and snapshots of them for the prefix cache.
 
@@ -132,7 +145,8 @@ class StatePool:
         self.held: dict[BlockTable, _State] = {}
 
     def usable(self, table: BlockTable, hashes: Sequence[bytes]) -> Iterator[bool]:
-        self.held.setdefault(table, _State()).shared = len(hashes) * PAGE
+        state = self.held.setdefault(table, _State())
+        state.shared = max(state.shared, len(hashes) * PAGE)  # A chunk looks no further than its own end.
         return (key in self._slots.cached and self._has_spare() for key in hashes)
 
     def _has_spare(self) -> bool:
@@ -163,10 +177,7 @@ class StatePool:
             state.own, state.prompt = self._take(), length
         if rows.start > state.resumed:
             state.source = None
-        marks = [state.shared, (state.prompt - _GENERATION_PROMPT) // PAGE * PAGE]
-        if rows.start >= state.prompt - 1:
-            marks.append((rows.start // PAGE + 1) * PAGE)
-        mark = min((each for each in marks if rows.start < each <= rows.stop + room), default=0)
+        mark = _mark(state, range(rows.start, rows.stop + room))
         if state.snapshot and state.snapshot[1] > rows.start:
             state.snapshot = None  # The last round stopped short of it.
         slots = StateSlots(state.own if state.source is None else state.source, state.own)

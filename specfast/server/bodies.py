@@ -110,6 +110,8 @@ class Body(Object):
         for name in ("json", "regex", "choice", "grammar"):  # These are vLLM's older names.
             if f"guided_{name}" in given and isinstance(newer := given.get("structured_outputs", {}), dict):
                 given["structured_outputs"] = {**newer, name: given.pop(f"guided_{name}")}
+        if given.get("best_of") == 1:
+            del given["best_of"]
         # A chat's template has the special tokens, and a text gets them from the tokenizer.
         for key, usual in (
             ("best_of", given.get("n", 1)),
@@ -172,9 +174,12 @@ class _Message(Object):
     name: str | None = None
     tool_calls: Items[_Call] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None  # Some templates show it within a loop of calls.
 
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(given.get("reasoning"), str):
+            given.setdefault("reasoning_content", given["reasoning"])
         return {key: value for key, value in given.items() if (key, value) != ("tool_calls", [])}
 
 

@@ -1,6 +1,7 @@
 """Compiles a request's schema, regex, choices, grammar or tools for llguidance, imported on first use."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -59,7 +60,7 @@ class Grammars:
                 allow_nan=False,
             )
             text.encode()
-        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        except Exception as error:  # The converter of GBNF raises plain Exception.
             raise SettingError(f"the grammar is malformed: {one_line(error)}") from error
         if len(text) > MAX_GRAMMAR:
             raise SettingError(f"the grammar has {len(text)} characters, and may have {MAX_GRAMMAR}")
@@ -77,7 +78,7 @@ class Grammars:
 
 def _grammars(lark: Lark, settings: Settings, answer: AnswerFormat) -> list[dict[str, str]]:
     """Returns the grammar of the whole answer, and after it the user's own, if there is one."""
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, gbnf_to_lark
 
     options, others, choice = [], [], settings.tool_choice
     if answer.tools:
@@ -91,6 +92,8 @@ def _grammars(lark: Lark, settings: Settings, answer: AnswerFormat) -> list[dict
             options += [json.dumps(each, ensure_ascii=False) for each in settings.choices]
         else:
             own = settings.grammar
+            if own and re.search(r"(?m)^\s*root\s*::=", own):
+                own = gbnf_to_lark.gbnf_to_lark(own)
             if settings.regex is not None:
                 own = json.loads(LLMatcher.grammar_from_regex(settings.regex))["grammars"][0]["lark_grammar"]
             options.append("@own")

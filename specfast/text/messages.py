@@ -1,6 +1,7 @@
 """Brings chat messages into the form that chat templates expect, for the library and the server alike."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -60,7 +61,7 @@ def plain_messages(messages: Sequence[Any], template: object = None) -> list[Mes
 
     OpenAI's role "developer" becomes "system", unless the chat template knows it.
     """
-    plain, developer = [], "developer" if "developer" in str(template) else "system"
+    plain, developer = [], "developer" if re.search("['\"]developer['\"]", str(template)) else "system"
     for index, message in enumerate(messages):
         if not (
             isinstance(message, Mapping)

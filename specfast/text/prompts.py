@@ -104,6 +104,8 @@ class PromptEncoder:
         template = template_kwargs.get("chat_template") or self._text_tokenizer().chat_template
         if not template:
             raise PromptError("this model has no chat template: give the prompt as text")
+        if isinstance(template, Mapping):  # Of several, transformers takes this one.
+            template = ("tools" in template_kwargs and template.get("tool_use")) or template.get("default")
         messages = plain_messages(given, template)
         if tools := tool_format(template):
             messages = [tools.for_template(message, str(template)) for message in messages]

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 from specfast.text.messages import Message
@@ -18,6 +19,7 @@ class Lark:
     # Fixed white space cannot run on for ever, and leaves more tokens to be forced.
     JSON_STYLE: Mapping[str, Any] = {
         "whitespace_flexible": False,
+        "coerce_one_of": True,
         "item_separator": ", ",
         "key_separator": ": ",
     }
@@ -137,20 +139,40 @@ class ToolFormat:
         return {**message, "content": "\n".join(filter(None, parts))}
 
 
+def _options(own: Any, whole: Mapping[str, Any], depth: int = 4) -> Iterator[Mapping[str, Any]]:
+    """Yields the alternatives of a parameter's schema, each with one type, or with one value as its `const`."""
+    if not isinstance(own, Mapping) or not depth:
+        yield {}
+    elif "$ref" in own:
+        place, _, name = str(own["$ref"]).removeprefix("#/").partition("/")
+        yield from _options(
+            whole[place].get(name) if isinstance(whole.get(place), Mapping) else None, whole, depth - 1
+        )
+    elif isinstance(several := own.get("anyOf", own.get("oneOf")), list):
+        yield from (option for each in several for option in _options(each, whole, depth - 1))
+    elif isinstance(values := own.get("enum", [own["const"]] if "const" in own else None), list):
+        yield from (
+            {"const": value, "type": {str: "string", NoneType: "null"}.get(type(value))} for value in values
+        )
+    else:
+        yield from (
+            ({**own, "type": each} for each in own["type"]) if isinstance(own.get("type"), list) else [own]
+        )
+
+
 class XmlFormat(ToolFormat):
     """Is the format of Qwen3.5 and Qwen3-Coder, whose values are text and get their types from the schema."""
 
     def _read(self, reader: _Reader, functions: Functions) -> list[Call]:
         name, arguments = reader.expect(r"<tool_call>\s*<function=([^>\n]+)>")[1], {}
-        properties = functions.get(name, {}).get("properties", {})
+        properties = (schema := functions.get(name, {})).get("properties")
         while found := reader.match(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"):
-            arguments[found[1]] = self._typed(found[2], properties.get(found[1]))
+            own = properties.get(found[1]) if isinstance(properties, Mapping) else None
+            arguments[found[1]] = self._typed(found[2], [each.get("type") for each in _options(own, schema)])
         reader.expect(r"</function>\s*</tool_call>")
         return [(name, arguments)]
 
-    def _typed(self, text: str, schema: Any) -> Any:
-        options = [schema, *schema.get("anyOf", [])] if isinstance(schema, Mapping) else []
-        types = " ".join(str(each.get("type", "")) for each in options if isinstance(each, Mapping))
+    def _typed(self, text: str, types: list[Any]) -> Any:
         try:
             value = _DECODER.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
         except ValueError:
@@ -161,12 +183,14 @@ class XmlFormat(ToolFormat):
         parts, end = [lark.text(f"<function={name}>\n")], lark.text("\n</parameter>\n")
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         for key, own in schema.get("properties", {}).items():
-            if own.get("type") != "string":
+            options = list(_options(own, schema))
+            if not (texts := [each.get("const") for each in options if each.get("type") == "string"]):
                 value = f"{lark.json({**shared, **own})} {end}"
-            elif "enum" in own:
-                value = f"({' | '.join(map(json.dumps, own['enum']))}) {end}"
-            else:
+            elif None in texts:
                 value = lark.rule(rf"/(.|\n)*/ {end}", "[lazy]")
+            else:
+                texts += ["null"] * any(each.get("type") == "null" for each in options)
+                value = f"({' | '.join(map(json.dumps, texts))}) {end}"
             start = lark.text(f"<parameter={key}>\n")
             parts.append(f"({start} {value})" + "?" * (key not in schema.get("required", ())))
         return " ".join([*parts, lark.text("</function>")])
@@ -177,16 +201,13 @@ class LlamaFormat(ToolFormat):
 
     def _read(self, reader: _Reader, functions: Functions) -> list[Call]:
         reader.match(r"<\|python_tag\|>")
-        calls = [_call(reader.json(), "parameters")]
-        while reader.match(r";?\s*(?=\{)"):
-            calls.append(_call(reader.json(), "parameters"))
-        return calls
+        return [_call(reader.json(), "parameters")]  # Its template refuses a turn of several calls.
 
     def _one(self, lark: Lark, name: str, schema: Mapping[str, Any]) -> str:
         return self._object(lark, name, schema, "parameters")
 
     def _join(self, lark: Lark, call: str, several: bool) -> str:
-        return call  # Its template refuses a turn of several calls.
+        return call
 
 
 class MistralFormat(ToolFormat):
@@ -239,7 +260,7 @@ _BY_SIGNS: Sequence[tuple[tuple[str, ...], ToolFormat]] = [
 
 def tool_format(template: object) -> ToolFormat | None:
     text = str(template)
-    if "<arg_key>" in text:  # GLM has Hermes's tags around another format.
+    if re.search("<arg_key>|<invoke|<tool_calls>", text):  # These have Hermes's tags around other formats.
         return None
     return next((format for signs, format in _BY_SIGNS if all(sign in text for sign in signs)), None)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specfast import Engine, ModelError
+from specfast import CapacityError, Engine, ModelError
 from specfast.backends.cpu import CpuBackend
 from specfast.backends.formats import INT4, INT8
 from specfast.checkpoint.opening import open_model
@@ -183,3 +183,11 @@ def test_a_truncated_or_damaged_file_is_named(q8, tmp_path):
         path.write_bytes(data[:at] + bytes([rng.randrange(256)]) + data[at + 1 :])
         with suppress(ModelError):
             Engine(path, draft=None, max_context=64)
+
+
+def test_a_file_is_sized_by_its_own_types(source, q8, monkeypatch):
+    size = tiny.core(q8, device="cpu").target.decoder.weights.bytes_per_pass
+    monkeypatch.setattr("specfast.loader.loader.Loader._free_memory", lambda _: size * 3 // 2)
+    assert Engine(q8, device="cpu", max_context=64).generate("a", max_new_tokens=1).token_ids
+    with pytest.raises(CapacityError):
+        Engine(source, device="cpu", max_context=64)

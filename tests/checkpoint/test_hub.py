@@ -143,6 +143,7 @@ def test_a_cached_snapshot_that_lacks_a_file_is_completed(hub, tmp_path, target)
 
 def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
     adapter, _ = exports.lora(target, tmp_path / "lora", base_model_name_or_path="owner/old")
+    (adapter / "config.json").write_text((target / "config.json").read_text())
     hub.models = {"owner/old": tiny.pickled(target, tmp_path / "old", shards=2), "owner/lora": adapter}
     adapted = Engine(target, adapter=adapter, device="cpu")
     expected = [

@@ -130,4 +130,4 @@ def test_quantised_experts(tmp_path, case):
         .layers[1]
         .mlp
     )
-    assert mlp.up.format.imported == mlp.down.format.imported == ("desc_act" not in case)
+    assert mlp.down.format.imported == ("desc_act" not in case)

@@ -1,5 +1,6 @@
 """`specfast batch`, in this process."""
 
+import fcntl
 import json
 
 import pytest
@@ -78,3 +79,9 @@ def test_a_prompt_that_fails_is_named_and_the_others_are_answered(batch, out):
     err = batch(entries=["a", "b" * 400, "c"], status=1)
     assert "line 2: the prompt has" in err and "1 of 3 answers are missing" in err and len(lines(out)) == 2
     assert "has all 3" in batch(entries=["a", "b", "c"])
+
+
+def test_a_second_run_on_the_same_file_is_refused(batch, out):
+    with out.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert "another run is writing" in batch(status=1)

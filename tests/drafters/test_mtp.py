@@ -4,12 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
 
 from specfast import Engine
 from tests import tiny
 from tests.engine.test_hybrid import FEW, assert_trees_are_exact
-from tests.models.test_decoder import IDS
+from tests.models.test_decoder import IDS, transformers_model
 
 
 @pytest.fixture(scope="module", params=tiny.RECURRENT)
@@ -45,7 +44,7 @@ def test_the_logits_of_a_chain(models, backend, monkeypatch):
         IDS[:30] + engine.generate(IDS[:30], speculate=3, max_new_tokens=5, ignore_eos=True).token_ids[:1]
     )
 
-    target, layer = (AutoModelForCausalLM.from_pretrained(each) for each in models)
+    target, layer = map(transformers_model, models)
     weights, hidden = (
         load_file(models[0] / "model.safetensors"),
         target.model(torch.tensor([tokens[:-1]])).last_hidden_state[0],

@@ -42,6 +42,7 @@ CASES = {
         {"choices": ["yes", 'yes, "really"', "中\n文"]},
         {"yes", 'yes, "really"', "中\n文"}.__contains__,
     ),
+    "gbnf": ({"grammar": 'root ::= "answer: " [a-c] [a-c]'}, re.compile("answer: [a-c]{2}").fullmatch),
     "grammar": (
         {"grammar": 'start: "(" W ("," W){1,3} ")"\nW: /[x-z]{2}/'},
         re.compile(r"\([x-z]{2}(,[x-z]{2}){1,3}\)").fullmatch,

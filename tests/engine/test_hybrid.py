@@ -88,6 +88,15 @@ def test_a_system_prompt_is_reused_once_two_prompts_have_parted_behind_it(model)
     assert cached[2] == 64
 
 
+def test_a_long_shared_prompt_does_not_push_out_another_conversation(model):
+    engine = Engine(
+        model, draft=None, device="cpu", max_batch=2 if "qwen" in (model / "config.json").read_text() else 8
+    )
+    for prompt in ([9] * 60, IDS * 3 + [5] * 30, IDS * 3 + [6] * 30):
+        engine.generate(prompt, max_new_tokens=1)
+    assert engine.generate([9] * 70, max_new_tokens=1).stats.cached_prompt_tokens == 48
+
+
 def test_sliding_layers_give_their_pages_back(tmp_path):
     engine = tiny.core(
         tiny.save_model(tmp_path, **MODELS["gemma3"], **LONG), draft=None, device="cpu", max_batch=1

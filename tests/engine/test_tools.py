@@ -1,9 +1,10 @@
 """Tool calls of a random model, which only a grammar can make it write."""
 
 import pytest
+from transformers import PreTrainedTokenizerFast
 
-from specfast import SettingError, Tree
-from tests import agents
+from specfast import Engine, SettingError, Tree
+from tests import agents, tiny
 from tests.agents import CHAT, TOOLS
 from tests.tiny import outcome
 
@@ -103,3 +104,32 @@ def test_a_history_takes_calls_in_either_form(agent):
 def test_bad_tools_are_named(agent, settings, cause):
     with pytest.raises(SettingError, match=cause):
         agent.generate(CHAT, **asking(**settings))
+
+
+def test_the_xml_format_writes_every_kind_of_string_bare(agent):
+    maybe, linked = {"anyOf": [{"enum": ["1"]}, {"type": "null"}]}, {"$ref": "#/$defs/Kind"}
+    tool = agents.tool("f", a=maybe, b=linked, c={"type": ["string", "null"], "enum": ["x", None]})
+    tool["function"]["parameters"]["$defs"] = {"Kind": {"const": "true"}}
+    asked = (asking(SIGNS[1], tools=[tool], tool_choice="required", seed=seed) for seed in range(12))
+    found = {
+        each
+        for settings in asked
+        for call in agent.generate(CHAT, **settings).tool_calls
+        for each in call.arguments.items()
+    }
+    assert found == {("a", "1"), ("a", None), ("b", "true"), ("c", "x"), ("c", None)}
+
+
+def test_tags_of_reasoning_that_are_special_tokens(agent_model, tmp_path):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(
+        model := tiny.variant(agent_model, tmp_path / "model")
+    )
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>"]})
+    tokenizer.save_pretrained(model)
+    settings = {
+        "chat_template_kwargs": {"thinks": True},
+        "logit_bias": {tokenizer.convert_tokens_to_ids("</think>"): 4},
+    }
+    engine = Engine(model, device="cpu")
+    assert engine.generate(CHAT, choices=["yes"], **settings).content == "yes"
+    assert (free := engine.generate(CHAT, **settings)).content == free.text and "</think>" not in free.text

@@ -21,10 +21,10 @@ def test_shards_cover_the_model_once(target):
         config = replace(whole, heads=heads, kv_heads=kv_heads, layers=(replace(whole.layers[0], mlp=mlp),))
         for count in rank_counts(config):
             shards = [Shard(config, rank, count) for rank in range(count)]
-            assert [c for shard in shards for c in shard.channels(mlp)] == list(range(width))
+            assert [c for shard in shards for c in shard.channels(width)] == list(range(width))
             met = [kv for s in shards for kv in s.kv_heads for _ in range(len(s.heads) // len(s.kv_heads))]
             assert met == [head // (heads // kv_heads) for head in range(heads)]
-            assert all(shard.channels(mlp) for shard in shards)
+            assert all(shard.channels(width) for shard in shards)
 
 
 def test_a_rank_reads_only_its_slices(tmp_path):

@@ -70,9 +70,14 @@ MODELS = {
 }
 
 
+def transformers_model(folder):
+    """Its usual way to run experts needs round widths."""
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
 def transformers_scores(folder, ids=IDS):
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids])).logits
+        logits = transformers_model(folder)(torch.tensor([ids])).logits
     return logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
 
 

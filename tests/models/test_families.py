@@ -121,7 +121,11 @@ def test_the_defaults_of_absent_keys(tmp_path):
 @pytest.mark.parametrize("context", [80, 230])
 def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path, context):
     factors = {"short_factor": [1, 1.1, 1.5, 2], "long_factor": [1, 3, 5, 9]}
-    more = {"rope_scaling": {"type": "longrope", **factors}, "original_max_position_embeddings": 80}
+    more = {
+        "rope_scaling": {"type": "longrope", **factors},
+        "original_max_position_embeddings": 80,
+        "hidden_size": 120,
+    }
     model = tiny.save_model(tmp_path, tokenizer=None, **tiny.FAMILIES["phi3"], **more)
     engine = Engine(
         model, draft=None, dtype="float32", device="cpu", max_context=None if context == 80 else context

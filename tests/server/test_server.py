@@ -130,7 +130,14 @@ def test_replies_have_openais_types_and_the_stream_helper_rebuilds_them(server, 
 def test_fields_that_cannot_change_the_answer_are_taken(server, engine):
     messages = [*CHAT, {"role": "assistant", "content": None, "tool_calls": []}, CHAT[1]]
     idle = {"tools": [{"type": "function"}], "tool_choice": "none", "store": True, "metadata": {"a": "b"}}
-    idle |= {"response_format": {"type": "text"}, "best_of": 1, "top_k": -1, "stop": "", "unheard_of": 1}
+    idle |= {
+        "response_format": {"type": "text"},
+        "best_of": 1,
+        "n": 2,
+        "top_k": -1,
+        "stop": "",
+        "unheard_of": 1,
+    }
     for _ in range(2):
         body = {"messages": messages, "max_tokens": 9, "temperature": 0, **idle}
         status, answer = server.ask(body, "/v1/chat/completions")

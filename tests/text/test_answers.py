@@ -25,8 +25,7 @@ WRITTEN = {
     XmlFormat: "<tool_call>\n<function=f>\n<parameter=a>\n12\n</parameter>\n"
     '<parameter=b>\n[1, "</tool_call>"]\n</parameter>\n'
     "</function>\n</tool_call>\n<tool_call>\n<function=g>\n</function>\n</tool_call>",
-    LlamaFormat: f'<|python_tag|>{{"name": "f", "parameters": {ARGUMENTS}}}; '
-    '{"name": "g", "parameters": {}}',
+    LlamaFormat: f'<|python_tag|>{{"name": "f", "parameters": {ARGUMENTS}}}',
     MistralFormat: f'[TOOL_CALLS] [{{"name": "f", "arguments": {ARGUMENTS}, "id": "abc"}}, '
     '{"name": "g", "arguments": {}}]',
     NewMistralFormat: f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}[TOOL_CALLS]g[ARGS]{{}}",
@@ -42,7 +41,7 @@ def test_each_format_is_read(kind):
     assert answer.split(f"<think>\nhm <tool_call>\n</think>\n\n{before}\n{WRITTEN[kind]}") == (
         "hm <tool_call>",
         before,
-        [F, G],
+        [F, G][: 2 - kind.whole_answer],
     )
     cut = WRITTEN[kind][:45]
     assert answer.split(cut) == (None, cut, [])
