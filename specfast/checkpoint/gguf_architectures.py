@@ -78,9 +78,8 @@ class Architecture:
     def name(self, stored: str) -> str:
         """Returns a tensor's usual name. That of experts has a place for their number."""
         names = {"output": "lm_head", **_LLAMA_NAMES, **self.names}
-        if early := re.fullmatch(
-            r"(.*ffn_[a-z]+)\.(\d+)\.weight", stored
-        ):  # Early files have the experts apart.
+        # Early files have the experts apart.
+        if early := re.fullmatch(r"(.*ffn_[a-z]+)\.(\d+)\.weight", stored):
             return self.name(f"{early[1]}_exps.weight").format(early[2])
         return ".".join(names.get(part, part) for part in stored.split("."))
 

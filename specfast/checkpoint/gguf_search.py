@@ -9,7 +9,15 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants
 
-from specfast.checkpoint.files import download, from_hub, has_weights, is_at_hand, is_hub_id, no_pointer
+from specfast.checkpoint.files import (
+    download,
+    from_hub,
+    has_weights,
+    hub_answers,
+    is_at_hand,
+    is_hub_id,
+    no_pointer,
+)
 from specfast.checkpoint.gguf_architectures import architecture
 from specfast.errors import ModelError
 
@@ -115,5 +123,7 @@ def find_gguf(model: str | os.PathLike[str], revision: str | None) -> list[Path]
     if name.lower().endswith(".gguf"):
         raise ModelError(f"there is no file {name}; one on the hub is named like owner/repo:Q4_K_M")
     if isinstance(model, str) and "gguf" in name.lower() and is_hub_id(name) and not is_at_hand(name):
-        return _cached(name, "", revision) or _on_hub(name, "", revision)
+        # Only the hub knows whether the one file in the cache is the repository's only one.
+        cached = _cached(name, "", revision)
+        return cached if cached and not hub_answers(name) else _on_hub(name, "", revision)
     return []

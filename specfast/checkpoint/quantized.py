@@ -65,11 +65,8 @@ def read_quantization(config: Fields) -> Quantization | None:
 
     if config.get("quantization"):
         raise refuse("MLX quantisation")
-    if not (
-        own := Fields(
-            config.section("quantization_config") or config.section("compression_config"), config.model
-        )
-    ).values:
+    own = Fields(config.section("quantization_config") or config.section("compression_config"), config.model)
+    if not own.values:
         return None
     method = str(own.get("quant_method", "bitsandbytes" if "load_in_4bit" in own.values else None)).lower()
     if method == "bitsandbytes":

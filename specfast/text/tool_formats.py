@@ -140,7 +140,7 @@ class ToolFormat:
 
 
 def _options(own: Any, whole: Mapping[str, Any], depth: int = 4) -> Iterator[Mapping[str, Any]]:
-    """Yields the alternatives of a parameter's schema, each with one type, or with one value as its `const`."""
+    """Yields the alternatives of a parameter's schema, each with one type or one `const`."""
     if not isinstance(own, Mapping) or not depth:
         yield {}
     elif "$ref" in own:

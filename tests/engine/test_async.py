@@ -61,6 +61,7 @@ def test_coroutines_get_what_generate_gets(engine):
         ] and text == expected[1].text
     with pytest.raises(SettingError, match=r"index 1: .*grammar"):
         asyncio.run(engine.agenerate(["a", Request("b", regex="(")]))
+    assert outcome(engine.generate("a", max_new_tokens=20)) == outcome(expected[0])
 
 
 @pytest.mark.parametrize("way", ["agenerate", "astream", "closing"])

@@ -59,9 +59,8 @@ def _generates_text(architectures: object) -> bool:
 def read_config(files: ModelFiles) -> ModelConfig:
     config = Fields(files.json("config.json"), files.name)
     look = files.find if "gptq" in files.name.lower() else files.local
-    if not config.get("quantization_config") and look(
-        "quantize_config.json"
-    ):  # Early GPTQ has only this file.
+    # Early GPTQ checkpoints have only this file.
+    if not config.get("quantization_config") and look("quantize_config.json"):
         config = config.with_defaults(
             quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
         )
