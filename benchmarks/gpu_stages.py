@@ -147,10 +147,11 @@ def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
     queue, launch, collector = engine.loop.scheduler.queue, Drafting.launch, Target.collector
     rounds: list[list[Any]] = []
 
-    def launching(*arguments: Any) -> None:
+    def launching(*arguments: Any) -> Any:
         rounds.append([time.perf_counter(), queue.mark()])
-        launch(*arguments)
+        paths = launch(*arguments)
         rounds[-1].append(queue.mark())
+        return paths
 
     def collecting(*arguments: Any) -> Any:
         if rounds:

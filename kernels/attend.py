@@ -309,7 +309,7 @@ def attend(
     # Only Hopper has the registers for a head of 128 in four warps. The warps decide the order of a sum.
     body = constants | {"num_warps": 4 if span <= (128 if architecture(out.device) == 90 else 64) else 8}
 
-    queries = 16 if qkv.dtype == torch.float32 else 64
+    queries = 16 if qkv.dtype == torch.float32 else 64 if span <= 128 else 32  # More would spill.
     used = 1 if fold else min(splits, triton.cdiv(pages * state.PAGE, tile))  # no sequence has more tiles
     # A program that finds no sequence of its own still takes its turn, so a small batch gets fewer.
     sequences = max(min(sequences, len(out), batch.max_batch // (1 if fold else _FEW_SEQUENCES)), 1)

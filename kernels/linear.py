@@ -70,7 +70,7 @@ def _linear(
         places = rows if routes is None else tl.load(routes + expert * room + rows, rows < live, other=0)
         y = tl.full([CHANNELS, ROWS], 0, tl.float32)
         up = tl.full([CHANNELS, ROWS], 0, tl.float32)
-        for turn in range(SEGMENTS if sums is None else 1):
+        for turn in tl.range(SEGMENTS if sums is None else 1, disable_licm=True):
             term = tl.full([CHANNELS, ROWS], 0, tl.float32)
             for step in range(BLOCKS // SEGMENTS):
                 index = (tl.program_id(2) - expert + turn) * (BLOCKS // SEGMENTS) + step
@@ -112,7 +112,7 @@ def _linear(
             if last:
                 tl.store(arrived + tile, 0)
                 y = tl.full([CHANNELS, ROWS], 0, tl.float32)
-                for segment in tl.static_range(SEGMENTS):
+                for segment in tl.range(SEGMENTS, loop_unroll_factor=min(SEGMENTS, 256 // ROWS)):
                     y += tl.load(
                         own + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"
                     )

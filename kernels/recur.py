@@ -25,6 +25,7 @@ from specfast.kernels.common import (
 
 _SLOTS = tl.constexpr(len(state.StateSlots._fields))
 _SOURCE, _OWN, _SNAPSHOT, _SNAPSHOT_LENGTH = map(tl.constexpr, range(_SLOTS.value))
+_WARPS = 8
 _SEARCH = tl.constexpr(256)  # This many rows are searched at a time.
 
 
@@ -69,7 +70,16 @@ def _grid(ROWS: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr) -> tuple
 
 @triton.constexpr_function
 def _span(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    """Gives each warp a row, or the recent inputs would make the compiler hold the matrix in two layouts."""
+    return max(1 << (size - 1).bit_length(), _WARPS)
+
+
+@triton.jit
+def _load(
+    source: tl.tensor, exists: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
+    at, inside = _grid(ROWS, SIZE, STRIDE)
+    return tl.where(exists, tl.load(source + at, inside, other=0), 0)
 
 
 @triton.jit
@@ -129,11 +139,11 @@ def _recur(
     node = tl.arange(0, NODES)
     in_tree = (node > 0) & (node <= nodes)
     ancestors = tl.load(rows + (first + node) * FIELDS + ANCESTORS, in_tree, other=0)
-    accepted = tl.load(chosen + first + node, in_tree & (commit != 0), other=OFF_PATH) != OFF_PATH
+    accepted = tl.load(chosen + first + node, in_tree, other=OFF_PATH) != OFF_PATH
     last_accepted = tl.max(tl.where(accepted, node, 0))
 
     # Turn 0 runs the roots. Each later one runs the path to that node, if it is a leaf or the last accepted.
-    for turn in range(1 + nodes):
+    for turn in tl.range(1 + nodes, disable_licm=True):
         below = tl.sum((ancestors >> turn) & 1)
         wanted = tl.where(
             turn == 0,
@@ -141,20 +151,18 @@ def _recur(
             tl.where(commit != 0, turn == last_accepted, below == 1),
         )
         if wanted:
+            tl.debug_barrier()  # Paths that share a node write its output again.
             keeps, path = (turn == 0) | (commit != 0), tl.sum(tl.where(node == turn, ancestors, 0))
             start = tl.load(rows + tl.where(prefill > 0, early, first) * FIELDS + POSITION)
             source = states + (tl.load(slot + tl.where(turn == 0, _SOURCE, _OWN)) * HEADS + head) * STATE
             exists = (turn > 0) | (start > 0)
-            at, inside = _grid(KEY, VALUE, VALUE)
-            matrix = tl.load(source + at, inside & exists, other=0)
-            of_keys, key_inside = _grid(TAPS, KEY, 2 * KEY + VALUE)
-            queries = tl.load(source + KEY * VALUE + of_keys, key_inside & exists, other=0)
-            keys = tl.load(source + KEY * VALUE + KEY + of_keys, key_inside & exists, other=0)
-            of_values, value_inside = _grid(TAPS, VALUE, 2 * KEY + VALUE)
-            values = tl.load(source + KEY * VALUE + 2 * KEY + of_values, value_inside & exists, other=0)
+            matrix = _load(source, exists, KEY, VALUE, VALUE)
+            queries = _load(source + KEY * VALUE, exists, TAPS, KEY, 2 * KEY + VALUE)
+            keys = _load(source + KEY * VALUE + KEY, exists, TAPS, KEY, 2 * KEY + VALUE)
+            values = _load(source + KEY * VALUE + 2 * KEY, exists, TAPS, VALUE, 2 * KEY + VALUE)
 
-            for i in range(tl.where(turn == 0, prefill + roots, turn)):
-                if (turn == 0) | ((path >> (i + 1) % NODES) & 1 == 1):
+            for i in tl.range(tl.where(turn == 0, prefill + roots, turn), disable_licm=True):
+                if (turn == 0) | ((path >> tl.minimum(i + 1, NODES - 1)) & 1 == 1):
                     r = tl.where(
                         turn > 0, first + i + 1, tl.where(i < prefill, early + i, first + i - prefill)
                     )
@@ -183,25 +191,19 @@ def _recur(
                     )
                     matrix += key[:, None] * change[None, :]
 
-                    read, dims = tl.sum(matrix * query[:, None], 0), tl.arange(0, _span(VALUE))
-                    gate = tl.load(own + CHANNELS + head * VALUE + dims, dims < VALUE, other=0).to(tl.float32)
-                    read *= tl.rsqrt(tl.sum(read * read) / VALUE + eps) * tl.load(gain + dims, dims < VALUE)
-                    y = narrow(read * gate / (1 + tl.exp(-gate)), out.dtype.element_ty)
-                    tl.store(out + (r * HEADS + head) * VALUE + dims, y, (dims < VALUE) & (commit == 0))
+                    if commit == 0:
+                        read, dims = tl.sum(matrix * query[:, None], 0), tl.arange(0, _span(VALUE))
+                        inside = dims < VALUE
+                        gate = tl.load(own + CHANNELS + head * VALUE + dims, inside, other=0).to(tl.float32)
+                        read *= tl.rsqrt(tl.sum(read * read) / VALUE + eps) * tl.load(gain + dims, inside)
+                        y = narrow(read * gate / (1 + tl.exp(-gate)), out.dtype.element_ty)
+                        tl.store(out + (r * HEADS + head) * VALUE + dims, y, inside)
                     if keeps & (position + 1 == tl.load(slot + _SNAPSHOT_LENGTH)):
                         copy = states + (tl.load(slot + _SNAPSHOT) * HEADS + head) * STATE
                         _store(copy, matrix, queries, keys, values, KEY, VALUE, TAPS)
             if keeps:
-                _store(
-                    states + (tl.load(slot + _OWN) * HEADS + head) * STATE,
-                    matrix,
-                    queries,
-                    keys,
-                    values,
-                    KEY,
-                    VALUE,
-                    TAPS,
-                )
+                kept = states + (tl.load(slot + _OWN) * HEADS + head) * STATE
+                _store(kept, matrix, queries, keys, values, KEY, VALUE, TAPS)
 
 
 def recur(
@@ -224,6 +226,6 @@ def recur(
         KEY=rule.key_dim,
         VALUE=len(rule.norm.gain),
         TAPS=len(rule.taps),
-        num_warps=8,
+        num_warps=_WARPS,
         num_stages=1,
     )

@@ -161,7 +161,7 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
     if "speculate" not in settings:  # The planner is told that drafting costs nothing.
         monkeypatch.setattr(Costs, "observe", lambda *_, **__: None)
         scheduler.planner.stats.costs.prices = Prices(
-            1e3, np.ones(512), np.full(512, 1e-3), np.full(25, -7.0)
+            1e3, np.ones(512), np.ones(512), np.full(512, 1e-3), np.full(25, -7.0)
         )
     for prompt in (IDS[:14], IDS[20:22]):
         engine.loop.submit(engine.factory.make(prompt, engine.check_settings(settings)), calls.append)

@@ -24,7 +24,13 @@ for name in _native.instruction_sets():
         tensor(w.view(np.uint8)), _native.Format.float32, ones, weight, _native.Format.int8, 0, 0
     )
     linear = _native.linear(
-        tensor(x), weight, _native.Format.int8, tensor(out), tensor(np.array([64])), _native.Activation.none
+        tensor(x),
+        weight,
+        _native.Format.int8,
+        tensor(out),
+        tensor(np.array([64])),
+        _native.Activation.none,
+        True,
     )
     _native.Device(name, 2).run(_native.Program([pack, linear]))
     assert np.abs(out - x @ w.T).max() < 0.5
