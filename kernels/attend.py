@@ -270,7 +270,8 @@ def _attend_edges(
         all_total = tl.full([MEMBERS], 0, tl.float32)
         all_sums = tl.full([MEMBERS, SPAN], 0, tl.float32)
         PARTIALS: tl.constexpr = 1 if FOLD else SPLITS
-        for split in tl.range(PARTIALS, loop_unroll_factor=8):
+        # A short text leaves the later splits empty. They are loaded eight at a time.
+        for split in tl.range(tl.minimum((closing + 7) // 8 * 8, PARTIALS), loop_unroll_factor=8):
             filled = (0 if FOLD else (split + SPLITS - opening % SPLITS) % SPLITS) < skipped
             wanted, partial = own_member < tl.where(filled, GROUP, 0), query * PARTIALS + split
             other, weight, more = _load(partial_sums, partial_norms, partial, wanted, SPAN)
