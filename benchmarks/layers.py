@@ -29,18 +29,18 @@ def _pass_times(engine: EngineCore, prompt: list[int], rows: int) -> tuple[float
     target, table = engine.target, BlockTable()
     decoder, cache, backend = target.decoder, target.pool.cache, target.decoder.backend
     write(decoder.batch.drafts[0], prompt[:rows])
-    chain = tree_rows(root_row(prompt[-1], len(prompt) - 1, len(prompt)), range(rows - 1))
-    target.runner.run([SequenceInput.of(table, prompt, chain)])
+    root = root_row(prompt[-1], len(prompt) - 1, len(prompt))
+    target.runner.run([SequenceInput.of(table, prompt, [root])])
+    target.runner.run([SequenceInput.of(table, prompt, tree_rows(root, range(rows - 1)))])
+    assert decoder.batch.count == rows, "the prompt is still in the batch"
     write(decoder.batch.chosen, [0] * rows)
+    bucket = next(each for each in backend.buckets if each >= rows)
 
     def everything() -> None:
-        decoder.forward(cache, rows_of_bucket)
+        decoder.forward(cache, bucket)
         decoder.commit(cache)
 
-    rows_of_bucket, name = (
-        next(each for each in backend.buckets if each >= rows),
-        "recur" if cache.recurrent else "experts",
-    )
+    name = "recur" if cache.recurrent else "experts"
     with patch.object(backend, name, wraps=getattr(backend, name)) as op:
         whole = backend.capture(everything)
         whole()

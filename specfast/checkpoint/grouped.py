@@ -13,9 +13,14 @@ from specfast.checkpoint.tensors import Index, Layout, StoredTensor
 Rows = Callable[[slice], Tensor]
 
 
+def bytes_of(data: Tensor) -> Tensor:
+    """Splits the last dimension into bytes. `contiguous` would leave a transposed column's strides."""
+    return data.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def nibbles(data: Tensor) -> Tensor:
     """Splits the last dimension's bytes into their halves, the low one first."""
-    pairs = data.contiguous().view(torch.uint8).numpy().astype(np.uint16)
+    pairs = bytes_of(data).numpy().astype(np.uint16)
     return torch.from_numpy(((pairs | pairs << 4) & 0x0F0F).view(np.uint8))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from specfast.backends.formats import FLOAT8, Scheme, WeightFormat
 from specfast.checkpoint import bitsandbytes
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.grouped import GroupedState, Rows, nibbles
+from specfast.checkpoint.grouped import GroupedState, Rows, bytes_of, nibbles
 from specfast.checkpoint.tensors import FORMATS, StoredTensor
 from specfast.errors import ModelError
 
@@ -183,7 +183,7 @@ class _Module:
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
-    return nibbles(words) if bits == 4 else words.contiguous().view(torch.uint8)
+    return nibbles(words) if bits == 4 else bytes_of(words)
 
 
 def _along_channels(

@@ -84,7 +84,9 @@ class MtpSpec(TrainedSpec[TrainedConfig]):
 
 
 def has_mtp(loader: Loader) -> bool:
-    return bool(loader.config.recurrences) and f"{MTP}fc.weight" in read_tensors(loader.files)
+    return bool(loader.config.recurrences) and any(
+        name.startswith(f"{MTP}fc.") for name in read_tensors(loader.files)
+    )
 
 
 def open_mtp(loader: Loader) -> DrafterSpec:

@@ -183,7 +183,8 @@ class Loader:
             # context gets half of what the weights leave, and spare pages only fill up the first half.
             tokens = max(tokens, min(_GPU_CONTEXTS * context, held_by(free - self._free // 2)))
             if not args.max_context:
-                fitting = max(held_by(free // 2), min(fitting, _SHORTEST_CONTEXT))
+                # Recurrent states take the same room at any context, so they count as weights.
+                fitting = max(held_by((free + needed(0)) // 2), min(fitting, _SHORTEST_CONTEXT))
         if tokens <= fitting:
             return CacheSize(context, tokens)
         if args.max_context or args.cache_tokens or fitting < _SHORTEST_CONTEXT:
@@ -194,6 +195,7 @@ class Loader:
                 + (", or set draft='lookup'" if draft_bytes else "")
             )
         remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
+        remedy += "; a lower max_batch leaves more" * bool(self.config.recurrences)
         if self.is_driver:
             log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return CacheSize(fitting, fitting)

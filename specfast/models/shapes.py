@@ -8,7 +8,8 @@ from torch import Tensor
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.checkpoint.quantized import merge_quantized
-from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, read_tensors, text_model
+from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, check_tensors, read_tensors, text_model
+from specfast.errors import ModelError
 from specfast.models.config import Attention, Mlp, ModelConfig, NormConfig, Recurrence, TensorNames
 
 HEAD = "lm_head.weight"
@@ -97,6 +98,10 @@ def with_single_experts(tensors: Mapping[str, StoredTensor], names: TensorNames)
         if len(tensor.shape) != 3 or kind not in ("gate_up_proj", "down_proj"):
             single[name.replace(".mlp.gate.weight", f".{names.router}.weight")] = tensor
             continue
+        if tensor.dtype not in FORMATS:
+            raise ModelError(
+                f"{name} stacks quantised experts, which is not supported: take an export that has them apart"
+            )
         for expert, matrix in enumerate(tensor.unstack()):
             gate, up, down = (f"{layer}{each.format(expert)}.weight" for each in names.expert)
             half = matrix.shape[0] // 2

@@ -131,3 +131,11 @@ def test_quantised_experts(tmp_path, case):
         .mlp
     )
     assert mlp.down.format.imported == ("desc_act" not in case)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_zero_points_that_are_read_one_word_at_a_time(tmp_path, bits):
+    """RoPE turns 8 channels of each head, which are read apart from the others."""
+    shape = {**tiny.FAMILIES["phi3"], **exports.SHAPE, "head_dim": 32, "partial_rotary_factor": 0.25}
+    source = tiny.save_model(tmp_path / "source", **shape)
+    assert_as_wide(*exports.export(source, tmp_path, *exports.compressed(bits, 64, symmetric=False)))

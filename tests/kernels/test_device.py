@@ -187,6 +187,17 @@ def test_a_gpus_pool_leaves_half_for_a_second_engine(plan, caplog):
     assert "max_context can claim the rest" in caplog.text
 
 
+def test_recurrent_states_leave_the_context_its_half_of_the_rest(tmp_path, monkeypatch):
+    model = tiny.save_model(tmp_path, **tiny.RECURRENT["qwen3.5"], max_position_embeddings=100_000)
+    files, backend = ModelFiles(model), ReferenceBackend(CUDA, torch.float16)
+    monkeypatch.setattr(machine, "free_memory", lambda _: 1 << 32)
+    loader = Loader(EngineArgs(files.name, max_batch=256), files, read_config(files), backend)
+    states, with_text = loader._cache_bytes(0), loader._cache_bytes(500)
+    assert states > with_text / 2
+    loader._free = loader.target.weight_bytes(backend) + with_text
+    assert loader.size_cache().context == pytest.approx(4000, rel=0.05)
+
+
 def test_a_size_by_name_may_take_all_of_a_gpu(plan):
     assert plan(120_000, max_context=100_000) == (100_000, 100_000)
     assert plan(120_000, cache_tokens=110_000) == (100_000, 110_000)

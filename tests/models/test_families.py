@@ -175,6 +175,14 @@ def test_experts_that_are_stored_stacked(tmp_path, family):
     )
     assert torch.equal(scores(tmp_path / "stacked"), scores(model))
 
+    def narrow(tensors):
+        tensors |= {
+            name: each.to(torch.float8_e4m3fn) for name, each in tensors.items() if "experts." in name
+        }
+
+    with pytest.raises(ModelError, match="stacks quantised experts"):
+        scores(tiny.variant(tmp_path / "stacked", tmp_path / "fp8", narrow))
+
 
 def test_gemmas_older_spelling_of_its_two_ropes(tmp_path):
     thetas = {
