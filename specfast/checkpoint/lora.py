@@ -39,13 +39,14 @@ _KNOWN = {
     ),
     *("task_type", "use_dora", "use_rslora"),
 }
+# The other initialisations change its weights.
 _LEAVE_THE_BASE = (
     True,
     False,
     "gaussian",
     "eva",
     "orthogonal",
-)  # The other initialisations change its weights.
+)
 _NAME = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.(weight|bias|lora_[a-zA-Z_]+)(?:\.weight)?")
 _INSTEAD = "merge it with PEFT's merge_and_unload, and load the result"
 _ROWS_AT_ONCE = 256

@@ -68,9 +68,8 @@ class CrossTokenizerProposer(DraftModelProposer):
     def _append(self, tokens: list[int]) -> None:
         """Cuts the end of the text anew with these tokens of the target's, and keeps what is cached of it."""
         table, seen, text = self._block_table, self._seen, self._text
-        count = min(
-            RECUT, len(seen) - 1 - len(table.hashes) * PAGE, len(text) - 1
-        )  # Hashed pages are shared.
+        # Hashed pages are shared.
+        count = min(RECUT, len(seen) - 1 - len(table.hashes) * PAGE, len(text) - 1)
         old = text[len(text) - count :]
         new = list(self.translator.to_drafter.convert(tokens, old))
         cached = seen[len(seen) - count : table.num_computed]

@@ -133,9 +133,8 @@ def _aux_layers(config: Fields, target: ModelConfig) -> list[int]:
         raise config.refuse("use_aux_hidden_state = false in its config is not supported")
     if config.get("target_layer_ids") is not None:
         return hidden_state_ids(config, "target_layer_ids", [], target, shift=1)
-    if isinstance(
-        ids := section.get(_LAYER_IDS), list
-    ):  # Files that start at 2 have counted inputs after all.
+    # Files that start at 2 have counted inputs after all.
+    if isinstance(ids := section.get(_LAYER_IDS), list):
         return hidden_state_ids(section, _LAYER_IDS, [], target, shift=int(ids[:1] != [2]))
     return hidden_state_ids(config, _LAYER_IDS, [2, count // 2, count - 3], target, shift=0)
 

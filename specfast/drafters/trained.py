@@ -95,11 +95,12 @@ class TrainedSpec(ModelSpec, Generic[Config]):
     """A kind fills in `shapes`, `stored` and `build`."""
 
     config: Config
+    # Only training needs these.
     unused: ClassVar[tuple[str, ...]] = (
         "t2d",
         "verifier_lm_head.",
         "verifier_norm.",
-    )  # Only training needs these.
+    )
 
     @classmethod
     def of(cls: type[Spec], name: str, config: Config, format: WeightFormat) -> Spec:

@@ -150,9 +150,8 @@ class Planner:
         if not plan.yields:
             self.stats.init_request(plan)
         guess, yields = self._guesses[plan.match], plan.yields
-        discount = 0.5 ** min(
-            plan.misses.consecutive, 99
-        )  # This reacts sooner than the average of the yields.
+        # This reacts sooner than the average of the yields.
+        discount = 0.5 ** min(plan.misses.consecutive, 99)
         least = guess.row_price / discount
         paying = [chance for found in yields for chance in found if chance > least]
         return (discount * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained

@@ -87,10 +87,11 @@ class ToolFormat:
     """Is the format of Hermes, Qwen2.5, Qwen3 and SmolLM3, and the base of the others."""
 
     starts: tuple[str, ...] = ("<tool_call>",)  # A call starts with one of these.
+    # These stay in the text even as special tokens.
     markers: tuple[str, ...] = (
         "<tool_call>",
         "</tool_call>",
-    )  # These stay in the text even as special tokens.
+    )
     whole_answer = False  # With True, a call can only be at the start.
 
     def read(self, text: str, at: int, functions: Functions) -> tuple[list[Call], int]:

@@ -70,9 +70,8 @@ def test_the_logits_of_a_wide_model_are_the_same_bits_by_every_route(device, ope
         "max_position_embeddings": 4096,
     }
     shape |= {"num_attention_heads": max(32 // shrink, 4), "num_key_value_heads": max(8 // shrink, 1)}
-    with torch.device(
-        device
-    ):  # With larger weights, each query would see one key, and hide the order of the sum.
+    # With larger weights, each query would see one key, and hide the order of the sum.
+    with torch.device(device):
         model = tiny.save_model(
             tmp_path, 0, None, torch.bfloat16, std=0.02, **shape, head_dim=max(128 // shrink, 16)
         )

@@ -41,10 +41,11 @@ _NEUTRAL = {
     "use_bidirectional_attention": False,
     "use_mrope": False,
 }
+# For these, the whole model's values come before the text model's.
 _OUTER = (
     "eos_token_id",
     "tie_word_embeddings",
-)  # For these, the whole model's values come before the text model's.
+)
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
