@@ -23,15 +23,8 @@ for name in _native.instruction_sets():
     pack = _native.pack(
         tensor(w.view(np.uint8)), _native.Format.float32, ones, weight, _native.Format.int8, 0, 0
     )
-    linear = _native.linear(
-        tensor(x),
-        weight,
-        _native.Format.int8,
-        tensor(out),
-        tensor(np.array([64])),
-        _native.Activation.none,
-        True,
-    )
+    rows, activation = tensor(np.array([64])), _native.Activation.none
+    linear = _native.linear(tensor(x), weight, _native.Format.int8, tensor(out), 0, rows, activation, True)
     _native.Device(name, 2).run(_native.Program([pack, linear]))
     assert np.abs(out - x @ w.T).max() < 0.5
     print(name)
