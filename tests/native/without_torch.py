@@ -17,7 +17,9 @@ w, x = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
 size = 4 * _native.block_bytes(_native.Format.int8)
 memory = np.zeros(size + 64, np.uint8)
 blocks = tensor(memory[-memory.ctypes.data % 64 :][:size])
-weight = SimpleNamespace(channels=64, columns=64, gated=False, values=blocks, bias=None, order=None)
+weight = SimpleNamespace(
+    channels=64, columns=64, gated=False, values=blocks, bias=None, order=None, rest=None
+)
 for name in _native.instruction_sets():
     out, ones = np.zeros_like(x), tensor(np.ones(64, np.float32))
     pack = _native.pack(
