@@ -164,6 +164,25 @@ def variant(source, folder, tensors=None, **config):
     return folder
 
 
+def save_with_mtp(folder, **shape):
+    """Returns a checkpoint with an MTP layer, and that layer with its final norm as a model of its own."""
+    layer = save_model(
+        folder / "layer", seed=1, **(shape | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
+    )
+    own = {
+        f"mtp.{name.removeprefix('model.').removeprefix('language_model.')}": each
+        for name, each in load_file(layer / "model.safetensors").items()
+    }
+    own = {name: each for name, each in own.items() if name.startswith(("mtp.layers", "mtp.norm"))}
+    width = len(own["mtp.norm.weight"])
+    own |= {f"mtp.pre_fc_norm_{part}.weight": torch.randn(width) / 4 for part in ("embedding", "hidden")}
+    own["mtp.fc.weight"] = torch.randn(width, 2 * width) / 8
+    plain = save_model(folder / "plain", **shape)
+    return variant(
+        plain, folder / "model", lambda tensors: tensors.update(own), mtp_num_hidden_layers=1
+    ), layer
+
+
 def pickled(source, folder, shards=1, **options):
     """Makes a copy whose weights are in pytorch_model.bin files."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))

@@ -58,6 +58,29 @@ _GPT2_KEYS = {
     "n_head": "attention.head_count",
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
 }
+_QWEN3_5_NAMES = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ssm_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt_bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    **{f"ffn_{each}_shexp": f"mlp.shared_expert.{each}_proj" for each in ("gate", "up", "down")},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
+_QWEN3_5_KEYS = _LLAMA_KEYS | {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "full_attention_interval": "full_attention_interval",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
 _SCALING = {
     "type": "rope_type",
     "yarn_beta_fast": "beta_fast",
@@ -74,13 +97,20 @@ class Architecture:
     keys: Mapping[str, str] = field(default_factory=_LLAMA_KEYS.copy)
     paired: bool = False  # Its queries and keys are stored with RoPE's pairs side by side.
     norm_offset: float = 0  # This has been added to its norms' weights.
+    recurrent: bool = False  # It has gated DeltaNet layers, and perhaps MTP layers behind its own.
 
-    def name(self, stored: str) -> str:
+    def name(self, stored: str, own: Fields) -> str:
         """Returns a tensor's usual name. That of experts has a place for their number."""
         names = {"output": "lm_head", **_LLAMA_NAMES, **self.names}
         # Early files have the experts apart.
         if early := re.fullmatch(r"(.*ffn_[a-z]+)\.(\d+)\.weight", stored):
-            return self.name(f"{early[1]}_exps.weight").format(early[2])
+            return self.name(f"{early[1]}_exps.weight", own).format(early[2])
+        if self.recurrent and (block := re.fullmatch(r"blk\.(\d+)\.(.+)", stored)):
+            number, rest = int(block[1]) - _layer_count(own), block[2].replace("ssm_dt.bias", "ssm_dt_bias")
+            if rest.startswith("nextn."):
+                stored = rest.replace("nextn.", "mtp.")
+            else:
+                stored = f"blk.{block[1]}.{rest}" if number < 0 else f"mtp.layers.{number}.{rest}"
         return ".".join(names.get(part, part) for part in stored.split("."))
 
 
@@ -91,6 +121,8 @@ _ARCHITECTURES = {
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe"),
+    "qwen35": Architecture("qwen3_5", _QWEN3_5_NAMES, _QWEN3_5_KEYS, norm_offset=1, recurrent=True),
+    "qwen35moe": Architecture("qwen3_5_moe", _QWEN3_5_NAMES, _QWEN3_5_KEYS, norm_offset=1, recurrent=True),
     "phi3": Architecture("phi3", {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}, _WINDOWED),
     "gemma3": Architecture(
         "gemma3",
@@ -127,6 +159,27 @@ def head_dim(own: Fields) -> int:
     return own.size("attention.key_length", own.size("embedding_length") // own.size("attention.head_count"))
 
 
+def _layer_count(own: Fields) -> int:
+    return own.size("block_count") - own.size("nextn_predict_layers", 0, least=0)
+
+
+def recurrence_sizes(own: Fields) -> tuple[int, int, int, int]:
+    """Returns the numbers of key heads and of value heads, and the width of each."""
+    heads = own.size("ssm.time_step_rank")
+    return own.size("ssm.group_count"), heads, own.size("ssm.state_size"), own.size("ssm.inner_size") // heads
+
+
+def _recurrent_config(own: Fields) -> dict[str, Any]:
+    names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
+    config: dict[str, Any] = {
+        f"linear_{n}": size for n, size in zip(names, recurrence_sizes(own), strict=True)
+    }
+    count = _layer_count(own)
+    if isinstance(flags := own.get("attention.recurrent_layers"), list):
+        config["layer_types"] = ["linear_attention" if each else "full_attention" for each in flags[:count]]
+    return config | {"num_hidden_layers": count}
+
+
 def make_config(kind: Architecture, own: Fields, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
     """`own` has the architecture's metadata. The tensors that only describe RoPE are taken out."""
     config = {name: own.get(key) for name, key in kind.keys.items() if own.get(key)}
@@ -134,6 +187,8 @@ def make_config(kind: Architecture, own: Fields, tensors: dict[str, StoredTensor
     if kind.model_type == "gemma3":  # The file does not have the scale, and only the 27B has one of its own.
         usual = own.size("embedding_length") // own.size("attention.head_count")
         config["query_pre_attn_scalar"] = usual if own.get("block_count") == 62 else size
+    if kind.recurrent:
+        config |= _recurrent_config(own)
     return config | {
         "model_type": kind.model_type,
         "tie_word_embeddings": "lm_head.weight" not in tensors,

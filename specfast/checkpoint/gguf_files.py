@@ -1,6 +1,5 @@
 """Presents a GGUF file as the checkpoint that it was converted from: a config and named tensors."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,10 @@ import numpy as np
 
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_architectures import architecture, head_dim, make_config
-from specfast.checkpoint.gguf_tensors import stored_tensors
-from specfast.checkpoint.tensors import StoredTensor
+from specfast.checkpoint.gguf_architectures import architecture, make_config
+from specfast.checkpoint.gguf_conversion import original_tensors
+from specfast.checkpoint.gguf_tensors import GgufTensor
+from specfast.checkpoint.tensors import StoredTensor, read_tensors
 from specfast.errors import ModelError, one_line
 
 # As in llama.cpp, these end an answer whatever the file lists.
@@ -69,14 +69,15 @@ class GgufFiles(ModelFiles):
             {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}, name
         )
         kind = architecture(name, metadata.get("general.architecture"), bool(own.get("expert_count")))
-        self.tensors: dict[str, StoredTensor] = {}
-        for path, entries in zip(shards, [first, *others], strict=True):
-            for entry in entries:
-                paired = head_dim(own) if kind.paired and re.search(r"\.attn_[qk]\.", entry.name) else 1
-                offset = kind.norm_offset * entry.name.endswith("norm.weight")
-                for expert, tensor in enumerate(stored_tensors(path, entry, paired, offset)):
-                    self.tensors[kind.name(entry.name).replace("{}", str(expert))] = tensor
-        if (embedding := self.tensors.get(kind.name("token_embd.weight"))) is None:
+        if any(key.startswith("prism.hadamard.") for key in values):
+            raise metadata.refuse("its weights are rotated, which is not supported: take a file like Q4_K_M")
+        found = {
+            entry.name: GgufTensor.of(path, entry)
+            for path, entries in zip(shards, [first, *others], strict=True)
+            for entry in entries
+        }
+        self.tensors = original_tensors(kind, own, found)
+        if (embedding := self.tensors.get(kind.name("token_embd.weight", own))) is None:
             raise metadata.refuse("it has no token_embd.weight, so it is no whole model")
         ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
         ends += [index for index, token in enumerate(self.listed("tokens")) if token in _END_TOKENS]
@@ -100,3 +101,8 @@ class GgufFiles(ModelFiles):
         """Finds nothing, since the files beside a GGUF need not be its own."""
 
     local = find
+
+
+def model_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    """Returns the tensors of a model in files of any kind."""
+    return files.tensors if isinstance(files, GgufFiles) else read_tensors(files)

@@ -31,11 +31,12 @@ def _shards(name: str) -> list[str]:
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """Returns each model's first file, without the vision encoders and importance matrices beside them."""
+    """Returns each model's first file, without vision encoders, lone MTP layers and importance matrices."""
     own = (
         name
         for name in names
-        if name.lower().endswith(".gguf") and not re.search(r"mmproj|(^|[./_-])imatrix\.gguf", name.lower())
+        if name.lower().endswith(".gguf")
+        and not re.search(r"mmproj|(^|/)mtp-|(^|[./_-])imatrix\.gguf", name.lower())
     )
     return sorted({_shards(name)[0] for name in own})
 

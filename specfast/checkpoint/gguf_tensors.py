@@ -1,7 +1,7 @@
 """Reads the tensors of a GGUF file. Four types keep their codes, and the gguf package decodes the rest."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,91 +59,102 @@ _KEPT: dict[str, tuple[WeightFormat, Callable[[np.ndarray], Arrays]]] = {
 }
 
 
-@dataclass(frozen=True)
-class _State:
-    path: Path
-    start: int
-    row_bytes: int
-    kind: Any
-    block_bytes: int
-    paired: int  # In each run of this many rows, the two halves are interleaved. With 1, none are.
-    offset: float  # This has been added to each value.
+@dataclass(frozen=True, eq=False)
+class GgufTensor:
+    """Some rows of a tensor in the file, or of each expert's matrix in one. Nothing stays mapped."""
 
-    def _rows(self, rows: slice) -> np.ndarray:
-        first, stop = rows.start // self.paired * self.paired, rows.stop + -rows.stop % self.paired
+    path: Path
+    name: str
+    kind: Any
+    start: int
+    count: int  # So many matrices follow one another.
+    shape: tuple[int, ...]  # Each has this shape in the file.
+    row_bytes: int
+    rows: np.ndarray  # Each row has its place in the file.
+    columns: np.ndarray | None = None  # This is the same for the columns, if they have been moved.
+
+    @classmethod
+    def of(cls, path: Path, entry: Any) -> "GgufTensor":
+        """Takes one of a GGUFReader's tensors."""
+        shape, kind = entry.shape.tolist()[::-1], entry.tensor_type
+        count = shape.pop(0) if len(shape) == 3 and "_exps." in entry.name else 1
+        if not all([count, *shape]) or len(shape) not in ((1, 2) if kind.name in FORMATS else (2,)):
+            raise _misfit(path, entry.name, shape)
+        start, row_bytes = int(entry.data_offset), int(entry.n_bytes) // count // shape[0]
+        return cls(path, entry.name, kind, start, count, tuple(shape), row_bytes, np.arange(shape[0]))
+
+    def misfit(self) -> ModelError:
+        return _misfit(self.path, self.name, self.shape)
+
+    def stored(self) -> list[StoredTensor]:
+        """Returns the tensor, or each expert's matrix."""
+        import gguf
+
+        name, shape, step = self.kind.name, (len(self.rows), *self.shape[1:]), self.shape[0] * self.row_bytes
+        every = [replace(self, start=self.start + index * step, count=1) for index in range(self.count)]
+        if name in FORMATS:
+            return [StoredTensor.whole(each.values, name, shape) for each in every]
         try:
-            data = np.fromfile(
-                self.path,
-                np.uint8,
-                (stop - first) * self.row_bytes,
-                offset=self.start + first * self.row_bytes,
+            self.values((slice(0, 1), slice(None)))
+        except NotImplementedError as error:
+            raise ModelError(
+                f"{self.path}: the type {name} is not supported: take a file of another kind, like Q4_K_M"
+            ) from error
+        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
+        spans, held_as = tuple(map(range, shape)), INT4 if 8 * size < _FEW_BITS * weights else INT8
+        return [
+            StoredTensor(
+                each.values, "F32", spans, quant_state=each if name in _KEPT else None, held_as=held_as
             )
-            data = data.reshape(stop - first, self.row_bytes)
+            for each in every
+        ]
+
+    def _read(self, rows: slice) -> np.ndarray:
+        places, width = self.rows[rows], self.row_bytes
+        first, count = int(places.min()), int(np.ptp(places)) + 1
+        try:
+            data = np.fromfile(self.path, np.uint8, count * width, offset=self.start + first * width)
+            data = data.reshape(count, width)
         except (OSError, ValueError) as error:
             raise ModelError(
                 f"{self.path} is truncated or damaged; get it again ({one_line(error)})"
             ) from error
-        if self.paired > 1:
-            data = data.reshape(-1, self.paired // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(data.shape)
-        return data[rows.start - first : rows.stop - first]
+        return data if (np.diff(places) == 1).all() else data[places - first]
 
     def values(self, index: Index) -> Tensor:
         import gguf
 
-        data = self._rows(index[0])
+        data = self._read(index[0])
         if self.kind.name in FORMATS:
             values = torch.from_numpy(data).view(FORMATS[self.kind.name].dtype)
         else:
             values = torch.from_numpy(gguf.dequantize(data, self.kind))
-        return values[:, index[1]] if len(index) > 1 else values[:, 0].float() - self.offset
+        if len(index) == 1:
+            return values[:, 0].float()
+        return values[:, index[1] if self.columns is None else torch.from_numpy(self.columns[index[1]])]
 
     def layout(self, columns: range) -> Layout | None:
         format = _KEPT[self.kind.name][0]
-        return None if any(columns.start % span for _, span in format.planes) else Layout(format)
+        span = max(span for _, span in format.planes)
+        # Columns that share a scale must have stayed together.
+        apart = self.columns is not None and (np.diff(self.columns.reshape(-1, span) // span) != 0).any()
+        return None if apart or columns.start % span else Layout(format)
 
     def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
+        import gguf
+
         (rows, columns), (format, unpack) = index, _KEPT[self.kind.name]
-        data = self._rows(rows)
-        codes, *planes = (
-            torch.from_numpy(each.reshape(len(data), -1)[:, columns.start // span : -(-columns.stop // span)])
-            for each, (_, span) in zip(
-                unpack(data.reshape(len(data), -1, self.block_bytes)),
-                [(None, 1), *format.planes],
-                strict=True,
-            )
-        )
-        return codes, planes
+
+        def cut(plane: np.ndarray, span: int) -> Tensor:
+            plane = plane.reshape(len(plane), -1)
+            if self.columns is None:
+                return torch.from_numpy(plane[:, columns.start // span : -(-columns.stop // span)])
+            return torch.from_numpy(plane.take(self.columns[columns][::span] // span, axis=1))
+
+        data = self._read(rows)
+        codes, *planes = unpack(data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[self.kind][1]))
+        return cut(codes, 1), [cut(each, span) for each, (_, span) in zip(planes, format.planes, strict=True)]
 
 
-def stored_tensors(path: Path, entry: Any, paired: int, offset: float) -> list[StoredTensor]:
-    """Takes one of a GGUFReader's tensors, and returns it or each expert's matrix. Nothing stays mapped."""
-    import gguf
-
-    shape, kind = entry.shape.tolist()[::-1], entry.tensor_type
-    count = shape.pop(0) if len(shape) == 3 and "_exps." in entry.name else 1
-    if (
-        not all([count, *shape])
-        or len(shape) not in ((1, 2) if kind.name in FORMATS else (2,))
-        or shape[0] % paired
-    ):
-        raise ModelError(f"{path}: {entry.name} has the shape {shape}, which does not fit its model")
-    (weights, size), each = gguf.GGML_QUANT_SIZES[kind], int(entry.n_bytes) // count
-    states = [
-        _State(path, int(entry.data_offset) + index * each, each // shape[0], kind, size, paired, offset)
-        for index in range(count)
-    ]
-    if kind.name in FORMATS:
-        return [StoredTensor.whole(state.values, kind.name, shape) for state in states]
-    try:
-        states[0].values((slice(0, 1), slice(None)))
-    except NotImplementedError as error:
-        raise ModelError(
-            f"{path}: the type {kind.name} is not supported: take a file of another kind, like Q4_K_M"
-        ) from error
-    spans, held_as = tuple(map(range, shape)), INT4 if 8 * size < _FEW_BITS * weights else INT8
-    return [
-        StoredTensor(
-            state.values, "F32", spans, quant_state=state if kind.name in _KEPT else None, held_as=held_as
-        )
-        for state in states
-    ]
+def _misfit(path: Path, name: str, shape: Sequence[int]) -> ModelError:
+    return ModelError(f"{path}: {name} has the shape {list(shape)}, which does not fit its model")

@@ -14,8 +14,9 @@ from torch import Tensor
 from specfast.backends.base import Backend, Norm, Weight
 from specfast.backends.state import PAGE, HiddenCache, KVCache
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.gguf_files import model_tensors
 from specfast.checkpoint.quantized import merge_quantized
-from specfast.checkpoint.tensors import StackedTensor, StoredTensor, check_tensors, read_tensors
+from specfast.checkpoint.tensors import StackedTensor, StoredTensor, check_tensors
 from specfast.drafters.base import Speculator
 from specfast.drafters.eagle3 import Eagle3Proposer
 from specfast.drafters.registry import DrafterSpec
@@ -53,14 +54,7 @@ class MtpSpec(TrainedSpec[TrainedConfig]):
         )
 
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
-        own, config = (
-            {
-                name.removeprefix(MTP): each
-                for name, each in read_tensors(files).items()
-                if name.startswith(MTP)
-            },
-            self.config.decoder,
-        )
+        own, config = _mtp_tensors(files), self.config.decoder
         found = merge_quantized(
             files.name, with_single_experts(own, config.names), self.shapes(), config.quantization
         )
@@ -83,9 +77,14 @@ class MtpSpec(TrainedSpec[TrainedConfig]):
         return Mtp(self, weights, target, prefix_cache)
 
 
+def _mtp_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    tensors = model_tensors(files)
+    return {name.removeprefix(MTP): tensors[name] for name in tensors if name.startswith(MTP)}
+
+
 def has_mtp(loader: Loader) -> bool:
     return bool(loader.config.recurrences) and any(
-        name.startswith(f"{MTP}fc.") for name in read_tensors(loader.files)
+        name.startswith("fc.") for name in _mtp_tensors(loader.files)
     )
 
 

@@ -77,7 +77,9 @@ class Loader:
         shard = Shard(config, group.rank, group.count) if group else Shard(config)
         quantize = QUANTIZED.get(args.quantize or "")
         estimate = ModelSpec.estimate(files.name, shard, quantize)
-        if (size := self._expected(files, estimate, quantize).weight_bytes(backend)) <= self._free:
+        # A GGUF's config does not tell its size, but its tensors are at hand.
+        expected = estimate.found_in(files, quantize) if isinstance(files, GgufFiles) else estimate
+        if (size := expected.weight_bytes(backend)) <= self._free:
             backend.expect_weights(size)  # That goes on while transformers is imported, which takes a second.
         self.tokenizer = load_tokenizer(files)
         self.target = self._open(files, estimate, quantize or self._rounding, self._free, self._remedies)
@@ -91,10 +93,6 @@ class Loader:
         # Beside the weights lie two models' logits, the scratch for sampling, and each slot's sampler state.
         outputs = min(self.backend.buckets[-1], slots * NODES, MAX_OUTPUTS)
         return free - 4 * self.config.vocabulary * (3 * outputs + 2 * slots)
-
-    def _expected(self, files: ModelFiles, estimate: Spec, format: WeightFormat | None) -> Spec:
-        """A GGUF's config does not tell its size, but its tensors are at hand."""
-        return estimate.found_in(files, format) if isinstance(files, GgufFiles) else estimate
 
     def _open(
         self,
@@ -117,7 +115,8 @@ class Loader:
                 f"{files.name} has a head_dim of {head_dim}, and the {self.backend.name} back end"
                 f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
             )
-        fitting(self._expected(files, estimate, format))  # The estimate can spare a long download.
+        if not isinstance(files, GgufFiles):
+            fitting(estimate)  # The estimate can spare a long download.
         return fitting(replace(estimate, exact=self._exact).found_in(files, format))
 
     def _remedies(self, model: ModelSpec) -> list[str]:

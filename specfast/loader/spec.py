@@ -41,8 +41,9 @@ class ModelSpec:
     def found_in(self: Spec, files: ModelFiles, format: WeightFormat | None) -> Spec:
         """Returns the model with its real tensors, by default in the format that they are stored in."""
         tensors = self.find_tensors(files)
-        router = f".{self.shard.whole.names.router}.weight"  # It keeps a format of its own.
-        usual = stored_format({name: each for name, each in tensors.items() if not name.endswith(router)})
+        names = self.shard.whole.names
+        routers = f".{names.router}.weight", f".{names.shared_router}.weight"  # Each keeps its own format.
+        usual = stored_format({name: each for name, each in tensors.items() if not name.endswith(routers)})
         return replace(self, tensors=tensors, format=format or usual)
 
     def with_ranks(self, count: int) -> "ModelSpec":

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_files import GgufFiles
+from specfast.checkpoint.gguf_files import GgufFiles, model_tensors
 from specfast.checkpoint.quantized import merge_quantized
-from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, check_tensors, read_tensors, text_model
+from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, check_tensors, text_model
 from specfast.errors import ModelError
 from specfast.models.config import Attention, Mlp, ModelConfig, NormConfig, Recurrence, TensorNames
 
@@ -127,7 +127,7 @@ def tensor_shapes(config: ModelConfig) -> Shapes:
 
 def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTensor]:
     """Returns the tensors that `tensor_shapes` lists, after checking every name and shape."""
-    names, found = config.names, files.tensors if isinstance(files, GgufFiles) else read_tensors(files)
+    names, found = config.names, model_tensors(files)
     found = with_single_experts(
         {name: each for name, each in text_model(found).items() if not name.startswith(MTP)}, names
     )

@@ -26,11 +26,10 @@ class _Split(NamedTuple):
 
 
 _WORDS, _SIGNS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+"
-_SPACES, _UPPER, _LOWER = (
-    r"\s*[\r\n]+|\s+(?!\S)|\s+",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+# In these two, combining marks belong to the words.
+_MARKED_WORDS, _UNMARKED_SIGNS = _WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+"), r" ?[^\s\p{L}\p{M}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = [rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{one}{_LOWER}{other}" for one, other in ("*+", "+*")]
 _ENDED = "|".join(word + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in _CASED)
 _LLAMA_3 = _Split(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}", whole_words=True)
@@ -44,6 +43,7 @@ _SPLITS = {
     **dict.fromkeys(
         ("qwen2", "deepseek-r1-qwen"), _Split(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}", nfc=True)
     ),
+    "qwen35": _Split(rf"{_MARKED_WORDS}|\p{{N}}|{_UNMARKED_SIGNS}[\r\n]*|{_SPACES}", nfc=True),
     "tekken": _Split(
         rf"{'|'.join(_CASED)}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}", whole_words=True, starts=True
     ),

@@ -7,16 +7,21 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import Qwen3_5Tokenizer
 
 from specfast import CapacityError, Engine, ModelError
 from specfast.backends.cpu import CpuBackend
 from specfast.backends.formats import INT4, INT8
 from specfast.checkpoint.opening import open_model
+from specfast.checkpoint.tensors import read_tensors, text_model
 from specfast.models.families import read_config
+from specfast.text.gguf_tokenizer import gguf_tokenizer
 from specfast.text.tokenizer import load_tokenizer
 from tests import tiny
 from tests.checkpoint.ggufs import SHAPE, convert
 from tests.checkpoint.test_quantized import assert_as_wide, assert_shards_hold_their_values
+from tests.engine.test_hybrid import assert_trees_are_exact
+from tests.models.test_decoder import scores, transformers_scores
 
 FAMILIES = {
     **{"qwen2": {}, "qwen3": {}, "smollm3": {"num_hidden_layers": 4}, "phi3": {"sliding_window": 21}},
@@ -81,6 +86,78 @@ def test_other_families(tmp_path, family):
     assert weights.head is weights.embedding
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_projections_that_the_converter_has_fused(tmp_path, family):
+    more = FAMILIES.get(family, {"attention_bias": True})
+    model = tiny.save_model(tmp_path / "model", family=family, **SHAPE, **more)
+    assert_as_wide(*convert(model, tmp_path / "m.gguf", "Q8_0", fuse=True))
+
+
+def qwen3_5(folder, family="qwen3.5", value_dim=64):
+    widths = {"num_experts": 3, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+    own = {"linear_num_key_heads": 2, "linear_value_head_dim": value_dim, "partial_rotary_factor": 0.25}
+    return tiny.save_with_mtp(
+        folder, **tiny.RECURRENT[family] | SHAPE | own | (widths if "moe" in family else {})
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "fuse"),
+    [
+        ("qwen3.5", "Q4_K", True),
+        ("qwen3.5", "Q6_K", False),
+        ("qwen3.5-moe", "Q8_0", False),
+        ("qwen3.5-moe", "BF16", True),
+    ],
+)
+def test_qwen3_5_and_its_mtp_layer(tmp_path, family, kind, fuse):
+    path, wide = convert(qwen3_5(tmp_path, family), tmp_path / "m.gguf", kind, fuse=fuse)
+    own, original = open_model(path).tensors, text_model(read_tensors(open_model(wide)))
+    assert own.keys() == original.keys()
+    for name in own:
+        assert_close(own[name][:].float(), original[name][:])
+    assert_close(scores(path, dtype="float32"), transformers_scores(wide), rtol=0, atol=2e-4)
+    engine = tiny.core(path, device="cpu")
+    assert engine.drafter_name == "mtp"
+    assert_trees_are_exact(engine)
+    mixer = engine.target.decoder.weights.layers[0].mixer
+    assert mixer.out.format == mixer.qkv.format and not mixer.qkv.rest
+    assert (mixer.out.format.bits, mixer.out.format.imported) == {
+        "Q4_K": (4, True),
+        "Q6_K": (8, False),
+        "Q8_0": (8, True),
+        "BF16": (16, False),
+    }[kind]
+    if kind == "Q4_K":
+        assert_shards_hold_their_values(path, CpuBackend(float32=True, threads=1), 2)
+
+
+def test_value_heads_that_share_their_scales_are_decoded(tmp_path, caplog):
+    path, wide = convert(qwen3_5(tmp_path, value_dim=16), tmp_path / "m.gguf", "Q8_0")
+    assert_close(scores(path, dtype="float32"), transformers_scores(wide), rtol=0, atol=2e-4)
+    assert "2 matrices of" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"ssm.group_count": 3}, {"ssm.state_size": 24}, {"ssm.inner_size": 9999}, {"ssm.time_step_rank": 1}],
+)
+def test_recurrent_sizes_that_do_not_fit_are_named(tmp_path, wrong):
+    metadata = {f"qwen35.{key}": value for key, value in wrong.items()}
+    with pytest.raises(ModelError, match="has the shape"):
+        Engine(convert(qwen3_5(tmp_path), tmp_path / "m.gguf", "F16", metadata=metadata, fuse=True)[0])
+
+
+def test_qwen3_5_keeps_combining_marks_in_their_words(source, tmp_path):
+    path, _ = convert(source, tmp_path / "m.gguf", "F16", metadata={"tokenizer.ggml.pre": "qwen35"})
+    own, original = (
+        each.backend_tokenizer for each in (gguf_tokenizer(open_model(path)), Qwen3_5Tokenizer())
+    )
+    text = "It's हिन्दी, e\u0301 x\u0301!\u0301 123\r\n\n  ok"
+    assert own.pre_tokenizer.pre_tokenize_str(text) == original.pre_tokenizer.pre_tokenize_str(text)
+    assert own.normalizer.normalize_str(text) == original.normalizer.normalize_str(text)
+
+
 def test_rope_scaling(source, tmp_path):
     def frequencies(model):
         return read_config(open_model(model)).mixers[0].rope.frequencies
@@ -138,6 +215,8 @@ def test_a_sentencepiece_tokenizer(source, tmp_path):
 def test_every_way_to_name_a_file(source, q8, tmp_path):
     first, _ = convert(source, tmp_path / "m-Q8_0-split.gguf", "Q8_0", shards=3)
     (tmp_path / "blobs").mkdir()
+    for beside in ("mtp-m-Q8_0.gguf", "mmproj-F16.gguf"):
+        (tmp_path / beside).touch()
     (tmp_path / "blobs/sha256-0").symlink_to(q8)
     second, expected = tmp_path / first.name.replace("00001", "00002"), Engine(q8).score("some text")
     for name in (q8.parent, f"{q8.parent}:q8_0", tmp_path / "blobs/sha256-0", first, second, tmp_path):
@@ -158,6 +237,7 @@ def test_every_way_to_name_a_file(source, q8, tmp_path):
     ("options", "cause"),
     [
         ({"metadata": {"general.type": "adapter"}}, "a GGUF adapter"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "weights are rotated"),
         ({"metadata": {"llama.expert_count": 8}}, "lacks the tensor .*block_sparse_moe"),
         ({"metadata": {"tokenizer.ggml.pre": "viking"}}, "pre is 'viking'"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "cannot load the tokenizer"),

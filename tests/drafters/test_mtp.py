@@ -13,21 +13,7 @@ from tests.models.test_decoder import IDS, transformers_model
 
 @pytest.fixture(scope="module", params=tiny.RECURRENT)
 def models(request, tmp_path_factory):
-    """Gives a checkpoint with the layer, and that layer with its final norm as a model of its own."""
-    folder, shape = tmp_path_factory.mktemp("mtp"), tiny.RECURRENT[request.param]
-    layer = tiny.save_model(
-        folder / "layer", seed=1, **(shape | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
-    )
-    own = {
-        f"mtp.{name.removeprefix('model.').removeprefix('language_model.')}": each
-        for name, each in load_file(layer / "model.safetensors").items()
-    }
-    own = {name: each for name, each in own.items() if name.startswith(("mtp.layers", "mtp.norm"))}
-    own |= {f"mtp.pre_fc_norm_{part}.weight": torch.randn(78) / 4 for part in ("embedding", "hidden")}
-    own["mtp.fc.weight"] = torch.randn(78, 156) / 8
-    return tiny.variant(
-        tiny.save_model(folder / "plain", **shape), folder / "model", lambda tensors: tensors.update(own)
-    ), layer
+    return tiny.save_with_mtp(tmp_path_factory.mktemp("mtp"), **tiny.RECURRENT[request.param])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
