@@ -23,24 +23,17 @@ class RequestFactory:
     def __init__(
         self, tokenizer: "Tokenizer | None", config: ModelConfig, context: int, drafter: str
     ) -> None:
-        self._tokenizer, self._size, self._context, self._drafter = (
-            tokenizer,
-            config.vocabulary,
-            context,
-            drafter,
-        )
-        self.encoder, self.vocabulary = (
-            PromptEncoder(tokenizer, config.vocabulary, context),
-            Vocabulary(tokenizer),
-        )
+        self._tokenizer, self._size = tokenizer, config.vocabulary
+        self._context, self._drafter = context, drafter
+        self.encoder = PromptEncoder(tokenizer, config.vocabulary, context)
+        self.vocabulary = Vocabulary(tokenizer)
         own_end = None if tokenizer is None else tokenizer.eos_token_id
         self._end_tokens = config.end_tokens | (set() if own_end is None else {own_end})
         self._grammars = Grammars(tokenizer, config.vocabulary, self._end_tokens)
         self._thinks = tokenizer is not None and {THINK, END_THINK} <= tokenizer.get_added_vocab().keys()
 
     def _template(self, settings: Settings) -> str:
-        own = None if self._tokenizer is None else self._tokenizer.chat_template
-        return str(settings.chat_template_kwargs.get("chat_template") or own)
+        return self.encoder.template(settings.chat_template_kwargs, bool(settings.tools))
 
     def _tools(self, settings: Settings) -> ToolFormat | None:
         found = tool_format(self._template(settings)) if settings.tools else None

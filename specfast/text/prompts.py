@@ -80,6 +80,13 @@ class PromptEncoder:
                 )
         return ids if isinstance(ids, ChatTokens) and ids is not prompt else [int(token) for token in ids]
 
+    def template(self, template_kwargs: Mapping[str, Any], tools: bool) -> str:
+        """Returns the chat template that transformers will take, or an empty text if there is none."""
+        found = template_kwargs.get("chat_template") or getattr(self._tokenizer, "chat_template", None)
+        if isinstance(found, Mapping):
+            found = (tools and found.get("tool_use")) or found.get("default")
+        return str(found or "")
+
     def set_template(self, template: str) -> None:
         """Replaces the model's chat template, and checks that the new one shows a user's message."""
         self._text_tokenizer().chat_template = template
@@ -101,14 +108,12 @@ class PromptEncoder:
     def _encode_chat(
         self, given: Sequence[Any], template_kwargs: Mapping[str, Any], generating: bool
     ) -> list[int]:
-        template = template_kwargs.get("chat_template") or self._text_tokenizer().chat_template
-        if not template:
+        self._text_tokenizer()
+        if not (template := self.template(template_kwargs, "tools" in template_kwargs)):
             raise PromptError("this model has no chat template: give the prompt as text")
-        if isinstance(template, Mapping):  # Of several, transformers takes this one.
-            template = ("tools" in template_kwargs and template.get("tool_use")) or template.get("default")
         messages = plain_messages(given, template)
         if tools := tool_format(template):
-            messages = [tools.for_template(message, str(template)) for message in messages]
+            messages = [tools.for_template(message, template) for message in messages]
         finished = not generating and messages[-1]["role"] == "assistant"
         opens_turn = not finished and not template_kwargs.get("continue_final_message")
         options = {"add_generation_prompt": opens_turn, **template_kwargs, "conversation": messages}

@@ -55,6 +55,13 @@ def test_a_named_call_and_a_single_one(agent, signs):
         assert len(agent.generate(CHAT, **single).tool_calls) == 1
 
 
+def test_of_several_templates_the_one_for_tools_gives_the_format(agent, monkeypatch):
+    templates = {"default": agents.template(SIGNS[1]), "tool_use": agents.template(SIGNS[2])}
+    monkeypatch.setattr(agent.tokenizer, "chat_template", templates)
+    found = agent.generate(CHAT, tools=TOOLS, tool_choice=NAMED, max_new_tokens=20)
+    assert found.text.startswith("[TOOL_CALLS]")
+
+
 def test_a_call_that_is_cut_off_is_text(agent):
     found = agent.generate(CHAT, **asking(tool_choice=NAMED, max_new_tokens=12))
     assert (found.tool_calls, found.content) == ([], found.text) and found.text.startswith(
