@@ -70,6 +70,7 @@ def _linear(
         places = rows if routes is None else tl.load(routes + expert * room + rows, rows < live, other=0)
         y = tl.full([CHANNELS, ROWS], 0, tl.float32)
         up = tl.full([CHANNELS, ROWS], 0, tl.float32)
+        # What the compiler would hoist out of this loop takes registers that the tiles need.
         for turn in tl.range(SEGMENTS if sums is None else 1, disable_licm=True):
             term = tl.full([CHANNELS, ROWS], 0, tl.float32)
             for step in range(BLOCKS // SEGMENTS):
@@ -112,6 +113,7 @@ def _linear(
             if last:
                 tl.store(arrived + tile, 0)
                 y = tl.full([CHANNELS, ROWS], 0, tl.float32)
+                # Only as many segments are loaded at once as the registers hold.
                 for segment in tl.range(SEGMENTS, loop_unroll_factor=min(SEGMENTS, 256 // ROWS)):
                     y += tl.load(
                         own + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"

@@ -70,7 +70,10 @@ def _grid(ROWS: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr) -> tuple
 
 @triton.constexpr_function
 def _span(size: int) -> int:
-    """Gives each warp a row, or the recent inputs would make the compiler hold the matrix in two layouts."""
+    """Returns the power of two that holds this size, and at least one row for each warp.
+
+    With fewer, the recent inputs would make the compiler hold the matrix in two layouts.
+    """
     return max(1 << (size - 1).bit_length(), _WARPS)
 
 
@@ -143,6 +146,7 @@ def _recur(
     last_accepted = tl.max(tl.where(accepted, node, 0))
 
     # Turn 0 runs the roots. Each later one runs the path to that node, if it is a leaf or the last accepted.
+    # What the compiler would hoist out of these loops takes up to 40 more registers.
     for turn in tl.range(1 + nodes, disable_licm=True):
         below = tl.sum((ancestors >> turn) & 1)
         wanted = tl.where(

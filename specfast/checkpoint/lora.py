@@ -18,35 +18,14 @@ from specfast.errors import ModelError
 
 # These keys are read, or only concern training. Any other that is set could change the maths.
 _KNOWN = {
-    *(
-        "alpha_pattern",
-        "auto_mapping",
-        "base_model_name_or_path",
-        "bias",
-        "ensure_weight_tying",
-        "eva_config",
-    ),
-    *("exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights", "layers_pattern"),
-    *("layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "modules_to_save", "peft_type"),
-    *(
-        "peft_version",
-        "qalora_group_size",
-        "r",
-        "rank_pattern",
-        "revision",
-        "runtime_config",
-        "target_modules",
-    ),
-    *("task_type", "use_dora", "use_rslora"),
+    *("alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying"),
+    *("eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights"),
+    *("layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core"),
+    *("modules_to_save", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision"),
+    *("runtime_config", "target_modules", "task_type", "use_dora", "use_rslora"),
 }
-# The other initialisations change its weights.
-_LEAVE_THE_BASE = (
-    True,
-    False,
-    "gaussian",
-    "eva",
-    "orthogonal",
-)
+# The other initialisations change the base's weights.
+_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _NAME = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.(weight|bias|lora_[a-zA-Z_]+)(?:\.weight)?")
 _INSTEAD = "merge it with PEFT's merge_and_unload, and load the result"
 _ROWS_AT_ONCE = 256

@@ -96,11 +96,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
 
     config: Config
     # Only training needs these.
-    unused: ClassVar[tuple[str, ...]] = (
-        "t2d",
-        "verifier_lm_head.",
-        "verifier_norm.",
-    )
+    unused: ClassVar[tuple[str, ...]] = ("t2d", "verifier_lm_head.", "verifier_norm.")
 
     @classmethod
     def of(cls: type[Spec], name: str, config: Config, format: WeightFormat) -> Spec:

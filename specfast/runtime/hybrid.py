@@ -125,7 +125,9 @@ def _mark(state: _State, rows: range) -> int:
         marks = [(rows.start // PAGE + 1) * PAGE]
     else:
         end = (state.prompt - _GENERATION_PROMPT) // PAGE * PAGE
-        marks = [state.shared, end][:: 1 if state.shared - rows.start > end - state.shared else -1]
+        # If the pass reaches both, it takes the place of the parting only if most of its text is shared.
+        mostly_shared = state.shared - rows.start > end - state.shared
+        marks = [state.shared, end] if mostly_shared else [end, state.shared]
     return next((each for each in marks if each - 1 in rows), 0)
 
 

@@ -110,15 +110,11 @@ class Body(Object):
         for name in ("json", "regex", "choice", "grammar"):  # These are vLLM's older names.
             if f"guided_{name}" in given and isinstance(newer := given.get("structured_outputs", {}), dict):
                 given["structured_outputs"] = {**newer, name: given.pop(f"guided_{name}")}
-        if given.get("best_of") == 1:
-            del given["best_of"]
+        if given.pop("best_of", 1) not in (1, given.get("n", 1)):
+            raise unsupported("best_of")
         # A chat's template has the special tokens, and a text gets them from the tokenizer.
-        for key, usual in (
-            ("best_of", given.get("n", 1)),
-            ("add_special_tokens", "prompt" in cls.model_fields),
-        ):
-            if given.pop(key, usual) != usual:
-                raise unsupported(key)
+        if given.pop("add_special_tokens", usual := "prompt" in cls.model_fields) != usual:
+            raise unsupported("add_special_tokens")
         return given
 
     @property

@@ -88,10 +88,7 @@ class ToolFormat:
 
     starts: tuple[str, ...] = ("<tool_call>",)  # A call starts with one of these.
     # These stay in the text even as special tokens.
-    markers: tuple[str, ...] = (
-        "<tool_call>",
-        "</tool_call>",
-    )
+    markers: tuple[str, ...] = ("<tool_call>", "</tool_call>")
     whole_answer = False  # With True, a call can only be at the start.
 
     def read(self, text: str, at: int, functions: Functions) -> tuple[list[Call], int]:

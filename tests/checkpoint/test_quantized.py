@@ -124,13 +124,13 @@ def test_an_inconsistent_export_is_named(source, tmp_path, case, change, cause):
 
 @pytest.mark.parametrize("case", ["gptq", "gptq with desc_act", "fp8 by block"])
 def test_quantised_experts(tmp_path, case):
-    shape = {**tiny.FAMILIES["qwen3-moe"], **exports.SHAPE, "moe_intermediate_size": 192}
+    shape = {**tiny.FAMILIES["qwen3-moe"], **exports.SHAPE, "hidden_size": 256, "moe_intermediate_size": 192}
     mlp = (
         assert_as_wide(*exports.export(tiny.save_model(tmp_path / "source", **shape), tmp_path, *CASES[case]))
         .layers[1]
         .mlp
     )
-    assert mlp.down.format.imported == ("desc_act" not in case)
+    assert mlp.up.format.imported == mlp.down.format.imported == ("desc_act" not in case)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

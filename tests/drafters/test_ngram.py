@@ -77,10 +77,7 @@ def test_an_earlier_answer_is_found_but_not_its_prompt():
     assert looked_up(list(range(98)), history) == (21, [98, 99])
     assert looked_up(list(range(40)), history) == looked_up(list(range(100)), history) == (0, [])
     # Its own text wins.
-    assert looked_up([*range(60, 66), 1, 2, *range(60, 66)], history) == (
-        6,
-        [1, 2, 60, 61],
-    )
+    assert looked_up([*range(60, 66), 1, 2, *range(60, 66)], history) == (6, [1, 2, 60, 61])
 
 
 def test_the_history_forgets_the_oldest_and_never_invents():

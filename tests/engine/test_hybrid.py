@@ -5,6 +5,8 @@ import random
 import pytest
 
 from specfast import CapacityError, Engine, ModelError, Request, Tree
+from specfast.checkpoint.opening import open_model
+from specfast.models.families import read_config
 from tests import tiny
 from tests.models.test_decoder import IDS
 from tests.tiny import outcome
@@ -89,9 +91,8 @@ def test_a_system_prompt_is_reused_once_two_prompts_have_parted_behind_it(model)
 
 
 def test_a_long_shared_prompt_does_not_push_out_another_conversation(model):
-    engine = Engine(
-        model, draft=None, device="cpu", max_batch=2 if "qwen" in (model / "config.json").read_text() else 8
-    )
+    recurrent = read_config(open_model(model)).recurrences
+    engine = Engine(model, draft=None, device="cpu", max_batch=2 if recurrent else 8)
     for prompt in ([9] * 60, IDS * 3 + [5] * 30, IDS * 3 + [6] * 30):
         engine.generate(prompt, max_new_tokens=1)
     assert engine.generate([9] * 70, max_new_tokens=1).stats.cached_prompt_tokens == 48

@@ -47,6 +47,14 @@ def test_each_format_is_read(kind):
     assert answer.split(cut) == (None, cut, [])
 
 
+def test_llamas_further_calls_stay_text_since_its_template_would_refuse_them():
+    answer, further = (
+        AnswerFormat(Thinking.NEVER, LlamaFormat(), FUNCTIONS),
+        '; {"name": "g", "parameters": {}}',
+    )
+    assert answer.split(WRITTEN[LlamaFormat] + further) == (None, further, [F])
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -42,10 +42,7 @@ _NEUTRAL = {
     "use_mrope": False,
 }
 # For these, the whole model's values come before the text model's.
-_OUTER = (
-    "eos_token_id",
-    "tie_word_embeddings",
-)
+_OUTER = ("eos_token_id", "tie_word_embeddings")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
