@@ -33,7 +33,7 @@ from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sa
 from specfast.backends.trees import DraftTrees
 from specfast.errors import SettingError
 
-_SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
+_SLAB = 1 << 21  # This many numbers are read from a checkpoint at a time.
 _ARENA = 1 << 26  # This many bytes are mapped at a time, so that small weights share huge pages.
 # These have layouts of their own in csrc/ops.h. The other imported formats share a flexible one.
 _LAYOUTS = {

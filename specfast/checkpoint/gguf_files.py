@@ -1,5 +1,6 @@
 """Presents a GGUF file as the checkpoint that it was converted from: a config and named tensors."""
 
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,21 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
     import gguf
 
     class Reader(gguf.GGUFReader):
-        def __setattr__(self, name: str, value: Any) -> None:
-            # It slices the map for each token, and a plain array is sliced several times as fast.
-            super().__setattr__(name, np.asarray(value) if name == "data" else value)
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            """Reads a list in one go. The package makes arrays for each token, which takes seconds."""
+            kinds, data = gguf.GGUFValueType, np.asarray(self.data)
+            if kind == kinds.ARRAY and self.byte_order == "I":
+                (inner, count), at = struct.unpack_from("<IQ", data.data, start), start + 12
+                if dtype := self.gguf_scalar_to_np.get(inner):
+                    numbers = np.frombuffer(data.data, dtype, count, at)
+                    return 12 + numbers.nbytes, [numbers], [0], [kinds.ARRAY, kinds(inner)]
+                if inner == kinds.STRING:
+                    texts, view = [], data.data
+                    for _ in range(count):
+                        first, at = at + 8, at + 8 + struct.unpack_from("<Q", view, at)[0]
+                        texts.append(data[first:at])
+                    return at - start, texts, range(count), [kinds.ARRAY, kinds.STRING]
+            return super()._get_field_parts(start, kind)
 
     try:
         reader = Reader(path)

@@ -3,6 +3,7 @@
 import random
 from contextlib import suppress
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -191,6 +192,18 @@ def test_the_tokenizer_and_the_template_come_from_the_file(source, q8):
     assert own.generate("a", logit_bias={tiny.EOS: 99}).token_ids == [tiny.EOS]
     assert own.generate("a", choices=["中文"]).text == "中文"
     assert type(tiny.core(source, draft=q8, device="cpu").speculator).__name__ == "DraftModel"
+
+
+def test_lists_are_read_as_the_package_reads_them(source, tmp_path):
+    lists = {
+        "a.texts": ["", "é中", "a" * 300],
+        "a.numbers": [0.5, -1.0],
+        "a.flags": [True, False],
+        "a.nested": [[1], [2]],
+    }
+    path, _ = convert(source, tmp_path / "lists.gguf", "F16", metadata=lists)
+    expected = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    assert open_model(path).metadata.values == expected and expected["a.texts"] == lists["a.texts"]
 
 
 def test_a_sentencepiece_tokenizer(source, tmp_path):
