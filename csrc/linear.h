@@ -58,7 +58,7 @@ INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
   constexpr int n = kTiles * kVectors;
   I32 dots[Rows][n];
   EACH(r, Rows) EACH(v, n) dots[r][v] = splat(x[r].start);
-  _Pragma("GCC unroll 2") for (int k = 0; k < kBlock / 4; k++) {
+  _Pragma("GCC unroll kInt8Unroll") for (int k = 0; k < kBlock / 4; k++) {
     EACH(t, kTiles) prefetch(w[t].codes[k], w.ahead);
     U32 codes[n];
     EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[k][v % kVectors * kLanes]);

@@ -96,6 +96,9 @@ struct Grouping {    // specfast/backends/formats.py says what this means
 // Whether add_bytes needs each pair of products to fit 16 bits. A set that does not has its own constant.
 constexpr bool kNarrowPairs = true;
 
+// The int8 matmul's inner loop is unrolled this many times, unless an instruction set has its own number.
+constexpr int kInt8Unroll = 2;
+
 // Calls body with a null pointer to the type that a weight's blocks start with.
 #define SPECFAST_WITH_BLOCK(weight, body)                                                \
   switch ((weight).format) {                                                             \

@@ -25,8 +25,6 @@ INLINE Tile load_tile(const Bf16x2* from) {
   return x;
 }
 
-INLINE F32 half_of(U32 pairs, bool odd) { return (F32)(odd ? pairs & 0xffff0000 : pairs << 16); }
-
 INLINE void store_tile(float* to, Tile x) { store(to, x); }
 INLINE void store_tile(Half* to, Tile x) {
   EACH_VECTOR(v) to_half(to + v * kLanes, x.vector[v]);
@@ -42,7 +40,11 @@ INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kFetchLevel);
 }
 
-// This is a template so that an instruction set's own function of the same name takes precedence.
+// These two are templates so that an instruction set's own function of the same name takes precedence.
+template <class V>
+INLINE F32 half_of(V pairs, bool odd) {
+  return (F32)(odd ? pairs & 0xffff0000 : pairs << 16);
+}
 template <class V>
 INLINE V mul_add_from(const float* a, V b, V c) {
   return mul_add(splat(*a), b, c);

@@ -9,6 +9,8 @@ BEGIN_TARGET("avx2,fma,f16c")
 namespace specfast::avx2 {
 #include "avx2.h"
 
+constexpr int kInt8Unroll = 1;  // Unrolled, the loop keeps its sums on the stack.
+
 // A lane's sum is kept as two 16-bit halves, each of at most 16 products of 15 * 127.
 INLINE I32 nibbles(U32 codes, I32 four) { return (I32)_mm256_maddubs_epi16((__m256i)codes, (__m256i)four); }
 INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) {

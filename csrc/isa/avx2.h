@@ -12,6 +12,13 @@ INLINE void to_half(Half* to, F32 x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_T
 INLINE F32 from_brain(const Bf16x2* from, int v) {
   return (F32)(v ? load<U32>(from) & 0xffff0000 : load<U32>(from) << 16);
 }
+// The mask is read from memory, since in a register it would push one of the twelve sums onto the stack.
+INLINE F32 half_of(U32 pairs, bool odd) {
+  static constexpr U32 mask = U32{} + 0xffff0000;
+  if (!odd) return (F32)(pairs << 16);
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(mask));
+  return (F32)pairs;
+}
 INLINE I32 from_uint8(const uint8_t* from) {
   return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
