@@ -22,6 +22,9 @@ from specfast.results import Chunk, Logprob, Result
 from specfast.utils.logging import log
 from specfast.utils.machine import capacity_errors
 
+# Python runs signal handlers only on the main thread, and a signal does not wake that thread if it comes
+# just before a wait begins or goes to another thread. So a wait starts afresh after this many seconds.
+SIGNAL_INTERVAL = 0.1
 _CLOSED = "this engine is closed: make a new one"
 _LOOPS: WeakSet["EngineLoop"] = WeakSet()
 
@@ -189,7 +192,8 @@ class EngineLoop:
             raise SpecfastError("a drafter cannot use the engine that it drafts for: give it another")
         try:
             with self._changed:
-                self._changed.wait_for(lambda: needless() or (self._owner is None and ready()))
+                while not (needless() or (self._owner is None and ready())):
+                    self._changed.wait(SIGNAL_INTERVAL)
                 if not needless():
                     self._owner = token
             yield self._owner is token

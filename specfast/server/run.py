@@ -13,6 +13,7 @@ from typing import Any
 import uvicorn
 
 from specfast.engine.core import EngineCore
+from specfast.engine.loop import SIGNAL_INTERVAL
 from specfast.errors import ModelError, SettingError, SpecfastError
 from specfast.server.app import make_app
 from specfast.server.service import Service
@@ -110,8 +111,9 @@ def serve(
             try:
                 loop.run_until(ended.is_set)
             except SpecfastError:
-                if loop.refusal:  # The engine has lost its device. Until a signal comes, /health says so.
-                    ended.wait()
+                # The engine has lost its device. Until a signal comes, /health says so.
+                while loop.refusal and not ended.is_set():
+                    ended.wait(SIGNAL_INTERVAL)
                 raise
             finally:
                 asked, server.should_exit, server.grace = server.should_exit, True, 0

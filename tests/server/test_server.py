@@ -7,11 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
-from specfast import Engine
+from specfast import Engine, SpecfastError
 from tests import tiny
 from tests.distributed.test_tensor_parallel import free_port
 from tests.server.running import HEADERS, openai, serving, until
@@ -265,6 +268,32 @@ def test_a_request_in_any_state_ends_with_a_503(tmp_path, model, signals):
         *_, error, done, _ = streaming.getresponse().read().decode().split("\n\n")
         assert "shutting down" in error and done == "data: [DONE]"
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("refusing", [False, True], ids=["idle", "refusing"])
+def test_a_signal_that_does_not_wake_the_main_thread_stops_the_server(target, caplog, refusing):
+    """One that comes just as the main thread falls asleep is as silent as one that another thread gets."""
+    from specfast.server.run import bind, serve  # It needs the optional packages.
+
+    engine, main, stopped = tiny.core(target, device="cpu"), threading.get_ident(), threading.Event()
+
+    def stop():
+        until(lambda: "serving tiny" in caplog.text)
+        if refusing:
+            engine.close()
+        time.sleep(0.3)
+        until(lambda: sys._current_frames()[main].f_code.co_name == "wait")
+        signal.raise_signal(signal.SIGTERM)
+        if not stopped.wait(60):
+            signal.pthread_kill(main, signal.SIGTERM)
+            pytest.fail("the signal was lost")
+
+    with bind("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
+        stopping = thread.submit(stop)
+        with pytest.raises(SpecfastError, match="closed") if refusing else nullcontext():
+            serve(engine, "tiny", bound, {}, api_key=None, origins=(), max_queue=1, grace=0)
+        stopped.set()
+        stopping.result()
 
 
 def test_a_port_in_use_is_named_before_the_model_loads():
