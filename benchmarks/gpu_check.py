@@ -8,8 +8,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +22,7 @@ import gpu_tuning
 import measure
 import torch
 import typer
-from gpu_stages import FULL, TINY
+from gpu_stages import FULL, SHALLOW, TINY
 from rich.console import Console
 from tables import new_table
 
@@ -47,7 +50,8 @@ _TESTS = [
 _FORMATS = ("bfloat16", "int4", "int8", "nf4", "gptq", "q4_k", "fp8")
 _TINY_TESTS = ["tests/backends/test_trees.py::test_a_guess_and_a_drafter_share_one_tree"]
 _TEST_SHARE = 0.45  # The tests, and the compiling beside them, may take this share of the time.
-_PROCESS_BYTES = 5 << 30  # A process that tests or compiles takes up to this much of the GPU's memory.
+_TEST_BYTES = 5 << 30  # A process that tests takes up to this much of the GPU's memory.
+_COMPILE_BYTES = 9 << 30  # A process that compiles a stage's kernels takes up to this much.
 _TUNING_SECONDS = 900
 
 
@@ -67,16 +71,44 @@ def _run(command: list[str], seconds: float) -> tuple[str, str]:
     return status, output.decode(errors="replace")[-4000:]
 
 
+def _versions() -> dict[str, str]:
+    """Returns the packages' versions, and that of the assembler, which TRITON_PTXAS_PATH can replace."""
+    import triton
+
+    packages = {name: version(name) for name in ("torch", "triton", "transformers")}
+    return packages | {"ptxas": triton.knobs.nvidia.ptxas.version}
+
+
+class _GpuMemory:
+    """Holds a process back until the others leave it room."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._taken = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def reserved(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + size <= self._size)
+            self._taken += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= size
+                self._changed.notify_all()
+
+
 class _Check:
     def __init__(self, out: Path, tiny: bool) -> None:
         self._out, self._tiny, self._console = out, tiny, Console(markup=False, width=130)
         self.stages: list[dict[str, Any]] = []
-        room = 1 if tiny else torch.cuda.mem_get_info()[0] // _PROCESS_BYTES
-        self._processes = max(min(os.cpu_count() or 1, room), 1)
+        self._memory = _GpuMemory(0 if tiny else torch.cuda.mem_get_info()[0])
         self._about = {
             "format_version": _VERSION,
             "hardware": "Triton's interpreter" if tiny else torch.cuda.get_device_name(),
-            "versions": {name: version(name) for name in ("torch", "triton", "transformers")},
+            "versions": _versions(),
         }
         self._save()
 
@@ -114,31 +146,35 @@ class _Check:
             ]
             return *_run(command, seconds), [json.loads(line) for line in file.read_text().splitlines()]
 
-    def test_and_compile(self, stages: list[str], seconds: float) -> None:
+    def tests(self) -> list[list[str]]:
+        """Returns pytest's arguments for each process."""
+        if self._tiny:
+            return [_TINY_TESTS]
+        return [[_TESTS[0], "-k", name] for name in _FORMATS] + [[test] for test in _TESTS[1:]]
+
+    def test_and_compile(self, tests: list[list[str]], stages: list[str], seconds: float) -> None:
         """Runs the tests side by side. Meanwhile the stages run on two layers, which fills Triton's cache."""
-        started, marker = time.monotonic(), "slow" if self._tiny else "gpu"
+        started = time.monotonic()
+        marker = "slow" if self._tiny else "gpu"
         pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker]
-        tests = [[_TESTS[0], "-k", name] for name in _FORMATS] + [[each] for each in _TESTS[1:]]
-        with ThreadPoolExecutor(self._processes) as pool:
 
-            def left() -> float:
-                return started + seconds - time.monotonic()
+        def run_test(arguments: list[str]) -> tuple[str, str]:
+            with self._memory.reserved(_TEST_BYTES):
+                return _run(pytest + arguments, started + seconds - time.monotonic())
 
-            runs = {
-                " ".join(test).rpartition("::")[2]: pool.submit(
-                    lambda each: _run(pytest + each, left()), test
-                )
-                for test in ([_TINY_TESTS] if self._tiny else tests)
-            }
-            for name in [] if self._tiny else stages:
-                pool.submit(lambda each: self._stage(each, left(), "--precompile"), name)
+        def compile_stage(name: str) -> tuple[str, str, list[Any]]:
+            with self._memory.reserved(_COMPILE_BYTES):
+                return self._stage(name, started + seconds - time.monotonic(), "--precompile")
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            runs = {" ".join(test).rpartition("::")[2]: pool.submit(run_test, test) for test in tests}
+            compiles = {name: pool.submit(compile_stage, name) for name in stages if not self._tiny}
             for name, run in runs.items():
                 self._add(name, *run.result(), started, [])
-
-    def compile(self, stages: list[str], seconds: float) -> None:
-        with ThreadPoolExecutor(self._processes) as pool:
-            for name in [] if self._tiny else stages:
-                pool.submit(self._stage, name, seconds, "--precompile")
+            for name, compiled in compiles.items():
+                status, output, _ = compiled.result()
+                if status != "passed":
+                    self._add(f"compiling {name}", status, output, started, [])
 
     def measure(self, stages: list[str], deadline: float) -> None:
         for index, name in enumerate(stages):
@@ -163,7 +199,7 @@ def main(
     precompile: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     if stage:
-        sizes = TINY if tiny else FULL._replace(layers=2, repeats=1, tokens=4) if precompile else FULL
+        sizes = TINY if tiny else SHALLOW if precompile else FULL
         for table in (gpu_stages.STAGES | gpu_tuning.STAGES)[stage](sizes):
             with out.open("a") as file:
                 print(json.dumps(table), file=file)
@@ -180,9 +216,9 @@ def main(
     tuning = [name for name in gpu_tuning.STAGES if tune or name in wanted]
     check = _Check(out, tiny)
     if "tests" in wanted:
-        check.test_and_compile(stages, _TEST_SHARE * seconds)
+        check.test_and_compile(check.tests(), stages, _TEST_SHARE * seconds)
     check.measure(stages, started + seconds)
-    check.compile(tuning, _TUNING_SECONDS)
+    check.test_and_compile([], tuning, _TUNING_SECONDS)
     check.measure(tuning, time.monotonic() + _TUNING_SECONDS)
     if failed := [each["name"] for each in check.stages if each["status"] != "passed"]:
         raise SpecfastError(f"these did not pass: {', '.join(failed)}. {out} has their output")

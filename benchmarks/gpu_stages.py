@@ -52,6 +52,7 @@ FULL = Sizes(
     tuned_rows=(16, 32, 64, 256, 2048),
     repeats=3,
 )
+SHALLOW = FULL._replace(layers=2, repeats=1, tokens=4)  # It launches the same kernels as FULL.
 TINY = Sizes("tiny", "tiny", "cpu", 2, 4, 2, 2, (3,), (1,), (16,), 1, layers=1)
 _BATCH_CONTEXT = 128
 # A DFlash chain of 16 nodes gains this many tokens a round for Qwen3-8B on MT-Bench (arXiv 2609.39972).

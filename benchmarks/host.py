@@ -73,13 +73,13 @@ class _GpuClock:
             run()
             self.kernels += time.perf_counter() - started
 
-        def priced(runner: ModelRunner, rows: int) -> bool:
-            warm, live = replay(runner, rows), int(runner.decoder.batch.table.numpy()[0])
+        def priced(runner: ModelRunner, rows: int) -> None:
+            replay(runner, rows)
+            live = int(runner.decoder.batch.table.numpy()[0])
             of_target = runner is self.target
             self.rounds += of_target
             seconds = _TARGET_SECONDS if of_target else _DRAFT_SECONDS
             self._simulated += seconds * (1 + live / _DOUBLING_ROWS if live else 0.2)
-            return warm
 
         self.target: ModelRunner | None = None
         stack.enter_context(

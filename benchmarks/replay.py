@@ -122,10 +122,9 @@ class Replay(Speculator):
         self._rank([(each.req_index, 0) for each in inputs], rows)
         return rows
 
-    def expand(self, rows: int) -> bool:
+    def expand(self, rows: int) -> None:
         nodes = [(row.req_index, row.position - row.base) for row in self._batch.read()]
         self._rank(nodes, max(len(nodes), paid_rows(self._buckets, rows).start))
-        return True
 
     def plain(self, answers: Sequence[Answer]) -> float:
         """Returns the time that plain decoding takes for this batch, after the prefill."""

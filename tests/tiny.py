@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from specfast.backends import select
 from specfast.engine.core import EngineCore
 from specfast.engine.scheduler import RETRY_WARNING
 from specfast.settings import EngineArgs
@@ -215,6 +216,10 @@ def resize(vocabulary):
 def core(model, **arguments):
     """Returns the engine behind the public class, whose target and speculator a test may look at."""
     return EngineCore(EngineArgs(model, **arguments))
+
+
+def exact_backend():
+    return select.make_backend("cpu", torch.device("cpu"), torch.float32, "", threads=1, cuda_graphs=False)
 
 
 def pools(engine):

@@ -45,6 +45,7 @@ class ReferenceBackend:
     buckets: Sequence[int] = (256,)
     max_head_dim = sys.maxsize
     cheap_rows = 4
+    compilations = 0
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype, self.queue = device, dtype, Queue(device)

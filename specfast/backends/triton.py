@@ -42,6 +42,7 @@ class TritonBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
         self.device, self.dtype, self.graphs = device, dtype, graphs
         self.scratch = Scratch(device)
+        self.compilations = 0
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
@@ -68,15 +69,14 @@ class TritonBackend:
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Returns a replay whose first call runs the ops directly, to compile them, and records them."""
-        graphs, replay = self.graphs, None
-        if graphs is None:
-            return ops
+        replay: Callable[[], None] | None = None
 
         def run() -> None:
             nonlocal replay
             if replay is None:
+                self.compilations += 1
                 ops()
-                replay = graphs.record(ops)
+                replay = self.graphs.record(ops) if self.graphs else ops
             else:
                 replay()
 

@@ -141,6 +141,8 @@ class StackedTensor:
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
     if len(pieces) == 1:
         return pieces[0]
+    if not pieces[0].is_cpu:
+        return torch.cat(list(pieces))
     # The threads of torch.cat would go on spinning afterwards, on the cores that packing needs.
     dtype = reduce(torch.promote_types, (piece.dtype for piece in pieces))
     joined = np.concatenate([piece.to(dtype).contiguous().view(torch.uint8).numpy() for piece in pieces])

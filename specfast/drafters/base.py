@@ -83,17 +83,17 @@ class Speculator:
         raise NotImplementedError
 
     def run(self, inputs: list[SequenceInput]) -> int:
-        """Runs a first pass or a prefill chunk. Returns its rows, or 0 if it may have had to compile.
+        """Runs a first pass or a prefill chunk. Returns its rows.
 
         It leaves the candidates of the inputs' output rows in the target's `trees`, in their order.
         """
         assert self.runner, "a drafter that ranks needs a runner, or a run method of its own"
         return self.runner.run(inputs)
 
-    def expand(self, rows: int) -> bool:
-        """Runs a later pass over the rows that `grow` has laid out. Returns False if it compiled."""
+    def expand(self, rows: int) -> None:
+        """Runs a later pass over the rows that `grow` has laid out."""
         assert self.runner
-        return self.runner.replay(rows)
+        self.runner.replay(rows)
 
     def warm_up(self) -> None:
         """Compiles and captures every pass."""

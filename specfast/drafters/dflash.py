@@ -159,7 +159,8 @@ class DFlash(Speculator):
         for batch, rows in ((self._ranked, ranked), (self._causal, causal), (self._whole, whole)):
             self._queue.upload(batch.table, np.concatenate([(len(rows), len(ranked)), rows.ravel()]))
         self._note_layout(owners, nodes)
-        return len(whole) * self._graphs.run(len(whole))
+        self._graphs.run(len(whole))
+        return len(whole)
 
     def _note_layout(self, owners: np.ndarray, nodes: np.ndarray) -> None:
         """Lets a subclass see the input that each row belongs to, and the row's place in its block."""
@@ -197,10 +198,12 @@ class SemiAutoregressive(DFlash):
             starts[each.req_index], first = first, first + len(each.outputs)
         self._queue.upload(self._starts, starts)
         self._queue.upload(self._batch.table, table_of([each.outputs[0] for each in inputs]))
-        return super().run(inputs) * self.expand(len(inputs))
+        rows = super().run(inputs)
+        self.expand(len(inputs))
+        return rows
 
-    def expand(self, rows: int) -> bool:
-        return self._expansions.run(rows)
+    def expand(self, rows: int) -> None:
+        self._expansions.run(rows)
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -57,7 +57,7 @@ class PassEnd(NamedTuple):
     """Marks the end of a pass."""
 
     mark: Any
-    rows: int  # The pass had room for this many rows. It is 0 if its time is no guide to another's.
+    rows: int  # The pass had room for this many rows.
     start: Any = None  # Without this mark, it started where the pass before ended.
 
 
@@ -132,7 +132,8 @@ class Drafting:
             if asking := {index: each for index, each in asking.items() if ranking[index].passes > done}:
                 (state,) = queue.download(self._trees.state)()
                 firsts = dict(enumerate(state.view(TREE)["first"][:, 0].tolist()))
-            rows = sum(widths) * speculator.expand(sum(widths))
+            rows = sum(widths)
+            speculator.expand(rows)
         return done
 
     def _rewrite(

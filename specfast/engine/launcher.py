@@ -40,6 +40,8 @@ class Launcher:
         self._target, self._queue, self.times = target, backend.queue, PassTimes(backend.queue, speculator)
         self.planner = Planner(stats, backend.queue, target.trees.prices)
         self.drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
+        self._backend = backend
+        self._compilations = backend.compilations  # The count at the end of the last launch.
 
     def launch(self, work: SchedulerOutput, runner: ModelRunner, started: float) -> LaunchedRound | None:
         """Launches the drafter's passes and the target's. Returns None if no sequence gets a token."""
@@ -73,17 +75,22 @@ class Launcher:
         target.sampler.set_masks({row: own.mask(path) for row, (own, path) in in_order})
         if paths:
             drafted = queue.mark()
-        warm = runner.replay(rows)
+        runner.replay(rows)
         self.times.note(drafted, verified := queue.mark(), drafter=False)
         if began is not None:
             self.times.note(began, staged, drafter=False)
         if pass_ends is not None:
-            pass_ends.append(PassEnd(verified, rows * warm, drafted))
+            pass_ends.append(PassEnd(verified, rows, drafted))
         runner.mark_computed(inputs)
         if not drafts:
             return None
         requests = [each.request for each in drafts]
-        return LaunchedRound(drafts, plan, target.collector(requests, len(drafts) + nodes, bool(nodes)))
+        collect = target.collector(requests, len(drafts) + nodes, bool(nodes))
+        # A round in which a kernel compiled is no guide to the cost of another.
+        if plan and self._backend.compilations != self._compilations:
+            plan.pass_ends = None
+        self._compilations = self._backend.compilations
+        return LaunchedRound(drafts, plan, collect)
 
     def _choose_drafts(
         self, work: SchedulerOutput, started: float

@@ -166,6 +166,9 @@ class Loader:
         context = args.max_context or min(longest, args.cache_tokens or longest)
         tokens = args.cache_tokens or context
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
+        if self._on_gpu and draft_bytes:
+            # Under rejection sampling, each slot keeps the drafter's distribution for every node.
+            free -= 4 * self.config.vocabulary * NODES * self.max_batch
 
         def needed(pages: int) -> int:
             return (

@@ -5,7 +5,8 @@ import math
 _FIXED_WORK = 3  # A round's own work is that of about so many requests, by `benchmarks/host.py`.
 _ALLOWANCE = 0.01  # Planning that saves nothing may take this share of the time,
 _TIMING_SHARE = 0.005  # and learning from timings this share.
-_RESERVE = 8  # The savings of earlier rounds may pay for this many plain rounds' worth of planning.
+_RESERVE = 8  # The budget for planning holds at most this many plain rounds, as savings or as debt.
+_FIRST_TIMING = 2  # The first estimate of the host's time is at most this many times the round's passes.
 _BURST = 2  # Timing may use up its share of this many seconds at once.
 _RISE, _RATE = 0.3, 0.3  # An estimate's logarithm moves at this rate, and upwards by a limited step.
 _NOTICEABLE = 0.1  # Where the host takes this share of a round, plain rounds are timed now and then,
@@ -26,8 +27,10 @@ class HostCosts:
         plain = min(self._seconds.values(), default=0)
         return (self._seconds.get(True, plain) if planned else plain) * (size + _FIXED_WORK)
 
-    def observe(self, planned: bool, size: int, seconds: float) -> None:
+    def observe(self, planned: bool, size: int, seconds: float, pass_seconds: float) -> None:
         """Takes in a timing. Slow ones count less, since interruptions and first runs cause them."""
+        if planned not in self._seconds:
+            seconds = min(seconds, _FIRST_TIMING * pass_seconds)
         each = max(seconds, 1e-9) / (size + _FIXED_WORK)
         known = self._seconds.get(planned, each)
         self._seconds[planned] = known * math.exp(_RATE * min(math.log(each / known), _RISE))
@@ -54,6 +57,7 @@ class HostCosts:
     def charge_planning(self, size: int, saved: float, round_seconds: float) -> float:
         """Settles a planned round that saved so many plain ones, and returns its extra host time in them."""
         extra = (self.seconds(True, size) - self.seconds(False, size)) / round_seconds
-        self._credit = min(self._credit + max(saved, 0) - extra, _RESERVE * max(extra, 1))
+        credit = self._credit + max(saved, 0) - extra
+        self._credit = min(max(credit, -_RESERVE), _RESERVE * max(extra, 1))
         self._since_plain += self.seconds(True, size) > _NOTICEABLE * round_seconds
         return extra

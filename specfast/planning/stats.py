@@ -181,21 +181,16 @@ class PlannerStats:
         *drafter, target = plan.pass_ends[1:]
         live = [] if outcome.trees is None else outcome.trees["pass_rows"][:, : len(drafter)].sum(0).tolist()
         for index, (end, time) in enumerate(zip(drafter, seconds, strict=False)):
-            if not end.rows:
-                continue
             if not index:
                 self.costs.observe(end.rows, time, drafter=True)
             else:
                 self._learn_later_pass(
                     live[index - 1] and max(live[index - 1], paid_rows(self.buckets, end.rows).start), time
                 )
-        if target.rows:
-            rows = sum(1 + each.drafted for each in outcome.requests)
-            self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])
-        if all(end.rows for end in plan.pass_ends[1:]):
-            self.host.observe(
-                bool(plan.prices), len(outcome.requests), plan.ended - plan.started - sum(seconds)
-            )
+        rows = sum(1 + each.drafted for each in outcome.requests)
+        self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])
+        host_seconds = plan.ended - plan.started - sum(seconds)
+        self.host.observe(bool(plan.prices), len(outcome.requests), host_seconds, sum(seconds))
         self.costs.update()
 
     def _learn_later_pass(self, rows: int, seconds: float) -> None:

@@ -37,11 +37,10 @@ class GraphRunner:
     ) -> None:
         buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
         self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
-        self._buckets, self._cold = buckets, set(buckets)
+        self._buckets = buckets
         self._queue, self._before_run, self._after_run = backend.queue, before_run, after_run
 
-    def run(self, rows: int) -> bool:
-        """Runs the pass. Returns False on a bucket's first run, which may have had to compile."""
+    def run(self, rows: int) -> None:
         bucket = self._buckets[bisect_left(self._buckets, rows)]
         self._queue.flush()
         if self._before_run:
@@ -49,9 +48,6 @@ class GraphRunner:
         self._replays[bucket]()
         if self._after_run:
             self._after_run()
-        warm = bucket not in self._cold
-        self._cold.discard(bucket)
-        return warm
 
     def warm_up(self) -> None:
         for bucket in reversed(self._replays):  # The largest goes first, and the others reuse its scratch.

@@ -59,12 +59,12 @@ class ModelRunner:
     def run(self, inputs: Sequence[SequenceInput]) -> int:
         """Runs the inputs in as many passes as they need. The last pass has the outputs.
 
-        Returns the rows of all passes, or 0 if the last may have had to compile.
+        Returns the rows of all passes.
         """
         total = sum(each.stop + len(each.outputs) - each.block_table.num_computed for each in inputs)
-        warm = self.replay(self.stage(inputs, self._batch))
+        self.replay(self.stage(inputs, self._batch))
         self.mark_computed(inputs)
-        return total * warm
+        return total
 
     def stage(self, inputs: Sequence[SequenceInput], batch: ForwardBatch, added: int = 0) -> int:
         """Uploads the last pass's rows to `batch`, and returns their number.
@@ -108,9 +108,9 @@ class ModelRunner:
         self._queue.upload(batch.table, table_of(outputs, others))
         return len(outputs) + len(others)
 
-    def replay(self, rows: int) -> bool:
-        """Runs a pass over the batch's at most `rows` rows. Returns False if it may have compiled."""
-        return self._graphs.run(rows)
+    def replay(self, rows: int) -> None:
+        """Runs a pass over the batch's at most `rows` rows."""
+        self._graphs.run(rows)
 
     def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
         for each in inputs:

@@ -205,18 +205,6 @@ def test_a_bad_line_is_named_before_any_model_loads(tmp_path):
     )
 
 
-@pytest.fixture
-def benchmarks(monkeypatch):
-    """Imports one of them. The folder must not stay on the path, where kernels.py hides a package."""
-
-    def module(name):
-        with monkeypatch.context() as patch:
-            patch.syspath_prepend(FOLDER)
-            return importlib.import_module(name)
-
-    return module
-
-
 def test_results_of_format_version_1_still_open_and_their_means_are_right(benchmarks):
     results = benchmarks("results").Results.load(Path(__file__).parents[1] / "stored" / "results-1.json")
     summary = benchmarks("report").Group(results.turns, "4").summary()
@@ -295,45 +283,6 @@ def test_random_weights_in_the_interpreter(benchmarks, monkeypatch):
 
 def test_the_hosts_share():
     run("host.py", "--tokens=4", "--repeats=1", expected=["Python per", "default", "a useless drafter"])
-
-
-@pytest.mark.slow
-def test_the_gpu_check_in_the_interpreter(tmp_path):
-    """The stages that it leaves out differ from these only in an argument."""
-    stages = ["tests", "dflash", "int8", "transformers", "tune-bfloat16", "tune-passes"]
-    arguments = (
-        "--tiny",
-        "--minutes=30",
-        f"--out={tmp_path / 'check.json'}",
-        *(f"--only={each}" for each in stages),
-    )
-    run("gpu_check.py", *arguments, expected=["GB/s", "PyTorch", "projection", "LinearTile", "DEPENDENT"])
-    saved = json.loads((tmp_path / "check.json").read_text())
-    assert saved["format_version"] == 1 and [each["status"] for each in saved["stages"]] == ["passed"] * 6
-    assert all(each["tables"] for each in saved["stages"][1:])
-
-
-def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, tmp_path, monkeypatch):
-    script, out, saved = benchmarks("gpu_check"), tmp_path / "check.json", []
-    programs, start = iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "pass"]), script._run
-
-    def instead(command, seconds):
-        saved.append(len(json.loads(out.read_text())["stages"]))
-        return start(["-c", program := next(programs)], 0.2 if "sleep" in program else seconds)
-
-    monkeypatch.setattr(script, "_run", instead)
-    done = CliRunner().invoke(
-        script.app, ["--tiny", f"--out={out}", "--only=tests", "--only=int4", "--only=int8"]
-    )
-    stages = json.loads(out.read_text())["stages"]
-    assert [each["status"] for each in stages] == ["failed", "out of time", "passed"] and saved == [0, 1, 2]
-    assert "broken" in stages[0]["output"] and "did not pass" in str(done.exception)
-
-
-def test_the_gpu_check_names_tests_that_exist(benchmarks):
-    for test in benchmarks("gpu_check")._TESTS:
-        file, _, name = test.partition("::")
-        assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()
 
 
 @pytest.mark.slow

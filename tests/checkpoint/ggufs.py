@@ -3,12 +3,14 @@
 import json
 import re
 
-import gguf
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests import tiny
+
+gguf = pytest.importorskip("gguf")
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4, "std": 0.06}
 # The factors of each K type, by their places in a block.

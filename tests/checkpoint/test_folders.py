@@ -4,12 +4,13 @@ import json
 import shutil
 
 import pytest
-import sentencepiece
 import torch
 from safetensors.torch import load_file
 
 from specfast import Engine, ModelError, PromptError
 from tests import tiny
+
+sentencepiece = pytest.importorskip("sentencepiece")
 
 CHAT = [{"role": "user", "content": "héllo"}]
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"

@@ -3,7 +3,6 @@
 import random
 from contextlib import suppress
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch.testing import assert_close
 from transformers import Qwen3_5Tokenizer
 
 from specfast import CapacityError, Engine, ModelError
-from specfast.backends.cpu import CpuBackend
 from specfast.backends.formats import INT4, INT8
 from specfast.checkpoint.opening import open_model
 from specfast.checkpoint.tensors import read_tensors, text_model
@@ -19,7 +17,7 @@ from specfast.models.families import read_config
 from specfast.text.gguf_tokenizer import gguf_tokenizer
 from specfast.text.tokenizer import load_tokenizer
 from tests import tiny
-from tests.checkpoint.ggufs import SHAPE, convert
+from tests.checkpoint.ggufs import SHAPE, convert, gguf
 from tests.checkpoint.test_quantized import assert_as_wide, assert_shards_hold_their_values
 from tests.engine.test_hybrid import assert_trees_are_exact
 from tests.models.test_decoder import scores, transformers_scores
@@ -76,7 +74,7 @@ def test_a_mixture_of_types(source, tmp_path):
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K"])
 def test_ranks_share_the_codes(tmp_path, kind):
     path, _ = convert(tiny.save_model(tmp_path / "model", **SHAPE), tmp_path / "m.gguf", kind)
-    assert_shards_hold_their_values(path, CpuBackend(float32=True, threads=1), 4)
+    assert_shards_hold_their_values(path, tiny.exact_backend(), 4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -130,7 +128,7 @@ def test_qwen3_5_and_its_mtp_layer(tmp_path, family, kind, fuse):
         "BF16": (16, False),
     }[kind]
     if kind == "Q4_K":
-        assert_shards_hold_their_values(path, CpuBackend(float32=True, threads=1), 2)
+        assert_shards_hold_their_values(path, tiny.exact_backend(), 2)
 
 
 def test_value_heads_that_share_their_scales_are_decoded(tmp_path, caplog):

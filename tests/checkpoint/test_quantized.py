@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
-from specfast.backends.cpu import CpuBackend
 from specfast.checkpoint.opening import open_model
 from specfast.loader.packing import matrices
 from specfast.loader.shard import Shard
@@ -77,7 +76,7 @@ def test_an_export_keeps_its_codes(source, tmp_path, case):
             for each in (layer.mixer.qkv, layer.mixer.out, layer.mlp.up, layer.mlp.down)
         )
         assert (layer.mlp.down.order is not None) == case.endswith(("desc_act", "of 16"))
-    assert_shards_hold_their_values(model, CpuBackend(float32=True, threads=1), 4)
+    assert_shards_hold_their_values(model, tiny.exact_backend(), 4)
 
 
 def test_projections_that_were_left_out(source, tmp_path, caplog):

@@ -4,9 +4,6 @@ import io
 import sys
 
 import pytest
-from prompt_toolkit.application import create_app_session
-from prompt_toolkit.input import create_pipe_input
-from prompt_toolkit.output import DummyOutput
 
 from specfast.cli.chat import _typed_lines
 from specfast.cli.terminal import Printer
@@ -16,6 +13,10 @@ from tests import tiny
 
 @pytest.fixture
 def keyboard():
+    from prompt_toolkit.application import create_app_session
+    from prompt_toolkit.input import create_pipe_input
+    from prompt_toolkit.output import DummyOutput
+
     with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
         yield keys
 

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 
-import pydantic
 import pytest
 
 from specfast import Engine, Request, SettingError, Tree
@@ -104,6 +103,8 @@ def test_forced_tokens_are_drafts_and_illegal_ones_take_no_row(engine, target):
 
 
 def test_a_pydantic_class_and_any_object(engine):
+    pydantic = pytest.importorskip("pydantic")
+
     class Point(pydantic.BaseModel):
         x: bool
         y: bool | None

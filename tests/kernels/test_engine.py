@@ -256,3 +256,20 @@ def test_trees_and_prefixes_with_recurrent_or_sliding_layers(open_engine, tmp_pa
     expected = transformers_scores(model, IDS[:40] + plain.token_ids)[39:]
     assert_close(torch.tensor([each.logprob for each in plain.logprobs]), expected, rtol=0, atol=2e-4)
     assert engine.target.pool.others
+
+
+def test_a_round_in_which_a_kernel_compiles_is_not_timed(open_engine, target, monkeypatch):
+    monkeypatch.setattr("specfast.planning.host.HostCosts.should_time", lambda *_: True)
+    engine = open_engine(target, draft="lookup", dtype="bfloat16")
+    host = engine.loop.scheduler.planner.stats.host
+    monkeypatch.setattr(host, "should_plan", lambda _: False)
+    monkeypatch.setattr(host, "observe", Mock())
+
+    def timed_rounds(**settings):
+        host.observe.reset_mock()
+        engine.generate([5], max_new_tokens=3, ignore_eos=True, **settings)
+        return host.observe.call_count
+
+    timed_rounds()
+    assert timed_rounds() == 3
+    assert timed_rounds(logprobs=0) == 2  # The pass is warm, but the op for log-probabilities is new.

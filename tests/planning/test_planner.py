@@ -10,6 +10,7 @@ import pytest
 from specfast.backends.trees import PRICES
 from specfast.planning.calibration import Calibration, Guess, Misses
 from specfast.planning.costs import Costs
+from specfast.planning.host import HostCosts
 from tests.planning.world import answer, cpu, engine, fresh, gpu, slow_cpu, speed_up
 
 MACHINES = [cpu, slow_cpu, gpu]
@@ -178,3 +179,22 @@ def test_it_stops_reading_long_prompts_once_the_answers_have_been_short():
         return replay._proposers[0]._done - replay._proposers[0]._skipped
 
     assert read_for_a_new_answer(4) < read_for_a_new_answer(100) / 4
+
+
+def test_a_stall_in_the_first_planned_round_does_not_end_drafting():
+    host = HostCosts()
+    host.observe(planned=False, size=1, seconds=0.0003, pass_seconds=0.0065)
+    host.observe(planned=True, size=1, seconds=2.5, pass_seconds=0.0065)
+    host.charge_planning(size=1, saved=0, round_seconds=0.0068)
+    assert host.should_plan(timed=False)
+
+
+def test_the_planners_debt_is_repaid_within_a_thousand_rounds():
+    host = HostCosts()
+    host.observe(planned=False, size=1, seconds=0.0003, pass_seconds=10)
+    host.observe(planned=True, size=1, seconds=2.5, pass_seconds=10)
+    host.charge_planning(size=1, saved=0, round_seconds=0.0068)
+    assert not host.should_plan(timed=False)
+    for _ in range(1000):
+        host.out_of_budget(now=0)
+    assert host.should_plan(timed=False)

@@ -3,7 +3,6 @@
 import json
 import re
 
-import pydantic
 import pytest
 
 from tests import agents, tiny
@@ -31,6 +30,8 @@ def content(server, **body):
 
 
 def test_parse_and_every_spelling_of_a_constraint(server, agent):
+    pydantic = pytest.importorskip("pydantic")
+
     class Point(pydantic.BaseModel):
         x: bool
         y: bool

@@ -1,0 +1,140 @@
+"""What can be known without a GPU about the first hour on one."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tests.benchmarks.test_benchmarks import FOLDER, run
+
+META = torch.device("meta")
+# A machine with only PyTorch, Triton, transformers and pytest lacks these.
+ABSENT = [
+    *("specfast._native", "accelerate", "bitsandbytes", "datasets", "fastapi", "gguf", "jsonschema"),
+    *("llguidance", "matplotlib", "openai", "prometheus_client", "prompt_toolkit", "pydantic"),
+    *("pydantic_core", "referencing", "sentencepiece", "starlette", "uvicorn"),
+]
+
+
+@pytest.mark.slow
+def test_the_gpu_check_in_the_interpreter(tmp_path):
+    """The stages that it leaves out differ from these only in an argument."""
+    stages = ["tests", "dflash", "int8", "transformers", "tune-bfloat16", "tune-passes"]
+    arguments = (
+        "--tiny",
+        "--minutes=30",
+        f"--out={tmp_path / 'check.json'}",
+        *(f"--only={each}" for each in stages),
+    )
+    run("gpu_check.py", *arguments, expected=["GB/s", "PyTorch", "projection", "LinearTile", "DEPENDENT"])
+    saved = json.loads((tmp_path / "check.json").read_text())
+    assert saved["format_version"] == 1 and [each["status"] for each in saved["stages"]] == ["passed"] * 6
+    assert re.fullmatch(r"\d+\.\d+", saved["versions"]["ptxas"])
+    assert all(each["tables"] for each in saved["stages"][1:])
+
+
+def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, tmp_path, monkeypatch):
+    script, out, saved = benchmarks("gpu_check"), tmp_path / "check.json", []
+    programs, start = iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "pass"]), script._run
+
+    def instead(command, seconds):
+        saved.append(len(json.loads(out.read_text())["stages"]))
+        return start(["-c", program := next(programs)], 0.2 if "sleep" in program else seconds)
+
+    monkeypatch.setattr(script, "_run", instead)
+    done = CliRunner().invoke(
+        script.app, ["--tiny", f"--out={out}", "--only=tests", "--only=int4", "--only=int8"]
+    )
+    stages = json.loads(out.read_text())["stages"]
+    assert [each["status"] for each in stages] == ["failed", "out of time", "passed"] and saved == [0, 1, 2]
+    assert "broken" in stages[0]["output"] and "did not pass" in str(done.exception)
+
+
+def test_the_gpu_check_names_tests_that_exist(benchmarks):
+    for test in benchmarks("gpu_check")._TESTS:
+        file, _, name = test.partition("::")
+        assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()
+
+
+def test_the_gpu_check_reports_a_failed_compilation_and_keeps_within_memory(
+    benchmarks, tmp_path, monkeypatch
+):
+    script = benchmarks("gpu_check")
+    running, most_at_once = set(), []
+
+    def instead(command, seconds):
+        running.add(threading.current_thread())
+        time.sleep(0.01)
+        most_at_once.append(len(running))
+        running.remove(threading.current_thread())
+        return ("failed", "out of memory") if "--stage=int4" in command else ("passed", "")
+
+    monkeypatch.setattr(script, "_run", instead)
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (20 << 30, 24 << 30))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    check = script._Check(tmp_path / "check.json", tiny=False)
+    check.test_and_compile([], ["bfloat16", "int4", "int8", "dflash"], seconds=60)
+    assert [(stage["name"], stage["output"]) for stage in check.stages] == [
+        ("compiling int4", "out of memory")
+    ]
+    assert max(most_at_once) <= 2
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_are_collected_from_a_plain_checkout():
+    program = (
+        f"import sys, pytest; sys.modules.update(dict.fromkeys({ABSENT}));"
+        "sys.exit(pytest.main(['--collect-only', '-q', '-m', 'gpu']))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=FOLDER.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    for test in ("kernels/test_invariance.py", "kernels/test_engine.py", "backends/test_imported.py"):
+        assert test in done.stdout
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Makes `meta` stand in for a GPU. A launch only checks its tensors' device, and downloads are zeros."""
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, gpu_check.py runs these stages")
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    launched = []
+
+    def launch(kernel, *arguments, **_):
+        devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
+        assert devices == {META}, f"{kernel.__name__} got a tensor on the host"
+        launched.append(kernel.__name__)
+
+    def download(_, *tensors):
+        return lambda: [torch.zeros_like(tensor, device="cpu").numpy() for tensor in tensors]
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
+    monkeypatch.setattr("specfast.backends.staging.StagedQueue.download", download)
+    monkeypatch.setattr("specfast.backends.select.pick_device", lambda *_: META)
+    monkeypatch.setattr("specfast.utils.machine.free_memory", lambda _: 78 << 30)
+    monkeypatch.setattr("specfast.kernels.weights._SLAB", 1 << 40)  # There is nothing to read.
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: None)
+    monkeypatch.setattr(torch, "equal", lambda *_: True)
+    monkeypatch.setattr(torch.Tensor, "__int__", lambda tensor: 1 if tensor.is_meta else int(tensor.item()))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.ones_like(tensor, device="cpu"))
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda tensor: tensor.is_meta or bool(tensor.item()))
+    return launched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "stage",
+    ["bfloat16", "int4", "dflash", "draft-model", "recurrence", "experts", "tune-int4", "tune-passes"],
+)
+def test_a_stage_runs_at_full_width_on_a_device_that_is_not_the_host(benchmarks, launches, stage):
+    stages, tuning = benchmarks("gpu_stages"), benchmarks("gpu_tuning")
+    tables = list((stages.STAGES | tuning.STAGES)[stage](stages.SHALLOW._replace(device="meta")))
+    assert tables and all(len(table) > 1 for table in tables)
+    assert any("linear" in name for name in launches)
