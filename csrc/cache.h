@@ -4,7 +4,13 @@
 #include "norm.h"
 
 INLINE void narrow(float* to, F32 x) { store(to, x); }
-INLINE void narrow(Half* to, F32 x) { to_half(to, clamp(x, -65504.f, 65504.f)); }
+
+// A number beyond float16's range becomes NaN, which ends its request with an error. An infinite key would not
+// do that, since a score of minus infinity only hides its token.
+INLINE void narrow(Half* to, F32 x) {
+  I32 overflows = max(x, -x) > 65504.f;
+  to_half(to, select(overflows, splat(std::numeric_limits<float>::quiet_NaN()), x));
+}
 
 // Writes n numbers `stride` apart, and zeros after them up to a whole vector.
 template <class T>

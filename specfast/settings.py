@@ -18,6 +18,12 @@ MAX_DRAFT = 63
 MAX_BATCH = 256
 MAX_LOGPROBS = 20
 MAX_HEAD_BLOCKS = 64
+RAW_TEXT_TOKENS = 256  # The default length for a prompt that is no chat, since such a text may never end.
+# A checkpoint can recommend these settings.
+SAMPLING_DEFAULTS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 CONSTRAINTS = "json_schema", "regex", "choices", "grammar"
 _LARGE = 1e6  # This bound keeps every adjusted logit finite in float32.
 
@@ -185,7 +191,7 @@ class Request:
 class Settings:
     """The settings of one request, which are the keywords of `Engine.generate`."""
 
-    max_new_tokens: int = 256
+    max_new_tokens: int | Literal["auto"] | None = "auto"
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -212,6 +218,7 @@ class Settings:
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     prediction: str | None = None
+    cache_salt: str | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
@@ -248,8 +255,11 @@ class Settings:
         }
 
     def _check_output(self) -> None:
-        self.max_new_tokens = integer("max_new_tokens", self.max_new_tokens, 1)
-        self.min_new_tokens = integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
+        most = math.inf
+        is_auto = isinstance(self.max_new_tokens, str) and self.max_new_tokens == "auto"
+        if self.max_new_tokens is not None and not is_auto:
+            most = self.max_new_tokens = integer("max_new_tokens", self.max_new_tokens, 1)
+        self.min_new_tokens = integer("min_new_tokens", self.min_new_tokens, 0, most)
         self.stop = _several("stop", self.stop, lambda value: isinstance(value, str))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise _refuse("stop", "strings that are not empty", self.stop)
@@ -279,7 +289,7 @@ class Settings:
             self.json_schema = self.json_schema.model_json_schema()
         if not isinstance(self.json_schema, Mapping | None):
             raise _refuse("json_schema", "a dict or a pydantic class", self.json_schema)
-        for name in ("regex", "grammar", "prediction"):
+        for name in ("regex", "grammar", "prediction", "cache_salt"):
             if not isinstance(getattr(self, name), str | None):
                 raise _refuse(name, "a string", getattr(self, name))
         if self.choices is not None:
@@ -305,6 +315,14 @@ class Settings:
             choice("tool_choice, if not a function,", self.tool_choice, ("auto", "none", "required"))
         if self.tool_choice not in ("auto", "none") and not names:
             raise SettingError("tool_choice asks for a call, but there are no tools")
+
+    def length_limit(self, room: int, chat: bool) -> int:
+        """Returns the most tokens that an answer may have, if the context has `room` behind the prompt."""
+        if isinstance(self.max_new_tokens, int):
+            return min(self.max_new_tokens, room)
+        if self.max_new_tokens is None or chat:
+            return room
+        return min(max(RAW_TEXT_TOKENS, self.min_new_tokens), room)
 
     def check_token_ids(self, vocabulary: int) -> None:
         for token in (*self.logit_bias, *self.stop_token_ids):

@@ -184,6 +184,17 @@ def save_with_mtp(folder, **shape):
     ), layer
 
 
+def with_separate_mtp(source, folder):
+    """Makes a copy as compressed-tensors exports it, where only the index names the MTP layer's file."""
+    shutil.copytree(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    places = {name: "model_mtp.safetensors" if "mtp." in name else "model.safetensors" for name in tensors}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
 def pickled(source, folder, shards=1, **options):
     """Makes a copy whose weights are in pytorch_model.bin files."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))

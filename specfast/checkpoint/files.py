@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _INDEX = ".index.json"
 # These are in the order of preference.
 _WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
+SAFETENSORS_INDEX = "model.safetensors" + _INDEX
 _ADAPTER = "adapter_config.json"
 _POINTER = b"version https://git-lfs"
 _PATIENCE = 3  # A hub that has not answered within this many seconds counts as out of reach.
@@ -116,10 +117,22 @@ class ModelFiles:
             raise self._lacks(
                 f"{self.WEIGHTS[0]}: it needs that or a {self.WEIGHTS[-1].removesuffix(_INDEX)}"
             )
+        if self._is_part_of_index(layout):
+            layout += _INDEX
         for name in (names := self._weight_names(layout)):
             if not self.find(name):
                 raise self._lacks(f"{name}: it is incomplete")
         return [self.folder / name for name in names]
+
+    def _is_part_of_index(self, name: str) -> bool:
+        """Says whether an index lists further files beside this one, as quantisers do for an MTP layer."""
+        with contextlib.suppress(ModelError):  # A damaged index is only a leftover.
+            if self.local(name + _INDEX) and name in (names := self._weight_names(name + _INDEX)):
+                missing = [other for other in names if not self.find(other)]
+                if not missing:
+                    return True
+                log.warning("%s lacks %s, which its index names: going on without it", self.name, missing[0])
+        return False
 
     def _is_complete(self, layout: str) -> bool:
         def present(name: str) -> bool:

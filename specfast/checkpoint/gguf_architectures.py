@@ -208,6 +208,11 @@ def _rope_scaling(own: Fields, tensors: dict[str, StoredTensor]) -> dict[str, An
     for key in stored.keys() - _SCALING.keys():
         raise own.refuse(f"{prefix}{key} in its metadata is not supported")
     scaling = {_SCALING[key]: value for key, value in stored.items() if value != "none"}
+    if scaling.get("rope_type") == "yarn" and "attention_factor" in scaling:
+        # The converter writes either the magnitude or a factor on it to one key. No magnitude is below 1.
+        value = scaling.pop("attention_factor")
+        is_factor = "yarn_attn_factor" not in stored or own.number(f"{prefix}yarn_attn_factor") < 1
+        scaling["attn_factor" if is_factor else "attention_factor"] = value
     if own.get("rope.scale_linear", 1) != 1:
         scaling = {"rope_type": "linear", "factor": own.get("rope.scale_linear")}
     # Llama 3's scaling is stored as a divisor for each frequency, which is longrope with one list.

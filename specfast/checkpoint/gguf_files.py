@@ -14,15 +14,23 @@ from specfast.checkpoint.gguf_tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor, read_tensors
 from specfast.errors import ModelError, one_line
 
-# As in llama.cpp, these end an answer whatever the file lists.
-_END_TOKENS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<end_of_turn>",
+# As in llama.cpp, a token with one of these spellings ends an answer, whatever the file says of it.
+_END_SPELLINGS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|end_of_text|>"),
+    *("<|endoftext|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "</s>", "<EOT>", "_<EOT>", "[EOT]"),
+    *("[EOS]", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"),
+    # These pad an infilled text, and start another repository or file.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
+}
+_END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+# Each key of a generation config has its key below general.sampling.
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 
 
@@ -67,6 +75,7 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
 class GgufFiles(ModelFiles):
     def __init__(self, name: str, shards: list[Path]) -> None:
         self.name, self.folder, self.cached = name, shards[0].parent, True
+        self._shards = shards
         (values, first), others = _read(shards[0]), [_read(path)[1] for path in shards[1:]]
         self.metadata = metadata = Fields(values, name)
         if metadata.get("general.type", "model") != "model":
@@ -92,8 +101,9 @@ class GgufFiles(ModelFiles):
         self.tensors = original_tensors(kind, own, found)
         if (embedding := self.tensors.get(kind.name("token_embd.weight", own))) is None:
             raise metadata.refuse("it has no token_embd.weight, so it is no whole model")
-        ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-        ends += [index for index, token in enumerate(self.listed("tokens")) if token in _END_TOKENS]
+        tokens = self.listed("tokens")
+        self.spelled_ends = [index for index, token in enumerate(tokens) if token in _END_SPELLINGS]
+        ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in _END_ROLES] + self.spelled_ends
         self._config = make_config(kind, own, self.tensors) | {
             "vocab_size": embedding.shape[0],
             "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
@@ -108,7 +118,21 @@ class GgufFiles(ModelFiles):
         return found
 
     def json(self, name: str) -> dict[str, Any]:
+        if name == "generation_config.json":
+            return self._generation_config()
         return self._config if name == "config.json" else {}
+
+    def _generation_config(self) -> dict[str, Any]:
+        config = {}
+        for name, key in _SAMPLING.items():
+            if (value := self.metadata.get(f"general.sampling.{key}")) is not None:
+                # The file has float32, in which 0.6 is not the 0.6 that a user would type.
+                config[name] = float(f"{value:.6g}") if isinstance(value, float) else value
+        # The converter copies a penalty even from a config that does not sample.
+        return config | {"do_sample": bool(config.keys() - {"repetition_penalty"})}
+
+    def weights(self) -> list[Path]:
+        return self._shards
 
     def find(self, name: str) -> None:
         """Finds nothing, since the files beside a GGUF need not be its own."""

@@ -13,7 +13,8 @@ from torch import Tensor
 from specfast.backends.formats import INT8
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import AdapterFiles
-from specfast.checkpoint.tensors import FORMATS, Index, StoredTensor, read_tensors, text_model
+from specfast.checkpoint.lora_targets import is_saved_whole, is_target
+from specfast.checkpoint.tensors import FORMATS, TEXT_MODEL, Index, StoredTensor, read_tensors, text_model
 from specfast.errors import ModelError
 
 # These keys are read, or only concern training. Any other that is set could change the maths.
@@ -93,7 +94,7 @@ class Adapter:
         self.revision: str | None = None if config.get("revision") == "unsloth" else config.get("revision")
 
     @cached_property
-    def _modules(self) -> dict[str, dict[str, StoredTensor]]:
+    def _stored_modules(self) -> dict[str, dict[str, StoredTensor]]:
         modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in read_tensors(self.files).items():
             if not (found := _NAME.fullmatch(name)) or tensor.dtype not in FORMATS:
@@ -101,7 +102,11 @@ class Adapter:
             modules[found[1]][found[2]] = tensor
         if not modules:
             raise self._config.refuse("the adapter has no tensors: save it again")
-        return text_model(modules)
+        return modules
+
+    @cached_property
+    def _modules(self) -> dict[str, dict[str, StoredTensor]]:
+        return text_model(self._stored_modules)
 
     def vocabulary(self, embedding: str) -> int | None:
         """Returns the rows of the embedding, if the adapter brings its own, as it does for added tokens."""
@@ -142,7 +147,35 @@ class Adapter:
                     merged[f"{name}.{kind}"] = _like(whole.transpose() if turned else whole, old)
             if parts:
                 merged[f"{name}.weight"] = self._merged(module, parts, merged.get(f"{name}.weight"))
+        self._check_complete(tensors, prefix, base)
         return merged
+
+    def _check_complete(self, tensors: Mapping[str, StoredTensor], prefix: str, base: str) -> None:
+        """Refuses an adapter that lacks a module of the base which its config names."""
+        # The config has the names of the model that was trained, which may have been multimodal.
+        wrapped = (found[0] for name in self._stored_modules if (found := TEXT_MODEL.match(name)))
+        trained_prefix = next(wrapped, prefix)
+        # PEFT passes over experts if transformers holds them in one tensor.
+        adapts_experts = any(".experts." in name for name in self._modules)
+        for name, tensor in tensors.items():
+            module, _, kind = name.rpartition(".")
+            if kind != "weight" or (".experts." in module and not adapts_experts):
+                continue
+            trained = module
+            if module != "lm_head":
+                trained = trained_prefix + module.removeprefix(base)
+                module = prefix + module.removeprefix(base)
+            parts = self._modules.get(module) or self._modules.get(module.removeprefix(prefix), {})
+            if is_saved_whole(self._config, trained):
+                missing, key = "weight" not in parts, "modules_to_save"
+            else:
+                missing, key = len(tensor.shape) == 2 and is_target(self._config, trained), "target_modules"
+                missing = missing and not parts.keys() & {"lora_A", "lora_embedding_A"}
+            if missing:
+                raise self._config.refuse(
+                    f"it has no tensors for {trained}, which {key} in its config names: it is incomplete,"
+                    " or was trained for another base"
+                )
 
     def _merged(self, module: str, parts: dict[str, StoredTensor], base: StoredTensor | None) -> StoredTensor:
         embeds, rank = "lora_embedding_A" in parts, self._value("r", "rank_pattern", module)

@@ -24,7 +24,7 @@ _NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float
 
 _MAPPED = 1 << 24  # After this many bytes, a file is mapped again.
 _OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
-_TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
+TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
 
 Index = tuple[slice, ...]
 Entry = TypeVar("Entry")
@@ -214,7 +214,7 @@ def read_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
 def text_model(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
     """Returns a multimodal checkpoint's text model, under the names that it would have alone."""
     own = (name for name in tensors if not _OTHER_MODALITIES.match(name))
-    return {_TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensors[name] for name in own}
+    return {TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensors[name] for name in own}
 
 
 def check_tensors(

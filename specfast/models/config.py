@@ -1,8 +1,8 @@
 """The description of a decoder. Each family fills it in from its own config.json."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from specfast.backends.base import Activation, Scoring
 from specfast.checkpoint.quantized import Quantization
@@ -145,6 +145,7 @@ class ModelConfig:
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # The settings that the checkpoint recommends.
     model_type: str = ""
     scaled_residual: bool = False  # The hidden states before the final norm are not on their usual scale.
     dtype: str = ""  # This is what config.json claims. The weights themselves may differ.

@@ -125,5 +125,6 @@ def _yarn(rope: Fields, plain: Tensor, theta: float, trained: int, factor: float
     default = magnitude(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         default = magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
+    default *= rope.number("attn_factor", 1)  # vLLM and the YaRN paper's code have this key.
     frequencies = (1 - slowed) * plain + slowed * plain / factor
     return Rope(frequencies, rope.number("attention_factor", default), int(trained * factor))

@@ -97,7 +97,9 @@ def gguf_tokenizer(files: GgufFiles) -> "PreTrainedTokenizerBase | None":
     metadata, tokens = files.metadata, files.listed("tokens")
     if not tokens:
         return None
-    types = files.listed("token_type") or [_Type.NORMAL] * len(tokens)
+    types = list(files.listed("token_type")) or [_Type.NORMAL] * len(tokens)
+    for token in files.spelled_ends:  # Some converters gave these the type of ordinary text.
+        types[token] = _Type.CONTROL
     used = 1 + max(index for index, kind in enumerate(types) if kind != _Type.UNUSED)  # The rest only pad.
     ids = {token: index for index, token in enumerate(tokens[:used])}
     if (kind := metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama"):

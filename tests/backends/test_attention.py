@@ -201,7 +201,7 @@ def test_commit_keeps_the_accepted_path(backend, shape):
     rig.check(out[0], rig.dense(sequence)[-1])
 
 
-def test_the_16_bit_cache_rounds_to_float16_and_saturates(cpu):
+def test_the_16_bit_cache_rounds_to_float16_and_gives_nan_beyond_it(cpu):
     rig = Rig(type(cpu)(float32=False, threads=2), 6, 2, 20, cache_dtype=torch.float16)
     rig.angles.zero_()  # so that both sides round the same keys
     qkv = rig.random(50)
@@ -210,7 +210,7 @@ def test_the_16_bit_cache_rounds_to_float16_and_saturates(cpu):
     values = torch.cat([torch.logspace(-9, 4.8, 38) * torch.randn(38).sign(), torch.tensor([1e9, -1e9])])
     qkv[0, -40:] = values
     out = rig.run(qkv[:1], prompt(0, 1)).view(2, 3, 20)[:, 0].flatten()
-    assert torch.equal(out, values.clamp(-65504, 65504).half().float())
+    assert torch.equal(out[:-2], values[:-2].half().float()) and out[-2:].isnan().all()
 
 
 @pytest.mark.parametrize("backend", [INTERPRETED[0], GPU], indirect=True)

@@ -181,5 +181,5 @@ def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None,
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    wide = tiny.variant(model, model.parent / f"wide-{path.stem}", lambda stored: stored.update(decoded))
+    wide = tiny.variant(model, path.parent / f"wide-{path.stem}", lambda stored: stored.update(decoded))
     return writer.format_shard_names(path)[0], wide

@@ -1,5 +1,6 @@
 """GGUF files."""
 
+import math
 import random
 from contextlib import suppress
 
@@ -178,6 +179,41 @@ def test_rope_scaling(source, tmp_path):
     assert torch.equal(
         frequencies(convert(source, tmp_path / "b.gguf", "F16", metadata=keys)[0]), frequencies(other)
     )
+
+
+@pytest.mark.parametrize(
+    ("key", "gguf_key", "value", "magnitude"),
+    [
+        ("attn_factor", "yarn_attn_factor", 1 / (1 + 0.1 * math.log(4)), 1),
+        ("attn_factor", "attn_factor", 2.0, 2 * (1 + 0.1 * math.log(4))),
+        ("attention_factor", "yarn_attn_factor", 1.25, 1.25),
+    ],
+)
+def test_yarns_magnitude_is_the_same_from_both_formats(source, tmp_path, key, gguf_key, value, magnitude):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, key: value}
+    stored = {"type": "yarn", "factor": 4.0, "original_context_length": 64, gguf_key: value}
+    metadata = {f"llama.rope.scaling.{name}": each for name, each in stored.items()}
+    folder = tiny.variant(source, tmp_path / "yarn", rope_scaling=scaling)
+    for model in (folder, convert(source, tmp_path / "a.gguf", "F16", metadata=metadata)[0]):
+        assert read_config(open_model(model)).mixers[0].rope.magnitude == pytest.approx(magnitude)
+
+
+@pytest.mark.parametrize("spelling", ["<|im_end|>", "<|file_sep|>", "<EOT>"])
+def test_an_end_marker_of_the_normal_type_is_one_token_and_ends_an_answer(source, q8, tmp_path, spelling):
+    files = open_model(q8)
+    tokens, types = files.listed("tokens"), files.listed("token_type")
+    tokens[100], types[100] = spelling, gguf.TokenType.NORMAL.value
+    metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}
+    engine = Engine(convert(source, tmp_path / "a.gguf", "F16", metadata=metadata)[0], draft=None)
+    result = engine.generate(f"a{spelling}", logit_bias={100: 100})
+    assert result.prompt_token_ids[-1] == 100 and (result.token_ids, result.text) == ([100], "")
+
+
+def test_sampling_defaults_come_from_the_metadata(source, q8, tmp_path):
+    metadata = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+    path = convert(source, tmp_path / "a.gguf", "F16", metadata=metadata)[0]
+    assert read_config(open_model(path)).sampling == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+    assert read_config(open_model(q8)).sampling == {}
 
 
 def test_the_tokenizer_and_the_template_come_from_the_file(source, q8):

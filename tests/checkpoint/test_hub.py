@@ -211,3 +211,10 @@ def test_what_the_hub_cannot_give(hub, tmp_path, target):
 def test_names_that_are_neither_folders_nor_ids(name):
     with pytest.raises(ModelError, match="neither a folder, a GGUF file nor a hub id"):
         Engine(name)
+
+
+def test_an_mtp_layer_in_a_file_of_its_own_is_downloaded(hub, tmp_path):
+    model, _ = tiny.save_with_mtp(tmp_path, **tiny.RECURRENT["qwen3.5"])
+    hub.models = {"owner/export": tiny.with_separate_mtp(model, tmp_path / "export")}
+    _, err = hub.run("owner/export")
+    assert ("owner/export", "model_mtp.safetensors") in hub.fetched and "MTP" in err

@@ -1,6 +1,7 @@
 """LoRA adapters. test_tools.py has those of PEFT itself."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -85,3 +86,45 @@ def test_an_adapter_for_another_base_or_with_damaged_tensors(target, tmp_path):
         path.unlink(), (tmp_path / "changed").rename(path)
         with pytest.raises(ModelError, match=cause):
             Engine(adapter)
+
+
+BOTH = ["q_proj", "down_proj"]  # The adapters of these tests have those.
+
+
+@pytest.mark.parametrize(
+    ("config", "missing"),
+    [
+        ({"target_modules": [*BOTH, "v_proj"]}, "layers.0.self_attn.v_proj, which target_modules"),
+        ({"target_modules": r".*\.(q|down|up)_proj"}, "up_proj, which target_modules"),
+        ({"target_modules": [*BOTH, "lm_head"]}, "lm_head, which target_modules"),
+        (
+            {"target_modules": BOTH, "modules_to_save": ["embed_tokens"]},
+            "embed_tokens, which modules_to_save",
+        ),
+        ({"target_modules": BOTH, "modules_to_save": ["norm"]}, "model.norm, which modules_to_save"),
+        ({"target_modules": "("}, "no regular expression"),
+    ],
+)
+def test_an_adapter_that_lacks_what_its_config_names_is_refused(target, tmp_path, config, missing):
+    with pytest.raises(ModelError, match=missing):
+        Engine(exports.lora(target, tmp_path, **config)[0])
+
+
+@pytest.mark.parametrize(
+    ("config", "whole"),
+    [
+        ({}, False),
+        ({"layers_to_transform": 0}, True),
+        ({"layers_to_transform": [0, 1]}, False),
+        ({"exclude_modules": r".*\.1\..*"}, True),
+        ({"exclude_modules": ["1.self_attn.q_proj"]}, False),
+    ],
+)
+def test_a_missing_layer_is_refused_unless_the_config_leaves_it_out(target, tmp_path, config, whole):
+    adapter, _ = exports.lora(target, tmp_path, target_modules=[*BOTH, "not_in_this_family"], **config)
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if ".layers.1." not in name}
+    path.unlink()
+    save_file(kept, path)
+    with nullcontext() if whole else pytest.raises(ModelError, match=r"no tensors for model\.layers\.1\."):
+        assert Engine(adapter).score("text") != Engine(target).score("text")

@@ -134,3 +134,22 @@ def test_nan_in_the_target_is_an_error(tmp_path, target, quantize):
         with pytest.raises(ModelError, match="NaN"):
             call("hello")
     assert tiny.pages_in_use(engine) == 0
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize(("larger", "smaller"), [("v_proj", "o_proj"), ("k_proj", "q_proj")])
+def test_a_value_beyond_the_float16_cache_is_an_error_that_float32_cures(
+    target, tmp_path, larger, smaller, quantize
+):
+    def rescale(tensors):  # In float32 this is the same function, bit for bit.
+        tensors[f"model.layers.0.self_attn.{larger}.weight"] *= 2**16
+        tensors[f"model.layers.0.self_attn.{smaller}.weight"] /= 2**16
+
+    model = tiny.variant(target, tmp_path / "rescaled", rescale)
+    engine = Engine(model, quantize=quantize, device="cpu")
+    for use in (engine.generate, engine.score):
+        with pytest.raises(ModelError, match=r"overflow float16.*float32"):
+            use("some text")
+    if quantize is None:
+        cured, original = (Engine(each, dtype="float32", device="cpu") for each in (model, target))
+        assert cured.score("some text") == original.score("some text")

@@ -64,3 +64,11 @@ def test_a_damaged_layer_is_named_and_the_model_still_runs(models, tmp_path):
     damaged = tiny.variant(models[0], tmp_path / "model", lambda tensors: tensors.pop("mtp.norm.weight"))
     with pytest.warns(UserWarning, match=r"MTP layer of .* lacks the tensor norm\.weight"):
         assert Engine(damaged, device="cpu").drafter_name == "lookup"
+
+
+def test_a_layer_in_a_file_of_its_own_drafts_and_its_loss_is_told(models, tmp_path, caplog):
+    folder = tiny.with_separate_mtp(models[0], tmp_path / "export")
+    assert Engine(folder, device="cpu").drafter_name == "mtp"
+    (folder / "model_mtp.safetensors").unlink()
+    assert Engine(folder, device="cpu").drafter_name != "mtp"
+    assert "lacks model_mtp.safetensors" in caplog.text

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from specfast.checkpoint.fields import Fields, unsupported
-from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.files import SAFETENSORS_INDEX, ModelFiles
 from specfast.checkpoint.quantized import read_quantization
 from specfast.models.config import ModelConfig
 from specfast.models.families import experts, gemma, gpt2, llama, qwen3_5
+from specfast.settings import SAMPLING_DEFAULTS
 
 # Each model_type has the function that reads its config.
 FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
@@ -54,6 +56,16 @@ def _generates_text(architectures: object) -> bool:
     return not architectures or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
 
 
+def _sampling(generation: Fields) -> dict[str, Any]:
+    """Returns the settings of a generation config. As in transformers, they count only with do_sample."""
+    if not generation.get("do_sample"):
+        return {}
+    settings = {name: generation.get(name) for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
+    if settings.get("top_k") == -1:  # This is vLLM's way to turn it off.
+        del settings["top_k"]
+    return {"temperature": 1.0, **settings}
+
+
 def read_config(files: ModelFiles) -> ModelConfig:
     config = Fields(files.json("config.json"), files.name)
     look = files.find if "gptq" in files.name.lower() else files.local
@@ -78,11 +90,14 @@ def read_config(files: ModelFiles) -> ModelConfig:
     model = read(config)
     if any(config.get(key) for key in _EXPERTS) and not any(layer.mlp.experts for layer in model.layers):
         raise unsupported(files.name, f"a mixture of experts in a {kind} model")
+    if model.recurrences:  # Only the index tells of an MTP layer in a file of its own.
+        files.find(SAFETENSORS_INDEX)
     return replace(
         model,
         vocabulary=(files.adapter and files.adapter.vocabulary(model.names.embedding)) or model.vocabulary,
         start_tokens=config.token_ids("bos_token_id"),
         end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
+        sampling=_sampling(generation),
         model_type=str(kind),
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
         quantization=quantization,
