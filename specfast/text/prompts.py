@@ -1,13 +1,15 @@
 """Turns text, chat messages or ids into a checked list of token ids."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, cast
 
 from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import Request, is_integer
-from specfast.text.messages import plain_messages
-from specfast.text.quoting import Quoter
+from specfast.text.answers import END_THINK, THINK
+from specfast.text.messages import Message, plain_messages
+from specfast.text.quoting import MarkedTemplate
 from specfast.text.tool_formats import tool_format
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _CHUNK = 1 << 18  # This many characters are tokenized in a fraction of a second.
-_USER_TEXT = ("tools", "xml_tools", "documents")  # Like the messages, these may quote anything.
+_BESIDE_MESSAGES = {"tools", "xml_tools", "documents"}
 
 
 class ChatTokens(list[int]):
@@ -47,10 +49,20 @@ def is_batch(prompt: Any) -> bool:
     )
 
 
+def _for_template(messages: list[Message], template: str, marked: MarkedTemplate) -> Iterator[Message]:
+    """The model wrote the tags of its reasoning and its calls as tokens, and gets them back as such."""
+    tools = tool_format(template)
+    trust = partial(marked.trust, spellings=(THINK, END_THINK, *(tools.markers if tools else ())))
+    for message in messages:
+        if message["role"] == "assistant" and isinstance(message["content"], str):
+            message = {**message, "content": trust(message["content"])}
+        yield tools.for_template(message, template, trust) if tools else message
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, context: int) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
-        self._quoter = None if tokenizer is None else Quoter(tokenizer)
+        self._marked = lru_cache(maxsize=4)(partial(MarkedTemplate, cast("Tokenizer", tokenizer)))
 
     def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
         """Returns the prompt's token ids, and checks that `room` more tokens fit in the context.
@@ -82,15 +94,18 @@ class PromptEncoder:
 
     def template(self, template_kwargs: Mapping[str, Any], tools: bool) -> str:
         """Returns the chat template that transformers will take, or an empty text if there is none."""
-        found = template_kwargs.get("chat_template") or getattr(self._tokenizer, "chat_template", None)
-        if isinstance(found, Mapping):
-            found = (tools and found.get("tool_use")) or found.get("default")
-        return str(found or "")
+        given = template_kwargs.get("chat_template")
+        own = getattr(self._tokenizer, "chat_template", None)
+        if isinstance(own, Mapping):  # Then `given` may be the name of one.
+            given = own.get(str(given), given)
+            own = (tools and own.get("tool_use")) or own.get("default")
+        return str(given or own or "")
 
     def set_template(self, template: str) -> None:
         """Replaces the model's chat template, and checks that the new one shows a user's message."""
         self._text_tokenizer().chat_template = template
-        if "Hello" not in self._render({"conversation": [{"role": "user", "content": "Hello"}]}):
+        chat = [{"role": "user", "content": "Hello"}]
+        if "Hello" not in self._render(self._marked(template), {"conversation": chat}):
             raise PromptError(
                 "the chat template leaves the messages out: give a file with only its Jinja text"
             )
@@ -111,26 +126,26 @@ class PromptEncoder:
         self._text_tokenizer()
         if not (template := self.template(template_kwargs, "tools" in template_kwargs)):
             raise PromptError("this model has no chat template: give the prompt as text")
+        marked = self._marked(template)
         messages = plain_messages(given, template)
-        if tools := tool_format(template):
-            messages = [tools.for_template(message, template) for message in messages]
         finished = not generating and messages[-1]["role"] == "assistant"
-        opens_turn = not finished and not template_kwargs.get("continue_final_message")
-        options = {"add_generation_prompt": opens_turn, **template_kwargs, "conversation": messages}
-        ids = self.tokenize(self._render(options), special_tokens=False)
-        assert self._quoter
-        texts = {key: options[key] for key in ("conversation", *_USER_TEXT) if key in options}
-        if quoted := self._quoter.quote(texts, ids):
-            ids = self._quoter.encode(self._render(options | quoted))
-        return ChatTokens(
-            ids, messages if len(texts) == 1 else [], bool(template_kwargs.get("continue_final_message"))
-        )
+        continued = bool(template_kwargs.get("continue_final_message"))
+        options = {
+            "add_generation_prompt": not finished and not continued,
+            **template_kwargs,
+            "conversation": list(_for_template(messages, template, marked)),
+        }
+        rendered = self._render(marked, options)
+        ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
+        return ChatTokens(ids, [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages, continued)
 
-    def _render(self, options: Mapping[str, Any]) -> str:
+    def _render(self, marked: MarkedTemplate, options: Mapping[str, Any]) -> str:
+        options = {**marked.variables, **options, "chat_template": marked.source}
         try:
             return str(self._text_tokenizer().apply_chat_template(tokenize=False, **options))
         except Exception as error:  # A template can raise anything.
-            raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
+            cause = one_line(ValueError(marked.unmarked(str(error)) or type(error).__name__))
+            raise PromptError(f"the chat template refused these messages: {cause}") from None
 
     def tokenize(self, text: str, special_tokens: bool) -> list[int]:
         tokenizer = self._text_tokenizer()

@@ -1,13 +1,13 @@
-"""Keeps a special token's spelling in a chat message from becoming that token.
+"""Lets only a chat template write control tokens, so that no message can forge a turn.
 
-The chat is rendered with an alias in place of each such spelling. Then the two change places: the
-template's own special tokens get the aliases, and the messages get their text back. A second
-tokenizer, which knows the special tokens only by their aliases, reads the result.
+A secret mark is put before each control token in the template's source. In the rendered chat, a spelling
+with the mark is that token. One without it is text, whatever its origin and the template's edits.
 """
 
+import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,63 +17,105 @@ from specfast.text.tokenizer import special_tokens
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-
-def _replacer(replacements: Mapping[str, str]) -> Callable[[str], str]:
-    pattern = re.compile("|".join(map(re.escape, sorted(replacements, key=len, reverse=True))))
-    return lambda text: pattern.sub(lambda found: replacements[found[0]], text)
-
-
-def _map_strings(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {_map_strings(change, key): _map_strings(change, each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(change, each) for each in value]
-    return change(value) if isinstance(value, str) else value
+# Added tokens of these shapes give a chat its structure, even where they are not declared special.
+_STRUCTURAL = re.compile(r"<[|\uff5c].*[|\uff5c]>|</?(think|tool\w*)>")
+_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
+# A spelling like these is ordinary text, and in a template's source it may be code.
+_ORDINARY = re.compile(r"[a-z]+|\s+|[ -~]{0,2}")
+# This finds the start of a token that the template puts together, as Phi's does with '<|' + role + '|>'.
+_OPENING = re.compile(r"""[<\[][^<\[\s'"{%]*(?=['"]\s*[+~]|\{\{|\{\}|%s)""")
+_ROLE_TOKEN = re.compile(r"\W+(system|developer|user|assistant|tool)\W+", re.IGNORECASE)
 
 
-class Quoter:
-    def __init__(self, tokenizer: "Tokenizer") -> None:
-        self._tokenizer, self._spellings = tokenizer, special_tokens(tokenizer)
-        # No message can guess an alias, and its digits pass unchanged through a template's filters.
-        secret = 10**20 + secrets.randbits(64)
-        self._aliases = {token: f"{secret}{token:010}" for token in self._spellings}
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
-    def quote(self, value: Any, ids: Iterable[int]) -> Any | None:
-        """Puts aliases into all strings in `value`, for the special tokens among `ids`.
 
-        Returns None if no string spells one of them.
-        """
-        found = {self._spellings[token]: self._aliases[token] for token in self._spellings.keys() & ids}
-        quoted = _map_strings(_replacer(found), value) if found else None
-        return None if quoted == _map_strings(str, value) else quoted
+def _control_tokens(tokenizer: "Tokenizer", template: str) -> dict[str, int]:
+    """Returns the special tokens and the added ones that structure a chat. Others, like <table>, are text."""
+    found = {spelling: token for token, spelling in special_tokens(tokenizer).items()}
+    for spelling, token in tokenizer.get_added_vocab().items():
+        in_template = _TAG.fullmatch(spelling) and spelling in template
+        if in_template or _STRUCTURAL.fullmatch(spelling) or _ROLE_TOKEN.fullmatch(spelling):
+            found[spelling] = token
+    return {spelling: token for spelling, token in found.items() if not _ORDINARY.fullmatch(spelling)}
 
-    def encode(self, rendered: str) -> list[int]:
-        """Tokenizes a chat that was rendered from quoted messages."""
-        swaps = {self._spellings[token]: alias for token, alias in self._aliases.items()}
-        swaps |= {alias: spelling for spelling, alias in swaps.items()}
+
+class MarkedTemplate:
+    def __init__(self, tokenizer: "Tokenizer", template: str) -> None:
+        self._tokenizer = tokenizer
+        self._tokens = _control_tokens(tokenizer, template)
+        self._spelling = _any_of(self._tokens)
+        self._mark = str(10**20 + secrets.randbits(64))  # Digits pass unchanged through a template's filters.
+        self.source = self._with_marks(_OPENING.sub(self._mark_opening, template), self._spelling)
+        # A template may also write a token through a variable, such as eos_token.
+        self.variables = {
+            name: self._with_marks(value, self._spelling)
+            for name, value in tokenizer.special_tokens_map.items()
+            if isinstance(value, str)
+        }
+
+    def _with_marks(self, text: str, spelling: re.Pattern[str]) -> str:
+        return spelling.sub(lambda found: self._mark + found[0], text)
+
+    def _mark_opening(self, found: re.Match[str]) -> str:
+        """A bare bracket only counts before a role, since templates also make XML tags of a schema's keys."""
+        opening = found[0]
+        longer = [each for each in self._tokens if each.startswith(opening) and each != opening]
+        if opening in ("<", "</", "["):
+            longer = [each for each in longer if _ROLE_TOKEN.fullmatch(each)]
+        return self._mark + opening if longer else opening
+
+    def trust(self, text: str, spellings: Iterable[str]) -> str:
+        """Lets those of these spellings that are control tokens be so in this text."""
+        return self._with_marks(text, _any_of(self._tokens.keys() & spellings))
+
+    def unmarked(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
+    def correct(self, rendered: str, ids: list[int]) -> list[int]:
+        """Takes a rendered chat and the ids of its unmarked text. Returns ids in which text stays text."""
+        first, *pieces = rendered.split(self._mark)
+        marked, aliased = [], [first]
+        for piece in pieces:
+            if found := self._spelling.match(piece):
+                marked.append(token := self._tokens[found[0]])
+                piece = self._alias(token) + piece[found.end() :]
+            aliased.append(piece)
+        control = set(self._tokens.values())
+        if [token for token in ids if token in control] == marked:
+            return ids
         reader, originals = self._reader
-        text = _replacer({old: new for old, new in swaps.items() if old in rendered})(rendered)
-        return [originals.get(token, token) for token in reader.encode(text, add_special_tokens=False).ids]
+        (encoding,) = reader.encode_batch(["".join(aliased)], add_special_tokens=False)  # It frees the GIL.
+        return [originals.get(token, token) for token in encoding.ids]
+
+    def _alias(self, token: int) -> str:
+        return f"{self._mark}{token:010}"
 
     @cached_property
     def _reader(self) -> tuple[Any, dict[int | None, int]]:
-        """The second tokenizer, and the special token for each of its aliases' ids."""
+        """A tokenizer that knows the control tokens only by their aliases, and the token for each alias."""
         from tokenizers import AddedToken, Tokenizer
 
         if not self._tokenizer.is_fast:
             raise PromptError(
                 "a message spells a special token, which takes a tokenizer.json to keep as text"
             )
-        reader = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-        reader.encode_special_tokens = True
+        definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        added = {entry["id"]: entry for entry in definition["added_tokens"]}
+        for entry in added.values():
+            entry["special"] = entry["content"] in self._tokens
+        reader = Tokenizer.from_str(json.dumps(definition))
+        reader.encode_special_tokens = True  # It reads their spellings as text.
         reader.no_truncation()
         reader.no_padding()
-        added = self._tokenizer.added_tokens_decoder
         flags = "single_word", "lstrip", "rstrip", "normalized"
         reader.add_tokens(
             [
-                AddedToken(alias, **{flag: getattr(added.get(token), flag, False) for flag in flags})
-                for token, alias in self._aliases.items()
+                AddedToken(
+                    self._alias(token), **{flag: added.get(token, {}).get(flag, False) for flag in flags}
+                )
+                for token in self._tokens.values()
             ]
         )
-        return reader, {reader.token_to_id(alias): token for token, alias in self._aliases.items()}
+        return reader, {reader.token_to_id(self._alias(token)): token for token in self._tokens.values()}

@@ -19,9 +19,10 @@ class Lark:
     # Fixed white space cannot run on for ever, and leaves more tokens to be forced.
     JSON_STYLE: Mapping[str, Any] = {
         "whitespace_flexible": False,
-        "coerce_one_of": True,
         "item_separator": ", ",
         "key_separator": ": ",
+        "json_allow_general_unicode_escapes": True,
+        "lenient": True,  # It ignores the keywords and formats that it lacks, and reads oneOf as anyOf.
     }
 
     def __init__(self, token_of: Callable[[str], int | None]) -> None:
@@ -41,7 +42,8 @@ class Lark:
         return f"rule{len(self.rules) - 1}"
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule("%json " + json.dumps({"x-guidance": dict(self.JSON_STYLE), **schema}))
+        style = {**self.JSON_STYLE, **schema.get("x-guidance", {})}
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": style}))
 
 
 def _refuse_constant(name: str) -> None:
@@ -121,8 +123,11 @@ class ToolFormat:
         )
         return tagged + f" ({newline} {tagged})*" * several
 
-    def for_template(self, message: Message, template: str) -> Message:
-        """Writes a message's calls into its content, if the template would leave them out."""
+    def for_template(self, message: Message, template: str, trust: Callable[[str], str] = str) -> Message:
+        """Writes a message's calls into its content, if the template would leave them out.
+
+        `trust` makes a token of a tag.
+        """
         if "tool_calls" in template or not message.get("tool_calls"):
             return message
         functions = (
@@ -133,7 +138,8 @@ class ToolFormat:
             json.dumps({key: each.get(key) for key in ("name", "arguments")}, ensure_ascii=False, default=str)
             for each in functions
         )
-        parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+        start, end = trust("<tool_call>"), trust("</tool_call>")
+        parts = [message["content"], *(f"{start}\n{call}\n{end}" for call in calls)]
         return {**message, "content": "\n".join(filter(None, parts))}
 
 
@@ -182,8 +188,10 @@ class XmlFormat(ToolFormat):
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         for key, own in schema.get("properties", {}).items():
             options = list(_options(own, schema))
+            if own is False or not options:  # No value fits.
+                continue
             if not (texts := [each.get("const") for each in options if each.get("type") == "string"]):
-                value = f"{lark.json({**shared, **own})} {end}"
+                value = f"{lark.json({**shared, **({} if own is True else own)})} {end}"
             elif None in texts:
                 value = lark.rule(rf"/(.|\n)*/ {end}", "[lazy]")
             else:
@@ -220,7 +228,7 @@ class MistralFormat(ToolFormat):
     def _join(self, lark: Lark, call: str, several: bool) -> str:
         return f'{lark.text("[TOOL_CALLS]")} " "? "[" {call} ' + f'(", " {call})* ' * several + '"]"'
 
-    def for_template(self, message: Message, template: str) -> Message:
+    def for_template(self, message: Message, template: str, trust: Callable[[str], str] = str) -> Message:
         """Gives the calls and their results ids of nine letters and digits, which the template demands."""
 
         def renamed(entry: Message, key: str) -> Message:
