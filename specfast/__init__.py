@@ -6,11 +6,18 @@ The names in `__all__` are the public API. The modules inside the package are pr
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from specfast.errors import CapacityError, ModelError, PromptError, SettingError, SpecfastError
+from specfast.errors import (
+    CapacityError,
+    ConstraintError,
+    ModelError,
+    PromptError,
+    SettingError,
+    SpecfastError,
+)
 from specfast.results import Chunk, Logprob, Result, Stats, ToolCall
 from specfast.settings import Drafter, Request, Tree
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from specfast.drafters.acceptance_head import AcceptanceHead
@@ -24,11 +31,15 @@ else:
             raise AttributeError(f"module 'specfast' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)
 
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
+
 
 __all__ = [
     "AcceptanceHead",
     "CapacityError",
     "Chunk",
+    "ConstraintError",
     "Drafter",
     "Engine",
     "Logprob",

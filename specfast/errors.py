@@ -1,7 +1,12 @@
 """The errors that specfast raises. Each message is one line that names the cause and the remedy."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from specfast.results import Result
 
 
 class SpecfastError(Exception):
@@ -28,6 +33,24 @@ class CapacityError(SpecfastError):
     """A model or its cache does not fit in memory."""
 
 
+class ConstraintError(SpecfastError):
+    """A finished answer does not fit its schema. The message quotes none of it.
+
+    Attributes:
+        result: The answer, whose text is also in `text`.
+        results: For a list of prompts, each one's `Result` or `ConstraintError`.
+    """
+
+    def __init__(self, message: str, result: "Result") -> None:
+        super().__init__(message)
+        self.result = result
+        self.text = result.text
+        self.results: list[Result | ConstraintError] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.result), vars(self)
+
+
 @contextmanager
 def naming_prompt(index: int, count: int) -> Iterator[None]:
     """Makes an error say which of several prompts it is about."""
@@ -36,7 +59,9 @@ def naming_prompt(index: int, count: int) -> Iterator[None]:
     except SpecfastError as error:
         if count == 1:
             raise
-        raise type(error)(f"the prompt at index {index}: {error}") from error
+        named = copy.copy(error)
+        named.args = (f"the prompt at index {index}: {error}",)
+        raise named from error
 
 
 def one_line(error: BaseException) -> str:

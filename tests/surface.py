@@ -29,6 +29,10 @@ def public_class(cls):
     return found
 
 
+def default_of(field):
+    return "an object" if hasattr(field.default, "model_dump") else repr(field.default)
+
+
 def flags(command):
     """Describes each flag by its name, and the arguments in their order."""
     parameters, found = inspect.signature(command.callback).parameters, {"arguments": []}
@@ -51,14 +55,14 @@ def surface(checkout):
 
     apps, make = [], server.FastAPI
     server.FastAPI = lambda **options: apps.append(make(**options)) or apps[-1]
-    server.make_app(MagicMock(), None)
+    server.make_app(MagicMock(), MagicMock())
     found = {
         "names": {name: public_class(getattr(specfast, name)) for name in specfast.__all__},
         "settings": {name: repr(value) for name, value in dataclasses.asdict(Settings()).items()},
         "commands": {name: flags(each) for name, each in typer.main.get_command(app).commands.items()},
         "routes": {f"{method} {route.path}": True for route in apps[0].routes for method in route.methods},
         "bodies": {
-            body.__name__: {name: repr(field.default) for name, field in body.model_fields.items()}
+            body.__name__: {name: default_of(field) for name, field in body.model_fields.items()}
             for body in (server.ChatBody, server.TextBody)
         },
         "scripts": {},
@@ -71,4 +75,5 @@ def surface(checkout):
 
 
 if __name__ == "__main__":
-    print(json.dumps(surface(Path(sys.argv[1]).resolve()), indent=1))
+    checkout = Path(sys.argv[1]).resolve()
+    print(json.dumps(surface(checkout), indent=1).replace(str(checkout), "."))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,20 @@ import torch
 
 from specfast import AcceptanceHead, Engine
 from specfast.checkpoint.acceptance_head import load
+from specfast.settings import SAMPLING_DEFAULTS
 from specfast.training.fit import forward
 from tests.benchmarks.test_benchmarks import run
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored"
 RELEASE = STORED / "0.1.0"
+# CHANGELOG.md has the upgrade step for each of these.
+CHANGED = {
+    "/settings/max_new_tokens",
+    *(f"/commands/{command}/--max-new-tokens" for command in ("generate", "chat", "batch")),
+    *(f"/commands/chat/--{name.replace('_', '-')}" for name in SAMPLING_DEFAULTS),
+    "/commands/serve/--api-key",
+}
 
 
 def breaks(old, new, place=""):
@@ -32,7 +41,8 @@ def breaks(old, new, place=""):
 def test_the_public_surface_still_holds_the_releases():
     done = subprocess.run([sys.executable, ROOT / "tests/surface.py", ROOT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert breaks(json.loads((RELEASE / "surface.json").read_text()), json.loads(done.stdout)) == []
+    found = breaks(json.loads((RELEASE / "surface.json").read_text()), json.loads(done.stdout))
+    assert set(found) == CHANGED
 
 
 def test_the_comparison_sees_a_break():
@@ -62,3 +72,24 @@ def test_results_that_the_release_saved_give_its_figures():
         re.findall(r"\d[\d.]*[%x]?", text) for text in (report, (RELEASE / "report.txt").read_text())
     )
     assert found == expected and "…" not in report
+
+
+def test_a_batch_that_the_release_began_goes_on(target, tmp_path, monkeypatch, specfast_command):
+    """The release ran this command without the third prompt."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(target, "model")
+    out = Path(shutil.copy(RELEASE / "answers.jsonl", "answers.jsonl"))
+    Path("prompts.jsonl").write_text('"one"\n{"turns": ["two", "more"]}\n"three"\n')
+    command = (
+        "batch",
+        "model",
+        "--prompts=prompts.jsonl",
+        "--out=answers.jsonl",
+        "--regex=[a-z]{5}",
+        "--seed=1",
+    )
+    assert "another prompt" in specfast_command(*command, "--top-k=3", status=1).err
+    assert "has 3 of 4 answers" in specfast_command(*command, status=0).err
+    assert out.read_bytes().startswith((RELEASE / "answers.jsonl").read_bytes())
+    assert [json.loads(line)["format_version"] for line in out.read_text().splitlines()] == [1, 1, 1, 2]
+    assert "has all 4 answers" in specfast_command(*command, status=0).err

@@ -1,16 +1,15 @@
 """Answers a file of prompts into a JSONL file, for `specfast batch`."""
 
-import fcntl
 import hashlib
 import json
 import os
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from specfast.cli.terminal import say
-from specfast.errors import PromptError, SettingError
+from specfast.errors import PromptError, SettingError, SpecfastError
 from specfast.results import Result
 from specfast.settings import Settings
 from specfast.text.prompt_files import Conversation
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from specfast.engine.core import EngineCore
     from specfast.engine.request import Request
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _START = b'{"format_version": '  # Every line starts so.
 
 
@@ -41,7 +40,8 @@ class Batch:
         self._settings, self._out = settings, Path(os.path.expanduser(out))
         # Only settings that differ from their defaults count, so that a later release finds the same keys.
         given, usual = vars(Settings.of({**settings, "speculate": "auto"})), vars(Settings())
-        self._job = model | {name: value for name, value in given.items() if value != usual[name]}
+        self._changed_settings = {name: value for name, value in given.items() if value != usual[name]}
+        self._model = model
         self.total = sum(len(each.turns) for each in conversations)
         with self._open() as file:
             self._read(file)
@@ -50,6 +50,7 @@ class Batch:
         """Notes the file's answers, and returns the length of its whole lines."""
         self._answers: list[list[str]] = [[] for _ in self._conversations]
         self.left = self.total
+        self.cut_off = 0  # The number of answers that a limit has ended.
         file.seek(0)
         return sum(self._take(line, number) for number, line in enumerate(file, start=1))
 
@@ -62,10 +63,27 @@ class Batch:
         except OSError as error:
             raise SettingError(f"cannot write {self._out}: {error.strerror}") from error
 
-    def _key(self, index: int, turn: int) -> str:
+    @cached_property
+    def _job(self) -> dict[str, Any]:
+        from specfast.checkpoint.opening import open_model
+        from specfast.loader.fingerprint import fingerprint
+
+        flags = dict(self._model)
+        files = open_model(flags.pop("model"), flags.pop("revision"), flags.pop("adapter"))
+        return {"model": fingerprint(files), **flags, **self._changed_settings}
+
+    def _job_of_format_1(self) -> dict[str, Any]:
+        """That format knows a model by its name, and leaves out a limit of 256 tokens, its default."""
+        job = self._model | self._changed_settings
+        if job.get("max_new_tokens") == 256:
+            del job["max_new_tokens"]
+        return job
+
+    def _key(self, index: int, turn: int, version: int = FORMAT_VERSION) -> str:
         """Returns a hash of all that an answer depends on, but for the earlier answers."""
         own = self._conversations[index]
-        text = json.dumps([self._job, own.history, own.turns[: turn + 1]], sort_keys=True)
+        job = self._job if version == FORMAT_VERSION else self._job_of_format_1()
+        text = json.dumps([job, own.history, own.turns[: turn + 1]], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _take(self, line: bytes, number: int) -> int:
@@ -75,8 +93,8 @@ class Batch:
             return len(line)
         try:
             entry = json.loads(line)
-            if (version := entry["format_version"]) != FORMAT_VERSION:
-                raise SettingError(f"{place} has format {version!r}, and this release reads {FORMAT_VERSION}")
+            if (version := entry["format_version"]) not in (1, FORMAT_VERSION):
+                raise SettingError(f"{place} has format {version!r}, and this release reads 1 and 2")
             index, turn, key, text = (entry[name] for name in ("index", "turn", "key", "text"))
             known = index in range(len(self._answers)) and turn == len(self._answers[index])
         except SettingError:
@@ -85,11 +103,17 @@ class Batch:
             if not line.endswith(b"\n") and line[: len(_START)] == _START[: len(line)]:
                 return 0
             raise SettingError(f"{place} is not an answer of `specfast batch`: give another --out") from error
-        if not known or turn == len(self._conversations[index].turns) or key != self._key(index, turn):
+        if (
+            not known
+            or turn == len(self._conversations[index].turns)
+            or key != self._key(index, turn, version)
+        ):
             raise SettingError(
                 f"{place} answers another prompt, or by another model or settings: give another --out"
             )
         self._answers[index].append(text)
+        if entry.get("finish_reason") == "length":
+            self.cut_off += 1
         self.left -= 1
         return len(line)
 
@@ -100,10 +124,7 @@ class Batch:
         settings = engine.check_settings(self._settings)
         engine.factory.make([0], settings)  # A bad grammar would fail for every prompt.
         with self._open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise SettingError(f"another run is writing {self._out}: wait for it to end") from error
+            self._lock(file)
             file.truncate(whole := self._read(file))  # Another run may have added to it since.
             file.seek(max(whole - 1, 0))
             file.write(b"" if file.read(1) in b"\n" else b"\n")
@@ -113,8 +134,26 @@ class Batch:
                         say(f"error: {self._conversations[index].place}: {outcome}")
                     else:
                         self._write(file, index, outcome)
+
+    def report(self) -> None:
+        if self.cut_off:
+            say(
+                f"{self.cut_off} of {self.total} answers were cut off by the token limit or the context:"
+                ' their finish_reason is "length"'
+            )
         if self.left:
             raise PromptError(f"{self.left} of {self.total} answers are missing from {self._out}: see above")
+        say(f"{self._out} has all {self.total} answers")
+
+    def _lock(self, file: BinaryIO) -> None:
+        try:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except ModuleNotFoundError as error:
+            raise SpecfastError("this system cannot lock the output file: on Windows, use WSL") from error
+        except BlockingIOError as error:
+            raise SettingError(f"another run is writing {self._out}: wait for it to end") from error
 
     def _outcomes(
         self, engine: "EngineCore", tokenizer: Any, settings: Settings
@@ -145,9 +184,12 @@ class Batch:
             },
             "prompt_tokens": len(result.prompt_token_ids),
             "completion_tokens": len(result.token_ids),
+            "metadata": self._conversations[index].metadata,
             "key": self._key(index, turn),
         }
         file.write(json.dumps(entry).encode() + b"\n")
         file.flush()
         self._answers[index].append(result.text)
+        if result.finish_reason == "length":
+            self.cut_off += 1
         self.left -= 1

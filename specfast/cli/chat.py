@@ -20,6 +20,7 @@ def chat(engine: "EngineCore", system: str | None, settings: dict[str, Any]) -> 
         raise ModelError(
             "this model has no chat template: take its instruct version, or use `specfast generate`"
         )
+    settings = {**engine.sampling_defaults(), **settings}
     start = [{"role": "system", "content": system}] if system else []
     messages = list(start)
     for line in map(str.strip, _typed_lines() if sys.stdin and sys.stdin.isatty() else read_lines(STDIN)):
@@ -60,7 +61,7 @@ def _turn(
                 answer += chunk.text
                 printer.show(chunk)
         assert chunk.result
-        note = summary(chunk.result, sampled=settings["temperature"] > 0)
+        note = summary(chunk.result, sampled=settings.get("temperature", 0) > 0)
     except KeyboardInterrupt:
         note = "stopped"
     except SpecfastError as error:

@@ -22,7 +22,8 @@ from specfast.cli.flags import option
 from specfast.cli.terminal import Printer, say, summary
 from specfast.distributed import launch
 from specfast.errors import PromptError, SettingError, SpecfastError
-from specfast.settings import MAX_HEAD_BLOCKS, Settings, integer, number
+from specfast.settings import MAX_HEAD_BLOCKS, SAMPLING_DEFAULTS, Settings, integer, number
+from specfast.text import reader
 from specfast.text.prompt_files import Conversation, read_conversations
 from specfast.text.reader import STDIN, display_name, read_text
 from specfast.utils.saving import staged
@@ -38,6 +39,20 @@ app = typer.Typer(
 Raw = Annotated[bool, option("Prompt", "Do not apply the model's chat template.", "--raw")]
 System = Annotated[str | None, option("Prompt", "A system prompt.")]
 Prompts = Annotated[Path, typer.Option(help="JSONL, JSON, CSV, TSV, or a prompt on each line.")]
+
+
+_PIPE_SECONDS = 10  # A parent program may leave a pipe open that it never writes to, so the wait must end.
+
+
+def _with_piped_text(prompt: str, deadline: float) -> str:
+    """Puts the text that is piped to the command, if there is any, before the prompt."""
+    if not reader.is_piped():
+        return prompt
+    if not reader.stdin_is_ready(deadline - time.monotonic()):
+        say("nothing has come on stdin, so the prompt stands alone; with - as the prompt, it waits for stdin")
+        return prompt
+    piped = read_text(STDIN).strip("\n")
+    return f"{piped}\n\n{prompt}" if piped.strip() else prompt
 
 
 def _version(asked: bool) -> None:
@@ -61,7 +76,7 @@ def _specfast(
 def generate(
     context: typer.Context,
     model: flags.Model,
-    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    prompt: Annotated[str, typer.Argument(help="The prompt. Piped text comes before it, or with - alone.")],
     raw: Raw = False,
     system: System = None,
     stop_token_ids: Annotated[
@@ -92,7 +107,10 @@ def generate(
     if not text:
         raise PromptError("the prompt is empty: give at least one token")
 
+    started = time.monotonic()
     with flags.open_engine(context.params) as engine:
+        if prompt != STDIN and is_driver:
+            text = _with_piped_text(prompt, started + _PIPE_SECONDS)
         conversation = Conversation("", "", [], [text]).with_system(system)
         printer = Printer(sys.stdout)
         try:
@@ -118,7 +136,8 @@ def generate(
     "Speculation",
     "Engine",
     without=("max_batch", "tensor_parallel"),
-    max_new_tokens=2048,
+    max_new_tokens=None,
+    **dict.fromkeys(SAMPLING_DEFAULTS),  # These come from the checkpoint.
 )
 def chat(
     context: typer.Context,
@@ -155,7 +174,7 @@ def batch(
         with flags.open_engine(context.params) as engine:
             engine.executor.call(lambda: job.run(engine, None if raw else engine.tokenizer))
     if launch.is_driver(shared["tensor_parallel"]):
-        say(f"{out} has all {job.total} answers")
+        job.report()
 
 
 @app.command()
@@ -166,7 +185,8 @@ def serve(
     host: Annotated[str, option("Server", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("Server", "0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, option("Server", "Guards all but /health.", envvar="SPECFAST_API_KEY")
+        list[str] | None,
+        option("Server", "Guards all but /health. Can be repeated. By default $SPECFAST_API_KEY."),
     ] = None,
     max_queue: Annotated[int, option("Server", "The most requests that wait beside the batch.")] = 128,
     grace: Annotated[int, option("Server", "Seconds that requests get to finish after SIGTERM.")] = 25,
@@ -175,6 +195,9 @@ def serve(
     allow_origin: Annotated[
         list[str] | None,
         option("Server", "Let pages of this origin, or * for all, call it. Can be repeated."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option("Server", "Answer under this host name too, or * for all. Can be repeated.")
     ] = None,
     **shared: Any,
 ) -> None:
@@ -186,8 +209,15 @@ def serve(
         ("--grace", grace, 10**6),
     ):
         integer(name, value, 0, most)
-    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+    # Typer would split the variable at spaces, and take a blank one for no key.
+    keys = api_key or list(filter(None, [os.environ.get("SPECFAST_API_KEY")]))
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
         raise SettingError("--api-key must be ASCII without spaces, and not empty")
+    hosts = [name.lower() for name in allow_host or ()]
+    if wrong := [name for name in hosts if not re.fullmatch(r"\*|[\w.-]+|\[[\da-f:.]+\]", name)]:
+        raise SettingError(
+            f"--allow-host takes * or a name like llm.example.org, with no port, not {wrong[0]!r}"
+        )
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     if wrong := [origin for origin in origins if not re.fullmatch(r"\*|null|[\w+.-]+://[^/\s]+", origin)]:
         raise SettingError(
@@ -196,6 +226,7 @@ def serve(
     template = None if chat_template is None else read_text(chat_template)
     try:
         from specfast.server import run
+        from specfast.server.access import Access
     except ModuleNotFoundError as error:
         raise SpecfastError(f"the server needs {error.name}: pip install 'specfast[serve]'") from error
     with (
@@ -204,13 +235,8 @@ def serve(
     ):
         if template is not None:
             engine.encoder.set_template(template)
-        options: dict[str, Any] = {
-            "api_key": api_key,
-            "origins": origins,
-            "max_queue": max_queue,
-            "grace": grace,
-        }
-        run.serve(engine, served_model_name or model, socket, speculation, **options)
+        access = Access(keys, origins, hosts, bound_name=host.lower())
+        run.serve(engine, served_model_name or model, socket, speculation, access, max_queue, grace)
 
 
 @app.command()

@@ -28,7 +28,7 @@ Model = Annotated[str, typer.Argument(help="A hub id, a folder, a GGUF file or O
 _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
     "Prompt": {"chat_template_kwargs": (str, "Variables for the template, as JSON.")},
     "Output": {
-        "max_new_tokens": (int, "The most tokens to generate."),
+        "max_new_tokens": (int, "The most tokens. Without it: a whole answer, or 256 of raw text."),
         "min_new_tokens": (int, "The fewest."),
         "stop": (list[str] | None, "End before this text. Can be repeated."),
     },
@@ -78,6 +78,7 @@ _DEFAULTS |= {
     "bound": None,
     "choice": None,
     "stop": None,
+    "max_new_tokens": None,
 }
 
 
@@ -136,7 +137,9 @@ def parse_speculate(texts: Sequence[str], flags: dict[str, Any]) -> list[Specula
 
 def request_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns those of a request's settings that the command has flags for."""
-    settings = {field.name: flags[field.name] for field in fields(Settings) if field.name in flags}
+    settings = {
+        field.name: flags[field.name] for field in fields(Settings) if flags.get(field.name) is not None
+    }
     (settings["speculate"],) = parse_speculate([flags["speculate"]], flags)
     try:
         if pairs := [pair.split("=") for pair in settings.pop("logit_bias", None) or ()]:

@@ -47,7 +47,9 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, request: RequestState, model: DraftModel) -> None:
         super().__init__(request)
-        self._model, self._block_table, self._context = model, BlockTable(), model.decoder.context
+        self._model = model
+        self._block_table = BlockTable(salt=request.scope.pages)
+        self._context = model.decoder.context
         self._text = request.tokens  # This is the whole text, in the draft model's tokens.
         self._seen: list[int] = []  # This is as much of it as the draft model gets.
         self._synced = 0  # That view covers this many tokens of the text.

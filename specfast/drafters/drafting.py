@@ -14,7 +14,7 @@ from specfast.drafters.host_trees import Bounds, constrain
 from specfast.drafters.translation import TreeTranslator, rankings_along
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Verified
-from specfast.text.constraint import Constraint, Path
+from specfast.text.constraint import Constraint
 
 _NO_TREE = Shape()
 _FIELDS, _RANKED_DEPTH = len(Shape._fields), Shape._fields.index("ranked_depth")
@@ -80,11 +80,11 @@ class Drafting:
         drafts: Sequence[Draft | None],
         pass_ends: list[PassEnd] | None = None,
         constraints: Mapping[int, Constraint] = MappingProxyType({}),
-    ) -> dict[int, tuple[Constraint, Path]]:
+    ) -> dict[int, bytes]:
         """Turns the staged plain batch into the target's, with a draft for each of its outputs.
 
         Nothing here waits for the device, unless a draft `asks`, has to be translated, or has a constraint.
-        If `pass_ends` is given, it gets the passes. Returns the path of each row that has a constraint.
+        If `pass_ends` is given, it gets the passes. Returns the mask of each row that has a constraint.
         """
         ranking = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
         on_host = bool(constraints) or any(draft.translator for draft in ranking.values())
@@ -138,26 +138,27 @@ class Drafting:
 
     def _rewrite(
         self, drafts: Sequence[Draft | None], constraints: Mapping[int, Constraint], passes: int
-    ) -> dict[int, tuple[Constraint, Path]]:
+    ) -> dict[int, bytes]:
         """Has the host translate and constrain the finished trees, and then lays out the target's pass."""
         words, table = self._queue.download(self._trees.state[: len(drafts)], self._trees.prices)()
-        prices, rows, first = table.view(PRICES)[0]["nodes"], dict[int, tuple[Constraint, Path]](), 0
+        prices = table.view(PRICES)[0]["nodes"]
+        masks: dict[int, bytes] = {}
+        first = 0
         for index, (draft, tree) in enumerate(zip(drafts, words.view(TREE)[:, 0], strict=True)):
-            paths = [Path()]
             if draft and draft.nodes:
                 bounds = Bounds(draft.nodes, draft.depth, prices if draft.growth == Growth.PRICED else None)
                 if draft.translator:
                     draft.translator.translate(tree, passes, bounds)
                     draft.keys = draft.translator.keys
                 if index in constraints:
-                    paths = constrain(tree, constraints[index], bounds)
-            if index in constraints:
-                rows |= {row: (constraints[index], path) for row, path in enumerate(paths, start=first)}
+                    masks.update(enumerate(constrain(tree, constraints[index], bounds), start=first))
+            elif index in constraints:
+                masks[first] = constraints[index].mask()
             first += 1 + int(tree["selected"])
         self._queue.upload(self._trees.state, words.ravel())
         self._queue.flush()
         self._finish()
-        return rows
+        return masks
 
     def _upload_shapes(self, drafts: Sequence[Draft | None], inputs: dict[int, SequenceInput]) -> None:
         shapes: list[int] = []

@@ -252,7 +252,7 @@ class Eagle3Proposer(Proposer):
         self._pool, self._targets_pool, self._targets_table = pool, targets_pool, targets_table
         # Its tokens are the request's without the first, on which its cache still depends.
         self._tokens: list[int] = []
-        self._block_table = BlockTable(salt=str(request.tokens[0]).encode())
+        self._block_table = BlockTable(salt=request.scope.pages + str(request.tokens[0]).encode())
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
         pool, table, tokens = self._pool, self._block_table, self._tokens

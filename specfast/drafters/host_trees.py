@@ -48,8 +48,11 @@ def write_tree(
     return paths[: selected + 1]
 
 
-def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[Path]:
-    """Drops the nodes that are not allowed, adds forced ones, and returns the paths to be verified."""
+def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[bytes]:
+    """Drops the nodes that are not allowed, adds forced ones, and returns the mask of each row to verify.
+
+    The tree ends early where the grammar has used up its time for the round.
+    """
     size = int(tree["size"])
     tokens, chances = tree["tokens"][:size].tolist(), tree["chances"][:size].tolist()
     paths, children = [Path()], defaultdict[Path, dict[int, float]](dict)
@@ -67,7 +70,7 @@ def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[Path]:
     while waiting and len(found) < min(most + forced, bounds.nodes + 1):
         negated, path = heapq.heappop(waiting)
         found[path] = -negated
-        if len(path) == bounds.depth:
+        if len(path) == bounds.depth or constraint.over_budget:
             continue
         if (next_ones := constraint.forced(path)) and constraint.allows(path, next_ones[0]):
             allowed, lost, forced = {next_ones[0]: 1.0}, 0.0, forced + 1
@@ -78,4 +81,10 @@ def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[Path]:
             lost = sum(children[path].values()) - sum(allowed.values())
         for token, chance in allowed.items():  # The allowed ones share what the others have lost.
             heapq.heappush(waiting, (negated * min(chance / max(1 - lost, 1e-6), 1), (*path, token)))
-    return write_tree(tree, found, bounds, rankings)
+    masks = []
+    for path in write_tree(tree, found, bounds, rankings):
+        masks.append(constraint.mask(path))
+        if constraint.over_budget:
+            break
+    tree["selected"] = len(masks) - 1
+    return masks

@@ -67,37 +67,45 @@ class SuffixAutomaton:
         return len(self._transitions) - 1
 
 
+def _scope_id(scope: bytes) -> int:
+    """A scope is a digest, so its first bytes tell it from the others."""
+    return int.from_bytes(scope[:8], "little", signed=True)
+
+
 class History:
     """Keeps the latest answers of all requests in a ring, with a hash table of their n-grams.
 
     Of equal n-grams, the latest wins. What the table finds is checked against the ring, so neither a
-    collision nor an overwritten answer can mislead.
+    collision nor an overwritten answer can mislead. An answer is only found within its own scope.
     """
 
     def __init__(self, capacity: int = 1 << 20) -> None:
         self._ring = memoryview(np.zeros(capacity, dtype=np.int32))  # type: ignore[arg-type]
         self._table = memoryview(np.zeros(2 * capacity, dtype=np.int32))  # type: ignore[arg-type]
+        self._scopes = memoryview(np.zeros(capacity, dtype=np.int64))  # type: ignore[arg-type]
         self._next = 0
 
-    def add(self, tokens: list[int], answer: int) -> None:
+    def add(self, tokens: list[int], answer: int, scope: bytes = b"") -> None:
         """Keeps the tokens from the index `answer` on, with enough of the prompt to find their start."""
         start = max(answer - _LONGEST, len(tokens) - len(self._ring) + 2, 0)
         text, table = (_BOUNDARY, *tokens[start:], _BOUNDARY), self._table
         first = self._next if self._next + len(text) <= len(self._ring) else 0
         np.asarray(self._ring)[first : first + len(text)] = text
+        np.asarray(self._scopes)[first : first + len(text)] = owner = _scope_id(scope)
         self._next = first + len(text)
         for order in _ORDERS:
             for end in range(1 + max(answer - start, order), len(text) - 1):
-                table[hash(text[end - order : end]) % len(table)] = first + end
+                table[hash((owner, text[end - order : end])) % len(table)] = first + end
 
-    def find(self, tokens: list[int]) -> tuple[int, int]:
+    def find(self, tokens: list[int], scope: bytes = b"") -> tuple[int, int]:
         """Returns the length of a long suffix that an answer has too, or 0, and where that answer goes on."""
         ring, suffix = self._ring, tuple(tokens[-_LONGEST:])
+        owner = _scope_id(scope)
         for order in _ORDERS:
-            end, match = self._table[hash(suffix[-order:]) % len(self._table)], 0
+            end, match = self._table[hash((owner, suffix[-order:])) % len(self._table)], 0
             while match < min(len(suffix), end) and ring[end - 1 - match] == suffix[-1 - match]:
                 match += 1
-            if match >= order and ring[end] != _BOUNDARY:
+            if match >= order and ring[end] != _BOUNDARY and self._scopes[end] == owner:
                 return match, end
         return 0, 0
 
@@ -115,12 +123,14 @@ class Lookup:
         history: History | None = None,
         prediction: Sequence[int] = (),
         constraint: Constraint | None = None,
+        scope: bytes = b"",
     ) -> None:
+        self._scope = scope
         self.tokens, self._own, self._constraint = tokens, SuffixAutomaton(), constraint
         self._elsewhere = [(LOOKUP, history, _HANDICAP)] if history else []
         if prediction:
             text = [*tokens[-_LONGEST:], *prediction]
-            (predicted := History(_ROOM * len(text))).add(text, len(text) - len(prediction))
+            (predicted := History(_ROOM * len(text))).add(text, len(text) - len(prediction), scope)
             self._elsewhere.insert(0, ("prediction", predicted, 0))
         # These are the source of the last guess, and what gives it in any length.
         self.source = LOOKUP
@@ -135,7 +145,7 @@ class Lookup:
             self._own.continuation,
         )
         for source, history, handicap in self._elsewhere if match < LONGEST_MATCH else ():
-            other, start = history.find(self.tokens)
+            other, start = history.find(self.tokens, self._scope)
             if (other := min(other - handicap, LONGEST_MATCH)) > match:
                 match, self.source, self.continuation = other, source, partial(history.continuation, start)
         if (

@@ -71,15 +71,17 @@ class Engine:
     def generate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
         """Continues text, token ids or chat messages. A list of those gives a list of results.
 
-        A `Request` has settings of its own. `progress=True` shows a bar.
+        A `Request` has settings of its own. `progress=True` shows a bar. By default a chat's answer runs
+        until it ends or the context is full, and other prompts get 256 tokens.
+        `max_new_tokens=None` lifts that limit.
 
         The settings, with their defaults:
-            max_new_tokens=256, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, seed=None,
+            max_new_tokens="auto", temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, seed=None,
             repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, logit_bias=None,
             stop=(), stop_token_ids=(), ignore_eos=False, logprobs=None, skip_special_tokens=True,
             chat_template_kwargs=None, speculate="auto", acceptance="match", min_new_tokens=0,
             json_schema=None, regex=None, choices=None, grammar=None, tools=(), tool_choice="auto",
-            parallel_tool_calls=True, prediction=None
+            parallel_tool_calls=True, prediction=None, cache_salt=None
         """
         result: Result | list[Result] = self._core.generate(prompt, **settings)
         return result
@@ -101,12 +103,12 @@ class Engine:
         return self._core.astream(prompt, **settings)
 
     @overload
-    def score(self, prompt: Prompt) -> list[float]: ...  # type: ignore[overload-overlap]
+    def score(self, prompt: Prompt, *, cache_salt: str | None = None) -> list[float]: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, prompt: Sequence[Prompt]) -> list[list[float]]: ...
-    def score(self, prompt: Any) -> list[float] | list[list[float]]:
+    def score(self, prompt: Sequence[Prompt], *, cache_salt: str | None = None) -> list[list[float]]: ...
+    def score(self, prompt: Any, *, cache_salt: str | None = None) -> list[float] | list[list[float]]:
         """Returns the log-probability of each token after the first. A list of prompts gives a list."""
-        scores: list[float] | list[list[float]] = self._core.score(prompt)
+        scores: list[float] | list[list[float]] = self._core.score(prompt, cache_salt)
         return scores
 
     def warmup(self, **settings: Any) -> None:

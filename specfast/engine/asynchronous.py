@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from specfast.engine.loop import EngineLoop
 from specfast.engine.request import Request
-from specfast.results import Chunk
+from specfast.errors import ConstraintError
+from specfast.results import Chunk, Result
 
 
 class AsyncDriver:
@@ -38,3 +39,12 @@ class AsyncDriver:
         finally:
             self._open.discard(request)
             self._loop.cancel(request)
+
+    async def outcome(self, request: Request) -> Result | ConstraintError:
+        """Returns the result, or the error that carries it if it is invalid."""
+        try:
+            async with aclosing(self.chunks(request)) as chunks:
+                (result,) = [chunk.result async for chunk in chunks if chunk.result]
+        except ConstraintError as error:
+            return error
+        return result

@@ -22,16 +22,30 @@ from specfast.engine.loop import EngineLoop
 from specfast.engine.request import Request
 from specfast.engine.scheduler import Scheduler
 from specfast.engine.startup import plan_models
-from specfast.errors import PromptError, SettingError, naming_prompt
+from specfast.errors import ConstraintError, ModelError, PromptError, SettingError, naming_prompt
 from specfast.results import Chunk, Result
+from specfast.runtime.request_state import CacheScope
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs, Settings, Speculate, choice
 from specfast.settings import Request as PublicRequest
 from specfast.text.prompts import Prompt, is_batch
+from specfast.utils.logging import log
 from specfast.utils.machine import capacity_errors
 from specfast.utils.progress import with_progress
 
 _REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
+
+
+def _all_valid(outcomes: Mapping[int, Result | ConstraintError]) -> list[Result]:
+    """Returns the results in their order, or raises the first invalid one with all the others attached."""
+    in_order = [outcomes[index] for index in range(len(outcomes))]
+    for index, outcome in enumerate(in_order):
+        if isinstance(outcome, ConstraintError):
+            error = ConstraintError(str(outcome), outcome.result)
+            error.results = in_order
+            with naming_prompt(index, len(in_order)):
+                raise error
+    return cast(list[Result], in_order)
 
 
 class EngineCore:
@@ -101,14 +115,14 @@ class EngineCore:
         return makers
 
     def _run(self, makers: list[Callable[[], Request]], progress: bool) -> list[Result]:
-        results: dict[int, Result] = {}
+        results: dict[int, Result | ConstraintError] = {}
         with closing(self.loop.as_completed(makers)) as outcomes:
             for index, outcome in with_progress(outcomes, len(makers)) if progress else outcomes:
-                if isinstance(outcome, Exception):
+                if not isinstance(outcome, Result | ConstraintError):
                     with naming_prompt(index, len(makers)):
                         raise outcome
                 results[index] = outcome
-        return [results[index] for index in range(len(makers))]
+        return _all_valid(results)
 
     def _single(self, prompt: Any, settings: Mapping[str, Any]) -> Request:
         if is_batch(prompt):
@@ -131,14 +145,12 @@ class EngineCore:
 
     async def agenerate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
         makers = await asyncio.to_thread(self.executor.call, lambda: self._makers(prompt, settings))
-        results: dict[int, Result] = {}
+        results: dict[int, Result | ConstraintError] = {}
 
         async def work() -> None:
             for index, make in left:
                 with naming_prompt(index, len(makers)):
-                    async with aclosing(self._driver.chunks(await asyncio.to_thread(make))) as chunks:
-                        async for chunk in chunks:
-                            results.update({index: chunk.result} if chunk.result else {})
+                    results[index] = await self._driver.outcome(await asyncio.to_thread(make))
 
         left, ahead = enumerate(makers), 2 * self.target.decoder.batch.max_batch
         tasks = [asyncio.create_task(work()) for _ in makers[:ahead]]
@@ -148,19 +160,23 @@ class EngineCore:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        return [results[index] for index in range(len(makers))] if is_batch(prompt) else results[0]
+        return _all_valid(results) if is_batch(prompt) else _all_valid(results)[0]
 
     @overload
-    def score(self, prompt: Prompt) -> list[float]: ...  # type: ignore[overload-overlap]
+    def score(self, prompt: Prompt, cache_salt: str | None = None) -> list[float]: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, prompt: Sequence[Prompt]) -> list[list[float]]: ...
-    def score(self, prompt: Any) -> list[float] | list[list[float]]:
+    def score(self, prompt: Sequence[Prompt], cache_salt: str | None = None) -> list[list[float]]: ...
+    def score(self, prompt: Any, cache_salt: str | None = None) -> list[float] | list[list[float]]:
         def work() -> list[float] | list[list[float]]:
-            prompts, encoded = prompt if is_batch(prompt) else [prompt], []
+            prompts = prompt if is_batch(prompt) else [prompt]
+            scope = CacheScope.of(Settings(cache_salt=cache_salt).cache_salt)
+            makers: list[Callable[[], Request]] = []
             for index, each in enumerate(prompts):
                 with naming_prompt(index, len(prompts)):
-                    encoded.append(self.encoder.encode(each, {}, room=0))
-            scores = [[each.logprob for each in self.loop.score(ids)] for ids in encoded]
+                    tokens = self.encoder.encode(each, {}, room=0)
+                makers.append(partial(self.factory.make_scoring, tokens, 0, scope))
+            results = self._run(makers, progress=False)
+            scores = [[token.logprob for token in result.logprobs or ()] for result in results]
             return scores if is_batch(prompt) else scores[0]
 
         return self.executor.call(work)
@@ -185,6 +201,18 @@ class EngineCore:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Returns the sampling settings that the checkpoint recommends, if it samples, and logs them."""
+        defaults = dict(self.config.sampling)
+        try:
+            Settings.of(defaults)
+        except SettingError as error:
+            raise ModelError(f"the checkpoint's generation config is malformed: {error}") from error
+        if defaults:
+            listed = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
+            log.info("the checkpoint's defaults for sampling apply: %s", listed)
+        return defaults
 
     def check_settings(self, given: Mapping[str, Any]) -> Settings:
         """Returns a request's settings, checked against this model and its drafter."""

@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from specfast.engine.request import Request
+from specfast.engine.request import Request, ScoreRequest
 from specfast.errors import SettingError
 from specfast.models.config import ModelConfig
+from specfast.runtime.request_state import CacheScope
 from specfast.settings import Settings
 from specfast.text.answers import END_THINK, THINK, AnswerFormat, Thinking
 from specfast.text.constraint import Constraint
 from specfast.text.detokenizer import Detokenizer, Vocabulary
+from specfast.text.grammar_spec import GrammarSpec
 from specfast.text.grammars import Grammars, needs_grammar
 from specfast.text.prompts import ChatTokens, PromptEncoder
 from specfast.text.tool_formats import ToolFormat, functions_of, tool_format
@@ -62,7 +64,15 @@ class RequestFactory:
         )
         return Thinking.MAYBE if fresh_turn and THINK in self._template(settings) else Thinking.NEVER
 
-    def make(self, prompt: list[int], settings: Settings) -> Request:
+    def make_scoring(self, prompt: list[int], alternatives: int, scope: CacheScope) -> ScoreRequest:
+        settings = Settings(logprobs=alternatives, speculate=0)
+        text = Detokenizer(self.vocabulary, [], skip_special=False)
+        request = ScoreRequest(prompt, settings, text, frozenset(), self._context, "", AnswerFormat())
+        request.scope = scope
+        return request
+
+    def make(self, prompt: list[int], settings: Settings, scope: CacheScope | None = None) -> Request:
+        """Without a `scope`, the request has that of its `cache_salt`."""
         tools, thinking = self._tools(settings), self._thinking(prompt, settings)
         kept = (
             *(tools.markers if tools else ()),
@@ -73,8 +83,11 @@ class RequestFactory:
             thinking = Thinking.NEVER  # The text will not show where the reasoning ends.
         answer = AnswerFormat(thinking, tools, functions_of(settings.tools))
         request = Request(prompt, settings, text, self._end_tokens, self._context, self._drafter, answer)
-        matcher = self._grammars.matcher(settings, answer) if needs_grammar(settings) else None
-        if matcher:
+        request.scope = scope or request.scope
+        matcher = None
+        if needs_grammar(settings):
+            request.grammar = GrammarSpec.of(settings, answer)
+            matcher = self._grammars.matcher(request.grammar, request.scope.pages)
             request.end_tokens |= self._end_tokens  # Nothing else can follow a complete grammar.
         if matcher or settings.min_new_tokens:
             request.constraint = Constraint(
@@ -82,11 +95,7 @@ class RequestFactory:
             )
         if settings.prediction and self._tokenizer is not None:
             # No answer is longer than its limit, and few tokens are longer than 16 characters.
-            wanted = (
-                settings.prediction[: 16 * min(settings.max_new_tokens, self._context)]
-                .encode(errors="replace")
-                .decode()
-            )
+            wanted = settings.prediction[: 16 * request.max_new_tokens].encode(errors="replace").decode()
             ids = self._tokenizer.encode(wanted, add_special_tokens=False, verbose=False)
             request.prediction = [token for token in ids if token < self._size]
         return request

@@ -12,7 +12,6 @@ from specfast.planning.planner import Planner
 from specfast.planning.stats import Plan, PlannerStats
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.target import Outcome, Target
-from specfast.text.constraint import Path
 
 
 class SchedulerOutput(NamedTuple):
@@ -66,14 +65,13 @@ class Launcher:
         constraints = {
             index: own for index, each in enumerate(drafts) if (own := each.request.constraint) and own.active
         }
-        paths = {index: (own, Path()) for index, own in constraints.items()}
         if nodes:
-            paths = self.drafting.launch(list(drafts.values()), pass_ends, constraints)
+            masks = self.drafting.launch(list(drafts.values()), pass_ends, constraints)
             self.times.note(staged, drafted := queue.mark(), drafter=True)
-        # Sorted by path, the rows have their grammars take the fewest tokens back.
-        in_order = sorted(paths.items(), key=lambda item: item[1][1])
-        target.sampler.set_masks({row: own.mask(path) for row, (own, path) in in_order})
-        if paths:
+        else:
+            masks = {row: constraint.mask() for row, constraint in constraints.items()}
+        target.sampler.set_masks(masks)
+        if masks:
             drafted = queue.mark()
         runner.replay(rows)
         self.times.note(drafted, verified := queue.mark(), drafter=False)

@@ -18,7 +18,7 @@ from specfast.engine.request import Request, Stopwatch
 from specfast.engine.scheduler import DeviceLost, Scheduler
 from specfast.engine.sequence import Deliver
 from specfast.errors import SpecfastError
-from specfast.results import Chunk, Logprob, Result
+from specfast.results import Chunk, Result
 from specfast.utils.logging import log
 from specfast.utils.machine import capacity_errors
 
@@ -158,10 +158,6 @@ class EngineLoop:
                     return
         finally:
             self.cancel(request)
-
-    def score(self, tokens: list[int], alternatives: int = 0) -> list[Logprob]:
-        with self._between_rounds(), capacity_errors(), self.scheduler.queue.current():
-            return self.scheduler.score(tokens, alternatives)
 
     def warm_up(self) -> None:
         with self._between_rounds(), capacity_errors(), self.scheduler.queue.current():

@@ -1,5 +1,6 @@
 """Follows one request's output: its text, its end and its statistics."""
 
+import math
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,16 @@ from contextlib import contextmanager
 
 from specfast.backends.state import INVALID
 from specfast.engine.pass_times import PassTimes
+from specfast.errors import SettingError, SpecfastError
 from specfast.results import Chunk, FinishReason, Logprob, Result, Stats, ToolCall
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Verified, not_numbers
 from specfast.settings import Settings
 from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer
+from specfast.text.grammar_spec import GrammarSpec
+from specfast.text.grammars import check_answer
+from specfast.text.prompts import ChatTokens
 from specfast.text.stop_strings import StopStrings
 from specfast.utils.sequences import common_start
 
@@ -38,6 +43,8 @@ class Stopwatch:
 
 
 class Request(RequestState):
+    generates = True
+
     def __init__(
         self,
         prompt: list[int],
@@ -49,9 +56,11 @@ class Request(RequestState):
         answer: AnswerFormat,
     ) -> None:
         super().__init__(prompt, settings, eos)
-        self._limit = min(len(prompt) + settings.max_new_tokens, context)
+        self.max_new_tokens = settings.length_limit(context - len(prompt), isinstance(prompt, ChatTokens))
+        self._limit = len(prompt) + self.max_new_tokens
         self._text, self._stops = text, StopStrings(settings.stop, text.skipped)
         self.answer = answer
+        self.grammar: GrammarSpec | None = None
         self._pieces: list[str] = []
         self.logprobs: list[Logprob] = []
         # Each token's text starts at this character. A stop string's tokens lie beyond the result's text.
@@ -67,6 +76,11 @@ class Request(RequestState):
     @property
     def has_output(self) -> bool:
         return len(self.tokens) > len(self.prompt)
+
+    @property
+    def next_position(self) -> int:
+        """The first position whose logits it still needs. The tokens before it only need their keys."""
+        return len(self.tokens) - 1
 
     @property
     def met_stop_string(self) -> bool:
@@ -107,13 +121,27 @@ class Request(RequestState):
                 break
         else:
             if self.ending:  # Logits that are not numbers are only an error if the text gets that far.
-                raise not_numbers(len(self.tokens))
+                raise self._no_token()
         self.logprobs += verified.logprobs[: len(tokens)]
         from_draft = [True] * len(tokens)
         from_draft[-1] = len(tokens) < len(verified.tokens)
         self._time(len(tokens), times)
         self._count(tokens[: sum(from_draft)], verified.drafted)
-        return Chunk(tokens, self._pieces[before:], from_draft, self._result())
+        result = self._result()
+        if result and self.grammar:
+            check_answer(self.grammar, result)
+        return Chunk(tokens, self._pieces[before:], from_draft, result)
+
+    def _no_token(self) -> SpecfastError:
+        """Returns the reason why the sampler has found no token."""
+        bias = self.settings.logit_bias
+        if self.constraint and all(
+            bias.get(token) == -math.inf for token in self.constraint.allowed_tokens()
+        ):
+            return SettingError(
+                "logit_bias forbids every token that the constraint or min_new_tokens allows next"
+            )
+        return not_numbers(len(self.tokens))
 
     def _append(self, token: int) -> None:
         ends = token in self.end_tokens
@@ -171,3 +199,27 @@ class Request(RequestState):
             reasoning=reasoning,
             content=content,
         )
+
+
+class ScoreRequest(Request):
+    """Writes nothing. Its result's `logprobs` are those of the prompt's tokens after the first."""
+
+    generates = False
+
+    @property
+    def next_position(self) -> int:
+        return len(self.logprobs)
+
+    @property
+    def num_unscored(self) -> int:
+        return len(self.prompt) - 1 - len(self.logprobs)
+
+    def take_scores(self, logprobs: list[Logprob]) -> None:
+        for logprob in logprobs:
+            if math.isnan(logprob.logprob):
+                raise not_numbers(len(self.logprobs) + 1)
+            self.logprobs.append(logprob)
+
+    def finish(self) -> Chunk:
+        self.finish_reason = "length"
+        return Chunk([], [], [], self._result())

@@ -5,17 +5,18 @@ A scheduler serves one thread at a time, which the engine loop sees to.
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import cast
 
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
 from specfast.drafters.ngram import History
 from specfast.engine.launcher import LaunchedRound, Launcher, SchedulerOutput
-from specfast.engine.request import Request
+from specfast.engine.request import Request, ScoreRequest
 from specfast.engine.sequence import Deliver, Sequence
+from specfast.engine.throttle import GrammarThrottle
 from specfast.errors import SpecfastError, one_line
 from specfast.planning.stats import Plan
 from specfast.results import Logprob
-from specfast.runtime.kv_pool import pages_for
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Outcome, Target, Verified
 from specfast.utils.logging import log
@@ -42,6 +43,7 @@ class Scheduler:
         # These were in a round that failed, and run alone until they gain a token.
         self._retrying: list[Sequence] = []
         self._rounds = 0
+        self._throttle = GrammarThrottle()
         # These have yet to get the last round's text, and the planner has yet to learn from that round.
         self._late: OrderedDict[Sequence, None] = OrderedDict()
         self._last_round: tuple[Plan, Outcome] | None = None
@@ -58,9 +60,7 @@ class Scheduler:
             sequence.release()
             self.running.remove(sequence)
         if sequence := sequence or self.waiting.pop(request, None):  # A waiting sequence holds no pages.
-            sequence.ended = True
-            if self._history and request.has_output:
-                self._history.add(request.tokens, len(request.prompt))
+            sequence.end()
             self._late.pop(sequence, None)
             self._retrying = [each for each in self._retrying if each is not sequence]
 
@@ -73,10 +73,6 @@ class Scheduler:
         self._launcher.drafting.warm_up()
         if self.speculator:
             self.speculator.warm_up()
-
-    def score(self, tokens: list[int], alternatives: int) -> list[Logprob]:
-        self._preempt_for(pages_for(len(tokens)))
-        return self.target.score(tokens, alternatives)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.remove(sequence.request)
@@ -114,9 +110,11 @@ class Scheduler:
     def step(self) -> None:
         """Runs a round: it drafts, verifies and keeps what was accepted. Plain decoding drafts nothing."""
         self._admit()
-        members = [each for each in self._retrying if each in self.running][:1] or list(self.running)
+        retried = [each for each in self._retrying if each in self.running][:1]
+        members = self._throttle.members(retried or self.running)
         try:
             self._round(members)
+            self._throttle.charge(members)
         except BaseException as error:
             self._preempt_for(self.target.pool.size)  # No request's cache can be trusted any more.
             group = self.target.decoder.group
@@ -137,7 +135,33 @@ class Scheduler:
         except RuntimeError:  # After an illegal address, for one, every later call on a GPU fails.
             raise DeviceLost(f"the device has failed ({one_line(error)}): start the process again") from error
 
+    def _score(self, members: list[Sequence]) -> list[Sequence]:
+        """Scores a chunk of the first prompt that is ready for it. Returns the members with other work."""
+        ready = [each for each in members if not each.request.generates and not each.num_uncomputed]
+        if not ready:
+            return members
+        sequence = ready[0]
+        request = cast(ScoreRequest, sequence.request)
+        rows = min(request.num_unscored, self._batch.max_outputs)
+        if len(members) > len(ready):
+            rows = min(rows, self._chunk)
+        start = request.next_position
+        logprobs = (
+            self.target.score(request, sequence.block_table, range(start, start + rows)) if rows else []
+        )
+        self._guarded(sequence, self._take_scores, sequence, logprobs)
+        return [each for each in members if each not in ready]
+
+    def _take_scores(self, sequence: Sequence, logprobs: list[Logprob]) -> None:
+        request = cast(ScoreRequest, sequence.request)
+        request.take_scores(logprobs)
+        self._retrying = [each for each in self._retrying if each is not sequence]
+        if not request.num_unscored:
+            self.remove(request)
+            sequence.deliver(request.finish())
+
     def _round(self, members: list[Sequence]) -> None:
+        members = self._score(members)
         started = self.planner.clock()
         for each in members:
             each.sync()
@@ -189,9 +213,8 @@ class Scheduler:
         self._rounds += 1
         decodes, outputs, prefills = [], self._batch.max_outputs, []
         # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
-        for each in sorted(
-            (each for each in members if not each.num_uncomputed), key=lambda each: each.last_round
-        ):
+        ready = [each for each in members if each.request.generates and not each.num_uncomputed]
+        for each in sorted(ready, key=lambda each: each.last_round):
             if (rows := each.rule.reserved_rows(each.request.max_draft)) <= outputs:
                 decodes.append(each)
                 each.last_round, outputs = self._rounds, outputs - rows
@@ -200,7 +223,7 @@ class Scheduler:
             if left and (rows := min(each.num_uncomputed, left)):
                 request, table, left = each.request, each.block_table, left - rows
                 # The last chunk of a prompt gives the first token. After a preemption it gives none.
-                if left and outputs and not request.has_output:
+                if left and outputs and request.generates and not request.has_output:
                     decodes.append(each)
                     outputs, left = outputs - 1, left - 1
                 else:

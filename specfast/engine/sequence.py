@@ -32,9 +32,13 @@ class Sequence:
         self.aux_runner = target.aux_runner if speculator else None
         # A drafter of hidden states keeps its cache under the same page numbers. A plain request does
         # not fill that cache, so the two kinds of request must not share pages.
-        self.block_table = BlockTable(salt=b"aux" if self.aux_runner else b"")
+        self.block_table = BlockTable(salt=request.scope.pages + (b"aux" if self.aux_runner else b""))
         self._proposer = speculator.proposer(request, self.block_table) if speculator else None
-        self._lookup = lookup = Lookup(request.tokens, history, request.prediction, request.constraint)
+        self._history = None if request.scope.answers is None else history
+        self._history_scope = request.scope.answers or b""
+        self._lookup = lookup = Lookup(
+            request.tokens, self._history, request.prediction, request.constraint, self._history_scope
+        )
         self.rule: RequestPlan | FixedRule = (
             RequestPlan(lookup, self._proposer)
             if speculate == "auto"
@@ -58,20 +62,18 @@ class Sequence:
     @property
     def shared_pages(self) -> int:
         """The pages that a waiting sequence would share with the running ones."""
-        return self._pool.shared_pages(
-            self.block_table.salt, self.request.tokens, len(self.request.tokens) - 1
-        )
+        return self._pool.shared_pages(self.block_table.salt, self.request.tokens, self.request.next_position)
 
     @property
     def num_uncomputed(self) -> int:
-        """The tokens before the last one that the target's cache still lacks."""
-        return len(self.request.tokens) - 1 - self.block_table.num_computed
+        """The tokens that have to be prefilled before the request can get its next logits."""
+        return self.request.next_position - self.block_table.num_computed
 
     def match_prefix(self) -> None:
         request, table = self.request, self.block_table
         if self.num_uncomputed:
             self._most_computed = max(self._most_computed, table.num_computed)
-            self._pool.match_prefix(table, request.tokens, len(request.tokens) - 1)
+            self._pool.match_prefix(table, request.tokens, request.next_position)
             request.count_cached(max(table.num_computed - self._most_computed, 0))
 
     def sync(self) -> None:
@@ -99,6 +101,12 @@ class Sequence:
             self.rule.advance(verified.drafted, accepted)
         table.num_computed += accepted
         self._pool.cache_blocks(table, self.request.tokens)
+
+    def end(self) -> None:
+        """Notes that the scheduler has let go of it, and keeps its answer for later lookups."""
+        self.ended = True
+        if self._history and self.request.has_output:
+            self._history.add(self.request.tokens, len(self.request.prompt), self._history_scope)
 
     def release(self) -> None:
         """Frees its pages. It can go on afterwards, by computing its cache again."""

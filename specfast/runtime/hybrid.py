@@ -25,12 +25,12 @@ def _window(config: ModelConfig) -> int:
 
 
 def window_pages(config: ModelConfig, max_batch: int, max_rows: int) -> int:
-    """Returns the most pages that sliding layers hold: for each request, a scored text, and one pass."""
+    """Returns the most pages that sliding layers hold: for each request, one more, and one pass."""
     return (max_batch + 1) * ((_window(config) + NODES) // PAGE + 3) + max_rows // PAGE
 
 
 def state_slots(max_batch: int, prefix_cache: bool) -> int:
-    """Each request and a scored text has a state, and the prefix cache as many."""
+    """There is a state for each request and one more, and as many snapshots for the prefix cache."""
     return (max_batch + 1) * (1 + prefix_cache)
 
 

@@ -117,6 +117,15 @@ class ModelRunner:
             each.block_table.num_computed = each.stop + bool(each.outputs)
             self._pool.cache_blocks(each.block_table, each.tokens)
 
+    def run_committed(
+        self, table: BlockTable, tokens: Sequence[int], positions: range, req_index: int = 0
+    ) -> None:
+        """Computes the logits of these positions of a given text."""
+        rows = committed_rows(tokens, positions.start, positions.stop, req_index)
+        self.run([SequenceInput.of(table, tokens, rows)])
+        table.num_computed = positions.stop
+        self._pool.cache_blocks(table, tokens)
+
     def teacher_force(self, tokens: Sequence[int], start: int = 0) -> Generator[tuple[int, int], None, None]:
         """Computes the logits of a given text from position `start` on.
 
@@ -126,9 +135,7 @@ class ModelRunner:
         try:
             for first in range(start, len(tokens), room):
                 stop = min(first + room, len(tokens))
-                self.run([SequenceInput.of(table, tokens, committed_rows(tokens, first, stop))])
-                table.num_computed = stop
-                self._pool.cache_blocks(table, tokens)
+                self.run_committed(table, tokens, range(first, stop))
                 yield first, stop
         finally:
             self._pool.release(table)

@@ -61,6 +61,6 @@ class SamplerState(Sampler):
         np.add.at(seen, request.tokens[len(request.prompt) :], 2)
         upload = self._queue.upload
         upload(self.settings, row, start=index * len(row))
-        upload(self.seeds, np.array([request.seed], dtype=np.uint64).view(np.int64), start=index)
+        upload(self.seeds, [request.noise_key], start=index)
         upload(self.bias, bias, start=index * vocabulary)
         upload(self.seen, seen, start=index * vocabulary)

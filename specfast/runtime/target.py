@@ -1,8 +1,6 @@
 """Runs the model whose text the user gets: it verifies drafts and scores text."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -10,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.state import OFF_PATH, ForwardBatch, Sampler, write
+from specfast.backends.state import OFF_PATH, ForwardBatch, Sampler
 from specfast.backends.trees import TREE, DraftTrees
 from specfast.errors import ModelError
 from specfast.models.decoder import Decoder
 from specfast.results import Logprob
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.model_runner import ModelRunner
 from specfast.runtime.request_state import RequestState
@@ -40,8 +39,8 @@ class Outcome(NamedTuple):
 
 def not_numbers(position: int) -> ModelError:
     return ModelError(
-        f"the model's logits for position {position} are NaN or infinite: its weights are damaged,"
-        " or overflow in this dtype; try dtype='float32'"
+        f"the model's logits for position {position} are NaN or infinite: either its values overflow float16,"
+        " which dtype='float32' cures, or its weights are damaged"
     )
 
 
@@ -119,11 +118,9 @@ class Target:
                 else [first]
             )
             tokens, logprobs = [chosen[row] for row in path], []
-            if (count := request.settings.logprobs) is not None:
-                count = min(count, self.decoder.config.vocabulary)
-                for row in path:
-                    top, (own, *others) = (table[row].tolist() for table in arrays[-2:])
-                    logprobs.append(Logprob(chosen[row], own, dict(zip(top[:count], others, strict=False))))
+            if request.settings.logprobs is not None:
+                tops, values = arrays[-2:]
+                logprobs = [self._logprob(request, chosen[row], tops[row], values[row]) for row in path]
             ranked = [] if rankings is None else [rankings.item(index, row - first) for row in path]
             found.append(Verified(tokens, logprobs, size, ranked))
             first += size + 1
@@ -134,21 +131,21 @@ class Target:
             runner.warm_up()
         self._logprobs()
 
-    def score(self, tokens: list[int], alternatives: int = 0) -> list[Logprob]:
-        """Returns the log-probability of each token after the first, with so many of the likeliest."""
-        found: list[Logprob] = []
-        count = min(alternatives, self.decoder.config.vocabulary)
-        self.sampler.forget(0)  # Its passes sample in that slot.
-        with closing(self.runner.teacher_force(tokens[:-1])) as passes:
-            for start, stop in passes:
-                write(self.decoder.batch.chosen, chosen := tokens[start + 1 : stop + 1])
-                self._logprobs()
-                tops, values = (
-                    self._top[: len(chosen), :count].tolist(),
-                    self._values[: len(chosen), : count + 1].tolist(),
-                )
-                for token, top, (own, *others) in zip(chosen, tops, values, strict=True):
-                    if math.isnan(own):
-                        raise not_numbers(len(found) + 1)
-                    found.append(Logprob(token, own, dict(zip(top, others, strict=True))))
-        return found
+    def score(self, request: RequestState, table: BlockTable, positions: range) -> list[Logprob]:
+        """Runs a pass over these positions of a prompt. Returns the log-probability of each next token."""
+        tokens, queue = request.tokens, self.decoder.backend.queue
+        self.sampler.prepare(request, rejection=False)
+        self.sampler.set_masks({})
+        self.runner.run_committed(table, tokens, positions, request.req_index)
+        following = tokens[positions.start + 1 : positions.stop + 1]
+        queue.upload(self.decoder.batch.chosen, following)
+        queue.flush()
+        self._logprobs()
+        tops, values = queue.download(self._top[: len(following)], self._values[: len(following)])()
+        return [self._logprob(request, *row) for row in zip(following, tops, values, strict=True)]
+
+    def _logprob(self, request: RequestState, token: int, top: np.ndarray, values: np.ndarray) -> Logprob:
+        """Reads one row of the op `logprobs`, whose values start with that of the token itself."""
+        count = min(request.settings.logprobs or 0, self.decoder.config.vocabulary)
+        logprob, *alternatives = values.tolist()
+        return Logprob(token, logprob, dict(zip(top[:count].tolist(), alternatives, strict=False)))

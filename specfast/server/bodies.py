@@ -7,7 +7,8 @@ from pydantic import Field, Json
 
 from specfast.server.errors import ApiError
 from specfast.server.fields import MAX_ENTRIES, Items, Object, unsupported
-from specfast.settings import MAX_LOGPROBS, parse_rule
+from specfast.server.spellings import respell
+from specfast.settings import MAX_LOGPROBS, SAMPLING_DEFAULTS, parse_rule
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 16, 16, 256
 
@@ -27,28 +28,38 @@ Schema = dict[str, Any]
 
 class _StreamOptions(Object):
     include_usage: bool = False
-    include_obfuscation: bool = False  # It is taken, and has no effect.
 
 
-class _NamedSchema(Object):
+class _Constraint(Object):
+    refuses_unknown = True  # An unknown key here is most likely a constraint in the wrong place.
+
+
+class _NamedSchema(_Constraint):
     value: Schema = Field(default=_ANY_OBJECT, alias="schema")
 
 
-class _ResponseFormat(Object):
+class _ResponseFormat(_Constraint):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
+    value: Schema | None = Field(default=None, alias="schema")  # llama.cpp has the schema here.
 
     def as_schema(self) -> Schema | None:
-        if self.type != "json_schema":
-            return _ANY_OBJECT if self.type == "json_object" else None
-        if self.json_schema is None:
+        named = self.json_schema.value if self.json_schema else None
+        given = [schema for schema in (self.value, named) if schema is not None]
+        if len(given) > (0 if self.type == "text" else 1):
+            raise ApiError(400, "the response_format has a schema too many for its type", "response_format")
+        if not given and self.type == "json_schema":
             raise ApiError(400, "a response_format of this type needs a json_schema", "response_format")
-        return self.json_schema.value
+        return next(iter(given), _ANY_OBJECT if self.type == "json_object" else None)
 
 
-class _StructuredOutputs(Object):
+class _StructuredOutputs(_Constraint):
     json_schema: Schema | Json[Schema] | None = Field(default=None, alias="json")
     json_object: bool = False
+    # These are vLLM's switches, with the values that describe what we do.
+    disable_any_whitespace: bool = True
+    disable_fallback: bool = True
+    disable_additional_properties: Literal[False] = False
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
@@ -85,6 +96,7 @@ class Body(Object):
     ] = {}
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     prediction: _Prediction | None = None
+    prompt_cache_key: str | None = None
     # OpenAI does not have the following.
     top_k: int = 0
     min_p: float = 0
@@ -94,22 +106,21 @@ class Body(Object):
     min_tokens: Annotated[int, Field(ge=0)] = 0
     skip_special_tokens: bool = True
     speculate: int | str | None = None
+    cache_salt: str | None = None
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        respell(given)
         if isinstance(stops := given.get("stop"), str | list):
             given["stop"] = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop != ""]
         if given.get("top_k") == -1:
-            del given["top_k"]
+            given["top_k"] = 0
         if given.get("logprobs") is False:
             del given["logprobs"]
         for choice, offered in (("tool_choice", "tools"), ("function_call", "functions")):
             if given.get(choice) == "none":
                 given.pop(offered, None)
-        for name in ("json", "regex", "choice", "grammar"):  # These are vLLM's older names.
-            if f"guided_{name}" in given and isinstance(newer := given.get("structured_outputs", {}), dict):
-                given["structured_outputs"] = {**newer, name: given.pop(f"guided_{name}")}
         if given.pop("best_of", 1) not in (1, given.get("n", 1)):
             raise unsupported("best_of")
         # A chat's template has the special tokens, and a text gets them from the tokenizer.
@@ -125,18 +136,19 @@ class Body(Object):
     def prompts(self) -> list[Any]:
         """Returns the prompts in the form that the engine takes."""
 
-    def settings(self, context: int) -> dict[str, Any]:
-        """Returns the engine's settings, except for the seed."""
-        same = "temperature", "stop", "presence_penalty", "frequency_penalty", "top_k", "min_p"
-        same_too = "repetition_penalty", "stop_token_ids", "ignore_eos", "skip_special_tokens"
+    def settings(self) -> dict[str, Any]:
+        """Returns the engine's settings, without the seed and the sampling that the client has left out."""
+        sampling = self.model_dump(include=set(SAMPLING_DEFAULTS), exclude_unset=True)
+        if sampling.get("top_p") == 0:  # In this API, 0 keeps the likeliest token.
+            sampling["top_p"] = 1e-30
         return {
+            **sampling,
+            **self.model_dump(include={"stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"}),
             **self._constraint(),
             **({} if self.speculate is None else {"speculate": parse_rule(self.speculate)}),
             "prediction": self.prediction and self.prediction.text(),
             "min_new_tokens": self.min_tokens,
-            **{name: getattr(self, name) for name in (*same, *same_too)},
-            "max_new_tokens": self.max_completion_tokens or self.max_tokens or context,
-            "top_p": max(self.top_p, 1e-30),  # In this API, 0 keeps the likeliest token.
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens or None,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
         }
 
@@ -174,8 +186,9 @@ class _Message(Object):
 
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(given.get("reasoning"), str):
-            given.setdefault("reasoning_content", given["reasoning"])
+        for alias in ("reasoning", "thinking"):
+            if isinstance(reasoning := given.pop(alias, None), str):
+                given.setdefault("reasoning_content", reasoning)
         return {key: value for key, value in given.items() if (key, value) != ("tool_calls", [])}
 
 
@@ -209,11 +222,11 @@ class ChatBody(Body, _Chat):
     def prompts(self) -> list[Any]:
         return [self.conversation()]
 
-    def settings(self, context: int) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return {
-            **super().settings(context),
+            **super().settings(),
             **self.template_settings(),
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tool_choice": self.tool_choice,
@@ -235,8 +248,8 @@ class TextBody(Body):
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if several else [self.prompt]
 
-    def settings(self, context: int) -> dict[str, Any]:
-        return {**super().settings(context), "logprobs": self.logprobs}
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "logprobs": self.logprobs}
 
 
 class TokenizeBody(_Chat):

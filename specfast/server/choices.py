@@ -41,6 +41,10 @@ class Choice:
                 (len(each) for each in (piece, piece.lstrip()) if text.startswith(each, offset)), 0
             )
 
+    def echo_as(self, other: "Choice") -> None:
+        """Shares the echo of another choice of the same prompt, which has no answer yet."""
+        self._echo, self._entries = other._echo, list(other._entries)
+
     def opening(self) -> Json | None:
         """Returns what a stream sends before the answer's first token."""
         if self._echo is None and self._request:

@@ -1,6 +1,7 @@
 """Parses a request's JSON, and deals with the fields that the server does not use."""
 
-from typing import Annotated, Any, TypeVar
+import re
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -30,11 +31,13 @@ _LACKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("audio", "chat_template", "prompt_embeds", "prompt_logprobs", "reasoning_effort"), ()),
     **dict.fromkeys(("refusal", "structural_tag", "truncate_prompt_tokens", "web_search_options"), ()),
     "whitespace_pattern": (),
+    "images": ([],),
+    **dict.fromkeys(("partial", "prefix"), (False,)),  # These ask that a message be continued.
 }
 # These are known, and cannot change an answer.
 _HARMLESS = {
-    *("annotations", "description", "index", "metadata", "name", "parallel_tool_calls", "parsed"),
-    *("parsed_arguments", "prompt_cache_key", "prompt_cache_retention", "reasoning", "reasoning_content"),
+    *("annotations", "cache_prompt", "description", "include_obfuscation", "index", "metadata", "name"),
+    *("parallel_tool_calls", "parsed", "parsed_arguments", "prompt_cache_retention", "reasoning_content"),
     *("safety_identifier", "service_tier", "store", "strict", "user"),
 }
 _MOST_REPORTED = 256  # After this many unknown fields, the log names no more.
@@ -53,6 +56,7 @@ def _report_unknown(key: str) -> None:
 
 class Object(BaseModel):
     model_config = ConfigDict(strict=True)
+    refuses_unknown: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -65,10 +69,15 @@ class Object(BaseModel):
         given = cls._tidy({key: value for key, value in given.items() if value is not None})
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for key in sorted(given.keys() - known - _HARMLESS):
-            if key not in _LACKING:
+            if key in _LACKING:
+                if given[key] not in _LACKING[key]:
+                    raise unsupported(key)
+            elif (meant := re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()) in known:
+                raise ApiError(400, f"{key} is spelled {meant}", key)
+            elif cls.refuses_unknown:
+                raise unsupported(key[:60])
+            else:
                 _report_unknown(key)
-            elif given[key] not in _LACKING[key]:
-                raise unsupported(key)
         return given
 
     @classmethod

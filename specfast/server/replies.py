@@ -26,7 +26,9 @@ class Reply:
                 self._choices.append(ChatChoice(index, request, vocabulary, body.include_reasoning))
             elif isinstance(body, TextBody):
                 self._choices.append(Choice(index, request, vocabulary, body.logprobs is not None))
-                if body.echo:
+                if body.echo and index % body.n:
+                    self._choices[-1].echo_as(self._choices[-2])
+                elif body.echo:
                     self._choices[-1].echo(given[own], job.prompts[own], scores[own])
 
     def _opening(self) -> list[Json | None]:

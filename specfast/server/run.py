@@ -1,13 +1,13 @@
 """Runs the server. The main thread runs the engine's rounds, and a second one the event loop."""
 
 import asyncio
-import ipaddress
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -15,11 +15,15 @@ import uvicorn
 from specfast.engine.core import EngineCore
 from specfast.engine.loop import SIGNAL_INTERVAL
 from specfast.errors import ModelError, SettingError, SpecfastError
+from specfast.server import stderr
+from specfast.server.access import Access, is_loopback
 from specfast.server.app import make_app
+from specfast.server.connections import Connection
 from specfast.server.service import Service
 from specfast.utils.logging import log
 
 _FLUSH = 2  # Clients get this many seconds to read that their requests were cut short.
+_SPARE_CONNECTIONS = 1024  # This many may be open beside those of the batch and the queue.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -35,16 +39,24 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, api_key: str | None, origins: Sequence[str], grace: int) -> None:
-        options: dict[str, Any] = {"log_level": "error", "access_log": False, "lifespan": "off", "ws": "none"}
-        app = make_app(service, api_key, origins)
-        super().__init__(uvicorn.Config(app, **options))
-        self._service, self.grace, self._open = service, grace, api_key is None
+    def __init__(self, service: Service, access: Access, grace: int) -> None:
+        config = uvicorn.Config(
+            make_app(service, access),
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,  # Any client could claim another's address, and so its cache.
+            limit_concurrency=service.capacity + _SPARE_CONNECTIONS,
+            log_config=None,  # Its warnings, such as of a malformed request, then go to sys.stderr.
+            access_log=False,
+        )
+        super().__init__(config)
+        self._service, self.grace, self._open = service, grace, not access.keys
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         host, port = self.servers[0].sockets[0].getsockname()[:2]
-        if self._open and not ipaddress.ip_address(host).is_loopback:
+        if self._open and not is_loopback(host):
             log.warning("anyone who can reach this port can use the model: set --api-key")
         log.info(
             "serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port
@@ -70,7 +82,8 @@ class _Server(uvicorn.Server):
 @contextmanager
 def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored, and stays so.
+    # Under nohup, SIGHUP is ignored and stays so.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
@@ -85,9 +98,7 @@ def serve(
     name: str,
     bound: socket.socket | None,
     speculation: dict[str, Any],
-    *,
-    api_key: str | None,
-    origins: Sequence[str],
+    access: Access,
     max_queue: int,
     grace: int,
 ) -> None:
@@ -95,7 +106,8 @@ def serve(
 
     def lead() -> None:
         assert bound
-        server = _Server(Service(engine, name, speculation, max_queue), api_key, origins, grace)
+        service = Service(engine, name, speculation, max_queue)
+        server = _Server(service, replace(access, on_loopback=is_loopback(bound.getsockname()[0])), grace)
         loop, ended = engine.loop, threading.Event()
 
         def listen() -> None:
@@ -106,7 +118,7 @@ def serve(
                 loop.notify()
 
         thread = threading.Thread(target=listen, name="specfast server")
-        with _on_signals(server.handle_exit):
+        with _on_signals(server.handle_exit), stderr.never_blocking():
             thread.start()
             try:
                 loop.run_until(ended.is_set)

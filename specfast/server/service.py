@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 import anyio
-from anyio.to_thread import run_sync
+from starlette.types import Scope
 
 from specfast.engine.core import EngineCore
 from specfast.engine.request import Request
 from specfast.errors import naming_prompt
 from specfast.results import Chunk, Logprob
+from specfast.server.access import cache_scope
 from specfast.server.bodies import MAX_CHOICES, Body, TextBody
 from specfast.server.errors import ApiError
 from specfast.server.metrics import Metrics
@@ -23,75 +24,94 @@ from specfast.server.metrics import Metrics
 _CLOSED = "the server is shutting down"
 
 
+# A request's log-probabilities are held until it ends. It may have this many, alternatives included.
+_MOST_ECHOED = 1 << 19
+_MOST_LOGPROBS = 1 << 21
+
+
 class Service:
     def __init__(self, engine: EngineCore, name: str, speculation: dict[str, Any], max_queue: int) -> None:
-        self.engine, self.name, self._speculation = engine, name, speculation
+        self.engine, self.name = engine, name
+        self._defaults = {"temperature": 1.0, **engine.sampling_defaults(), **speculation}
         self.metrics = Metrics(engine)
-        self._most = engine.target.decoder.batch.max_batch + max_queue
-        self._open: dict[Request, Job] = {}
-        self._unscored, self._scorer = 0, asyncio.Lock()  # Prompts are scored one at a time.
-        self._arriving: set[anyio.CancelScope] = set()  # These requests are being read, tokenized or scored.
+        self.capacity = engine.target.decoder.batch.max_batch + max_queue
+        self._open: dict[Request, Job] = {}  # Each of these has a place in the batch or the queue.
+        self._arriving: set[anyio.CancelScope] = set()  # These requests are being read or tokenized.
         self._closed = False
 
     def check_room(self, sequences: int) -> None:
         if self._closed:
             raise ApiError(503, _CLOSED)
-        if sequences and (taken := len(self._open) + self._unscored) and taken + sequences > self._most:
+        if self._open and len(self._open) + sequences > self.capacity:
             raise ApiError(429, "the queue is full: try again later", code="queue_full")
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
 
-    def job(self, body: Body) -> "Job":
+    def job(self, client: Scope, body: Body) -> "Job":
         """Makes a request for each choice of each prompt. It tokenizes, so it must not run on the loop."""
-        engine, seed = self.engine, secrets.randbits(32) if body.seed is None else body.seed
-        if len(given := body.prompts()) * body.n > (most := max(self._most, MAX_CHOICES)):
+        engine, factory, given = self.engine, self.engine.factory, body.prompts()
+        choices = len(given) * body.n
+        if choices > (most := max(self.capacity, MAX_CHOICES)):
             raise ApiError(
                 400, f"the prompts times n must be at most {most}: send fewer, or raise --max-queue", "prompt"
             )
-        settings = engine.check_settings({**self._speculation, **body.settings(engine.max_context)})
-        prompts = []
+        settings = engine.check_settings({**self._defaults, **body.settings()})
+        per_token = 1 + (settings.logprobs or 0)
+        if settings.logprobs is not None:
+            most = _MOST_LOGPROBS // (choices * per_token)
+            settings.max_new_tokens = max(settings.length_limit(most, chat=True), 1)
+            settings.min_new_tokens = min(settings.min_new_tokens, settings.max_new_tokens)
+        job = Job(body)
         for index, prompt in enumerate(given):
             with naming_prompt(index, len(given)):
-                prompts.append(engine.factory.encode(prompt, settings, room=int(body.generates)))
-        choices = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n * body.generates)]
-        return Job(
-            body, prompts, [engine.factory.make(prompt, each) for prompt in prompts for each in choices]
-        )
+                job.prompts.append(factory.encode(prompt, settings, room=int(body.generates)))
+        if job.echoes and sum(map(len, job.prompts)) * body.n * per_token > _MOST_ECHOED:
+            raise ApiError(
+                400, f"the echoed tokens times n times (logprobs + 1) must be at most {_MOST_ECHOED}", "echo"
+            )
+
+        scope = cache_scope(client, body.cache_salt, body.prompt_cache_key)
+        if job.echoes and settings.logprobs is not None:
+            job.scorings = [factory.make_scoring(prompt, settings.logprobs, scope) for prompt in job.prompts]
+        if body.generates:
+            seed = secrets.randbits(32) if body.seed is None or body.seed == -1 else body.seed
+            seeded = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n)]
+            job.requests = [factory.make(prompt, each, scope) for prompt in job.prompts for each in seeded]
+        return job
+
+    def admit(self, job: "Job") -> None:
+        """Takes a place for each of the job's choices, which its prompts use first if they are scored."""
+        places = job.requests or job.scorings
+        self.check_room(len(places))
+        self._open.update(dict.fromkeys(places, job))
 
     async def score(self, job: "Job") -> list[list[Logprob]]:
         """Returns the log-probabilities of the job's prompts, if it asks for them."""
-        if not isinstance(body := job.body, TextBody) or not body.echo or body.logprobs is None:
-            return [[] for _ in job.prompts]
-        self.check_room(taken := len(job.prompts) * body.n)
-        self._unscored += taken
-        try:
-            with self.until_aborted():
-                found = []
-                for prompt in job.prompts:
-                    async with self._scorer:
-                        found.append(await run_sync(self.engine.loop.score, prompt, body.logprobs))
-        finally:
-            self._unscored -= taken
-        return found
+        scores: list[list[Logprob]] = [[] for _ in job.prompts]
+        self.start(job, job.scorings)
+        async for index, chunk in job.chunks(job.scorings):
+            assert chunk.result and chunk.result.logprobs is not None
+            scores[index] = chunk.result.logprobs
+        return scores
 
-    def start(self, job: "Job") -> None:
-        self.check_room(len(job.requests))
+    def start(self, job: "Job", requests: list[Request]) -> None:
         loop = asyncio.get_running_loop()
 
         def deliver(index: int, output: Chunk | Exception) -> None:
             with contextlib.suppress(RuntimeError):  # It is raised once the event loop has closed.
-                loop.call_soon_threadsafe(self._arrive, job, index, output, time.monotonic())
+                loop.call_soon_threadsafe(self._arrive, job, requests[index], index, output, time.monotonic())
 
-        for index, request in enumerate(job.requests):
-            self._open[request] = job
+        for index, request in enumerate(requests):
             self.engine.loop.submit(request, partial(deliver, index))
 
-    def _arrive(self, job: "Job", index: int, output: Chunk | Exception, now: float) -> None:
+    def _arrive(
+        self, job: "Job", request: Request, index: int, output: Chunk | Exception, now: float
+    ) -> None:
         if isinstance(output, Exception) or output.result:  # It has ended, even if it is still unread.
-            self._open.pop(job.requests[index], None)
-        if isinstance(output, Chunk):
+            self._open.pop(request, None)
+        if isinstance(output, Chunk) and request.generates:
             if index in job.latest:
                 self.metrics.count_round(len(output.token_ids), now - job.latest[index])
             job.latest[index] = now
@@ -100,8 +120,9 @@ class Service:
         job.inbox.put_nowait((index, output))
 
     def stop(self, job: "Job") -> None:
-        for request in job.requests:
-            if self._open.pop(request, None):
+        for request in (*job.scorings, *job.requests):
+            self._open.pop(request, None)
+            if request.finish_reason is None:
                 self.engine.loop.cancel(request)
 
     @contextlib.contextmanager
@@ -128,14 +149,18 @@ class Service:
 class Job:
     """Holds the engine's requests for the choices of one HTTP request, and their outputs."""
 
-    def __init__(self, body: Body, prompts: list[list[int]], requests: list[Request]) -> None:
-        self.body, self.prompts, self.requests = body, prompts, requests
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.echoes = isinstance(body, TextBody) and body.echo
+        self.prompts: list[list[int]] = []
+        self.scorings: list[Request] = []  # One for each prompt, if it is echoed with log-probabilities.
+        self.requests: list[Request] = []  # One for each choice, unless max_tokens is 0.
         self.arrival = time.monotonic()
         self.latest: dict[int, float] = {}  # Each choice last got tokens at this time.
         self.inbox: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
 
-    async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
-        left = len(self.requests)
+    async def chunks(self, requests: list[Request]) -> AsyncIterator[tuple[int, Chunk]]:
+        left = len(requests)
         while left:
             index, output = await self.inbox.get()
             if isinstance(output, Exception):

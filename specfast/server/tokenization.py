@@ -10,6 +10,8 @@ from specfast.server.errors import ApiError
 from specfast.settings import Settings
 from specfast.text.detokenizer import Detokenizer
 
+_MOST_DETOKENIZED = 1 << 18  # A token's text can be a hundred times as long as its id.
+
 
 class Tokenization:
     def __init__(self, engine: EngineCore, most: int) -> None:
@@ -31,6 +33,8 @@ class Tokenization:
         return RequestFactory(self._engine.tokenizer, self._engine.config, self._most, "")
 
     def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
+        if len(body.tokens) > (most := max(self._engine.max_context, _MOST_DETOKENIZED)):
+            raise ApiError(400, f"at most {most} tokens are detokenized at once", "tokens")
         if max(body.tokens, default=0) >= (size := self._engine.config.vocabulary):
             raise ApiError(400, f"token ids are whole numbers from 0 to {size - 1}", "tokens")
         text = Detokenizer(self._engine.vocabulary, [], skip_special=False)

@@ -1,21 +1,24 @@
-"""Compiles a request's schema, regex, choices, grammar or tools for llguidance, imported on first use."""
+"""Compiles a request's grammar with llguidance, imported on first use, and checks the finished answer."""
 
 import json
-import re
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from specfast.errors import SettingError, one_line
+from specfast.errors import ConstraintError, SettingError, one_line
+from specfast.results import Result
 from specfast.settings import CONSTRAINTS, Settings
-from specfast.text.answers import END_THINK, THINK, AnswerFormat, Thinking
-from specfast.text.tool_formats import Lark
+from specfast.text import sandbox
+from specfast.text.grammar_spec import GrammarSpec, new_matcher, write_and_try
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-MAX_GRAMMAR = 1 << 18  # A grammar has at most this many characters.
+_COMPILE_SECONDS = 10
+_CHECK_SECONDS = 1  # The other requests of the batch wait for this.
+_MOST_COMPILING = 4  # The number of grammars that compile at once, each in a process.
 
 
 def needs_grammar(settings: Settings) -> bool:
@@ -25,12 +28,16 @@ def needs_grammar(settings: Settings) -> bool:
 
 
 def grammar_error(matcher: "LLMatcher") -> SettingError:
-    return SettingError(f"the grammar cannot be used: {one_line(ValueError(matcher.get_error()))}")
+    cause = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
+    return SettingError(f"the grammar cannot be used: {one_line(ValueError(cause))}")
 
 
 class Grammars:
     def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
+        self._compiling = threading.BoundedSemaphore(_MOST_COMPILING)
+        # The prompts of a list and the choices of a request share a grammar, so the latest one is kept.
+        self._latest: tuple[tuple[GrammarSpec, bytes], LLMatcher] | None = None
 
     @cached_property
     def _tokens(self) -> "tuple[LLTokenizer, dict[str, int]]":
@@ -48,23 +55,21 @@ class Grammars:
         except ValueError as error:
             raise SettingError(f"this model's tokenizer cannot be constrained: {one_line(error)}") from error
 
-    def matcher(self, settings: Settings, answer: AnswerFormat) -> "LLMatcher":
+    def matcher(self, spec: GrammarSpec, scope: bytes) -> "LLMatcher":
         """Returns a matcher at the start of the answer. Other threads run while it compiles."""
-        from llguidance import LLMatcher
+        latest = self._latest
+        if latest is None or latest[0] != (spec, scope):
+            with self._compiling:
+                latest = self._latest = (spec, scope), self._compile(spec)
+        return latest[1].deep_copy()
 
+    def _compile(self, spec: GrammarSpec) -> "LLMatcher":
         tokens, added = self._tokens
         try:
-            text = json.dumps(
-                {"grammars": _grammars(Lark(added.get), settings, answer)},
-                ensure_ascii=False,
-                allow_nan=False,
-            )
-            text.encode()
-        except Exception as error:  # The converter of GBNF raises plain Exception.
-            raise SettingError(f"the grammar is malformed: {one_line(error)}") from error
-        if len(text) > MAX_GRAMMAR:
-            raise SettingError(f"the grammar has {len(text)} characters, and may have {MAX_GRAMMAR}")
-        matcher = LLMatcher(tokens, text, log_level=0)
+            grammar = sandbox.run(_COMPILE_SECONDS, write_and_try, spec, added)
+        except sandbox.OverLimit as error:
+            raise SettingError(f"the grammar is too complex to compile: {error}") from error
+        matcher = new_matcher(tokens, grammar)
         # A tree is walked by taking tokens back, which a few features of the dialect forbid.
         mask = int.from_bytes(matcher.compute_bitmask(), "little") & ~sum(
             1 << each for each in tokens.eos_tokens
@@ -76,33 +81,28 @@ class Grammars:
         return matcher
 
 
-def _grammars(lark: Lark, settings: Settings, answer: AnswerFormat) -> list[dict[str, str]]:
-    """Returns the grammar of the whole answer, and after it the user's own, if there is one."""
-    from llguidance import LLMatcher, gbnf_to_lark
+def check_answer(spec: GrammarSpec, result: Result) -> None:
+    """Holds a finished answer to its whole schema, of which the grammar may have enforced only a part."""
+    from specfast.text.schemas import first_violation
 
-    options, others, choice = [], [], settings.tool_choice
-    if answer.tools:
-        named = [choice["function"]["name"]] if isinstance(choice, Mapping) else None
-        functions = {name: answer.functions[name] for name in named or answer.functions}
-        options.append(answer.tools.grammar(lark, functions, settings.parallel_tool_calls and not named))
-    if choice in ("auto", "none"):
-        if settings.json_schema is not None:
-            options.append(lark.json(settings.json_schema))
-        elif settings.choices is not None:
-            options += [json.dumps(each, ensure_ascii=False) for each in settings.choices]
-        else:
-            own = settings.grammar
-            if own and re.search(r"(?m)^\s*root\s*::=", own):
-                own = gbnf_to_lark.gbnf_to_lark(own)
-            if settings.regex is not None:
-                own = json.loads(LLMatcher.grammar_from_regex(settings.regex))["grammars"][0]["lark_grammar"]
-            options.append("@own")
-            others.append({"name": "own", "lark_grammar": str(own)})
-    reasoning = rf"/(.|\n)*/ {lark.text(END_THINK)} /\n{{0,2}}/"
-    before = {
-        Thinking.NEVER: "",
-        Thinking.MAYBE: f"({lark.text(THINK)} {reasoning})?",
-        Thinking.OPEN: reasoning,
-    }
-    start = f"start: {before[answer.thinking]} ({' | '.join(options)})"
-    return [{"lark_grammar": "\n".join([start, *lark.rules])}, *others]
+    if result.finish_reason == "length":  # That already tells the caller that it is incomplete.
+        return
+    schemas = dict(spec.functions)
+    checks = [
+        (
+            f"the call of {call.name}",
+            schemas.get(call.name, "{}"),
+            json.dumps(call.arguments, ensure_ascii=False),
+        )
+        for call in result.tool_calls
+    ]
+    if not checks and spec.must_call:
+        raise ConstraintError("the answer has no complete call, though tool_choice asks for one", result)
+    if not checks and spec.json_schema is not None:
+        checks.append(("the answer", spec.json_schema, result.content))
+    try:
+        found = sandbox.run(_CHECK_SECONDS, first_violation, checks) if checks else None
+    except sandbox.OverLimit as error:
+        found = f"the answer cannot be checked against its schema: {error}"
+    if found:
+        raise ConstraintError(found, result)

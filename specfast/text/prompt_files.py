@@ -5,17 +5,25 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from specfast.errors import PromptError
+from specfast.settings import Settings
 from specfast.text.messages import Message, plain_messages
 from specfast.text.reader import display_name, read_text
+from specfast.utils.logging import log
 
 Entries = Iterator[tuple[str, Any]]  # Each entry comes with its place in the file.
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]')
+_PROMPT_KEYS = "turns", "messages", "prompt"
+_SYSTEM_KEYS = "system", "system_prompt"
+# An entry with one of these keys would expect another answer than it gets. `choices` is common as plain data.
+_SETTINGS = {setting.name for setting in fields(Settings)} - {"choices", "prediction"}
+_SETTINGS |= {"max_tokens", "max_completion_tokens", "response_format", "n"}
+_ID = re.compile(r"(\w+_)?id")
 _TITLE_LINES = 10  # A table's header may follow this many lines of titles.
 
 
@@ -25,6 +33,7 @@ class Conversation:
     category: str
     history: list[Message]  # These messages come before the first turn.
     turns: list[str]  # Each of the user's turns is answered before the next.
+    metadata: dict[str, Any] = field(default_factory=dict)  # The entry's keys that the model does not see.
 
     def with_system(self, system: str | None) -> "Conversation":
         """Returns it with this system prompt, unless it has one of its own."""
@@ -91,8 +100,8 @@ def _table_entries(name: str, text: str, skipped: int, delimiter: str, columns: 
             if any(cell.strip() for cell in row[len(columns) :]):
                 raise PromptError(f"{place}: more cells than columns; quote a cell that holds {delimiter!r}")
             if any(cell.strip() for cell in row):
-                cells = dict(zip(columns, row, strict=False))
-                yield place, {"prompt": cells.get("prompt"), "category": cells.get("category", "").strip()}
+                cells = {column: cell for column, cell in zip(columns, row, strict=False) if cell.strip()}
+                yield place, {"prompt": None, **cells, "category": cells.get("category", "").strip()}
     except csv.Error as error:
         raise PromptError(f"{name}, line {line}: not CSV ({error}); double the quotes in a cell") from error
 
@@ -123,22 +132,56 @@ def _messages(place: str, messages: object) -> list[Message]:
         raise PromptError(f"{place}: {error}") from error
 
 
+def _split_chat(place: str, given: object) -> tuple[list[Message], Any, list[Message]]:
+    """Returns the messages before the user's last one, its text, and the recorded answer behind it."""
+    messages = _messages(place, given)
+    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not users:
+        raise PromptError(f"{place}: none of the messages is the user's")
+    if (role := messages[-1]["role"]) not in ("user", "assistant"):
+        raise PromptError(f"{place}: the last message must be the user's or the assistant's, not {role!r}")
+    return messages[: users[-1]], messages[users[-1]]["content"], messages[users[-1] + 1 :]
+
+
+def _as_list(turns: Any) -> list[Any]:
+    return turns if isinstance(turns, list) else [turns]
+
+
 def conversation(place: str, entry: Any) -> Conversation:
     """Reads one entry, which is a text or an object with `turns`, `messages` or a `prompt`."""
     entry = {"prompt": entry} if isinstance(entry, str) else entry
-    if not isinstance(entry, dict) or not entry.keys() & {"turns", "messages", "prompt"}:
+    if not isinstance(entry, dict) or not entry.keys() & _PROMPT_KEYS:
         raise PromptError(f"{place}: expected an object with 'turns', 'messages' or 'prompt'")
-    history, turns = [], entry.get("turns") or entry.get("prompt")
-    if not entry.get("turns") and (messages := entry.get("messages")) is not None:
-        messages = _messages(place, messages)
-        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        if not users:
-            raise PromptError(f"{place}: none of the messages is the user's")
-        history, turns = messages[: users[-1]], messages[users[-1]]["content"]
-    turns = turns if isinstance(turns, list) else [turns]
+    entry = {key: value for key, value in entry.items() if value is not None}
+    if settings := sorted(entry.keys() & _SETTINGS):
+        raise PromptError(
+            f"{place}: an entry cannot have the setting {settings[0]!r}: give it as a flag, or rename the key"
+        )
+    metadata = {key: entry[key] for key in entry if key not in (*_PROMPT_KEYS, *_SYSTEM_KEYS, "category")}
+
+    history: list[Message] = []
+    turns = _as_list(entry.get("turns") or entry.get("prompt"))
+    if not entry.get("turns") and "messages" in entry:
+        history, last, answer = _split_chat(place, entry["messages"])
+        turns = [last]
+        if answer:
+            metadata["messages after the user's last"] = answer
     if not turns or not all(isinstance(turn, str) and turn.strip() for turn in turns):
         raise PromptError(f"{place}: a prompt must be a text that is not empty")
-    found = Conversation(place, str(entry.get("category") or "uncategorised"), history, turns)
+    # Data sets often repeat the chat's first message as `prompt`.
+    asked = [message["content"] for message in history] + turns
+    repeated = not entry.get("prompt") or all(turn in asked for turn in _as_list(entry["prompt"]))
+    if not repeated or (entry.get("turns") and entry.get("messages")):
+        raise PromptError(f"{place}: it has several of 'turns', 'messages' and 'prompt': keep one")
+
+    for system in filter(None, map(entry.get, _SYSTEM_KEYS)):
+        own = [message["content"] for message in history if message["role"] == "system"]
+        if not isinstance(system, str) or own not in ([], [system]):
+            raise PromptError(f"{place}: it must have one system prompt, which is a text")
+        if not own:
+            history = [{"role": "system", "content": system}, *history]
+
+    found = Conversation(place, str(entry.get("category") or "uncategorised"), history, turns, metadata)
     try:
         json.dumps([found.category, history, turns], ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
@@ -149,4 +192,9 @@ def conversation(place: str, entry: Any) -> Conversation:
 def read_conversations(path: Path) -> list[Conversation]:
     if not (found := [conversation(place, entry) for place, entry in _entries(path)]):
         raise PromptError(f"{display_name(path)} holds no prompt")
+    unseen = dict.fromkeys(key for each in found for key in each.metadata if not _ID.fullmatch(key))
+    if unseen:
+        log.warning(
+            "%s: the model does not see %s", display_name(path), ", ".join(map(ascii, list(unseen)[:10]))
+        )
     return found

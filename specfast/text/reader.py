@@ -4,6 +4,7 @@ import codecs
 import io
 import os
 import re
+import select
 import sys
 from collections.abc import Iterator
 from typing import BinaryIO, cast
@@ -53,3 +54,12 @@ def read_lines(place: str | os.PathLike[str]) -> Iterator[str]:
 
 def read_text(place: str | os.PathLike[str]) -> str:
     return "".join(read_lines(place))
+
+
+def is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.closed and sys.stdin.readable() and not sys.stdin.isatty()
+
+
+def stdin_is_ready(seconds: float) -> bool:
+    """Waits at most so long for stdin to have text, or to end."""
+    return sys.stdin.seekable() or bool(select.select([sys.stdin], [], [], max(seconds, 0))[0])

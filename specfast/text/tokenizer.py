@@ -20,7 +20,7 @@ _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BO
 _OPTIONS: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 
-def _find_files(files: ModelFiles) -> list[Path]:
+def tokenizer_files(files: ModelFiles) -> list[Path]:
     """Returns the files that define the tokenizer, with its vocabulary first, or none if it has none."""
     vocabulary = files.find("tokenizer.json") or files.find("tokenizer.model") or files.find("vocab.json")
     if vocabulary is None:
@@ -35,6 +35,8 @@ def _find_files(files: ModelFiles) -> list[Path]:
     complete = "added_tokens_decoder" in config or ("eos_token" in config and "backend" in config)
     found += map(files.local if complete else files.find, ("special_tokens_map.json", "added_tokens.json"))
     found.append((files.local if config.get("chat_template") else files.find)("chat_template.jinja"))
+    if not found[-1] and not config.get("chat_template"):
+        found.append(files.find("chat_template.json"))
     return list(filter(None, found))
 
 
@@ -87,7 +89,7 @@ def _from_tokenizer_json(folder: Path, add_bos_token: object) -> "Tokenizer":
 
 
 def _from_files(files: ModelFiles) -> "Tokenizer | None":
-    if not (paths := _find_files(files)):
+    if not (paths := tokenizer_files(files)):
         return None
     add_bos_token = files.json("tokenizer_config.json").get("add_bos_token")
     with _unmarked(files.folder, paths) as folder:

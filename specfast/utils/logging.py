@@ -9,7 +9,9 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.root.handlers:
-            print(f"specfast: {record.getMessage()}", file=sys.stderr)
+            print(
+                f"specfast: {record.getMessage()}\n", end="", file=sys.stderr
+            )  # Threads do not mix a write.
 
 
 log = logging.getLogger("specfast")

@@ -2,10 +2,13 @@
 
 import fcntl
 import json
+import shutil
+import sys
 
 import pytest
 
 from specfast.cli.batch import Batch
+from tests.checkpoint import exports
 
 ENTRIES = ["one", {"turns": ["two", "and then?"]}, "three\u2028é", *map(str, range(20))]
 
@@ -68,7 +71,7 @@ def test_a_file_that_is_not_this_runs_is_left_as_it_is(batch, out):
         assert "another prompt" in batch(*flags, entries=entries, status=1) and out.read_text() == before
     for text, cause in (
         ("my notes", "not an answer"),
-        ('{"format_version": 2}', "has format 2"),
+        ('{"format_version": 3}', "has format 3"),
         ("[1]\n", "not an answer"),
     ):
         out.write_text(text)
@@ -85,3 +88,42 @@ def test_a_second_run_on_the_same_file_is_refused(batch, out):
     with out.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         assert "another run is writing" in batch(status=1)
+
+
+def test_a_model_is_known_by_its_contents(specfast_command, target, draft, tmp_path, out):
+    def run(model, *flags, status):
+        files = f"--prompts={tmp_path}/in.txt", f"--out={out}"
+        return specfast_command("batch", model, *files, "--max-new-tokens=3", *flags, status=status).err
+
+    (tmp_path / "in.txt").write_text("a")
+    run(target, status=0)
+    moved = shutil.copytree(target, tmp_path / "moved")
+    assert "has all 1" in run(moved, status=0)
+    assert "another model" in run(moved, f"--adapter={exports.lora(target, tmp_path)[0]}", status=1)
+    for name, other in (
+        ("model.safetensors", (draft / "model.safetensors").read_bytes()),
+        ("chat_template.jinja", b"a"),
+    ):
+        (moved / name).write_bytes(other)
+        assert "another model" in run(moved, status=1)
+        shutil.copy(target / name, moved)
+
+
+def test_answers_that_were_cut_off_are_counted_again_on_resuming(batch):
+    for _ in range(2):
+        assert "2 of 2 answers were cut off" in batch("--regex=a{9}", entries=["a", "b"])
+
+
+def test_an_entrys_system_prompt_is_used_and_its_other_keys_are_copied(batch, out, engine, caplog):
+    assert "cut off" not in batch(
+        "--regex=[a-z]{4}", entries=[{"prompt": "a", "system": "b", "id": 7, "hint": "c"}]
+    )
+    chat = [{"role": "system", "content": "b"}, {"role": "user", "content": "a"}]
+    (line,) = map(json.loads, lines(out))
+    assert line["prompt_tokens"] == len(engine.generate(chat, max_new_tokens=1).prompt_token_ids)
+    assert line["metadata"] == {"id": 7, "hint": "c"} and "does not see 'hint'" in caplog.text
+
+
+def test_a_system_without_fcntl_gets_an_error(batch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    assert "use WSL" in batch(status=1)

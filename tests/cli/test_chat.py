@@ -1,13 +1,16 @@
 """`specfast chat`, in this process."""
 
 import io
+import json
 import sys
+from unittest.mock import patch
 
 import pytest
 
 from specfast.cli.chat import _typed_lines
 from specfast.cli.terminal import Printer
 from specfast.engine.core import EngineCore
+from specfast.engine.factory import RequestFactory
 from tests import tiny
 
 
@@ -88,3 +91,20 @@ def test_a_model_without_a_template(chat, target, tmp_path):
 def test_a_pasted_block_is_one_message(keyboard):
     keyboard.send_text("dropped\x03see \x1b[200~def f():\r\n\r\n    pass\x1b[201~\rnext\r\x04")
     assert list(_typed_lines()) == ["see def f():\n\n    pass", "next"]
+
+
+@pytest.mark.parametrize(
+    ("do_sample", "flags", "used"), [(True, ["--top-k=7"], (0.6, 7)), (False, [], (0, 0))]
+)
+def test_sampling_is_the_checkpoints_unless_a_flag_says_otherwise(
+    specfast_command, monkeypatch, caplog, target, tmp_path, do_sample, flags, used
+):
+    model = tiny.variant(target, tmp_path / "model")
+    (model / "generation_config.json").write_text(
+        json.dumps({"do_sample": do_sample, "temperature": 0.6, "top_k": 20})
+    )
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb")))
+    with patch.object(RequestFactory, "make", autospec=True, side_effect=RequestFactory.make) as make:
+        specfast_command("chat", model, "--max-new-tokens=2", *flags, status=0)
+    assert [(call.args[2].temperature, call.args[2].top_k) for call in make.call_args_list] == [used] * 2
+    assert caplog.text.count("temperature 0.6, top_k 20") == int(do_sample)

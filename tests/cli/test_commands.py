@@ -90,7 +90,7 @@ def test_control_characters_are_spelt_out(run, engine):
     ids=lambda value: str(value)[:30],
 )
 def test_an_error_is_one_line(run, arguments, cause):
-    out, err = run(*arguments, stdin=b"a\xff", status=1)
+    out, err = run(*arguments, stdin=b"a\xff" if arguments == ["-"] else b"", status=1)
     assert not out and re.fullmatch(f"specfast: error: .*{cause}.*\n", err)
 
 
@@ -159,3 +159,24 @@ def test_no_help_is_cut_at_80_columns(specfast_command, monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "80")
     text = specfast_command(command, "--help", status=0).out
     assert "--quantize" in text and "…" not in text and max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(("piped", "prompt"), [(b"a file\r\n", "a file\n\nhi"), (b"\n", "hi"), (None, "hi")])
+def test_piped_text_comes_before_the_prompt_and_an_idle_pipe_is_no_hang(
+    specfast_command, monkeypatch, target, engine, piped, prompt
+):
+    monkeypatch.setattr("specfast.cli.commands._PIPE_SECONDS", 0)
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb") as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        if piped:
+            pipe.write(piped)
+            pipe.close()
+        out, err = specfast_command("generate", target, "hi", "--json", "--max-new-tokens=1", status=0)
+    assert engine.tokenizer.decode(json.loads(out)["prompt_token_ids"]) == f"<s>[user]{prompt}[assistant]"
+    assert ("nothing has come on stdin" in err) == (piped is None)
+
+
+def test_an_answer_is_whole_and_raw_text_has_256_tokens(run):
+    for flags, tokens in (([], 300), (["--raw"], 256)):
+        assert len(json.loads(run("hi", "--json", "--ignore-eos", *flags).out)["token_ids"]) == tokens

@@ -161,7 +161,7 @@ def test_a_huge_prompt_is_refused_unread(engine, monkeypatch, chat):
 
 
 BAD_SETTINGS = {
-    "max_new_tokens": [0, 1.5, None],
+    "max_new_tokens": [0, 1.5, "all"],
     "temperature": [-1, math.nan, math.inf, "1"],
     "top_k": [-1, 0.5],
     "top_p": [-0.1, 1.1, math.nan],

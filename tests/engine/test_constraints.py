@@ -153,9 +153,9 @@ def test_a_prompt_that_has_closed_the_reasoning_is_constrained_at_once(agent):
         ({"json_schema": "{}"}, "a dict or a pydantic class"),
         ({"choices": []}, "one or more"),
         ({"choices": ["\ud800"]}, "malformed"),
-        ({"choices": [str(n) for n in range(10**5)]}, "may have 262144"),
+        ({"choices": [str(n) for n in range(400_000)]}, "may have 2097152"),
         ({"regex": "a", "choices": ["a"]}, "do not go together"),
-        ({"min_new_tokens": 300}, "min_new_tokens"),
+        ({"min_new_tokens": 300, "max_new_tokens": 299}, "min_new_tokens"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -120,7 +120,8 @@ def test_its_own_pages_do_not_count_as_cached(target):
     next(running)
     reading = engine.factory.make(IDS[:150], engine.check_settings({"max_new_tokens": 1}))
     engine.loop.submit(reading, (news := []).append)
-    next(running), next(running), engine.score(IDS[::-1][:200])  # which preempts it
+    next(running), next(running)
+    engine.loop.scheduler._preempt_for(engine.target.pool.size)
     engine.loop.run_until(lambda: news)
     assert news[0].result.stats.cached_prompt_tokens == 0
 

@@ -94,6 +94,7 @@ def test_a_dead_device_closes_the_engine_and_fails_the_health_check(target, monk
     pytest.importorskip("fastapi")
     from fastapi.testclient import TestClient
 
+    from specfast.server.access import Access
     from specfast.server.app import make_app
     from specfast.server.service import Service
 
@@ -102,7 +103,7 @@ def test_a_dead_device_closes_the_engine_and_fails_the_health_check(target, monk
 
     engine = tiny.core(target, device="cpu")
     client, other = (
-        TestClient(make_app(Service(engine, "tiny", {}, 1), None)),
+        TestClient(make_app(Service(engine, "tiny", {}, 1), Access()), "http://localhost"),
         engine.stream("b", ignore_eos=True),
     )
     assert next(other) and client.get("/health").status_code == 200

@@ -273,7 +273,8 @@ def test_a_request_in_any_state_ends_with_a_503(tmp_path, model, signals):
 @pytest.mark.parametrize("refusing", [False, True], ids=["idle", "refusing"])
 def test_a_signal_that_does_not_wake_the_main_thread_stops_the_server(target, caplog, refusing):
     """One that comes just as the main thread falls asleep is as silent as one that another thread gets."""
-    from specfast.server.run import bind, serve  # It needs the optional packages.
+    from specfast.server.access import Access  # These need the optional packages.
+    from specfast.server.run import bind, serve
 
     engine, main, stopped = tiny.core(target, device="cpu"), threading.get_ident(), threading.Event()
 
@@ -291,7 +292,7 @@ def test_a_signal_that_does_not_wake_the_main_thread_stops_the_server(target, ca
     with bind("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
         stopping = thread.submit(stop)
         with pytest.raises(SpecfastError, match="closed") if refusing else nullcontext():
-            serve(engine, "tiny", bound, {}, api_key=None, origins=(), max_queue=1, grace=0)
+            serve(engine, "tiny", bound, {}, Access(), max_queue=1, grace=0)
         stopped.set()
         stopping.result()
 

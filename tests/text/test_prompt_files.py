@@ -60,6 +60,12 @@ def test_later_turns_see_the_earlier_answers(tmp_path):
         (b'{"prompt": " "}', "not empty"),
         (b'{"messages": [{"role": "user"}]}', "'content'"),
         (b'{"messages": []}', "the user's"),
+        (b'{"prompt": "a", "max_tokens": 5}', "the setting 'max_tokens'"),
+        (b'{"prompt": "a", "tools": []}', "the setting 'tools'"),
+        (b'{"prompt": "a", "turns": ["b"]}', "several of"),
+        (b'{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', "several of"),
+        (b'{"messages": [{"role": "user", "content": "a"}, {"role": "tool", "content": "b"}]}', "not 'tool'"),
+        (b'{"prompt": "a", "system": "b", "system_prompt": "c"}', "one system prompt"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
@@ -120,3 +126,18 @@ def test_a_bad_table_is_named_once(tmp_path, text, cause):
     with pytest.raises(PromptError, match=cause) as caught:
         read_conversations(tmp_path / "a.csv")
     assert str(caught.value).count("a.csv") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "ID,System,Prompt,Context,Seed\n1,s,u,c,\n"),
+        ("a.jsonl", '{"id": "1", "system_prompt": "s", "turns": ["u"], "context": "c", "seed": null}'),
+        ("a.jsonl", json.dumps({"id": "1", "prompt": "u", "messages": [SYSTEM, USER], "context": "c"})),
+    ],
+)
+def test_no_key_is_dropped_in_silence(tmp_path, caplog, name, text):
+    (tmp_path / name).write_text(text)
+    (found,) = read_conversations(tmp_path / name)
+    assert (found.history, found.turns, found.metadata) == ([SYSTEM], ["u"], {"id": "1", "context": "c"})
+    assert caplog.messages == [f"{tmp_path / name}: the model does not see 'context'"]

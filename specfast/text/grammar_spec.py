@@ -1,0 +1,125 @@
+"""Writes a request's schema, regex, choices, grammar or tools as one grammar for llguidance."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from specfast.errors import SettingError, one_line
+from specfast.settings import Settings
+from specfast.text.answers import END_THINK, THINK, AnswerFormat, Thinking
+from specfast.text.tool_formats import Lark, ToolFormat
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_GRAMMAR = 1 << 21  # A request's constraint and tools have at most this many characters together.
+
+
+@dataclass(frozen=True)
+class GrammarSpec:
+    """Has all that a grammar depends on. Schemas are held as JSON, so that it can be hashed."""
+
+    thinking: Thinking
+    tools: ToolFormat | None
+    functions: tuple[tuple[str, str], ...]  # Each function that may be called has its name and its schema.
+    several_calls: bool
+    must_call: bool
+    json_schema: str | None
+    regex: str | None
+    choices: tuple[str, ...] | None
+    grammar: str | None
+
+    @classmethod
+    def of(cls, settings: Settings, answer: AnswerFormat) -> "GrammarSpec":
+        choice = settings.tool_choice
+        names = [choice["function"]["name"]] if isinstance(choice, Mapping) else list(answer.functions)
+        try:
+            functions = {name: _as_json(answer.functions[name]) for name in names}
+            schema = None if settings.json_schema is None else _as_json(dict(settings.json_schema))
+            texts = *functions.values(), schema, settings.regex, settings.grammar, *(settings.choices or ())
+            whole = " ".join(filter(None, texts))
+            whole.encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise SettingError(f"the grammar is malformed: {one_line(error)}") from error
+        if len(whole) > MAX_GRAMMAR:
+            raise SettingError(f"the grammar has {len(whole)} characters, and may have {MAX_GRAMMAR}")
+        return cls(
+            thinking=answer.thinking,
+            tools=answer.tools,
+            functions=tuple(functions.items()),
+            several_calls=settings.parallel_tool_calls and not isinstance(choice, Mapping),
+            must_call=choice not in ("auto", "none"),
+            json_schema=schema,
+            regex=settings.regex,
+            choices=settings.choices,
+            grammar=settings.grammar,
+        )
+
+
+def _as_json(schema: object) -> str:
+    return json.dumps(schema, ensure_ascii=False, allow_nan=False)
+
+
+def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    # These limits are ten times llguidance's own, which refuse a list of a few thousand alternatives.
+    limits = LLParserLimits(
+        max_items_in_row=20_000,
+        initial_lexer_fuel=10_000_000,
+        step_lexer_fuel=2_000_000,
+        verbose_errors=False,  # They would quote the answer.
+    )
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+
+def write_and_try(spec: GrammarSpec, added_tokens: Mapping[str, int]) -> str:
+    """Returns the grammar's text, and compiles it on trial. This runs in the sandbox."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    try:
+        grammar = json.dumps({"grammars": _grammars(Lark(added_tokens.get), spec)}, ensure_ascii=False)
+    except (SettingError, MemoryError):
+        raise
+    except Exception as error:  # The converter of GBNF raises plain Exception.
+        raise SettingError(f"the grammar is malformed: {one_line(error)}") from error
+    # Only the cost of these counts. The engine's own matcher reports any error.
+    LLMatcher.validate_grammar(grammar)
+    new_matcher(LLTokenizer("byte"), grammar).compute_bitmask()
+    return grammar
+
+
+def _grammars(lark: Lark, spec: GrammarSpec) -> list[dict[str, str]]:
+    """Returns the grammar of the whole answer, and after it the user's own, if there is one."""
+    from specfast.text.schemas import for_grammar
+
+    options, others = [], []
+    if spec.tools:
+        functions = {name: for_grammar(schema) for name, schema in spec.functions}
+        options.append(spec.tools.grammar(lark, functions, spec.several_calls))
+    if spec.json_schema is not None and not spec.must_call:
+        options.append(lark.json(for_grammar(spec.json_schema)))
+    elif not spec.must_call:
+        options.append("@own")
+        others.append({"name": "own", "lark_grammar": _users_grammar(spec)})
+    reasoning = rf"/(.|\n)*/ {lark.text(END_THINK)} /\n{{0,2}}/"
+    before = {
+        Thinking.NEVER: "",
+        Thinking.MAYBE: f"({lark.text(THINK)} {reasoning})?",
+        Thinking.OPEN: reasoning,
+    }
+    start = f"start: {before[spec.thinking]} ({' | '.join(options)})"
+    return [{"lark_grammar": "\n".join([start, *lark.rules])}, *others]
+
+
+def _users_grammar(spec: GrammarSpec) -> str:
+    from llguidance import LLMatcher, gbnf_to_lark
+
+    if spec.choices is not None:  # As one terminal, any number of them is one item for the parser.
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(_as_json, spec.choices))
+    if spec.regex is not None:
+        return str(json.loads(LLMatcher.grammar_from_regex(spec.regex))["grammars"][0]["lark_grammar"])
+    grammar = str(spec.grammar)
+    return gbnf_to_lark.gbnf_to_lark(grammar) if re.search(r"(?m)^[ \t]*root\s*::=", grammar) else grammar
