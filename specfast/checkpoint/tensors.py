@@ -23,8 +23,9 @@ _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", to
 _NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
 
 _MAPPED = 1 << 24  # After this many bytes, a file is mapped again.
-_OTHER_MODALITIES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
-TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
+_OTHER_MODALITIES = re.compile(r"(model\.(language_model\.)*)?(vision_tower|multi_modal_projector|visual)\.")
+# Some releases of transformers 5 save "language_model" several times in a row.
+TEXT_MODEL = re.compile(r"^(language_model\.model|model(\.language_model)+)\.")
 
 Index = tuple[slice, ...]
 Entry = TypeVar("Entry")

@@ -140,7 +140,12 @@ def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path, context):
 
 
 @pytest.mark.parametrize(
-    ("family", "prefix"), [("gemma3", "language_model.model."), ("qwen3.5-moe", "model.language_model.")]
+    ("family", "prefix"),
+    [
+        ("gemma3", "language_model.model."),
+        ("qwen3.5-moe", "model.language_model."),
+        ("qwen3.5", "model.language_model.language_model."),
+    ],
 )
 def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, family, prefix):
     def nest(tensors):
