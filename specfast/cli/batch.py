@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from specfast.cli.terminal import say
-from specfast.errors import PromptError, SettingError, SpecfastError
+from specfast.errors import ConstraintError, PromptError, SettingError, SpecfastError
 from specfast.results import Result
 from specfast.settings import Settings
 from specfast.text.prompt_files import Conversation
@@ -51,6 +51,7 @@ class Batch:
         self._answers: list[list[str]] = [[] for _ in self._conversations]
         self.left = self.total
         self.cut_off = 0  # The number of answers that a limit has ended.
+        self.invalid = 0  # The number that have failed their constraint.
         file.seek(0)
         return sum(self._take(line, number) for number, line in enumerate(file, start=1))
 
@@ -95,7 +96,7 @@ class Batch:
             entry = json.loads(line)
             if (version := entry["format_version"]) not in (1, FORMAT_VERSION):
                 raise SettingError(f"{place} has format {version!r}, and this release reads 1 and 2")
-            index, turn, key, text = (entry[name] for name in ("index", "turn", "key", "text"))
+            index, turn, key, _ = (entry[name] for name in ("index", "turn", "key", "text"))
             known = index in range(len(self._answers)) and turn == len(self._answers[index])
         except SettingError:
             raise
@@ -111,10 +112,7 @@ class Batch:
             raise SettingError(
                 f"{place} answers another prompt, or by another model or settings: give another --out"
             )
-        self._answers[index].append(text)
-        if entry.get("finish_reason") == "length":
-            self.cut_off += 1
-        self.left -= 1
+        self._count(entry)
         return len(line)
 
     def run(self, engine: "EngineCore", tokenizer: Any) -> None:
@@ -132,7 +130,9 @@ class Batch:
                 for index, outcome in with_progress(outcomes, self.left):
                     if isinstance(outcome, Exception):
                         say(f"error: {self._conversations[index].place}: {outcome}")
-                    else:
+                    if isinstance(outcome, ConstraintError):
+                        self._write(file, index, outcome.result, str(outcome))
+                    elif isinstance(outcome, Result):
                         self._write(file, index, outcome)
 
     def report(self) -> None:
@@ -143,6 +143,10 @@ class Batch:
             )
         if self.left:
             raise PromptError(f"{self.left} of {self.total} answers are missing from {self._out}: see above")
+        if self.invalid:
+            raise SpecfastError(
+                f"{self.invalid} of {self.total} answers fail the constraint: their lines have an error"
+            )
         say(f"{self._out} has all {self.total} answers")
 
     def _lock(self, file: BinaryIO) -> None:
@@ -171,7 +175,7 @@ class Batch:
             with closing(engine.loop.as_completed(partial(make, index) for index in due)) as outcomes:
                 yield from ((due[number], outcome) for number, outcome in outcomes)
 
-    def _write(self, file: BinaryIO, index: int, result: Result) -> None:
+    def _write(self, file: BinaryIO, index: int, result: Result, error: str | None = None) -> None:
         turn = len(self._answers[index])
         entry = {
             "format_version": FORMAT_VERSION,
@@ -184,12 +188,18 @@ class Batch:
             },
             "prompt_tokens": len(result.prompt_token_ids),
             "completion_tokens": len(result.token_ids),
+            "error": error,
             "metadata": self._conversations[index].metadata,
             "key": self._key(index, turn),
         }
         file.write(json.dumps(entry).encode() + b"\n")
         file.flush()
-        self._answers[index].append(result.text)
-        if result.finish_reason == "length":
-            self.cut_off += 1
+        self._count(entry)
+
+    def _count(self, entry: dict[str, Any]) -> None:
+        self._answers[entry["index"]].append(entry["text"])
         self.left -= 1
+        if entry.get("finish_reason") == "length":
+            self.cut_off += 1
+        if entry.get("error"):
+            self.invalid += 1

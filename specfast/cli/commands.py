@@ -21,7 +21,7 @@ from specfast.cli import flags, terminal
 from specfast.cli.flags import option
 from specfast.cli.terminal import Printer, say, summary
 from specfast.distributed import launch
-from specfast.errors import PromptError, SettingError, SpecfastError
+from specfast.errors import ConstraintError, PromptError, SettingError, SpecfastError
 from specfast.settings import MAX_HEAD_BLOCKS, SAMPLING_DEFAULTS, Settings, integer, number
 from specfast.text import reader
 from specfast.text.prompt_files import Conversation, read_conversations
@@ -49,8 +49,10 @@ def _with_piped_text(prompt: str, deadline: float) -> str:
     if not reader.is_piped():
         return prompt
     if not reader.stdin_is_ready(deadline - time.monotonic()):
-        say("nothing has come on stdin, so the prompt stands alone; with - as the prompt, it waits for stdin")
-        return prompt
+        if not reader.is_in_pipeline():
+            say("nothing has come on stdin, so the prompt stands alone; with - as the prompt, it waits")
+            return prompt
+        say("waiting for the text on stdin; if there is none, add </dev/null")
     piped = read_text(STDIN).strip("\n")
     return f"{piped}\n\n{prompt}" if piped.strip() else prompt
 
@@ -119,6 +121,12 @@ def generate(
             ):
                 if is_driver and not as_json:
                     printer.show(chunk)
+        except ConstraintError as error:
+            if is_driver and as_json:
+                print(json.dumps({**dataclasses.asdict(error.result), "error": str(error)}), flush=True)
+            elif is_driver:
+                printer.show_rest(error.text)
+            raise
         finally:
             printer.end_line()
     assert chunk.result

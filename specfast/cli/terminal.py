@@ -59,8 +59,14 @@ class Printer:
         self._out = out
         self._colour = out.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._line_open = False
+        self._shown = 0  # characters
+
+    def show_rest(self, text: str) -> None:
+        """Shows what the chunks so far lack of the whole text."""
+        self.show(Chunk([], [text[self._shown :]], [False], None))
 
     def show(self, chunk: Chunk) -> None:
+        self._shown += len(chunk.text)
         text = "".join(
             f"{_GREEN}{escape_controls(piece)}{_PLAIN}"
             if drafted and piece and self._colour

@@ -33,6 +33,8 @@ class AsyncDriver:
             while True:
                 if isinstance(output := await inbox.get(), Exception):
                     raise output
+                if output.result and request.check_result:
+                    await asyncio.to_thread(request.check_result, output.result)
                 yield output
                 if output.result:
                     return

@@ -1,5 +1,6 @@
 """Makes the engine's requests from prompts and checked settings."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from specfast.engine.request import Request, ScoreRequest
@@ -86,8 +87,9 @@ class RequestFactory:
         request.scope = scope or request.scope
         matcher = None
         if needs_grammar(settings):
-            request.grammar = GrammarSpec.of(settings, answer)
-            matcher = self._grammars.matcher(request.grammar, request.scope.pages)
+            spec = GrammarSpec.of(settings, answer)
+            matcher = self._grammars.matcher(spec, request.scope.pages)
+            request.check_result = partial(self._grammars.check_answer, spec, settings.stop)
             request.end_tokens |= self._end_tokens  # Nothing else can follow a complete grammar.
         if matcher or settings.min_new_tokens:
             request.constraint = Constraint(

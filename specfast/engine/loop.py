@@ -128,8 +128,14 @@ class EngineLoop:
         def until_fewer_than(most: int) -> Iterator[tuple[int, Result | Exception]]:
             while len(unfinished) >= most:
                 self.run_until(lambda: done)
-                del unfinished[done[0][0]]
-                yield done.popleft()
+                index, outcome = done.popleft()
+                request = unfinished.pop(index)
+                try:
+                    if request.check_result and isinstance(outcome, Result):
+                        request.check_result(outcome)
+                except SpecfastError as error:
+                    outcome = error
+                yield index, outcome
 
         try:
             for index, make in enumerate(makers):
@@ -153,6 +159,8 @@ class EngineLoop:
                 self.run_until(lambda: outputs)
                 if isinstance(output := outputs.popleft(), Exception):
                     raise output
+                if output.result and request.check_result:
+                    request.check_result(output.result)
                 yield output
                 if output.result:
                     return

@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from specfast.backends.state import INVALID
@@ -15,8 +15,6 @@ from specfast.runtime.target import Verified, not_numbers
 from specfast.settings import Settings
 from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer
-from specfast.text.grammar_spec import GrammarSpec
-from specfast.text.grammars import check_answer
 from specfast.text.prompts import ChatTokens
 from specfast.text.stop_strings import StopStrings
 from specfast.utils.sequences import common_start
@@ -60,7 +58,8 @@ class Request(RequestState):
         self._limit = len(prompt) + self.max_new_tokens
         self._text, self._stops = text, StopStrings(settings.stop, text.skipped)
         self.answer = answer
-        self.grammar: GrammarSpec | None = None
+        # Raises if a result fails its constraint. It can take long, so it is the reader's work, not a round's.
+        self.check_result: Callable[[Result], None] | None = None
         self._pieces: list[str] = []
         self.logprobs: list[Logprob] = []
         # Each token's text starts at this character. A stop string's tokens lie beyond the result's text.
@@ -127,10 +126,7 @@ class Request(RequestState):
         from_draft[-1] = len(tokens) < len(verified.tokens)
         self._time(len(tokens), times)
         self._count(tokens[: sum(from_draft)], verified.drafted)
-        result = self._result()
-        if result and self.grammar:
-            check_answer(self.grammar, result)
-        return Chunk(tokens, self._pieces[before:], from_draft, result)
+        return Chunk(tokens, self._pieces[before:], from_draft, self._result())
 
     def _no_token(self) -> SpecfastError:
         """Returns the reason why the sampler has found no token."""

@@ -36,18 +36,21 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     async def answer(
         request: Request, kind: type[Body | TokenizeBody | DetokenizeBody], work: Callable[[Any], Any]
     ) -> Response:
-        def prepare(data: bytes) -> Response:
+        def prepare(data: bytes) -> Job | Response:
             body = parse(kind, data)
             service.check_model(body.model)
             made = work(body)
-            return _Answer(service, made) if isinstance(made, Job) else JSONResponse(made)
+            return made if isinstance(made, Job) else JSONResponse(made)
 
         try:
             service.check_room(1)
             with service.until_aborted():
                 async with uploads.body(request) as data:
-                    response = await run_sync(prepare, data, abandon_on_cancel=True)
-            return response
+                    async with uploads.turn(data):
+                        made = await run_sync(prepare, data, abandon_on_cancel=True)
+                    if isinstance(made, Job):
+                        await service.make_requests(made)
+            return _Answer(service, made) if isinstance(made, Job) else made
         except ClientDisconnect:
             return Response(status_code=499)
         except Exception as error:
@@ -140,7 +143,7 @@ class _Answer(Response):
                     self._events(reply, scope), 200, headers, "text/event-stream"
                 ).stream_response(send)
             else:
-                async for index, chunk in job.chunks(job.requests):
+                async for index, chunk in service.chunks(job, job.requests):
                     reply.add(index, chunk)
                 response = await run_sync(lambda: JSONResponse(reply.whole()))
                 await response(scope, receive, send)
@@ -149,7 +152,7 @@ class _Answer(Response):
 
     async def _events(self, reply: Reply, scope: Scope) -> AsyncIterator[str]:
         try:
-            async for index, chunk in self._job.chunks(self._job.requests):
+            async for index, chunk in self._service.chunks(self._job, self._job.requests):
                 for event in reply.add(index, chunk):
                     yield f"data: {json.dumps(event)}\n\n"
             for event in reply.last_events():

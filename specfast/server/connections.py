@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 import anyio
 from fastapi import Request
@@ -43,9 +43,13 @@ class Uploads:
         self._held = 0  # The bytes of the large bodies.
         self._turn = asyncio.Lock()
 
+    def turn(self, data: bytes) -> AbstractAsyncContextManager[None]:
+        """Makes large bodies take turns, since tokenizing takes hundreds of times their size."""
+        return self._turn if len(data) > _SMALL_BODY else nullcontext()
+
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
-        """Gives a request's body. Large ones take turns, as tokenizing takes a hundred times their size."""
+        """Gives a request's body, which counts against the budget until the block ends."""
         # Any web page may send the other types to a server on this machine, without asking it first.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(400, "the Content-Type must be application/json")
@@ -67,7 +71,6 @@ class Uploads:
                             raise ApiError(429, "too many large requests are open: try again later")
             if deadline.cancelled_caught:
                 raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} s")
-            async with self._turn if counted else nullcontext():
-                yield bytes(data)
+            yield bytes(data)
         finally:
             self._held -= counted

@@ -72,7 +72,7 @@ class Object(BaseModel):
             if key in _LACKING:
                 if given[key] not in _LACKING[key]:
                     raise unsupported(key)
-            elif (meant := re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()) in known:
+            elif (meant := snake_case(key)) in known:
                 raise ApiError(400, f"{key} is spelled {meant}", key)
             elif cls.refuses_unknown:
                 raise unsupported(key[:60])
@@ -84,6 +84,10 @@ class Object(BaseModel):
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Brings a field's other spellings into the usual one, and drops what other fields make idle."""
         return given
+
+
+def snake_case(key: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
 
 
 def unsupported(key: str) -> ApiError:

@@ -10,16 +10,20 @@ from functools import partial
 from typing import Any
 
 import anyio
+from anyio.to_thread import run_sync
 from starlette.types import Scope
 
 from specfast.engine.core import EngineCore
 from specfast.engine.request import Request
-from specfast.errors import naming_prompt
+from specfast.errors import SpecfastError, naming_prompt
 from specfast.results import Chunk, Logprob
+from specfast.runtime.request_state import CacheScope
 from specfast.server.access import cache_scope
 from specfast.server.bodies import MAX_CHOICES, Body, TextBody
 from specfast.server.errors import ApiError
 from specfast.server.metrics import Metrics
+from specfast.settings import Settings
+from specfast.text.grammars import needs_grammar
 
 _CLOSED = "the server is shutting down"
 
@@ -27,6 +31,7 @@ _CLOSED = "the server is shutting down"
 # A request's log-probabilities are held until it ends. It may have this many, alternatives included.
 _MOST_ECHOED = 1 << 19
 _MOST_LOGPROBS = 1 << 21
+_SANDBOXES = 4  # The number of grammars that compile at once, and of answers that are validated.
 
 
 class Service:
@@ -37,6 +42,8 @@ class Service:
         self.capacity = engine.target.decoder.batch.max_batch + max_queue
         self._open: dict[Request, Job] = {}  # Each of these has a place in the batch or the queue.
         self._arriving: set[anyio.CancelScope] = set()  # These requests are being read or tokenized.
+        self._compiling = anyio.CapacityLimiter(_SANDBOXES)
+        self._checking = anyio.CapacityLimiter(_SANDBOXES)
         self._closed = False
 
     def check_room(self, sequences: int) -> None:
@@ -50,7 +57,7 @@ class Service:
             raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
 
     def job(self, client: Scope, body: Body) -> "Job":
-        """Makes a request for each choice of each prompt. It tokenizes, so it must not run on the loop."""
+        """Checks a body and tokenizes its prompts, so it must not run on the loop."""
         engine, factory, given = self.engine, self.engine.factory, body.prompts()
         choices = len(given) * body.n
         if choices > (most := max(self.capacity, MAX_CHOICES)):
@@ -60,10 +67,13 @@ class Service:
         settings = engine.check_settings({**self._defaults, **body.settings()})
         per_token = 1 + (settings.logprobs or 0)
         if settings.logprobs is not None:
-            most = _MOST_LOGPROBS // (choices * per_token)
-            settings.max_new_tokens = max(settings.length_limit(most, chat=True), 1)
-            settings.min_new_tokens = min(settings.min_new_tokens, settings.max_new_tokens)
-        job = Job(body)
+            most = max(_MOST_LOGPROBS // (choices * per_token), 1)
+            if settings.min_new_tokens > most:
+                raise ApiError(
+                    400, f"with these logprobs and n, min_tokens must be at most {most}", "min_tokens"
+                )
+            settings.max_new_tokens = settings.length_limit(most, chat=True)
+        job = Job(body, settings, cache_scope(client, body.cache_salt, body.prompt_cache_key))
         for index, prompt in enumerate(given):
             with naming_prompt(index, len(given)):
                 job.prompts.append(factory.encode(prompt, settings, room=int(body.generates)))
@@ -71,15 +81,27 @@ class Service:
             raise ApiError(
                 400, f"the echoed tokens times n times (logprobs + 1) must be at most {_MOST_ECHOED}", "echo"
             )
-
-        scope = cache_scope(client, body.cache_salt, body.prompt_cache_key)
-        if job.echoes and settings.logprobs is not None:
-            job.scorings = [factory.make_scoring(prompt, settings.logprobs, scope) for prompt in job.prompts]
-        if body.generates:
-            seed = secrets.randbits(32) if body.seed is None or body.seed == -1 else body.seed
-            seeded = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n)]
-            job.requests = [factory.make(prompt, each, scope) for prompt in job.prompts for each in seeded]
         return job
+
+    async def make_requests(self, job: "Job") -> None:
+        """Makes a request for each choice of each prompt. Compiling a grammar for them can take seconds."""
+        factory, body, settings = self.engine.factory, job.body, job.settings
+
+        def make() -> None:
+            if job.echoes and settings.logprobs is not None:
+                job.scorings = [
+                    factory.make_scoring(each, settings.logprobs, job.scope) for each in job.prompts
+                ]
+            if body.generates:
+                seed = secrets.randbits(32) if body.seed is None or body.seed == -1 else body.seed
+                seeded = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n)]
+                job.requests = [
+                    factory.make(prompt, each, job.scope) for prompt in job.prompts for each in seeded
+                ]
+
+        await run_sync(
+            make, abandon_on_cancel=True, limiter=self._compiling if needs_grammar(settings) else None
+        )
 
     def admit(self, job: "Job") -> None:
         """Takes a place for each of the job's choices, which its prompts use first if they are scored."""
@@ -91,7 +113,7 @@ class Service:
         """Returns the log-probabilities of the job's prompts, if it asks for them."""
         scores: list[list[Logprob]] = [[] for _ in job.prompts]
         self.start(job, job.scorings)
-        async for index, chunk in job.chunks(job.scorings):
+        async for index, chunk in self.chunks(job, job.scorings):
             assert chunk.result and chunk.result.logprobs is not None
             scores[index] = chunk.result.logprobs
         return scores
@@ -118,6 +140,21 @@ class Service:
             if output.result:
                 self.metrics.count_result(output.result, now - job.arrival)
         job.inbox.put_nowait((index, output))
+
+    async def chunks(self, job: "Job", requests: list[Request]) -> AsyncIterator[tuple[int, Chunk]]:
+        left = len(requests)
+        while left:
+            index, output = await job.inbox.get()
+            if isinstance(output, Exception):
+                raise ApiError.of(output)
+            if output.result:
+                left -= 1
+                if check := requests[index].check_result:
+                    try:
+                        await run_sync(check, output.result, abandon_on_cancel=True, limiter=self._checking)
+                    except SpecfastError as error:
+                        raise ApiError.of(error) from error
+            yield index, output
 
     def stop(self, job: "Job") -> None:
         for request in (*job.scorings, *job.requests):
@@ -149,8 +186,8 @@ class Service:
 class Job:
     """Holds the engine's requests for the choices of one HTTP request, and their outputs."""
 
-    def __init__(self, body: Body) -> None:
-        self.body = body
+    def __init__(self, body: Body, settings: Settings, scope: CacheScope) -> None:
+        self.body, self.settings, self.scope = body, settings, scope
         self.echoes = isinstance(body, TextBody) and body.echo
         self.prompts: list[list[int]] = []
         self.scorings: list[Request] = []  # One for each prompt, if it is echoed with log-probabilities.
@@ -158,12 +195,3 @@ class Job:
         self.arrival = time.monotonic()
         self.latest: dict[int, float] = {}  # Each choice last got tokens at this time.
         self.inbox: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
-
-    async def chunks(self, requests: list[Request]) -> AsyncIterator[tuple[int, Chunk]]:
-        left = len(requests)
-        while left:
-            index, output = await self.inbox.get()
-            if isinstance(output, Exception):
-                raise ApiError.of(output)
-            left -= output.result is not None
-            yield index, output

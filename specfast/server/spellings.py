@@ -3,23 +3,23 @@
 from typing import Any
 
 from specfast.server.errors import ApiError
-from specfast.server.fields import unsupported
+from specfast.server.fields import snake_case, unsupported
 
-# Each of these names, of llama.cpp, SGLang, vLLM, Ollama, Mistral or Anthropic, has the same meaning as ours.
+# Each of these names, from llama.cpp, SGLang, Ollama and others, has the same meaning as ours.
 _ALIASES = {
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens"),
     "min_new_tokens": "min_tokens",
-    "n_cmpl": "n",
+    **dict.fromkeys(("n_cmpl", "num_return_sequences"), "n"),
     "random_seed": "seed",
     "repeat_penalty": "repetition_penalty",
     "sampling_seed": "seed",
-    "stop_sequences": "stop",
+    **dict.fromkeys(("stop_sequences", "stopping_strings"), "stop"),
 }
 # Each of these has its key in structured_outputs.
 _CONSTRAINTS = {
-    **dict.fromkeys(("guided_json", "json_schema"), "json"),
-    **dict.fromkeys(("guided_regex", "regex"), "regex"),
-    **dict.fromkeys(("guided_grammar", "grammar", "ebnf"), "grammar"),
+    **dict.fromkeys(("guided_json", "json_schema", "response_schema"), "json"),
+    **dict.fromkeys(("guided_regex", "regex", "regex_pattern"), "regex"),
+    **dict.fromkeys(("guided_grammar", "grammar", "grammar_string", "ebnf"), "grammar"),
     **dict.fromkeys(("guided_choice", "choices"), "choice"),
 }
 # These would change the answer, and are not supported. Each has the values that do not ask for it.
@@ -29,13 +29,16 @@ _LACKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("num_beams", "tfs", "tfs_z", "typ_p", "typical_p"), (1,)),
     **dict.fromkeys(("grammar_lazy", "no_stop_trim", "safe_prompt"), (False,)),
     **dict.fromkeys(("format", "instructions", "lora_path", "stop_regex", "system", "system_prompt"), ("",)),
-    **dict.fromkeys(("extra_body", "nvext", "options", "reasoning", "sampling_params", "text"), ({},)),
+    **dict.fromkeys(
+        ("extra_body", "nvext", "options", "parameters", "reasoning", "sampling_params", "text"), ({},)
+    ),
     **dict.fromkeys(("images", "lora"), ([],)),
     **dict.fromkeys(
-        ("custom_logit_processor", "do_sample", "guided_whitespace_pattern", "output_config"), ()
+        ("custom_logit_processor", "max_length", "guided_whitespace_pattern", "output_config"), ()
     ),
     **dict.fromkeys(("enable_thinking", "think", "thinking"), ()),
     **dict.fromkeys(("reasoning_budget", "thinking_budget_tokens", "thinking_token_budget"), (-1,)),
+    "do_sample": (True,),
     "repeat_last_n": (-1,),
     "t_max_predict_ms": (-1, 0),
     "top_n_sigma": (-1, 0),
@@ -50,10 +53,14 @@ def _put(given: dict[str, Any], name: str, value: Any, alias: str) -> None:
 
 def respell(given: dict[str, Any]) -> None:
     """Brings a body's parameters under our names, and refuses those that we lack."""
+    for key in given:
+        if key != (meant := snake_case(key)) and (meant in _ALIASES or meant in _CONSTRAINTS):
+            raise ApiError(400, f"{key} is spelled {meant}", key)
     for alias, name in _ALIASES.items():
         if alias in given:
-            value = given.pop(alias)
-            _put(given, name, _UNLIMITED if name == "max_tokens" and value == -1 else value, alias)
+            _put(given, name, given.pop(alias), alias)
+    if given.get("max_tokens") == -1:
+        given["max_tokens"] = _UNLIMITED
     for alias, name in _CONSTRAINTS.items():
         value = given.pop(alias, "")
         if value != "" and isinstance(structured := given.setdefault("structured_outputs", {}), dict):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from specfast.text.grammars import grammar_error
+from specfast.text.grammar_spec import grammar_error
 from specfast.utils.sequences import common_start
 
 if TYPE_CHECKING:

@@ -62,6 +62,11 @@ def _as_json(schema: object) -> str:
     return json.dumps(schema, ensure_ascii=False, allow_nan=False)
 
 
+def grammar_error(matcher: "LLMatcher") -> SettingError:
+    cause = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
+    return SettingError(f"the grammar cannot be used: {one_line(ValueError(cause))}")
+
+
 def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
@@ -75,9 +80,26 @@ def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
-def write_and_try(spec: GrammarSpec, added_tokens: Mapping[str, int]) -> str:
+class _ByteTokenizer:
+    """Stands in for a model's tokenizer, which takes long to build. It has its added tokens and the bytes."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: int, added_tokens: Mapping[str, int]) -> None:
+        self.tokens = [b""] * vocabulary + [bytes([byte]) for byte in range(256)] + [b"<end>"]
+        for spelling, token in added_tokens.items():
+            self.tokens[token] = spelling.encode()
+        self.eos_token_id = len(self.tokens) - 1
+        self.special_token_ids = [*added_tokens.values(), self.eos_token_id]
+        self._first_byte = vocabulary
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._first_byte + byte for byte in text]
+
+
+def write_and_try(spec: GrammarSpec, vocabulary: int, added_tokens: Mapping[str, int]) -> str:
     """Returns the grammar's text, and compiles it on trial. This runs in the sandbox."""
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer, TokenizerWrapper
 
     try:
         grammar = json.dumps({"grammars": _grammars(Lark(added_tokens.get), spec)}, ensure_ascii=False)
@@ -85,9 +107,10 @@ def write_and_try(spec: GrammarSpec, added_tokens: Mapping[str, int]) -> str:
         raise
     except Exception as error:  # The converter of GBNF raises plain Exception.
         raise SettingError(f"the grammar is malformed: {one_line(error)}") from error
-    # Only the cost of these counts. The engine's own matcher reports any error.
-    LLMatcher.validate_grammar(grammar)
-    new_matcher(LLTokenizer("byte"), grammar).compute_bitmask()
+    matcher = new_matcher(LLTokenizer(TokenizerWrapper(_ByteTokenizer(vocabulary, added_tokens))), grammar)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise grammar_error(matcher)
     return grammar
 
 

@@ -1,8 +1,8 @@
 """Compiles a request's grammar with llguidance, imported on first use, and checks the finished answer."""
 
 import json
-import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +10,15 @@ from specfast.errors import ConstraintError, SettingError, one_line
 from specfast.results import Result
 from specfast.settings import CONSTRAINTS, Settings
 from specfast.text import sandbox
-from specfast.text.grammar_spec import GrammarSpec, new_matcher, write_and_try
+from specfast.text.answers import Thinking
+from specfast.text.grammar_spec import GrammarSpec, grammar_error, new_matcher, write_and_try
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _COMPILE_SECONDS = 10
-_CHECK_SECONDS = 1  # The other requests of the batch wait for this.
-_MOST_COMPILING = 4  # The number of grammars that compile at once, each in a process.
+_CHECK_SECONDS = 5
 
 
 def needs_grammar(settings: Settings) -> bool:
@@ -27,15 +27,9 @@ def needs_grammar(settings: Settings) -> bool:
     )
 
 
-def grammar_error(matcher: "LLMatcher") -> SettingError:
-    cause = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
-    return SettingError(f"the grammar cannot be used: {one_line(ValueError(cause))}")
-
-
 class Grammars:
     def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
-        self._compiling = threading.BoundedSemaphore(_MOST_COMPILING)
         # The prompts of a list and the choices of a request share a grammar, so the latest one is kept.
         self._latest: tuple[tuple[GrammarSpec, bytes], LLMatcher] | None = None
 
@@ -59,14 +53,13 @@ class Grammars:
         """Returns a matcher at the start of the answer. Other threads run while it compiles."""
         latest = self._latest
         if latest is None or latest[0] != (spec, scope):
-            with self._compiling:
-                latest = self._latest = (spec, scope), self._compile(spec)
+            latest = self._latest = (spec, scope), self._compile(spec)
         return latest[1].deep_copy()
 
     def _compile(self, spec: GrammarSpec) -> "LLMatcher":
         tokens, added = self._tokens
         try:
-            grammar = sandbox.run(_COMPILE_SECONDS, write_and_try, spec, added)
+            grammar = sandbox.run(_COMPILE_SECONDS, write_and_try, spec, tokens.vocab_size, added)
         except sandbox.OverLimit as error:
             raise SettingError(f"the grammar is too complex to compile: {error}") from error
         matcher = new_matcher(tokens, grammar)
@@ -80,29 +73,44 @@ class Grammars:
             raise grammar_error(matcher)
         return matcher
 
+    def check_answer(self, spec: GrammarSpec, stops: Sequence[str], result: Result) -> None:
+        """Raises a ConstraintError unless a finished answer meets its whole constraint."""
+        if result.finish_reason == "length":  # That already tells the caller that it is incomplete.
+            return
+        if result.tool_calls:
+            schemas = dict(spec.functions)
+            for call in result.tool_calls:
+                arguments = json.dumps(call.arguments, ensure_ascii=False)
+                _validate(f"the call of {call.name}", schemas.get(call.name, "{}"), arguments, result)
+        elif spec.must_call:
+            raise ConstraintError("the answer has no complete call, though tool_choice asks for one", result)
+        elif spec.json_schema is not None:
+            _validate("the answer", spec.json_schema, result.content, result)
+        elif result.token_ids[-1] not in self._end_tokens:
+            # The grammar may include the stop string, which the content leaves out.
+            texts = [result.content + stop for stop in ("", *stops)]
+            if not self._accepts_any(replace(spec, thinking=Thinking.NEVER, tools=None), texts):
+                raise ConstraintError(
+                    "a stop string or token has cut the answer short of its constraint", result
+                )
 
-def check_answer(spec: GrammarSpec, result: Result) -> None:
-    """Holds a finished answer to its whole schema, of which the grammar may have enforced only a part."""
-    from specfast.text.schemas import first_violation
+    def _accepts_any(self, spec: GrammarSpec, texts: list[str]) -> bool:
+        tokenizer, _ = self._tokens
+        start = self._compile(spec)
+        for text in texts:
+            matcher = start.deep_copy()
+            if matcher.consume_tokens(tokenizer.tokenize_str(text)) and matcher.is_accepting():
+                return True
+        return False
 
-    if result.finish_reason == "length":  # That already tells the caller that it is incomplete.
-        return
-    schemas = dict(spec.functions)
-    checks = [
-        (
-            f"the call of {call.name}",
-            schemas.get(call.name, "{}"),
-            json.dumps(call.arguments, ensure_ascii=False),
-        )
-        for call in result.tool_calls
-    ]
-    if not checks and spec.must_call:
-        raise ConstraintError("the answer has no complete call, though tool_choice asks for one", result)
-    if not checks and spec.json_schema is not None:
-        checks.append(("the answer", spec.json_schema, result.content))
+
+def _validate(what: str, schema: str, answer: str, result: Result) -> None:
+    """Holds JSON to its whole schema, of which the grammar may have enforced only a part."""
+    from specfast.text.validation import violation
+
     try:
-        found = sandbox.run(_CHECK_SECONDS, first_violation, checks) if checks else None
+        found = sandbox.run(_CHECK_SECONDS, violation, schema, answer)
     except sandbox.OverLimit as error:
-        found = f"the answer cannot be checked against its schema: {error}"
+        raise ConstraintError(f"{what} cannot be checked against its schema: {error}", result) from error
     if found:
-        raise ConstraintError(found, result)
+        raise ConstraintError(f"{what} does not fit its schema: {found}", result)

@@ -5,8 +5,10 @@ import io
 import os
 import re
 import select
+import stat
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO, cast
 
 from specfast.errors import PromptError
@@ -63,3 +65,13 @@ def is_piped() -> bool:
 def stdin_is_ready(seconds: float) -> bool:
     """Waits at most so long for stdin to have text, or to end."""
     return sys.stdin.seekable() or bool(select.select([sys.stdin], [], [], max(seconds, 0))[0])
+
+
+def is_in_pipeline() -> bool:
+    """Says whether a shell has made stdin for this command. A pipe that the parent holds may stay idle."""
+    pipe = os.fstat(sys.stdin.fileno())
+    try:
+        parents = [path.stat() for path in Path(f"/proc/{os.getppid()}/fd").iterdir()]
+    except OSError:
+        return False
+    return stat.S_ISFIFO(pipe.st_mode) and not any(os.path.samestat(pipe, other) for other in parents)

@@ -1,18 +1,15 @@
-"""Splits the work on a JSON schema: the grammar guides as far as it can, and a validator checks the rest.
+"""Reads a JSON schema, and finds the part of it that a grammar can enforce.
 
 A schema can make any of this arbitrarily slow, so it runs in the sandbox.
 """
 
 import json
-import re
+from collections import deque
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any
 from urllib.parse import quote, unquote
 
-import jsonschema
 import regex
-from jsonschema import ValidationError
 from llguidance import LLMatcher
 from referencing import Registry
 from referencing.exceptions import Unresolvable
@@ -40,9 +37,6 @@ _PARTLY_SUPPORTED = {
     "patternProperties": (),
     **dict.fromkeys(("multipleOf", *_BOUNDS), ("type",)),
 }
-# The grammar enforces more formats than these, whose checks need no further package.
-_FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
-_ESCAPE = re.compile(r"\\(?:u(00[01][0-9a-fA-F]|007[fF])|.)")  # Its group is set for a control character.
 
 
 def _children(schema: Schema) -> Iterator[Any]:
@@ -56,10 +50,13 @@ def _children(schema: Schema) -> Iterator[Any]:
 def _subschemas(root: Schema) -> list[Schema]:
     """Returns each schema that the root can lead to, once. A $ref must point into the root."""
     found: dict[int, Schema] = {}
-
-    def visit(schema: Any, resolver: Any, depth: int) -> None:
+    # The draft of 2019 knows both $defs and the older list of items.
+    resolver = Registry[Any]().resolver_with_root(DRAFT201909.create_resource(root))
+    waiting: deque[tuple[Any, Any, int]] = deque([(root, resolver, 1)])
+    while waiting:  # Breadth first, so that the depth is that of the shortest way.
+        schema, resolver, depth = waiting.popleft()
         if not isinstance(schema, dict) or id(schema) in found:
-            return
+            continue
         if depth > MAX_DEPTH:
             raise SettingError(f"the schema is more than {MAX_DEPTH} levels deep, counting each $ref")
         found[id(schema)] = schema
@@ -70,17 +67,16 @@ def _subschemas(root: Schema) -> list[Schema]:
                 raise SettingError(
                     f"the schema's $ref {reference[:200]!r} cannot be used: it points to no part of it"
                 ) from error
-            visit(target.contents, target.resolver, depth + 1)
+            waiting.append((target.contents, target.resolver, depth + 1))
         for child in _children(schema):
             if isinstance(child, dict):
-                visit(child, resolver.in_subresource(DRAFT201909.create_resource(child)), depth + 1)
-
-    # The draft of 2019 knows both $defs and the older list of items.
-    visit(root, Registry[Any]().resolver_with_root(DRAFT201909.create_resource(root)), depth=1)
+                waiting.append(
+                    (child, resolver.in_subresource(DRAFT201909.create_resource(child)), depth + 1)
+                )
     return list(found.values())
 
 
-def _load(text: str) -> tuple[Schema, list[Schema]]:
+def load(text: str) -> tuple[Schema, list[Schema]]:
     """Returns the root and all subschemas. Generators mix the drafts, so each keyword is read by its form."""
     root = json.loads(text)
     subschemas = _subschemas(root)
@@ -102,7 +98,7 @@ def _compile_error(schema: Schema) -> str:
 
 def for_grammar(text: str) -> Schema:
     """Returns the schema without what llguidance would refuse. It ignores unknown keywords by itself."""
-    root, subschemas = _load(text)
+    root, subschemas = load(text)
     for schema in subschemas:
         if schema.get("not") in ({}, True):  # This is how zod says that no value fits.
             schema["enum"] = []
@@ -144,62 +140,8 @@ def _check_for_validator(keyword: str, value: Any) -> None:
         if keyword == "pattern":
             regex.compile(value)
         elif keyword == "patternProperties":
-            re.compile("|".join(value))
+            regex.compile("|".join(value))
         elif not isinstance(value, int | float) or (keyword == "multipleOf" and value <= 0):
             raise TypeError("it is no number that fits there")
-    except (regex.error, re.error, TypeError) as error:
+    except (regex.error, TypeError) as error:
         raise SettingError(f"the schema's {keyword} {str(value)[:200]!r} cannot be used: {error}") from error
-
-
-def _multiple_of(validator: Any, divisor: float, value: Any, _: Schema) -> Iterator[ValidationError]:
-    """Divides the numbers as they were written. In floating point, 19.99 is no multiple of 0.01."""
-    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(divisor)):
-        yield ValidationError("")
-
-
-def violation(text: str, answer: str) -> str | None:
-    """Says how an answer fails the schema, without quoting it, or returns None if it is valid."""
-    try:
-        value = json.loads(answer)
-    except ValueError:
-        return "it is not complete JSON"
-    escaped_controls = {chr(int(code, 16)) for code in _ESCAPE.findall(answer) if code}
-
-    def pattern(validator: Any, wanted: str, value: Any, _: Schema) -> Iterator[ValidationError]:
-        """Uses the package `regex`, since `re` lacks the \\p{...} of JSON Schema's dialect."""
-        if not validator.is_type(value, "string"):
-            return
-        # Under a pattern, llguidance allows \u only for control characters. A model that begins to write
-        # \u00e9 is then led to one of those, which is not what it meant.
-        misled = escaped_controls.intersection(value) and not re.search(r"\\[ux]", wanted)
-        wanted = re.sub(r"\\u\{(\w{1,8})\}", lambda found: rf"\U{found[1]:0>8}", wanted)
-        if misled or not regex.search(wanted, value):
-            yield ValidationError("")
-
-    root, subschemas = _load(text)
-    lists_items = any(isinstance(schema.get("items"), list) for schema in subschemas)
-    draft = jsonschema.Draft201909Validator if lists_items else jsonschema.Draft202012Validator
-    keywords = {
-        "pattern": pattern,
-        "multipleOf": _multiple_of,
-        "dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"],
-    }
-    extended = jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
-    validator = extended(root, registry=Registry(), format_checker=_FORMATS)
-    if (error := next(validator.iter_errors(value), None)) is None:
-        return None
-    return "it fails #/" + "/".join(map(str, error.absolute_schema_path))
-
-
-def first_violation(checks: list[tuple[str, str, str]]) -> str | None:
-    """Takes a description, a schema and an answer for each check."""
-    for what, schema, answer in checks:
-        try:
-            found = violation(schema, answer)
-        except Exception as error:  # A malformed keyword that the grammar ignores can raise anything.
-            return (
-                f"{what} cannot be checked, as its schema is malformed or too deep ({type(error).__name__})"
-            )
-        if found:
-            return f"{what} does not fit its schema: {found}"
-    return None

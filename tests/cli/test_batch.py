@@ -127,3 +127,10 @@ def test_an_entrys_system_prompt_is_used_and_its_other_keys_are_copied(batch, ou
 def test_a_system_without_fcntl_gets_an_error(batch, monkeypatch):
     monkeypatch.setitem(sys.modules, "fcntl", None)
     assert "use WSL" in batch(status=1)
+
+
+def test_an_invalid_answer_is_kept_with_its_error(batch, out):
+    for _ in range(2):
+        err = batch('--json-schema={"const": 1, "not": {"const": 1}}', entries=["a"], status=1)
+        (line,) = map(json.loads, lines(out))
+        assert "1 of 1 answers fail" in err and line["text"] == "1" and "#/not" in line["error"]

@@ -169,6 +169,7 @@ def test_piped_text_comes_before_the_prompt_and_an_idle_pipe_is_no_hang(
     reading, writing = os.pipe()
     with open(reading) as stdin, open(writing, "wb") as pipe:
         monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(os, "getppid", os.getpid)  # So the parent holds the pipe.
         if piped:
             pipe.write(piped)
             pipe.close()
@@ -180,3 +181,23 @@ def test_piped_text_comes_before_the_prompt_and_an_idle_pipe_is_no_hang(
 def test_an_answer_is_whole_and_raw_text_has_256_tokens(run):
     for flags, tokens in (([], 300), (["--raw"], 256)):
         assert len(json.loads(run("hi", "--json", "--ignore-eos", *flags).out)["token_ids"]) == tokens
+
+
+def test_a_pipeline_is_waited_for(monkeypatch, specfast_command, target):
+    monkeypatch.setattr("specfast.cli.commands._PIPE_SECONDS", 0)
+    with subprocess.Popen(
+        ["sh", "-c", "read _; echo late"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as slow:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(slow.stdout))
+        monkeypatch.setattr(
+            "specfast.cli.commands.say", lambda _: slow.stdin.close()
+        )  # It says that it waits.
+        out, _ = specfast_command("generate", target, "hi", "--raw", "--json", "--max-new-tokens=1", status=0)
+    assert len(json.loads(out)["prompt_token_ids"]) == 1 + len("late\n\nhi")
+
+
+def test_an_invalid_answer_is_shown_whole_before_its_error(run):
+    flags = "hi", '--json-schema={"const": 123, "not": {"const": 123}}'
+    out, err = run(*flags, status=1)
+    assert out == "123\n" and "does not fit its schema" in err
+    assert json.loads(run(*flags, "--json", status=1).out)["text"] == "123"

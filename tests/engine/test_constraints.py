@@ -170,7 +170,7 @@ def test_nothing_ends_an_answer_before_min_new_tokens(engine, rule):
     assert engine.generate("a", min_new_tokens=7, **eager).token_ids.index(tiny.EOS) == 7
     assert engine.generate("a", regex="x+", min_new_tokens=7, **eager).text == "x" * 7
     assert engine.generate("a", regex="x{2}", min_new_tokens=7, **eager).text == "xx"
-    assert engine.generate("a", regex="x{20}", min_new_tokens=7, stop="x", speculate=rule).text == "x" * 7
+    assert engine.generate("a", regex="x{7,20}", min_new_tokens=7, stop="x", speculate=rule).text == "x" * 7
 
 
 @pytest.mark.parametrize("no_history", [None])  # A prediction is kept as a history.

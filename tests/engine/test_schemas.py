@@ -15,6 +15,8 @@ from specfast.text.constraint import Constraint
 from tests import agents, tiny
 
 LINKED = {"type": "object", "properties": {"next": {"$ref": "#", "type": "object"}}}
+ANY_NODE = {"anyOf": [*({"$ref": f"#/$defs/{index}"} for index in range(60)), {"type": "null"}]}
+UNION = {**ANY_NODE, "$defs": {str(index): {"properties": {"child": ANY_NODE}} for index in range(60)}}
 EITHER = {
     "type": "object",
     "properties": {"a": {"const": 1}, "b": {"const": 2}},
@@ -76,6 +78,10 @@ def write(agent, monkeypatch):
         ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", None),
         ({"if": {"const": 1}, "then": False}, 2, 1),
         ({"$ref": "#/$defs/List[int]", "$defs": {"List[int]": {"type": "array"}}}, [1], None),
+        ({"type": "string", "format": "date-time"}, "2024-02-29T10:00:00Z", "2023-02-29T10:00:00Z"),
+        ({"type": "string", "pattern": r"^\x01$"}, "\x01", None),
+        ({"patternProperties": {r"^\p{L}+$": {"const": 1}}, "additionalProperties": False}, {"a": 1}, None),
+        (UNION, {"child": {"child": None}}, None),
         (LINKED, {"next": {"next": {}}}, None),
         (EITHER, {"a": 1}, {"a": 1, "b": 2}),
     ],
@@ -89,9 +95,10 @@ def test_what_is_valid_can_be_written_and_what_is_not_is_an_error(write, schema,
         assert json.loads(caught.value.text) == invalid
 
 
-def test_an_escape_under_a_pattern_does_not_become_another_character(write):
+@pytest.mark.parametrize("pattern", ["^.{4}$", r"^[A-Z\u00c0-\u00ff].*$", r"^[^\x00]+$"])
+def test_an_escape_under_a_pattern_does_not_become_another_character(write, pattern):
     with pytest.raises(ConstraintError, match="pattern"):
-        write(json.dumps("José"), json_schema={"type": "string", "pattern": "^.{4}$"})
+        write(json.dumps("José"), json_schema={"type": "string", "pattern": pattern})
 
 
 def test_a_calls_arguments_are_checked_too(write):
@@ -112,6 +119,11 @@ def test_a_stop_string_that_breaks_the_json_is_an_error_and_a_limit_is_told(agen
         agent.generate("a", json_schema=schema, stop=",")
     with pytest.raises(ConstraintError, match="no complete call"):
         agent.generate(agents.CHAT, tools=agents.TOOLS, tool_choice="required", stop=",")
+    for constraint in ({"choices": ["12,34"]}, {"regex": "12,34"}):
+        with pytest.raises(ConstraintError, match="cut the answer short"):
+            agent.generate("a", stop=",", **constraint)
+    for regex in ("12,", "12(,34)?"):
+        assert agent.generate("a", regex=regex, stop=",", logit_bias={tiny.EOS: -50}).text == "12"
     assert agent.generate("a", json_schema=schema, max_new_tokens=3).finish_reason == "length"
 
 
@@ -164,20 +176,30 @@ def rules(count):
         ({"grammar": rules(15_000).replace("r", "R").replace("staRt", "start")}, "nested too deeply"),
         ({"grammar": f"start: %json {json.dumps(references(6000))}"}, "nested too deeply"),
         ({"regex": "a?b?" * 60_000}, "too complex"),
+        ({"grammar": f"start: <[200]> | /{'a?b?' * 60_000}/"}, "too complex"),
         ({"json_schema": {"type": "string", "pattern": "(a"}}, "pattern '.a' cannot be used"),
     ],
-    ids=["references", "rules", "terminals", "references in a grammar", "slow", "no pattern"],
+    ids=[
+        "references",
+        "rules",
+        "terminals",
+        "references in a grammar",
+        "slow",
+        "slow with a token",
+        "no pattern",
+    ],
 )
 def test_what_would_crash_or_hang_the_compiler_is_refused(engine, monkeypatch, settings, cause):
-    monkeypatch.setattr("specfast.text.grammars._COMPILE_SECONDS", 1 if "regex" in settings else 10)
+    monkeypatch.setattr("specfast.text.grammars._COMPILE_SECONDS", 1 if cause == "too complex" else 10)
     with pytest.raises(SettingError, match=cause):
         engine.generate("a", **settings)
     assert engine.generate("a", json_schema=references(120)).text == "1"
     assert engine.generate("a", grammar=rules(400)).text == "1"
 
 
-def test_a_pattern_that_would_hang_the_validator_is_an_error(engine):
-    schema = {"const": {"a" * 60 + "!": 1}, "not": {"patternProperties": {"^(a+)+$": True}}}
+def test_a_pattern_that_would_hang_the_validator_is_an_error(engine, monkeypatch):
+    monkeypatch.setattr("specfast.text.grammars._CHECK_SECONDS", 1)
+    schema = {"const": {"a" * 60 + "!": 1}, "not": {"patternProperties": {"^(a|aa)+\\1$": True}}}
     with pytest.raises(ConstraintError, match=r"cannot be checked.*more than 1 s"):
         engine.generate("a", json_schema=schema)
 

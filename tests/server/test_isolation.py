@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
+from specfast.text import sandbox
 from tests import tiny
 from tests.server.running import until
 
@@ -154,6 +156,7 @@ def test_other_servers_spellings_are_met(ask, spelling):
         ({"options": {"temperature": 0}}, "options is not supported"),
         ({"reasoning": {"effort": "low"}}, "reasoning is not supported"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n is not supported"),
+        ({"guidedRegex": "a"}, "is spelled guided_regex"),
         ({"maxTokens": 5}, "is spelled max_tokens"),
         ({"max_tokens": 5, "n_predict": 6}, "contradicts"),
         ({"guided_regex": "a", "structured_outputs": {"regex": "b"}}, "contradicts"),
@@ -259,3 +262,22 @@ def test_a_stderr_that_nobody_reads_blocks_neither_a_write_nor_the_exit():
     with open(reading, "rb") as unread, open(writing, "wb") as stderr:
         assert subprocess.run([sys.executable, "-c", program], stderr=stderr, timeout=120).returncode == 0
         assert unread.readline() == b"x" * 100 + b"\n"
+
+
+@pytest.mark.parametrize("stage", ["write_and_try", "violation"])
+def test_others_are_answered_while_grammars_compile_or_answers_are_validated(ask, monkeypatch, stage):
+    run, waiting, go_on = sandbox.run, threading.Event(), threading.Event()
+
+    def held(seconds, function, *arguments):
+        if function.__name__ == stage:
+            waiting.set()
+            assert go_on.wait(60)
+        return run(seconds, function, *arguments)
+
+    monkeypatch.setattr(sandbox, "run", held)
+    large = {"prompt": "a", "user": "u" * 70_000}
+    with ThreadPoolExecutor(1) as thread:
+        constrained = thread.submit(ask, {**large, "json_schema": {"const": stage}})
+        assert waiting.wait(60) and ask(large)[0] == 200 and not constrained.done()
+        go_on.set()
+        assert constrained.result()[0] == 200
