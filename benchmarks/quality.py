@@ -33,7 +33,7 @@ def cut(engine: EngineCore, text: str, count: int, length: int) -> torch.Tensor:
     if length > engine.max_context:
         raise SettingError(f"--window is {length}, but the context is {engine.max_context}")
     start = engine.tokenizer.encode("")
-    ids, own = engine.tokenizer.encode(text, add_special_tokens=False, verbose=False), length - len(start)
+    ids, own = engine.tokenizer.encode(text, add_special_tokens=False), length - len(start)
     if len(ids) < own:
         raise PromptError(f"the text has {len(ids)} tokens, too few for a --window of {length}")
     return torch.tensor([start + ids[i * own : (i + 1) * own] for i in range(min(count, len(ids) // own))])

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from specfast.models.config import ModelConfig
 from specfast.models.shapes import HEAD, tensor_shapes
+from specfast.text.chat_template import render
+from specfast.text.tokenizer import Tokenizer
 from specfast.utils.sequences import common_start
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 
 class Candidate(NamedTuple):
@@ -110,11 +109,13 @@ def _billions(config: ModelConfig) -> float:
     return sum(math.prod(shape) for name, shape in shapes.items() if not (config.tied and name == HEAD)) / 1e9
 
 
-def _chats(config: ModelConfig, tokenizer: "Tokenizer") -> bool:
+def _chats(config: ModelConfig, tokenizer: Tokenizer) -> bool:
     """Says whether the model ends its turn. Some base models have a template too, but would write on."""
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "42"}]
     with suppress(Exception):  # A template can raise anything.
-        text = str(tokenizer.apply_chat_template(chat, tokenize=False))
+        templates = tokenizer.chat_template
+        template = templates["default"] if isinstance(templates, dict) else templates
+        text = render(template or "", chat, tokenizer.named_tokens)
         return bool(
             {*config.end_tokens, tokenizer.eos_token_id}
             & {*tokenizer.encode(text.rpartition("42")[2], add_special_tokens=False)}
@@ -126,7 +127,7 @@ def _likeness(one: str, other: str) -> int:
     return common_start(*(PurePath(name).name.lower().encode() for name in (one, other)))
 
 
-def candidates(config: ModelConfig, tokenizer: "Tokenizer", own_name: str) -> Iterator[Candidate]:
+def candidates(config: ModelConfig, tokenizer: Tokenizer, own_name: str) -> Iterator[Candidate]:
     """Yields the drafters for a target, best first.
 
     Its name only orders those of one family, since nothing else tells Qwen2.5-Coder from Qwen2.5.

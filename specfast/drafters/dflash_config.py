@@ -139,7 +139,7 @@ def _mask_token(config: Fields, loader: Loader) -> int:
     """Returns the mask token's id. The earliest drafters name none, and add one to the tokenizer."""
     token, tokenizer, vocabulary = config.get("mask_token_id"), loader.tokenizer, loader.config.vocabulary
     if token is None and tokenizer is not None:
-        token = tokenizer.get_added_vocab().get("<|MASK|>", len(tokenizer))
+        token = tokenizer.added_tokens.get("<|MASK|>", len(tokenizer))
     if not is_integer(token) or not 0 <= token < vocabulary:
         raise config.refuse(f"mask_token_id must be an id from 0 to {vocabulary - 1}, not {token!r}")
     return int(token)

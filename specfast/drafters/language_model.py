@@ -10,7 +10,7 @@ from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.families import read_config
 from specfast.text.retokenizer import TokenSet
-from specfast.text.tokenizer import load_tokenizer, same_files, same_tokens
+from specfast.text.tokenizer_files import load_tokenizer, same_files
 
 # A drafter of another family has a pool of this many tokens for each request slot, or of its own context.
 # So it takes little from the memory for the target's context.
@@ -25,7 +25,7 @@ def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     own = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
     weights, cache = spec.weight_bytes(backend), spec.bytes_per_token(backend)
-    if tokenizer is None or own is None or same_tokens(tokenizer, own):
+    if tokenizer is None or own is None or tokenizer.has_same_tokens(own):
         # It must not propose ids that only the padding of its own vocabulary has.
         shared = min(config.vocabulary, loader.config.vocabulary)
         return DrafterSpec(

@@ -61,8 +61,12 @@ class Engine:
         self._core = core = EngineCore(EngineArgs(**arguments))
         self.backend_name: str = core.backend_name
         self.drafter_name: str | None = core.drafter_name
-        self.tokenizer: Any = core.tokenizer
         self.max_context: int = core.max_context
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer as an object of transformers, or None. Its first use imports transformers."""
+        return None if self._core.tokenizer is None else self._core.tokenizer.for_transformers
 
     @overload
     def generate(self, prompt: Prompt | Request, **settings: Any) -> Result: ...

@@ -71,7 +71,7 @@ class EngineCore:
         self.executor = DistributedExecutor(group, worker) if group else LocalExecutor()
         self.config, self.backend_name, self.drafter_name = loader.config, loader.backend.name, drafter.name
         self._drivers: dict[int, AsyncDriver] = {}
-        self.tokenizer: Any = loader.tokenizer
+        self.tokenizer = loader.tokenizer
         self.max_context, self._is_driver = drafter.cache.context, loader.is_driver
         self.factory = RequestFactory(self.tokenizer, self.config, self.max_context, drafter.name or "")
         self.encoder, self.vocabulary = self.factory.encoder, self.factory.vocabulary

@@ -1,7 +1,7 @@
 """Makes the engine's requests from prompts and checked settings."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specfast.engine.request import Request, ScoreRequest
 from specfast.errors import SettingError
@@ -14,18 +14,14 @@ from specfast.text.detokenizer import Detokenizer, Vocabulary
 from specfast.text.grammar_spec import GrammarSpec
 from specfast.text.grammars import Grammars, needs_grammar
 from specfast.text.prompts import ChatTokens, PromptEncoder
+from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import ToolFormat, functions_of, tool_format
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _TAIL = 4  # A template puts at most this many tokens of white space behind a reasoning tag.
 
 
 class RequestFactory:
-    def __init__(
-        self, tokenizer: "Tokenizer | None", config: ModelConfig, context: int, drafter: str
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, config: ModelConfig, context: int, drafter: str) -> None:
         self._tokenizer, self._size = tokenizer, config.vocabulary
         self._context, self._drafter = context, drafter
         self.encoder = PromptEncoder(tokenizer, config.vocabulary, context)
@@ -33,7 +29,7 @@ class RequestFactory:
         own_end = None if tokenizer is None else tokenizer.eos_token_id
         self._end_tokens = config.end_tokens | (set() if own_end is None else {own_end})
         self._grammars = Grammars(tokenizer, config.vocabulary, self._end_tokens)
-        self._thinks = tokenizer is not None and {THINK, END_THINK} <= tokenizer.get_added_vocab().keys()
+        self._thinks = tokenizer is not None and {THINK, END_THINK} <= tokenizer.added_tokens.keys()
 
     def _template(self, settings: Settings) -> str:
         return self.encoder.template(settings.chat_template_kwargs, bool(settings.tools))
@@ -98,6 +94,6 @@ class RequestFactory:
         if settings.prediction and self._tokenizer is not None:
             # No answer is longer than its limit, and few tokens are longer than 16 characters.
             wanted = settings.prediction[: 16 * request.max_new_tokens].encode(errors="replace").decode()
-            ids = self._tokenizer.encode(wanted, add_special_tokens=False, verbose=False)
+            ids = self._tokenizer.encode(wanted, add_special_tokens=False)
             request.prediction = [token for token in ids if token < self._size]
         return request

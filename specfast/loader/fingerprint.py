@@ -6,7 +6,7 @@ from pathlib import Path
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.models.families import read_config
-from specfast.text.tokenizer import tokenizer_files
+from specfast.text.tokenizer_files import tokenizer_files
 
 _CHUNK = 1 << 24
 

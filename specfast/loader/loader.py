@@ -26,7 +26,7 @@ from specfast.runtime.hybrid import state_slots, window_pages
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs
-from specfast.text.tokenizer import load_tokenizer
+from specfast.text.tokenizer_files import load_tokenizer
 from specfast.utils import machine
 from specfast.utils.logging import log
 

@@ -4,12 +4,8 @@ import codecs
 import re
 from collections.abc import Collection, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from specfast.text.tokenizer import special_tokens
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
+from specfast.text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"
 # Byte-level BPE spells these bytes as the same characters, and the others as U+0100 and onwards.
@@ -22,9 +18,9 @@ BYTE_LETTERS = {chr(byte): byte for byte in _PRINTABLE} | {
 class Vocabulary:
     """Knows the bytes that each token adds to a text. They need not be whole characters."""
 
-    def __init__(self, tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self.special = {} if tokenizer is None else special_tokens(tokenizer)
+        self.special = {} if tokenizer is None else tokenizer.special_tokens
         self._known: dict[tuple[int, bool], bytes] = {}
 
     def bytes_of(self, token: int, first: bool = False) -> bytes:
@@ -34,14 +30,12 @@ class Vocabulary:
         return self._known[token, first]
 
     def _find_bytes(self, token: int, first: bool) -> bytes:
-        if self._tokenizer is None or not (piece := self._tokenizer.convert_ids_to_tokens(token)):
+        if self._tokenizer is None or not (piece := self._tokenizer.id_to_token(token)):
             return b""  # The id only pads the vocabulary.
-        once, twice = (
-            str(self._tokenizer.decode([token] * times, clean_up_tokenization_spaces=False))
-            for times in (1, 2)
-        )
+        once = self._tokenizer.decode([token])
+        twice = self._tokenizer.decode([token, token])
         if _BROKEN in once:
-            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", str(piece)):
+            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(fallback[1])
             if all(letter in BYTE_LETTERS for letter in piece):
                 return bytes(BYTE_LETTERS[letter] for letter in piece)

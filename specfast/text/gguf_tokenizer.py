@@ -1,14 +1,13 @@
 """Builds the tokenizer that a GGUF file's metadata describe."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Backend
 
 from specfast.checkpoint.gguf_files import GgufFiles
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from specfast.text.tokenizer import Tokenizer
 
 
 class _Type(IntEnum):
@@ -50,14 +49,14 @@ _SPLITS = {
 }
 
 
-def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
+def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Backend, bool]:
     if (split := _SPLITS.get(name := files.metadata.get("tokenizer.ggml.pre"))) is None:
         raise files.metadata.refuse(
             f"its tokenizer.ggml.pre is {name!r}, and only {', '.join(_SPLITS)} are known;"
             " take the model's original files, or a newer conversion"
         )
     merges = [tuple(merge.split(" ")) for merge in files.listed("merges")]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split.whole_words))
+    tokenizer = Backend(models.BPE(ids, merges, ignore_merges=split.whole_words))
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if split.digits else []
     steps += [pre_tokenizers.Split(Regex(split.pattern), "isolated")] if split.pattern else []
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -69,7 +68,7 @@ def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Tokenizer, bool]
     return tokenizer, split.starts
 
 
-def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> tuple[Tokenizer, bool]:
+def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> tuple[Backend, bool]:
     """The file has no merges. Any two pieces that make a third are one, and its score is their priority."""
     scores = files.listed("scores")
     pieces = sorted(
@@ -82,7 +81,7 @@ def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> t
         if piece[:cut] in ids and piece[cut:] in ids
     ]
     unknown = next((piece for piece in ids if types[ids[piece]] == _Type.UNKNOWN), None)
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     before: list[Any] = [normalizers.Replace(" ", "▁")]
     after: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if files.metadata.flag("tokenizer.ggml.add_space_prefix", True):
@@ -91,9 +90,7 @@ def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> t
     return tokenizer, True
 
 
-def gguf_tokenizer(files: GgufFiles) -> "PreTrainedTokenizerBase | None":
-    from transformers import PreTrainedTokenizerFast
-
+def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
     metadata, tokens = files.metadata, files.listed("tokens")
     if not tokens:
         return None
@@ -106,11 +103,11 @@ def gguf_tokenizer(files: GgufFiles) -> "PreTrainedTokenizerBase | None":
         raise metadata.refuse(
             f"a tokenizer of the kind {kind!r} is not supported: take the model's original files"
         )
-    tokenizer, starts = _byte_level(files, ids) if kind == "gpt2" else _sentencepiece(files, ids, types)
+    backend, starts = _byte_level(files, ids) if kind == "gpt2" else _sentencepiece(files, ids, types)
     # Phi-3's markers of a turn swallow the white space behind them.
     strips = (kind, metadata.get("general.architecture")) == ("llama", "phi3")
     added = _Type.UNKNOWN, _Type.CONTROL, _Type.USER_DEFINED
-    tokenizer.add_tokens(
+    backend.add_tokens(
         [
             AddedToken(
                 token,
@@ -129,19 +126,12 @@ def gguf_tokenizer(files: GgufFiles) -> "PreTrainedTokenizerBase | None":
         for role, key in roles.items()
         if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) in range(used)
     }
-    first, last = (
-        [named[f"{role}_token"]]
-        if f"{role}_token" in named and metadata.flag(f"tokenizer.ggml.add_{role}_token", usual)
-        else []
-        for role, usual in (("bos", starts), ("eos", False))
-    )
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*first, "$A", *last], special_tokens=[(each, ids[each]) for each in {*first, *last}]
-    )
     template = metadata.get("tokenizer.chat_template")
     if for_tools := metadata.get("tokenizer.chat_template.tool_use"):
         template = {"default": template, "tool_use": for_tools}
-    built: PreTrainedTokenizerBase = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, chat_template=template, **named
+    tokenizer = Tokenizer(backend, named, template)
+    tokenizer.surround(
+        bos=metadata.flag("tokenizer.ggml.add_bos_token", starts),
+        eos=metadata.flag("tokenizer.ggml.add_eos_token", False),
     )
-    return built
+    return tokenizer

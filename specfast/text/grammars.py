@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from specfast.errors import ConstraintError, SettingError, one_line
 from specfast.results import Result
@@ -12,10 +12,10 @@ from specfast.settings import CONSTRAINTS, Settings
 from specfast.text import sandbox
 from specfast.text.answers import Thinking
 from specfast.text.grammar_spec import GrammarSpec, grammar_error, new_matcher, write_and_try
+from specfast.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _COMPILE_SECONDS = 10
 _CHECK_SECONDS = 5
@@ -28,7 +28,7 @@ def needs_grammar(settings: Settings) -> bool:
 
 
 class Grammars:
-    def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
         # The prompts of a list and the choices of a request share a grammar, so the latest one is kept.
         self._latest: tuple[tuple[GrammarSpec, bytes], LLMatcher] | None = None
@@ -36,16 +36,15 @@ class Grammars:
     @cached_property
     def _tokens(self) -> "tuple[LLTokenizer, dict[str, int]]":
         """The tokenizer in llguidance's form, which takes up to a second to make, and the added tokens."""
-        from llguidance import hf
+        from llguidance import LLTokenizer
 
-        tokenizer: Any = self._tokenizer
+        tokenizer = self._tokenizer
         ends = sorted(token for token in self._end_tokens if 0 <= token < self._vocabulary)
-        if tokenizer is None or not tokenizer.is_fast or not ends:
-            raise SettingError("constrained output needs a model with a tokenizer.json and an end token")
+        if tokenizer is None or not ends:
+            raise SettingError("constrained output needs a model with a tokenizer and an end token")
+        size = max(self._vocabulary, len(tokenizer))
         try:
-            return hf.from_tokenizer(
-                tokenizer, max(self._vocabulary, len(tokenizer)), ends
-            ), tokenizer.get_added_vocab()
+            return LLTokenizer(tokenizer.backend.to_str(), size, ends), tokenizer.added_tokens
         except ValueError as error:
             raise SettingError(f"this model's tokenizer cannot be constrained: {one_line(error)}") from error
 

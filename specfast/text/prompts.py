@@ -3,17 +3,16 @@
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import Request, is_integer
 from specfast.text.answers import END_THINK, THINK
+from specfast.text.chat_template import render
 from specfast.text.messages import Message, plain_messages
 from specfast.text.quoting import MarkedTemplate
+from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import tool_format
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -60,9 +59,9 @@ def _for_template(messages: list[Message], template: str, marked: MarkedTemplate
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: "Tokenizer | None", vocabulary: int, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, context: int) -> None:
         self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
-        self._marked = lru_cache(maxsize=4)(partial(MarkedTemplate, cast("Tokenizer", tokenizer)))
+        self._marked = lru_cache(maxsize=4)(partial(MarkedTemplate, cast(Tokenizer, tokenizer)))
 
     def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
         """Returns the prompt's token ids, and checks that `room` more tokens fit in the context.
@@ -93,9 +92,9 @@ class PromptEncoder:
         return ids if isinstance(ids, ChatTokens) and ids is not prompt else [int(token) for token in ids]
 
     def template(self, template_kwargs: Mapping[str, Any], tools: bool) -> str:
-        """Returns the chat template that transformers will take, or an empty text if there is none."""
+        """Returns the chat template for a request, or an empty text if there is none."""
         given = template_kwargs.get("chat_template")
-        own = getattr(self._tokenizer, "chat_template", None)
+        own = None if self._tokenizer is None else self._tokenizer.chat_template
         if isinstance(own, Mapping):  # Then `given` may be the name of one.
             given = own.get(str(given), given)
             own = (tools and own.get("tool_use")) or own.get("default")
@@ -105,7 +104,7 @@ class PromptEncoder:
         """Replaces the model's chat template, and checks that the new one shows a user's message."""
         self._text_tokenizer().chat_template = template
         chat = [{"role": "user", "content": "Hello"}]
-        if "Hello" not in self._render(self._marked(template), {"conversation": chat}):
+        if "Hello" not in self._render(self._marked(template), chat, {}):
             raise PromptError(
                 "the chat template leaves the messages out: give a file with only its Jinja text"
             )
@@ -115,7 +114,7 @@ class PromptEncoder:
             f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten it"
         )
 
-    def _text_tokenizer(self) -> "Tokenizer":
+    def _text_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise PromptError("this model has no tokenizer: give the prompt as token ids")
         return self._tokenizer
@@ -130,19 +129,14 @@ class PromptEncoder:
         messages = plain_messages(given, template)
         finished = not generating and messages[-1]["role"] == "assistant"
         continued = bool(template_kwargs.get("continue_final_message"))
-        options = {
-            "add_generation_prompt": not finished and not continued,
-            **template_kwargs,
-            "conversation": list(_for_template(messages, template, marked)),
-        }
-        rendered = self._render(marked, options)
+        variables = {"add_generation_prompt": not finished and not continued, **template_kwargs}
+        rendered = self._render(marked, list(_for_template(messages, template, marked)), variables)
         ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
         return ChatTokens(ids, [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages, continued)
 
-    def _render(self, marked: MarkedTemplate, options: Mapping[str, Any]) -> str:
-        options = {**marked.variables, **options, "chat_template": marked.source}
+    def _render(self, marked: MarkedTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
-            return str(self._text_tokenizer().apply_chat_template(tokenize=False, **options))
+            return render(marked.source, messages, {**marked.variables, **variables})
         except Exception as error:  # A template can raise anything.
             cause = one_line(ValueError(marked.unmarked(str(error)) or type(error).__name__))
             raise PromptError(f"the chat template refused these messages: {cause}") from None
@@ -154,9 +148,9 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from error
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+        ids = tokenizer.encode(text, add_special_tokens=special_tokens)
         if special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2:
-            bare = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            bare = tokenizer.encode(text, add_special_tokens=False)
             if ids[1 : len(bare) + 1] == bare:  # The text already had a start token.
                 return ids[1:]
         return ids
@@ -166,6 +160,6 @@ class PromptEncoder:
         tokens = 0
         for end in range(_CHUNK, len(text) - _CHUNK, _CHUNK):
             chunk = text[end - _CHUNK : end].encode(errors="replace").decode()
-            tokens += len(self._text_tokenizer().encode(chunk, add_special_tokens=False, verbose=False))
+            tokens += len(self._text_tokenizer().encode(chunk, add_special_tokens=False))
             if tokens > 2 * self._context:
                 raise self._too_long(f"about {tokens * len(text) // end}")

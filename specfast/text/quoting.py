@@ -9,13 +9,11 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from specfast.errors import PromptError
-from specfast.text.tokenizer import special_tokens
+import tokenizers
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
+from specfast.text.tokenizer import Tokenizer
 
 # Added tokens of these shapes give a chat its structure, even where they are not declared special.
 _STRUCTURAL = re.compile(r"<[|\uff5c].*[|\uff5c]>|</?(think|tool\w*)>")
@@ -31,10 +29,10 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
-def _control_tokens(tokenizer: "Tokenizer", template: str) -> dict[str, int]:
+def _control_tokens(tokenizer: Tokenizer, template: str) -> dict[str, int]:
     """Returns the special tokens and the added ones that structure a chat. Others, like <table>, are text."""
-    found = {spelling: token for token, spelling in special_tokens(tokenizer).items()}
-    for spelling, token in tokenizer.get_added_vocab().items():
+    found = {spelling: token for token, spelling in tokenizer.special_tokens.items()}
+    for spelling, token in tokenizer.added_tokens.items():
         in_template = _TAG.fullmatch(spelling) and spelling in template
         if in_template or _STRUCTURAL.fullmatch(spelling) or _ROLE_TOKEN.fullmatch(spelling):
             found[spelling] = token
@@ -42,7 +40,7 @@ def _control_tokens(tokenizer: "Tokenizer", template: str) -> dict[str, int]:
 
 
 class MarkedTemplate:
-    def __init__(self, tokenizer: "Tokenizer", template: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
         self._tokens = _control_tokens(tokenizer, template)
         self._spelling = _any_of(self._tokens)
@@ -50,9 +48,7 @@ class MarkedTemplate:
         self.source = self._with_marks(_OPENING.sub(self._mark_opening, template), self._spelling)
         # A template may also write a token through a variable, such as eos_token.
         self.variables = {
-            name: self._with_marks(value, self._spelling)
-            for name, value in tokenizer.special_tokens_map.items()
-            if isinstance(value, str)
+            name: self._with_marks(value, self._spelling) for name, value in tokenizer.named_tokens.items()
         }
 
     def _with_marks(self, text: str, spelling: re.Pattern[str]) -> str:
@@ -86,7 +82,7 @@ class MarkedTemplate:
         if [token for token in ids if token in control] == marked:
             return ids
         reader, originals = self._reader
-        (encoding,) = reader.encode_batch(["".join(aliased)], add_special_tokens=False)  # It frees the GIL.
+        (encoding,) = reader.encode_batch_fast(["".join(aliased)], add_special_tokens=False)
         return [originals.get(token, token) for token in encoding.ids]
 
     def _alias(self, token: int) -> str:
@@ -95,24 +91,16 @@ class MarkedTemplate:
     @cached_property
     def _reader(self) -> tuple[Any, dict[int | None, int]]:
         """A tokenizer that knows the control tokens only by their aliases, and the token for each alias."""
-        from tokenizers import AddedToken, Tokenizer
-
-        if not self._tokenizer.is_fast:
-            raise PromptError(
-                "a message spells a special token, which takes a tokenizer.json to keep as text"
-            )
-        definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        definition = json.loads(self._tokenizer.backend.to_str())
         added = {entry["id"]: entry for entry in definition["added_tokens"]}
         for entry in added.values():
             entry["special"] = entry["content"] in self._tokens
-        reader = Tokenizer.from_str(json.dumps(definition))
+        reader = tokenizers.Tokenizer.from_str(json.dumps(definition))
         reader.encode_special_tokens = True  # It reads their spellings as text.
-        reader.no_truncation()
-        reader.no_padding()
         flags = "single_word", "lstrip", "rstrip", "normalized"
         reader.add_tokens(
             [
-                AddedToken(
+                tokenizers.AddedToken(
                     self._alias(token), **{flag: added.get(token, {}).get(flag, False) for flag in flags}
                 )
                 for token in self._tokens.values()

@@ -4,12 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specfast.text.detokenizer import BYTE_LETTERS, Vocabulary
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
+from specfast.text.tokenizer import Tokenizer
 
 RECUT = 3  # New text can change this many tokens before it. An unfinished character has as many bytes.
 _STRAY_BYTES = re.compile("([\udc80-\udcff]{1,3})")
@@ -20,26 +18,21 @@ _REMEMBERED = 1 << 14
 class TokenSet:
     """A model's tokenizer, which here reads and writes pieces from the middle of a text."""
 
-    def __init__(self, tokenizer: "Tokenizer", size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         self.tokenizer, self.size, self.vocabulary = tokenizer, size, Vocabulary(tokenizer)
-        own_end = tokenizer.eos_token_id
-        self.end_tokens = sorted({*end_tokens, own_end} - {None}, key=lambda token: token != own_end)
+        preferred_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.end_tokens = list(dict.fromkeys([*preferred_end, *sorted(end_tokens)]))
         # SentencePiece puts a space before a text. A line break takes that space, and merges with nothing.
         adds_space = b"".join(map(self.vocabulary.bytes_of, self._encode("a"))) != b"a"
         self._anchor = "\n" * adds_space
         self._anchor_tokens = len(self._encode(self._anchor))
 
     def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def find(self, piece: str) -> int | None:
-        token = self.tokenizer.convert_tokens_to_ids(piece)
-        return (
-            token
-            if isinstance(token, int) and token != self.tokenizer.unk_token_id and token < self.size
-            else None
-        )
+        token = self.tokenizer.token_to_id(piece)
+        return token if token is not None and token < self.size else None
 
     def encode(self, data: bytes) -> list[int]:
         """Returns the tokens of these bytes, which may start and end within a character."""
@@ -99,12 +92,12 @@ class Retokenizer:
 
     def first_tokens(self) -> list[int]:
         """Returns for each of the source's tokens the destination's first for its text, or 0 without one."""
-        pieces = self.source.tokenizer.convert_ids_to_tokens(list(range(self.source.size)))
-        known = self.destination.tokenizer.get_vocab()  # Most are spelled alike, which spares cutting them.
+        pieces = map(self.source.tokenizer.id_to_token, range(self.source.size))
+        known = self.destination.tokenizer.backend.get_vocab()  # Most are spelled alike, and need no cutting.
         return [
             same
             if token not in self._special
-            and (same := known.get(piece, self.destination.size)) < self.destination.size
+            and (same := known.get(piece or "", self.destination.size)) < self.destination.size
             else next(iter(self.convert([token])), 0)
             for token, piece in enumerate(pieces)
         ]

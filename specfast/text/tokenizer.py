@@ -1,135 +1,118 @@
-"""Loads a model's tokenizer as its files define it, whatever an editor has done to them."""
+"""A model's tokenizer: a pipeline of the library `tokenizers`, its named tokens and its chat templates."""
 
-import codecs
-import filecmp
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_files import GgufFiles
-from specfast.errors import ModelError, one_line
-from specfast.text.gguf_tokenizer import gguf_tokenizer
+import tokenizers
+from tokenizers import processors
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_OPTIONS: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
-
-
-def tokenizer_files(files: ModelFiles) -> list[Path]:
-    """Returns the files that define the tokenizer, with its vocabulary first, or none if it has none."""
-    vocabulary = files.find("tokenizer.json") or files.find("tokenizer.model") or files.find("vocab.json")
-    if vocabulary is None:
-        return []
-    found = [vocabulary, files.find("config.json"), files.find("tokenizer_config.json")]
-    if vocabulary.name != "tokenizer.json":
-        found += [files.find("vocab.json"), merges := files.find("merges.txt")]
-        if vocabulary.name == "vocab.json" and not merges:
-            raise ModelError(f"{files.name} has a vocab.json, but not the merges.txt that goes with it")
-    # The hub is asked for a further file only if the tokenizer's config leaves something open.
-    config = files.json("tokenizer_config.json")
-    complete = "added_tokens_decoder" in config or ("eos_token" in config and "backend" in config)
-    found += map(files.local if complete else files.find, ("special_tokens_map.json", "added_tokens.json"))
-    found.append((files.local if config.get("chat_template") else files.find)("chat_template.jinja"))
-    if not found[-1] and not config.get("chat_template"):
-        found.append(files.find("chat_template.json"))
-    return list(filter(None, found))
+ChatTemplates = str | dict[str, str] | None  # Several have names, such as "default" and "tool_use".
 
 
-@contextmanager
-def _unmarked(folder: Path, paths: list[Path]) -> Iterator[Path]:
-    """Gives the folder, or a view of it without the byte-order marks that transformers trips on."""
-    marked = {}
-    for path in paths:
-        with path.open("rb") as file:
-            start = file.read(3)
-        for mark in filter(start.startswith, _MARKS):
-            marked[path.name] = _MARKS[mark]
-    if not marked:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as view:
-        for path in folder.absolute().iterdir():
-            if path.name in marked:
-                Path(view, path.name).write_text(path.read_text(marked[path.name]), "utf-8")
-            else:
-                Path(view, path.name).symlink_to(path)
-        yield Path(view)
+class Tokenizer:
+    """Importing transformers takes longer than loading a small model, so nothing here needs it."""
 
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        chat_template: ChatTemplates = None,
+        transformers_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`named_tokens` maps a role, such as "eos_token", to a spelling. Those tokens are special."""
+        self.backend = backend
+        self.named_tokens = dict(named_tokens)
+        self._chat_template = chat_template
+        self._transformers_options = transformers_options or {}
+        backend.no_truncation()
+        backend.no_padding()
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([spelling for spelling in named_tokens.values() if spelling not in known])
 
-def _by_class_name(folder: Path) -> "Tokenizer":
-    """Has transformers build the pipeline that it knows for the tokenizer's class."""
-    from transformers import AutoTokenizer
+        added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
+        self.special_tokens: dict[int, str] = {
+            index: token.content
+            for index, token in added.items()
+            if token.special or token.content in self.named_tokens.values()
+        }
+        self.bos_token_id = self.added_tokens.get(named_tokens.get("bos_token", ""))
+        self.eos_token_id = self.added_tokens.get(named_tokens.get("eos_token", ""))
 
-    tokenizer: Tokenizer = AutoTokenizer.from_pretrained(folder, **_OPTIONS)
-    return tokenizer
+    def __len__(self) -> int:
+        return int(self.backend.get_vocab_size(with_added_tokens=True))
 
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, this releases the GIL and tracks no offsets.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
-def _from_tokenizer_json(folder: Path, add_bos_token: object) -> "Tokenizer":
-    """Takes the pipeline in tokenizer.json as it is. The one for its class may cut a text differently."""
-    from transformers import PreTrainedTokenizerFast
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
-    tokenizer: Tokenizer = PreTrainedTokenizerFast.from_pretrained(
-        folder, fix_mistral_regex=False, split_special_tokens=False, **_OPTIONS
-    )
-    if not {"bos_token", "eos_token"} <= tokenizer.init_kwargs.keys():  # GPT-2 leaves them to its class.
-        for role, token in _by_class_name(folder).special_tokens_map.items():
-            if role not in tokenizer.init_kwargs and token in tokenizer.get_vocab():
-                tokenizer.add_special_tokens({role: token})
-    # Beside a tokenizer.json, transformers ignores add_bos_token.
-    ids, bare = (tokenizer.encode("a", add_special_tokens=added) for added in (True, False))
-    if isinstance(add_bos_token, bool) and add_bos_token != (ids[:1] != bare[:1]):
-        tokenizer.add_eos_token = ids[-1:] != bare[-1:]
-        tokenizer.add_bos_token = add_bos_token
-    return tokenizer
+    def token_to_id(self, spelling: str) -> int | None:
+        token: int | None = self.backend.token_to_id(spelling)
+        return token
 
+    def id_to_token(self, token: int) -> str | None:
+        spelling: str | None = self.backend.id_to_token(token)
+        return spelling
 
-def _from_files(files: ModelFiles) -> "Tokenizer | None":
-    if not (paths := tokenizer_files(files)):
-        return None
-    add_bos_token = files.json("tokenizer_config.json").get("add_bos_token")
-    with _unmarked(files.folder, paths) as folder:
-        tokenizer = (
-            _from_tokenizer_json(folder, add_bos_token)
-            if paths[0].name == "tokenizer.json"
-            else _by_class_name(folder)
+    def surround(self, bos: bool, eos: bool) -> None:
+        """Sets whether `encode` puts the start token before a text, and the end token behind it."""
+        pieces = ["$A"]
+        tokens = []
+        if bos and self.bos_token_id is not None:
+            pieces.insert(0, "bos")
+            tokens.append(("bos", self.bos_token_id))
+        if eos and self.eos_token_id is not None:
+            pieces.append("eos")
+            tokens.append(("eos", self.eos_token_id))
+        self.backend.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=tokens)
+
+    def has_same_tokens(self, other: "Tokenizer") -> bool:
+        """Compares two vocabularies, without the added tokens, which Llama 3's releases name differently."""
+        added = {*self.added_tokens.values(), *other.added_tokens.values()}
+
+        def ordinary(tokenizer: Tokenizer) -> dict[str, int]:
+            vocabulary = tokenizer.backend.get_vocab()
+            return {spelling: token for spelling, token in vocabulary.items() if token not in added}
+
+        return ordinary(self) == ordinary(other)
+
+    @property
+    def chat_template(self) -> ChatTemplates:
+        """Programs set `engine.tokenizer.chat_template`, so that object has the last word once it exists."""
+        if "for_transformers" in vars(self):
+            template: ChatTemplates = self.for_transformers.chat_template
+            return template
+        return self._chat_template
+
+    @chat_template.setter
+    def chat_template(self, template: ChatTemplates) -> None:
+        self._chat_template = template
+        if "for_transformers" in vars(self):
+            self.for_transformers.chat_template = template
+
+    @cached_property
+    def for_transformers(self) -> "PreTrainedTokenizerBase":
+        """The same tokenizer as an object of transformers, which is what users get."""
+        from transformers import PreTrainedTokenizerFast
+
+        extra = [
+            spelling
+            for spelling in self.special_tokens.values()
+            if spelling not in self.named_tokens.values()
+        ]
+        tokenizer: PreTrainedTokenizerBase = PreTrainedTokenizerFast(
+            tokenizer_object=self.backend,
+            chat_template=self._chat_template,
+            extra_special_tokens=extra,
+            **self.named_tokens,
+            **self._transformers_options,
         )
-    if not tokenizer.chat_template:  # transformers reads this file only for its processors.
-        tokenizer.chat_template = files.json("chat_template.json").get("chat_template")
-    return tokenizer
-
-
-def load_tokenizer(files: ModelFiles) -> "Tokenizer | None":
-    """An adapter's own tokenizer comes before its base's, since training may have changed it."""
-    if files.adapter and (own := load_tokenizer(files.adapter.files)) is not None:
-        return own
-    try:
-        return gguf_tokenizer(files) if isinstance(files, GgufFiles) else _from_files(files)
-    except (MemoryError, ModelError):
-        raise
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise ModelError(f"cannot load the tokenizer of {files.name}: {one_line(error)}") from error
-
-
-def special_tokens(tokenizer: "Tokenizer") -> dict[int, str]:
-    """Returns the spelling of each special token, by its id."""
-    named = {token: str(tokenizer.convert_ids_to_tokens(token)) for token in tokenizer.all_special_ids}
-    added = tokenizer.added_tokens_decoder.items()
-    return named | {token: each.content for token, each in added if each.special}
-
-
-def same_files(one: ModelFiles, other: ModelFiles) -> bool:
-    """Says whether two models have the very same tokenizer.json, which spares loading the second."""
-    first, second = (None if each.adapter else each.find("tokenizer.json") for each in (one, other))
-    return bool(first and second and filecmp.cmp(first, second, shallow=False))
-
-
-def same_tokens(one: "Tokenizer", other: "Tokenizer") -> bool:
-    """Compares two vocabularies, without the added tokens, which Llama 3's releases name differently."""
-    added = one.added_tokens_decoder.keys() | other.added_tokens_decoder.keys()
-    first, second = ({t: i for t, i in each.get_vocab().items() if i not in added} for each in (one, other))
-    return first == second
+        return tokenizer

@@ -16,7 +16,7 @@ from specfast.checkpoint.opening import open_model
 from specfast.checkpoint.tensors import read_tensors, text_model
 from specfast.models.families import read_config
 from specfast.text.gguf_tokenizer import gguf_tokenizer
-from specfast.text.tokenizer import load_tokenizer
+from specfast.text.tokenizer_files import load_tokenizer
 from tests import tiny
 from tests.checkpoint.ggufs import SHAPE, convert, gguf
 from tests.checkpoint.test_quantized import assert_as_wide, assert_shards_hold_their_values
@@ -150,9 +150,7 @@ def test_recurrent_sizes_that_do_not_fit_are_named(tmp_path, wrong):
 
 def test_qwen3_5_keeps_combining_marks_in_their_words(source, tmp_path):
     path, _ = convert(source, tmp_path / "m.gguf", "F16", metadata={"tokenizer.ggml.pre": "qwen35"})
-    own, original = (
-        each.backend_tokenizer for each in (gguf_tokenizer(open_model(path)), Qwen3_5Tokenizer())
-    )
+    own, original = gguf_tokenizer(open_model(path)).backend, Qwen3_5Tokenizer().backend_tokenizer
     text = "It's हिन्दी, e\u0301 x\u0301!\u0301 123\r\n\n  ok"
     assert own.pre_tokenizer.pre_tokenize_str(text) == original.pre_tokenizer.pre_tokenize_str(text)
     assert own.normalizer.normalize_str(text) == original.normalizer.normalize_str(text)

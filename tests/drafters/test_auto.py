@@ -31,9 +31,6 @@ class Tokenizer(SimpleNamespace):
     def encode(self, text, add_special_tokens):
         return [0, self.the] if text == "of the" else [2] * text.count("$")
 
-    def apply_chat_template(self, chat, tokenize):
-        return self.chat_template + "".join(message["content"] + "$" for message in chat)
-
 
 def suited(
     folder, family, vocabulary, hidden, width, layers, template=None, end=2, the=None, name="copy", **more
@@ -53,7 +50,13 @@ def suited(
         "tie_word_embeddings": True,
     }
     (folder / "config.json").write_text(json.dumps(config | more))
-    tokenizer = Tokenizer(the=the or VOCABULARIES[vocabulary], chat_template=template, eos_token_id=end)
+    template = (
+        None
+        if template is None
+        else template + "{% for message in messages %}{{ message.content }}${% endfor %}"
+    )
+    the = the or VOCABULARIES[vocabulary]
+    tokenizer = Tokenizer(the=the, chat_template=template, eos_token_id=end, named_tokens={})
     return [each.name for each in catalog.candidates(read_config(ModelFiles(folder)), tokenizer, name)]
 
 

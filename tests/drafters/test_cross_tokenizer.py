@@ -18,6 +18,7 @@ from specfast.text.retokenizer import Retokenizer, TokenSet
 from tests import tiny
 from tests.drafters.test_acceptance_head import save_head
 from tests.engine.test_exactness import assert_exact
+from tests.text.helpers import ours
 from tests.tiny import outcome
 
 TEMPLATE = (
@@ -59,11 +60,11 @@ def renumbered(target, folder):
 
 def letters(engine, which=string.ascii_lowercase):
     """Returns a logit_bias under which the target writes only these."""
-    return dict.fromkeys(engine.tokenizer.convert_tokens_to_ids(list(which)), 50.0)
+    return dict.fromkeys(map(engine.tokenizer.token_to_id, which), 50.0)
 
 
 def token_set(make):
-    return TokenSet(make(), 267, [])
+    return TokenSet(ours(make()), 267, [])
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +117,7 @@ def test_a_token_that_straddles_two_nodes_becomes_their_sibling():
         )
     tree["size"], tree["selected"] = 5, 4
     translator.translate(tree, 0, Bounds(9, 9, 0.25 * np.arange(64)))
-    assert target.tokenizer.convert_ids_to_tokens(tree["tokens"][1:5].tolist()) == [".Ċ", "x", ".", "y"]
+    assert list(map(target.tokenizer.id_to_token, tree["tokens"][1:5].tolist())) == [".Ċ", "x", ".", "y"]
     assert tree["chances"][:6] == pytest.approx([1, 0.6, 0.4, 0.3, 0.2, 0])
     assert tree["ancestors"][:5].tolist() == [0b1, 0b11, 0b111, 0b1001, 0b11001] and tree["selected"] == 3
 

@@ -118,7 +118,7 @@ def test_a_pydantic_class_and_any_object(engine):
 
 @pytest.mark.parametrize("thinks", [True, None])
 def test_the_constraint_starts_where_the_reasoning_ends(agent, thinks):
-    start, end = agent.tokenizer.convert_tokens_to_ids(["<think>", "</think>"])
+    start, end = map(agent.tokenizer.token_to_id, ["<think>", "</think>"])
     settings = {"regex": "[a-f]{5}", "logit_bias": {start: 30, end: 3}, "temperature": 1}
     settings["chat_template_kwargs"] = {"thinks": thinks}
     lengths = set()
@@ -134,9 +134,7 @@ def test_the_constraint_starts_where_the_reasoning_ends(agent, thinks):
 
 
 def test_a_prompt_that_has_closed_the_reasoning_is_constrained_at_once(agent):
-    found = agent.generate(
-        agents.CHAT, regex="a+b", logit_bias={agent.tokenizer.convert_tokens_to_ids("<think>"): 99}
-    )
+    found = agent.generate(agents.CHAT, regex="a+b", logit_bias={agent.tokenizer.token_to_id("<think>"): 99})
     assert found.text.startswith("a") and found.reasoning is None
 
 

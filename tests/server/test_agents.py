@@ -100,7 +100,7 @@ def test_a_call_that_is_cut_off_comes_as_text(server):
 
 
 def test_reasoning_leaves_the_content_only_on_request_or_under_a_constraint(server, agent):
-    bias, variables = {agent.tokenizer.convert_tokens_to_ids("</think>"): 4}, {"thinks": True}
+    bias, variables = {agent.tokenizer.token_to_id("</think>"): 4}, {"thinks": True}
     expected = agent.generate(
         CHAT, temperature=1, seed=1, max_new_tokens=200, logit_bias=bias, chat_template_kwargs=variables
     )

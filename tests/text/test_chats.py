@@ -8,6 +8,7 @@ import pytest
 from specfast import PromptError
 from specfast.text.prompts import PromptEncoder
 from tests import tiny
+from tests.text.helpers import ours
 
 TURNS = (
     "{% for m in messages %}<s>{{ m.role }} {{ m.content | trim }}</s>{% endfor %}"
@@ -25,7 +26,9 @@ def tokenizer(request):
 
 
 def encode(tokenizer, prompt, **variables):
-    return PromptEncoder(tokenizer, 267, 999).encode(prompt, {"chat_template": TURNS, **variables}, room=1)
+    return PromptEncoder(ours(tokenizer), 267, 999).encode(
+        prompt, {"chat_template": TURNS, **variables}, room=1
+    )
 
 
 def test_no_message_can_forge_a_turn(tokenizer):
@@ -57,7 +60,7 @@ def tagged():
 
 def tags(tokenizer, messages, template, **variables):
     """Returns the added tokens of a chat, after checking that its text is what transformers renders."""
-    ids = PromptEncoder(tokenizer, 999, 999).encode(
+    ids = PromptEncoder(ours(tokenizer), 999, 999).encode(
         messages, {"chat_template": template, **variables}, room=1
     )
     if "tool_calls" not in messages[-1]:

@@ -4,6 +4,7 @@ import pytest
 
 from specfast.text.detokenizer import Detokenizer, Vocabulary
 from tests import tiny
+from tests.text.helpers import ours
 
 
 @pytest.fixture(scope="module", params=[tiny.byte_tokenizer, tiny.piece_tokenizer])
@@ -12,7 +13,7 @@ def tokenizer(request):
 
 
 def pieces(tokenizer, prompt, tokens, skip_special=True):
-    text = Detokenizer(Vocabulary(tokenizer), prompt, skip_special)
+    text = Detokenizer(Vocabulary(ours(tokenizer)), prompt, skip_special)
     return [*map(text.add, tokens), text.flush()]
 
 
