@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.folder import Folder
 from specfast.checkpoint.tensors import read_tensors
 from specfast.settings import MAX_HEAD_BLOCKS, is_integer
 
@@ -35,13 +35,13 @@ class Head:
         return self.output[0].shape[1]
 
 
-def _read_tensors(files: ModelFiles) -> dict[str, Tensor]:
+def _read_tensors(files: Folder) -> dict[str, Tensor]:
     stored = read_tensors(files).items()
     return {name: tensor.read(()).to(torch.float32, copy=True) for name, tensor in stored}
 
 
 def load(place: str | os.PathLike[str]) -> Head:
-    files = ModelFiles(place)
+    files = Folder(place)
     config = Fields(files.json("config.json"), files.name)
     if config.get("model_type"):
         raise config.refuse(f"it is a {config.get('model_type')!r} model, not an acceptance head")

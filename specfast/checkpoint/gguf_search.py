@@ -9,16 +9,9 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants
 
-from specfast.checkpoint.files import (
-    download,
-    from_hub,
-    has_weights,
-    hub_answers,
-    is_at_hand,
-    is_hub_id,
-    no_pointer,
-)
+from specfast.checkpoint.folder import has_weights, is_at_hand, no_pointer
 from specfast.checkpoint.gguf_architectures import architecture
+from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id
 from specfast.errors import ModelError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)

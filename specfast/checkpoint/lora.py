@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specfast.backends.formats import INT8
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.files import AdapterFiles
+from specfast.checkpoint.folder import AdapterFiles
 from specfast.checkpoint.lora_targets import is_saved_whole, is_target
 from specfast.checkpoint.tensors import FORMATS, TEXT_MODEL, Index, StoredTensor, read_tensors, text_model
 from specfast.errors import ModelError

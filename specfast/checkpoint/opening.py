@@ -2,7 +2,8 @@
 
 import os
 
-from specfast.checkpoint.files import AdapterFiles, IsAdapter, ModelFiles
+from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.folder import AdapterFiles, IsAdapter
 from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.checkpoint.gguf_search import find_gguf
 from specfast.checkpoint.lora import Adapter

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, WeightFormat
-from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.folder import Folder
 from specfast.errors import ModelError, one_line
 
 FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
@@ -208,7 +208,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
     return _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
 
 
-def read_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+def read_tensors(files: Folder) -> dict[str, StoredTensor]:
     return {name: tensor for path in files.weights() for name, tensor in read_file(path).items()}
 
 

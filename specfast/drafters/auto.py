@@ -5,7 +5,8 @@ import warnings
 from functools import cache
 from typing import NamedTuple
 
-from specfast.checkpoint.files import hub_answers, is_at_hand
+from specfast.checkpoint.folder import is_at_hand
+from specfast.checkpoint.hub import hub_answers
 from specfast.checkpoint.opening import open_model
 from specfast.drafters import catalog
 from specfast.drafters.custom import CustomDrafter

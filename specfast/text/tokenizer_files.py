@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.folder import Folder
 from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.errors import ModelError, one_line
 from specfast.text.gguf_tokenizer import gguf_tokenizer
@@ -23,7 +24,7 @@ _TOKEN_FIELDS = "content", "single_word", "lstrip", "rstrip", "normalized", "spe
 _TRANSFORMERS_OPTIONS = "model_max_length", "model_input_names", "padding_side", "truncation_side"
 
 
-def tokenizer_files(files: ModelFiles) -> list[Path]:
+def tokenizer_files(files: Folder) -> list[Path]:
     """Returns the files that define the tokenizer, with its vocabulary first, or none if it has none."""
     vocabulary = files.find("tokenizer.json") or files.find("tokenizer.model") or files.find("vocab.json")
     if vocabulary is None:
@@ -47,8 +48,11 @@ def tokenizer_files(files: ModelFiles) -> list[Path]:
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
     """An adapter's own tokenizer comes before its base's, since training may have changed it."""
-    if files.adapter and (tuned := load_tokenizer(files.adapter.files)) is not None:
-        return tuned
+    tuned = _load(files.adapter.files) if files.adapter else None
+    return _load(files) if tuned is None else tuned
+
+
+def _load(files: Folder) -> Tokenizer | None:
     try:
         if isinstance(files, GgufFiles):
             return gguf_tokenizer(files)
@@ -72,7 +76,7 @@ def same_files(one: ModelFiles, other: ModelFiles) -> bool:
     return bool(first and second and filecmp.cmp(first, second, shallow=False))
 
 
-def _from_tokenizer_json(files: ModelFiles, paths: list[Path]) -> Tokenizer:
+def _from_tokenizer_json(files: Folder, paths: list[Path]) -> Tokenizer:
     data = paths[0].read_bytes()
     backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     config = _config(files, paths)
@@ -109,7 +113,7 @@ def _from_tokenizer_json(files: ModelFiles, paths: list[Path]) -> Tokenizer:
     return tokenizer
 
 
-def _config(files: ModelFiles, paths: list[Path]) -> dict[str, Any]:
+def _config(files: Folder, paths: list[Path]) -> dict[str, Any]:
     """Returns the tokenizer's config, with what older checkpoints keep in two further files."""
     config = files.json(_CONFIG)
     if "added_tokens_decoder" in config:
@@ -130,7 +134,7 @@ def _added_token(entry: str | dict[str, Any]) -> Any:
     return AddedToken(**{field: entry[field] for field in _TOKEN_FIELDS if field in entry})
 
 
-def _tokens_of_the_model(files: ModelFiles, backend: tokenizers.Tokenizer, roles: set[str]) -> dict[str, str]:
+def _tokens_of_the_model(files: Folder, backend: tokenizers.Tokenizer, roles: set[str]) -> dict[str, str]:
     """Returns the spellings of those added tokens that config.json names for these roles, as GPT-2's does."""
     added = backend.get_added_tokens_decoder()
     tokens = {role: files.json("config.json").get(f"{role}_id") for role in roles}
@@ -141,7 +145,7 @@ def _tokens_of_the_model(files: ModelFiles, backend: tokenizers.Tokenizer, roles
     }
 
 
-def _chat_templates(files: ModelFiles, paths: list[Path]) -> ChatTemplates:
+def _chat_templates(files: Folder, paths: list[Path]) -> ChatTemplates:
     """Files of Jinja come before the tokenizer's config, and that before a processor's chat_template.json."""
     templates = {
         "default" if path.name == "chat_template.jinja" else path.stem: read_text(path)
@@ -156,7 +160,7 @@ def _chat_templates(files: ModelFiles, paths: list[Path]) -> ChatTemplates:
     return stored
 
 
-def _converted(files: ModelFiles, paths: list[Path]) -> Tokenizer:
+def _converted(files: Folder, paths: list[Path]) -> Tokenizer:
     """Has transformers convert a tokenizer.model, or a vocab.json with its merges."""
     from transformers import AutoTokenizer
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from specfast.checkpoint.fields import Fields, unsupported
-from specfast.checkpoint.files import SAFETENSORS_INDEX, ModelFiles
+from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.folder import SAFETENSORS_INDEX
 from specfast.checkpoint.quantized import read_quantization
 from specfast.models.config import ModelConfig
 from specfast.models.families import experts, gemma, gpt2, llama, qwen3_5
