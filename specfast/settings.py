@@ -184,7 +184,8 @@ class Request:
     """A prompt with settings of its own, which override those of the call."""
 
     def __init__(self, prompt: Any, **settings: Any) -> None:
-        self.prompt, self.settings = prompt, settings
+        self.prompt = prompt
+        self.settings = settings
 
 
 @dataclass

@@ -12,8 +12,9 @@ OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 def mixed(conversations: list[Conversation], seed: int) -> list[Conversation]:
     """Returns the prompts in a random order, from each category in turn."""
-    shuffled, categories = list(conversations), defaultdict(list)
+    shuffled = list(conversations)
+    categories = defaultdict(list)
     random.Random(seed).shuffle(shuffled)
-    for each in shuffled:
-        categories[each.category].append(each)
+    for conversation in shuffled:
+        categories[conversation.category].append(conversation)
     return [each for one_of_each in zip_longest(*categories.values()) for each in one_of_each if each]

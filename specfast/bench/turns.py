@@ -44,22 +44,26 @@ def run_turns(
     The engine should have no prefix cache, so that no answer helps another. Each setting gets
     plain decoding's answers as its earlier ones.
     """
-    target, names = engine.target, list(modes)
+    target = engine.target
+    names = list(modes)
     bandwidth = Bandwidth(target.decoder.backend)
     for mode in modes.values():
         engine.warmup(**mode)
     done = 0
-    for each in track(
+    for conversation in track(
         conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
     ):
         answers: list[str] = []
-        while len(answers) < len(each.turns):
-            prompt, shift = each.prompt(answers, engine.tokenizer), done % len(names)
+        while len(answers) < len(conversation.turns):
+            prompt = conversation.prompt(answers, engine.tokenizer)
+            shift = done % len(names)
             first, *others = names[shift:] + names[:shift]
             try:
                 found = {first: engine.generate(prompt, **modes[first])}
             except PromptError as error:
-                warnings.warn(f"skipping {each.place} from turn {len(answers) + 1} on: {error}", stacklevel=1)
+                warnings.warn(
+                    f"skipping {conversation.place} from turn {len(answers) + 1} on: {error}", stacklevel=1
+                )
                 break
             peers = ask_peers(found[first].prompt_token_ids, len(found[first].token_ids))
             rate = bandwidth.measure()
@@ -69,7 +73,9 @@ def run_turns(
             stats = {name: found[name].stats for name in names}
             changed = [name for name in names if found[name].token_ids != plain.token_ids]
             read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
-            yield Turn(each.category, each.place, len(answers), stats, changed, read, rate, peers)
+            yield Turn(
+                conversation.category, conversation.place, len(answers), stats, changed, read, rate, peers
+            )
             done += 1
     if not done:
         raise PromptError("every prompt had to be skipped")
@@ -97,15 +103,23 @@ def _seconds(stats: Stats) -> float:
     return _gained(stats) / stats.tokens_per_second
 
 
+def _whole_seconds(stats: Stats) -> float:
+    return stats.time_to_first_token + _seconds(stats)
+
+
+def _pooled_speed(answers: list[Stats]) -> float:
+    return sum(map(_gained, answers)) / sum(map(_seconds, answers))
+
+
 class Group:
     """Some turns under one setting. Pooled figures divide totals; the others average over answers."""
 
     def __init__(self, turns: list[Turn], setting: str) -> None:
-        self.stats, self.plain = ([turn.stats[name] for turn in turns] for name in (setting, PLAIN))
+        self.stats = [turn.stats[setting] for turn in turns]
+        self.plain = [turn.stats[PLAIN] for turn in turns]
         self.rounds = [length for stats in self.stats for length in stats.round_lengths]
-        self.speed, self.plain_speed = (
-            sum(map(_gained, each)) / sum(map(_seconds, each)) for each in (self.stats, self.plain)
-        )
+        self.speed = _pooled_speed(self.stats)
+        self.plain_speed = _pooled_speed(self.plain)
         self.speed_up = self.speed / self.plain_speed
 
     def per_token(self, amount: Callable[[Stats], float], plain: bool = False) -> float:
@@ -114,13 +128,11 @@ class Group:
 
     def whole_speed_up(self) -> float:
         """This includes the time to the first token."""
-        plain, own = (
-            self.per_token(lambda s: s.time_to_first_token + _seconds(s), each) for each in (True, False)
-        )
-        return plain / own
+        return self.per_token(_whole_seconds, plain=True) / self.per_token(_whole_seconds)
 
     def summary(self) -> dict[str, str]:
-        speeds, plain = ([each.tokens_per_second for each in stats] for stats in (self.stats, self.plain))
+        speeds = [stats.tokens_per_second for stats in self.stats]
+        plain = [stats.tokens_per_second for stats in self.plain]
         first = median(each.time_to_first_token for each in self.stats)
         return {
             "tokens/s": f"{self.speed:.1f}",

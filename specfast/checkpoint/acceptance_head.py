@@ -47,7 +47,8 @@ def load(place: str | os.PathLike[str]) -> Head:
         raise config.refuse(f"it is a {config.get('model_type')!r} model, not an acceptance head")
     if config.size(_VERSION_KEY, _VERSION) > _VERSION:
         raise config.refuse(f"its format version is {config.get(_VERSION_KEY)}: it needs a newer specfast")
-    hidden, blocks = config.size("hidden_size"), config.get("num_layers", 0)
+    hidden = config.size("hidden_size")
+    blocks = config.get("num_layers", 0)
     if not is_integer(blocks) or not 0 <= blocks <= MAX_HEAD_BLOCKS:
         raise config.refuse(f"num_layers must be a whole number from 0 to {MAX_HEAD_BLOCKS}, not {blocks!r}")
     tensors = _read_tensors(files)

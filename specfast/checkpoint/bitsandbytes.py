@@ -49,8 +49,10 @@ class _QuantState:
 
     def _scales_at(self, places: Tensor) -> Tensor:
         """Returns the scale at each of these ascending places in the flattened matrix."""
-        blocks, nesting = places // self.block, self.nesting
-        first, last = int(blocks[0]), int(blocks[-1])
+        blocks = places // self.block
+        nesting = self.nesting
+        first = int(blocks[0])
+        last = int(blocks[-1])
         scales = self.scales[first : last + 1][blocks - first]
         if nesting is None:
             return scales
@@ -61,7 +63,8 @@ class _QuantState:
         return None if any(edge % FORMAT.group_size for edge in edges) else Layout(FORMAT, self.table)
 
     def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
-        (rows, columns), width = index, self.columns
+        (rows, columns) = index
+        width = self.columns
         pairs = self._bytes(rows.start * width // 2, rows.stop * width // 2).view(-1, width // 2)
         starts = torch.arange(rows.start, rows.stop)[:, None] * width
         places = starts + torch.arange(columns.start, columns.stop, FORMAT.group_size)
@@ -70,7 +73,8 @@ class _QuantState:
 
     def values(self, index: Index) -> Tensor:
         rows, columns = index
-        start, stop = rows.start * self.columns, rows.stop * self.columns
+        start = rows.start * self.columns
+        stop = rows.stop * self.columns
         pairs = self._bytes(start // 2, -(-stop // 2))
         codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).flatten()[start % 2 :][: stop - start]
         values = self.table[codes.long()] * self._scales_at(torch.arange(start, stop))
@@ -108,7 +112,9 @@ def _gather(model: str, name: str, state: Fields, tensors: dict[str, StoredTenso
             raise ModelError(f"{model}: {name + suffix} is {kind}, which does not fit its quant_state")
         return found
 
-    shape, block, nesting = state.get("shape"), state.size("blocksize"), None
+    shape = state.get("shape")
+    block = state.size("blocksize")
+    nesting = None
     if not isinstance(shape, list) or len(shape) != 2 or not all(is_integer(n) and n > 0 for n in shape):
         raise state.refuse(f"its shape must be that of a matrix, not {shape!r}")
     if state.get("quant_type") not in ("nf4", "fp4"):
@@ -116,10 +122,8 @@ def _gather(model: str, name: str, state: Fields, tensors: dict[str, StoredTenso
     blocks = -(-math.prod(shape) // block)
     if state.get("nested_blocksize") is not None:
         outer = state.size("nested_blocksize")
-        table, scales = (
-            take(".nested_quant_map", "F32", 256),
-            take(".nested_absmax", "F32", -(-blocks // outer)),
-        )
+        table = take(".nested_quant_map", "F32", 256)
+        scales = take(".nested_absmax", "F32", -(-blocks // outer))
         nesting = _Nesting(table, scales, outer, state.number("nested_offset", least=0))
     quant_state = _QuantState(
         take("", None, -(-math.prod(shape) // 2)),

@@ -14,7 +14,7 @@ from specfast.utils.logging import log
 
 _INDEX = ".index.json"
 # These are in the order of preference.
-_WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
+_WEIGHTS = tuple(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX))
 SAFETENSORS_INDEX = "model.safetensors" + _INDEX
 _ADAPTER = "adapter_config.json"
 _POINTER = b"version https://git-lfs"
@@ -186,7 +186,8 @@ class Folder:
 
 
 class AdapterFiles(Folder):
-    CONFIG, WEIGHTS = _ADAPTER, ["adapter_model.safetensors", "adapter_model.bin"]
+    CONFIG = _ADAPTER
+    WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def is_at_hand(name: str) -> bool:

@@ -76,11 +76,13 @@ class GgufTensor:
     @classmethod
     def of(cls, path: Path, entry: Any) -> "GgufTensor":
         """Takes one of a GGUFReader's tensors."""
-        shape, kind = entry.shape.tolist()[::-1], entry.tensor_type
+        shape = entry.shape.tolist()[::-1]
+        kind = entry.tensor_type
         count = shape.pop(0) if len(shape) == 3 and "_exps." in entry.name else 1
         if not all([count, *shape]) or len(shape) not in ((1, 2) if kind.name in FORMATS else (2,)):
             raise _misfit(path, entry.name, shape)
-        start, row_bytes = int(entry.data_offset), int(entry.n_bytes) // count // shape[0]
+        start = int(entry.data_offset)
+        row_bytes = int(entry.n_bytes) // count // shape[0]
         return cls(path, entry.name, kind, start, count, tuple(shape), row_bytes, np.arange(shape[0]))
 
     def misfit(self) -> ModelError:
@@ -90,10 +92,12 @@ class GgufTensor:
         """Returns the tensor, or each expert's matrix."""
         import gguf
 
-        name, shape, step = self.kind.name, (len(self.rows), *self.shape[1:]), self.shape[0] * self.row_bytes
-        every = [replace(self, start=self.start + index * step, count=1) for index in range(self.count)]
+        name = self.kind.name
+        shape = (len(self.rows), *self.shape[1:])
+        step = self.shape[0] * self.row_bytes
+        matrices = [replace(self, start=self.start + index * step, count=1) for index in range(self.count)]
         if name in FORMATS:
-            return [StoredTensor.whole(each.values, name, shape) for each in every]
+            return [StoredTensor.whole(matrix.values, name, shape) for matrix in matrices]
         try:
             self.values((slice(0, 1), slice(None)))
         except NotImplementedError as error:
@@ -101,17 +105,20 @@ class GgufTensor:
                 f"{self.path}: the type {name} is not supported: take a file of another kind, like Q4_K_M"
             ) from error
         weights, size = gguf.GGML_QUANT_SIZES[self.kind]
-        spans, held_as = tuple(map(range, shape)), INT4 if 8 * size < _FEW_BITS * weights else INT8
+        spans = tuple(map(range, shape))
+        held_as = INT4 if 8 * size < _FEW_BITS * weights else INT8
         return [
             StoredTensor(
-                each.values, "F32", spans, quant_state=each if name in _KEPT else None, held_as=held_as
+                matrix.values, "F32", spans, quant_state=matrix if name in _KEPT else None, held_as=held_as
             )
-            for each in every
+            for matrix in matrices
         ]
 
     def _read(self, rows: slice) -> np.ndarray:
-        places, width = self.rows[rows], self.row_bytes
-        first, count = int(places.min()), int(np.ptp(places)) + 1
+        places = self.rows[rows]
+        width = self.row_bytes
+        first = int(places.min())
+        count = int(np.ptp(places)) + 1
         try:
             data = np.fromfile(self.path, np.uint8, count * width, offset=self.start + first * width)
             data = data.reshape(count, width)
@@ -143,7 +150,8 @@ class GgufTensor:
     def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
         import gguf
 
-        (rows, columns), (format, unpack) = index, _KEPT[self.kind.name]
+        (rows, columns) = index
+        (format, unpack) = _KEPT[self.kind.name]
 
         def cut(plane: np.ndarray, span: int) -> Tensor:
             plane = plane.reshape(len(plane), -1)

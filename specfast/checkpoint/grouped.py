@@ -41,7 +41,8 @@ class GroupedState:
 
     def values(self, index: Index) -> Tensor:
         rows, columns = index
-        codes, groups = self.read_codes(rows)[:, columns], torch.from_numpy(self.groups[columns]).long()
+        codes = self.read_codes(rows)[:, columns]
+        groups = torch.from_numpy(self.groups[columns]).long()
         if self.scheme == "float8":
             centred = codes.contiguous().view(torch.float8_e4m3fn).float()
         else:
@@ -56,15 +57,16 @@ class GroupedState:
         The columns are sorted by their groups, and each of those is padded to whole groups of the format.
         """
         if columns not in self._plans:
-            own = self.groups[columns.start : columns.stop]
-            numbers, counts = np.unique(own, return_counts=True)
-            narrow, wide = (-(-counts // size) * size for size in (32, 64))
-            size, room = (
-                (64, wide) if wide.sum() - narrow.sum() < 64 or self.scheme == "float8" else (32, narrow)
-            )
-            order, shifts = np.full(room.sum(), -1, np.int32), (room - counts).cumsum() - (room - counts)
-            order[np.repeat(shifts, counts) + np.arange(len(own))] = own.argsort(kind="stable")
-            in_order = np.array_equal(order[: len(own)], np.arange(len(own)))
+            groups = self.groups[columns.start : columns.stop]
+            numbers, counts = np.unique(groups, return_counts=True)
+            padded = {size: -(-counts // size) * size for size in (32, 64)}
+            wide_wastes_little = padded[64].sum() - padded[32].sum() < 64
+            size = 64 if wide_wastes_little or self.scheme == "float8" else 32
+            room = padded[size]
+            order = np.full(room.sum(), -1, np.int32)
+            shifts = (room - counts).cumsum() - (room - counts)
+            order[np.repeat(shifts, counts) + np.arange(len(groups))] = groups.argsort(kind="stable")
+            in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
             format = WeightFormat(
                 self.bits, torch.float16 if self.half else torch.float32, size, self.scheme, imported=True
             )
@@ -80,10 +82,8 @@ class GroupedState:
 
     def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
         rows, columns = index
-        (layout, groups), codes = (
-            self._plan(range(columns.start, columns.stop)),
-            self.read_codes(rows)[:, columns],
-        )
+        layout, groups = self._plan(range(columns.start, columns.stop))
+        codes = self.read_codes(rows)[:, columns]
         if layout.order is not None:
             codes = torch.from_numpy(codes.numpy().take(layout.order.numpy(), axis=1))
         planes = [self.read_scales(rows).to(layout.format.dtype)]

@@ -84,7 +84,8 @@ class Adapter:
             for key, value in config.values.items()
             if value and key not in _KNOWN and not key.startswith("unsloth")
         )
-        unknown += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _LEAVE_THE_BASE)
+        if config.get("init_lora_weights", True) not in _LEAVE_THE_BASE:
+            unknown.append("init_lora_weights")
         if unknown:
             raise config.refuse(
                 f"an adapter with {unknown[0]} = {config.get(unknown[0])!r} is not supported: {_INSTEAD}"
@@ -110,20 +111,25 @@ class Adapter:
 
     def vocabulary(self, embedding: str) -> int | None:
         """Returns the rows of the embedding, if the adapter brings its own, as it does for added tokens."""
-        own = (
+        embeddings = (
             parts["weight"]
             for name, parts in self._modules.items()
             if name.endswith(embedding) and "weight" in parts
         )
-        return next((each.shape[0] for each in own if each.shape), None)
+        return next((each.shape[0] for each in embeddings if each.shape), None)
 
     def _value(self, key: str, patterns: str, module: str) -> float:
-        own = Fields(self._config.section(patterns), self.files.name)
+        overrides = Fields(self._config.section(patterns), self.files.name)
         try:
-            match = next((each for each in own.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
+            match = next(
+                (pattern for pattern in overrides.values if re.fullmatch(rf"(.*\.)?({pattern})", module)),
+                None,
+            )
         except re.error as error:
-            raise own.refuse(f"its {patterns} has a key that is no regular expression ({error})") from error
-        return own.number(match, least=0) if match else self._config.number(key, 8, least=0)
+            raise overrides.refuse(
+                f"its {patterns} has a key that is no regular expression ({error})"
+            ) from error
+        return overrides.number(match, least=0) if match else self._config.number(key, 8, least=0)
 
     def merge(
         self, tensors: Mapping[str, StoredTensor], prefix: str, base: str, transposed: str
@@ -134,11 +140,9 @@ class Adapter:
         with `transposed` are stored as [columns, channels].
         """
         merged = dict(tensors)
-        for module, own in self._modules.items():
-            name, parts = (
-                base + module.removeprefix(prefix) if module.startswith(prefix) else module,
-                dict(own),
-            )
+        for module, stored_parts in self._modules.items():
+            name = base + module.removeprefix(prefix) if module.startswith(prefix) else module
+            parts = dict(stored_parts)
             for kind in ("weight", "bias"):
                 if whole := parts.pop(kind, None):
                     turned = transposed and name.startswith(transposed) and len(whole.shape) == 2
@@ -167,9 +171,11 @@ class Adapter:
                 module = prefix + module.removeprefix(base)
             parts = self._modules.get(module) or self._modules.get(module.removeprefix(prefix), {})
             if is_saved_whole(self._config, trained):
-                missing, key = "weight" not in parts, "modules_to_save"
+                missing = "weight" not in parts
+                key = "modules_to_save"
             else:
-                missing, key = len(tensor.shape) == 2 and is_target(self._config, trained), "target_modules"
+                missing = len(tensor.shape) == 2 and is_target(self._config, trained)
+                key = "target_modules"
                 missing = missing and not parts.keys() & {"lora_A", "lora_embedding_A"}
             if missing:
                 raise self._config.refuse(
@@ -178,20 +184,22 @@ class Adapter:
                 )
 
     def _merged(self, module: str, parts: dict[str, StoredTensor], base: StoredTensor | None) -> StoredTensor:
-        embeds, rank = "lora_embedding_A" in parts, self._value("r", "rank_pattern", module)
+        embeds = "lora_embedding_A" in parts
+        rank = self._value("r", "rank_pattern", module)
         names = ["lora_embedding_A", "lora_embedding_B"] if embeds else ["lora_B", "lora_A"]
-        dora = ["lora_magnitude_vector"] * self._config.flag("use_dora")
+        dora = ["lora_magnitude_vector"] if self._config.flag("use_dora") else []
         if sorted(parts) != sorted(names + dora):
             raise self._config.refuse(
                 f"{module} has {', '.join(sorted(parts))}, but its config implies {', '.join(names + dora)}"
             )
         left, right = (parts[name].transpose() if embeds else parts[name] for name in names)
-        magnitude, shape = parts.get("lora_magnitude_vector"), base.shape if base else ()
+        magnitude = parts.get("lora_magnitude_vector")
+        shape = base.shape if base else ()
         if (
             not base
             or len(shape) != 2
             or (left.shape, right.shape) != ((shape[0], rank), (rank, shape[1]))
-            or (magnitude and magnitude.shape != (shape[embeds],))
+            or (magnitude and magnitude.shape != (shape[1 if embeds else 0],))
         ):
             raise ModelError(
                 f"{self.files.name}: {module} does not fit the model, or the rank in its config; was it"

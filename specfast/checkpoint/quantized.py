@@ -65,56 +65,70 @@ def read_quantization(config: Fields) -> Quantization | None:
 
     if config.get("quantization"):
         raise refuse("MLX quantisation")
-    own = Fields(config.section("quantization_config") or config.section("compression_config"), config.model)
-    if not own.values:
+    section = Fields(
+        config.section("quantization_config") or config.section("compression_config"), config.model
+    )
+    if not section.values:
         return None
-    method = str(own.get("quant_method", "bitsandbytes" if "load_in_4bit" in own.values else None)).lower()
+    method = str(
+        section.get("quant_method", "bitsandbytes" if "load_in_4bit" in section.values else None)
+    ).lower()
     if method == "bitsandbytes":
-        if not (own.get("load_in_4bit") or own.get("_load_in_4bit")):
+        if not (section.get("load_in_4bit") or section.get("_load_in_4bit")):
             raise refuse("quantisation with bitsandbytes in 8 bits")
         return Quantization(bitsandbytes.FORMAT, method)
     if method == "compressed-tensors":
-        return _compressed_tensors(own, refuse)
-    if method in ("fp8", "fbgemm_fp8") or (method, own.get("quant_algo")) == ("modelopt", "FP8"):
-        block = own.get("weight_block_size")
+        return _compressed_tensors(section, refuse)
+    if method in ("fp8", "fbgemm_fp8") or (method, section.get("quant_algo")) == ("modelopt", "FP8"):
+        block = section.get("weight_block_size")
         rows, columns = block if isinstance(block, list) and len(block) == 2 else (None, None)
         return Quantization(FLOAT8, "fp8", _sizes(columns), _sizes(rows))
     if method not in ("gptq", "awq", "auto-round"):
         raise refuse(f"quantisation with {method!r}")
     layout = str(
-        own.get("packing_format", own.get("checkpoint_format", own.get("format", own.get("version"))))
+        section.get(
+            "packing_format", section.get("checkpoint_format", section.get("format", section.get("version")))
+        )
     ).lower()
     layouts = {
         "gptq": ("none", "gptq", "gptq_v2"),
         "awq": ("none", "gemm"),
         "auto-round": ("auto_round", "auto_round:auto_gptq", "auto_round:gptqmodel", "auto_round:auto_awq"),
     }
-    if layout not in layouts[method] or own.get("is_marlin_format"):
-        raise refuse(f"{method} in the layout {'marlin' if own.get('is_marlin_format') else layout!r}")
-    if own.get("adapter") or own.get("rotation"):
+    if layout not in layouts[method] or section.get("is_marlin_format"):
+        raise refuse(f"{method} in the layout {'marlin' if section.get('is_marlin_format') else layout!r}")
+    if section.get("adapter") or section.get("rotation"):
         raise refuse(f"{method} with an adapter or a rotation")
-    method, sizes = "awq" if "awq" in method + layout else "gptq", _sizes(own.get("group_size"))
+    method = "awq" if "awq" in method + layout else "gptq"
+    sizes = _sizes(section.get("group_size"))
     less_one = method == "gptq" and layout not in ("gptq_v2", "auto_round", "auto_round:gptqmodel")
-    return Quantization(_integers(own, own.get("bits"), method), method, sizes, less_one=less_one)
+    return Quantization(_integers(section, section.get("bits"), method), method, sizes, less_one=less_one)
 
 
-def _compressed_tensors(own: Fields, refuse: Callable[[str], ModelError]) -> Quantization:
-    if own.get("transform_config") or own.section("sparsity_config").get("format", "dense") != "dense":
+def _compressed_tensors(section: Fields, refuse: Callable[[str], ModelError]) -> Quantization:
+    if (
+        section.get("transform_config")
+        or section.section("sparsity_config").get("format", "dense") != "dense"
+    ):
         raise refuse("compressed-tensors with transforms or a sparse layout")
-    formats, sizes, rows = [], list[Any](), list[Any]()
-    groups = Fields(own.section("config_groups"), own.model)
-    for group in (Fields(groups.section(name), own.model) for name in groups.values):
-        weights, layout = group.section("weights"), group.get("format", own.get("format"))
+    formats = []
+    sizes = list[Any]()
+    rows = list[Any]()
+    groups = Fields(section.section("config_groups"), section.model)
+    for group in (Fields(groups.section(name), section.model) for name in groups.values):
+        weights = group.section("weights")
+        layout = group.get("format", section.get("format"))
         if layout not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
             raise refuse(f"compressed-tensors in the layout {layout!r}")
         if weights.get("type") == "float" and weights.get("num_bits") != 8:
             raise refuse(f"compressed-tensors with floats of {weights.get('num_bits')} bits")
-        formats.append(_integers(own, weights.get("num_bits", 8), "compressed-tensors"))
+        formats.append(_integers(section, weights.get("num_bits", 8), "compressed-tensors"))
         block = weights.get("block_structure")
         block = block if isinstance(block, list) else []
-        sizes, rows = [*sizes, weights.get("group_size"), *block[1:]], [*rows, *block[:1]]
+        sizes += [weights.get("group_size"), *block[1:]]
+        rows += block[:1]
     return Quantization(
-        min(formats, key=lambda each: each.bits, default=FLOAT8),
+        min(formats, key=lambda format: format.bits, default=FLOAT8),
         "compressed-tensors",
         _sizes(*sizes),
         _sizes(*rows),
@@ -132,7 +146,10 @@ class _Module:
         tensors: dict[str, StoredTensor],
         config: Quantization,
     ) -> None:
-        self._model, self._name, self._tensors, self.config = model, name, tensors, config
+        self._model = model
+        self._name = name
+        self._tensors = tensors
+        self.config = config
         self.channels, self.columns = shape
 
     def has(self, part: str) -> bool:
@@ -195,31 +212,33 @@ def _along_channels(
     """Reads words of the shape [anything, channels / codes in a word], as [channels, anything]."""
 
     def read(rows: slice) -> Tensor:
-        each = 32 // bits
-        codes = _unpacked(
-            fix(words.cut(1, slice(rows.start // each, -(-rows.stop // each)))[:]), bits
-        ).T.contiguous()
+        per_word = 32 // bits
+        covering = slice(rows.start // per_word, -(-rows.stop // per_word))
+        codes = _unpacked(fix(words.cut(1, covering)[:]), bits).T.contiguous()
         if order:
-            codes = codes.unflatten(0, (-1, each))[:, order].flatten(0, 1)
-        return codes[rows.start % each :][: rows.stop - rows.start]
+            codes = codes.unflatten(0, (-1, per_word))[:, order].flatten(0, 1)
+        return codes[rows.start % per_word :][: rows.stop - rows.start]
 
     return read
 
 
 def _gptq_or_awq(module: _Module) -> GroupedState:
-    channels, columns, awq = module.channels, module.columns, module.config.method == "awq"
+    channels = module.channels
+    columns = module.columns
+    awq = module.config.method == "awq"
     words, bits = module.words(
-        "qweight", lambda each: (columns, -(-channels // each)) if awq else (-(-columns // each), channels)
+        "qweight",
+        lambda per_word: (columns, -(-channels // per_word)) if awq else (-(-columns // per_word), channels),
     )
     scales = module.take("scales", FORMATS)
     if scales.shape[1:] != (channels,) or (awq and bits != 4):
         raise module.misfit("scales")
     zeros = module.take("qzeros", ["I32"], (scales.shape[0], -(-channels * bits // 32)))
     # The writers subtract the ones from whole words, so a zero point of 0 borrows from its neighbour.
-    ones, order = (
-        (0x11111111 if bits == 4 else 0x01010101) * module.config.less_one,
-        _AWQ_ORDER if awq else None,
-    )
+    ones = 0
+    if module.config.less_one:
+        ones = 0x11111111 if bits == 4 else 0x01010101
+    order = _AWQ_ORDER if awq else None
     return GroupedState(
         bits,
         "zero_point",
@@ -241,23 +260,22 @@ def _by_rows(module: _Module, part: str, stored: StoredTensor) -> tuple[Rows, in
     if height == module.channels:
         return lambda rows: stored[rows].view(-1, count), count
     owners = torch.from_numpy(module.spread(part, module.channels, height, module.config.block_rows)).long()
-    return lambda rows: stored.read(tuple(slice(None) for _ in stored.shape)).view(height, count)[
-        owners[rows]
-    ], count
+    everything = tuple(slice(None) for _ in stored.shape)
+    return lambda rows: stored.read(everything).view(height, count)[owners[rows]], count
 
 
 def _row_major(module: _Module) -> GroupedState:
     """Reads the layouts of compressed-tensors and FP8, whose tensors have a row for each channel."""
-    channels, columns, name = (
-        module.channels,
-        module.columns,
-        "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale",
-    )
+    channels = module.channels
+    columns = module.columns
+    name = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
     scales = module.take(name, FORMATS)
     read_scales, count = _by_rows(module, name, scales)
-    half, groups, read_zeros = scales.dtype == "F16", module.groups(name, count, "weight_g_idx"), None
+    half = scales.dtype == "F16"
+    groups = module.groups(name, count, "weight_g_idx")
+    read_zeros = None
     if module.has("weight_packed"):
-        words, bits = module.words("weight_packed", lambda each: (channels, -(-columns // each)))
+        words, bits = module.words("weight_packed", lambda per_word: (channels, -(-columns // per_word)))
         if module.take("weight_shape", ["I32", "I64"], (2,))[:].tolist() != [channels, columns]:
             raise module.misfit("weight_shape")
         if module.has("weight_zero_point"):

@@ -45,16 +45,18 @@ class TensorParallelGroup:
         with _reported():
             if not dist.is_initialized():
                 dist.init_process_group("gloo")
-            self.rank, self.count = dist.get_rank(), dist.get_world_size()
+            self.rank = dist.get_rank()
+            self.count = dist.get_world_size()
             backends = ["gloo", "nccl"] if device.type == "cuda" else ["gloo"]
             # The first group is for the host's tensors, and the last for the device's.
             self._groups: list[Any] = [dist.new_group(backend=name, timeout=_FOREVER) for name in backends]
             if device.type == "cuda":
                 torch.cuda.set_device(device)  # Otherwise every rank would open a context on GPU 0.
                 # NCCL takes its buffers at the first exchange, which has to precede the measuring of memory.
-                own, every = (torch.zeros(count, device=device) for count in (1, self.count))
-                dist.all_gather_into_tensor(every, own, self._groups[-1])
-                self.broadcast(own)
+                local = torch.zeros(1, device=device)
+                gathered = torch.zeros(self.count, device=device)
+                dist.all_gather_into_tensor(gathered, local, self._groups[-1])
+                self.broadcast(local)
             self._watchdog = Watchdog(self._groups[0].group_name, self.rank, self.count)
         self._stop = weakref.finalize(self, self._watchdog.stop)  # It also runs at exit.
         self.before_close: Callable[[], None] = lambda: None
@@ -96,10 +98,12 @@ class TensorParallelGroup:
 
     def run_on_all(self, work: Callable[[], Value]) -> Value:
         """Returns this rank's result. If the work fails on any rank, all raise that error."""
-        own = attempt(work)
-        for error in filter(None, self.all_gather_object(own if isinstance(own, SpecfastError) else None)):
+        outcome = attempt(work)
+        for error in filter(
+            None, self.all_gather_object(outcome if isinstance(outcome, SpecfastError) else None)
+        ):
             raise error
-        return cast(Value, own)
+        return cast(Value, outcome)
 
     def broadcast(self, *tensors: Tensor) -> None:
         """Overwrites the tensors with those of rank 0."""
@@ -112,7 +116,8 @@ class TensorParallelGroup:
 
         Returns the number of its runner and its bucket, which is 0 if there is no pass.
         """
-        header, self.mid_pass = torch.tensor([runner, bucket], device="cpu"), bool(bucket)
+        header = torch.tensor([runner, bucket], device="cpu")
+        self.mid_pass = bool(bucket)
         with _reported():
             dist.broadcast(header, 0, self._groups[0])
         runner, bucket = header.tolist()
@@ -123,13 +128,13 @@ class TensorParallelGroup:
     def end_pass(self) -> None:
         self.mid_pass = False
 
-    def gather(self, own: Tensor, every: Tensor, count: Tensor) -> None:
+    def gather(self, local: Tensor, gathered: Tensor, count: Tensor) -> None:
         """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""
-        live = len(own) if own.is_cuda else int(count)
+        live = len(local) if local.is_cuda else int(count)
         with _reported():
-            if live == len(own):
-                dist.all_gather_into_tensor(every, own, self._groups[-1])
+            if live == len(local):
+                dist.all_gather_into_tensor(gathered, local, self._groups[-1])
             elif live:
                 dist.all_gather(
-                    [part[:live] for part in every.chunk(self.count)], own[:live], self._groups[-1]
+                    [part[:live] for part in gathered.chunk(self.count)], local[:live], self._groups[-1]
                 )

@@ -31,10 +31,10 @@ def local_world_size() -> int:
 
 def command(model: str, count: int, per_machine: int) -> str:
     """Returns the torchrun command that starts `count` ranks on as few machines as possible."""
-    each = max(n for n in range(1, per_machine + 1) if count % n == 0)
-    machines = f" --nnodes {count // each} --rdzv-backend c10d --rdzv-endpoint HOST" if each < count else ""
+    ranks = max(n for n in range(1, per_machine + 1) if count % n == 0)
+    machines = f" --nnodes {count // ranks} --rdzv-backend c10d --rdzv-endpoint HOST" if ranks < count else ""
     return (
-        f"torchrun --nproc-per-node {each}{machines} -m specfast generate {shlex.quote(model)}"
+        f"torchrun --nproc-per-node {ranks}{machines} -m specfast generate {shlex.quote(model)}"
         f' "prompt" --tensor-parallel {count}'
     )
 

@@ -14,14 +14,16 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-_HEARTBEAT, _TIMEOUT = 1.0, 40.0  # in seconds
+_HEARTBEAT = 1.0  # in seconds
+_TIMEOUT = 40.0  # in seconds
 
 
 class Watchdog:
     def __init__(self, name: str, rank: int, count: int) -> None:
         """Starts a thread that counts this rank's heartbeats in torchrun's store, and reads the others'."""
         self.waiting = False  # This is True while the rank depends on the others.
-        self._rank, self._keys = rank, [f"specfast/{name}/{each}" for each in range(count)]
+        self._rank = rank
+        self._keys = [f"specfast/{name}/{each}" for each in range(count)]
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._store = dist.TCPStore(*address, timeout=timedelta(seconds=10))  # type: ignore[attr-defined]
         self._stopped = threading.Event()
@@ -34,7 +36,8 @@ class Watchdog:
             self._thread.join()
 
     def _listen(self) -> None:
-        beats, heard = [0] * len(self._keys), [time.monotonic()] * len(self._keys)
+        beats = [0] * len(self._keys)
+        heard = [time.monotonic()] * len(self._keys)
         while not self._stopped.wait(_HEARTBEAT):
             before = beats
             with contextlib.suppress(RuntimeError):  # A store that has gone counts as silence.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from specfast.text.tool_formats import Call, Functions, ToolFormat
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 _MOST_MALFORMED = 16  # After so many calls that cannot be read, the rest is text. Each may cost a scan of it.
 
 
@@ -39,7 +40,8 @@ class AnswerFormat:
 
     def split(self, text: str, finished: bool = True) -> Parts:
         """Of an unfinished text, it returns as much as is certain, and no call."""
-        reasoning, opened = None, text.lstrip().startswith(THINK)
+        reasoning = None
+        opened = text.lstrip().startswith(THINK)
         if self.thinking == Thinking.MAYBE and not finished and THINK.startswith(text.lstrip()):
             return Parts(None, "", [])
         if self.thinking == Thinking.OPEN or (self.thinking == Thinking.MAYBE and opened):
@@ -60,7 +62,10 @@ class AnswerFormat:
 
     def _calls(self, tools: ToolFormat, text: str, start: re.Pattern[str]) -> tuple[str, list[Call]]:
         """Returns the text outside the calls, and the calls. One that is cut off or malformed stays text."""
-        content, calls, at, malformed = [], list[Call](), 0, 0
+        content = []
+        calls = list[Call]()
+        at = 0
+        malformed = 0
         while malformed < _MOST_MALFORMED and (found := start.search(text, at)):
             try:
                 some, end = tools.read(text, found.start(), self.functions)

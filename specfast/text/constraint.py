@@ -32,8 +32,11 @@ class Constraint:
         vocabulary: int,
     ) -> None:
         """`tokens` is the request's own list, so far its prompt. The next `least` cannot be end tokens."""
-        self._tokens, self._matcher, self._end_tokens = tokens, matcher, end_tokens
-        self._synced, self._least = len(tokens), len(tokens) + least
+        self._tokens = tokens
+        self._matcher = matcher
+        self._end_tokens = end_tokens
+        self._synced = len(tokens)
+        self._least = len(tokens) + least
         self._vocabulary = vocabulary
         self._path: Path = ()  # The matcher has consumed this behind the tokens that are synced.
         ends = np.zeros(-(-vocabulary // 32) * 32, dtype=bool)
@@ -59,7 +62,8 @@ class Constraint:
                 matcher.rollback(back)
             if whole[same:]:
                 matcher.consume_tokens(list(whole[same:]))
-            self._synced, self._path = len(self._tokens), path
+            self._synced = len(self._tokens)
+            self._path = path
         yield matcher
         self.seconds += time.thread_time() - started
 

@@ -65,7 +65,8 @@ class Detokenizer:
         if token in self.skipped or not (data := self._vocabulary.bytes_of(token)):
             return ""
         if self._first:
-            data, self._first = self._vocabulary.bytes_of(token, first=True), False
+            data = self._vocabulary.bytes_of(token, first=True)
+            self._first = False
         return self._decode(data, final=False)
 
     def flush(self) -> str:
@@ -75,5 +76,6 @@ class Detokenizer:
     def _decode(self, data: bytes, final: bool) -> str:
         text = self._decoder.decode(data, final)
         if self._within and text:
-            text, self._within = text.removeprefix(_BROKEN), False
+            text = text.removeprefix(_BROKEN)
+            self._within = False
         return text

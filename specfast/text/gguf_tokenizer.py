@@ -24,11 +24,14 @@ class _Split(NamedTuple):
     starts: bool = False  # A text gets the start token, if the file does not say.
 
 
-_WORDS, _SIGNS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+", r" ?[^\s\p{L}\p{N}]+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
 # In these two, combining marks belong to the words.
-_MARKED_WORDS, _UNMARKED_SIGNS = _WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+"), r" ?[^\s\p{L}\p{M}\p{N}]+"
+_MARKED_WORDS = _WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+_UNMARKED_SIGNS = r" ?[^\s\p{L}\p{M}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = [rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{one}{_LOWER}{other}" for one, other in ("*+", "+*")]
 _ENDED = "|".join(word + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in _CASED)
 _LLAMA_3 = _Split(rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}", whole_words=True)
@@ -85,13 +88,16 @@ def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> t
     before: list[Any] = [normalizers.Replace(" ", "▁")]
     after: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if files.metadata.flag("tokenizer.ggml.add_space_prefix", True):
-        before, after = [normalizers.Prepend("▁"), *before], [*after, decoders.Strip(" ", 1, 0)]
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+        before = [normalizers.Prepend("▁"), *before]
+        after = [*after, decoders.Strip(" ", 1, 0)]
+    tokenizer.normalizer = normalizers.Sequence(before)
+    tokenizer.decoder = decoders.Sequence(after)
     return tokenizer, True
 
 
 def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
-    metadata, tokens = files.metadata, files.listed("tokens")
+    metadata = files.metadata
+    tokens = files.listed("tokens")
     if not tokens:
         return None
     types = list(files.listed("token_type")) or [_Type.NORMAL] * len(tokens)

@@ -118,7 +118,8 @@ def _grammars(lark: Lark, spec: GrammarSpec) -> list[dict[str, str]]:
     """Returns the grammar of the whole answer, and after it the user's own, if there is one."""
     from specfast.text.schemas import for_grammar
 
-    options, others = [], []
+    options = []
+    others = []
     if spec.tools:
         functions = {name: for_grammar(schema) for name, schema in spec.functions}
         options.append(spec.tools.grammar(lark, functions, spec.several_calls))

@@ -29,7 +29,9 @@ def needs_grammar(settings: Settings) -> bool:
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, end_tokens: Collection[int]) -> None:
-        self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._end_tokens = end_tokens
         # The prompts of a list and the choices of a request share a grammar, so the latest one is kept.
         self._latest: tuple[tuple[GrammarSpec, bytes], LLMatcher] | None = None
 

@@ -61,7 +61,8 @@ def plain_messages(messages: Sequence[Any], template: object = None) -> list[Mes
 
     OpenAI's role "developer" becomes "system", unless the chat template knows it.
     """
-    plain, developer = [], "developer" if re.search("['\"]developer['\"]", str(template)) else "system"
+    plain = []
+    developer = "developer" if re.search("['\"]developer['\"]", str(template)) else "system"
     for index, message in enumerate(messages):
         if not (
             isinstance(message, Mapping)

@@ -93,10 +93,12 @@ def _table_entries(name: str, text: str, skipped: int, delimiter: str, columns: 
         raise PromptError(f"{name}, line {skipped}: several columns are named 'prompt'")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     body = io.StringIO("".join(text.split("\n", skipped)[skipped:]))
-    rows, line = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = skipped + 1
     try:
         for row in rows:
-            place, line = f"{name}, line {line}", skipped + rows.line_num + 1
+            place = f"{name}, line {line}"
+            line = skipped + rows.line_num + 1
             if any(cell.strip() for cell in row[len(columns) :]):
                 raise PromptError(f"{place}: more cells than columns; quote a cell that holds {delimiter!r}")
             if any(cell.strip() for cell in row):
@@ -108,10 +110,13 @@ def _table_entries(name: str, text: str, skipped: int, delimiter: str, columns: 
 
 def _entries(path: Path) -> Entries:
     """Tells the file's kind by its name, or else by how it starts."""
-    name, text, suffixes = display_name(path), read_text(path), {each.lower() for each in path.suffixes}
+    name = display_name(path)
+    text = read_text(path)
+    suffixes = {each.lower() for each in path.suffixes}
     if suffixes & {".json", ".jsonl", ".ndjson"} or _JSON_START.match(text):
         return _json_entries(name, text)
-    lines, table = text.split("\n"), suffixes & {".csv", ".tsv"}
+    lines = text.split("\n")
+    table = suffixes & {".csv", ".tsv"}
     start = next((i for i, line in enumerate(lines) if line.strip() and not line.startswith("sep=")), 0)
     for index, line in enumerate(lines[start : start + 1 + _TITLE_LINES], start):
         if (header := _header(line)) and (table or index == start or len(header[1]) > 1):
@@ -175,10 +180,10 @@ def conversation(place: str, entry: Any) -> Conversation:
         raise PromptError(f"{place}: it has several of 'turns', 'messages' and 'prompt': keep one")
 
     for system in filter(None, map(entry.get, _SYSTEM_KEYS)):
-        own = [message["content"] for message in history if message["role"] == "system"]
-        if not isinstance(system, str) or own not in ([], [system]):
+        in_history = [message["content"] for message in history if message["role"] == "system"]
+        if not isinstance(system, str) or in_history not in ([], [system]):
             raise PromptError(f"{place}: it must have one system prompt, which is a text")
-        if not own:
+        if not in_history:
             history = [{"role": "system", "content": system}, *history]
 
     found = Conversation(place, str(entry.get("category") or "uncategorised"), history, turns, metadata)

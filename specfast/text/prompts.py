@@ -28,7 +28,8 @@ class ChatTokens(list[int]):
 
     def __init__(self, ids: Iterable[int], messages: Sequence[Any], continued: bool) -> None:
         super().__init__(ids)
-        self.messages, self.continued = messages, continued
+        self.messages = messages
+        self.continued = continued
 
 
 def _as_list(prompt: Any) -> Any:
@@ -60,7 +61,9 @@ def _for_template(messages: list[Message], template: str, marked: MarkedTemplate
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, context: int) -> None:
-        self._tokenizer, self._vocabulary, self._context = tokenizer, vocabulary, context
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._context = context
         self._marked = lru_cache(maxsize=4)(partial(MarkedTemplate, cast(Tokenizer, tokenizer)))
 
     def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
@@ -94,11 +97,11 @@ class PromptEncoder:
     def template(self, template_kwargs: Mapping[str, Any], tools: bool) -> str:
         """Returns the chat template for a request, or an empty text if there is none."""
         given = template_kwargs.get("chat_template")
-        own = None if self._tokenizer is None else self._tokenizer.chat_template
-        if isinstance(own, Mapping):  # Then `given` may be the name of one.
-            given = own.get(str(given), given)
-            own = (tools and own.get("tool_use")) or own.get("default")
-        return str(given or own or "")
+        default = None if self._tokenizer is None else self._tokenizer.chat_template
+        if isinstance(default, Mapping):  # Then `given` may be the name of one.
+            given = default.get(str(given), given)
+            default = (tools and default.get("tool_use")) or default.get("default")
+        return str(given or default or "")
 
     def set_template(self, template: str) -> None:
         """Replaces the model's chat template, and checks that the new one shows a user's message."""

@@ -72,7 +72,8 @@ class MarkedTemplate:
     def correct(self, rendered: str, ids: list[int]) -> list[int]:
         """Takes a rendered chat and the ids of its unmarked text. Returns ids in which text stays text."""
         first, *pieces = rendered.split(self._mark)
-        marked, aliased = [], [first]
+        marked = []
+        aliased = [first]
         for piece in pieces:
             if found := self._spelling.match(piece):
                 marked.append(token := self._tokens[found[0]])

@@ -25,7 +25,8 @@ def _decoded(source: BinaryIO, name: str) -> Iterator[str]:
     wide = buffered.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Bytes that cannot be decoded become surrogates, so that the error can name their line.
     encoding, errors = ("utf-16", "surrogatepass") if wide else ("utf-8-sig", "surrogateescape")
-    text, number = io.TextIOWrapper(buffered, encoding, errors), 0
+    text = io.TextIOWrapper(buffered, encoding, errors)
+    number = 0
     try:
         for number, line in enumerate(text, start=1):
             if found := re.search("[\0\ud800-\udfff]", line):

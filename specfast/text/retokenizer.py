@@ -19,7 +19,9 @@ class TokenSet:
     """A model's tokenizer, which here reads and writes pieces from the middle of a text."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
-        self.tokenizer, self.size, self.vocabulary = tokenizer, size, Vocabulary(tokenizer)
+        self.tokenizer = tokenizer
+        self.size = size
+        self.vocabulary = Vocabulary(tokenizer)
         preferred_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.end_tokens = list(dict.fromkeys([*preferred_end, *sorted(end_tokens)]))
         # SentencePiece puts a space before a text. A line break takes that space, and merges with nothing.
@@ -61,7 +63,8 @@ class Retokenizer:
     """
 
     def __init__(self, source: TokenSet, destination: TokenSet) -> None:
-        self.source, self.destination = source, destination
+        self.source = source
+        self.destination = destination
         spelled = {text: token for token, text in destination.vocabulary.special.items()}
         special = {
             token: spelled[text] for token, text in source.vocabulary.special.items() if text in spelled
@@ -74,7 +77,8 @@ class Retokenizer:
 
     def convert(self, tokens: Sequence[int], behind: Sequence[int] = ()) -> tuple[int, ...]:
         """Cuts the text of `behind`, which has the destination's tokens, followed by that of `tokens`."""
-        source, destination = self.source.vocabulary, self.destination.vocabulary
+        source = self.source.vocabulary
+        destination = self.destination.vocabulary
         pieces = [token if token in destination.special else destination.bytes_of(token) for token in behind]
         pieces += [
             self._special.get(token, b"" if token in source.special else source.bytes_of(token))

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-_FIRST_MARK, _MARKS = 0xD800, 2048  # These are the surrogates, which no decoded text holds.
+# The marks are the surrogates, which no decoded text holds.
+_FIRST_MARK = 0xD800
+_MARKS = 2048
 
 
 class _Matcher:
@@ -48,7 +50,8 @@ class StopStrings:
         if marks := {skipped[token]: mark for token, mark in self._marks.items()}:
             pattern = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))))
             marked = [pattern.sub(lambda found: marks[found[0]], s) for s in stops if pattern.search(s)]
-        self._marked, self._plain = _Matcher(marked), _Matcher(stops)
+        self._marked = _Matcher(marked)
+        self._plain = _Matcher(stops)
 
     @property
     def found(self) -> bool:

@@ -57,7 +57,8 @@ class _Reader:
     """Moves through a text, and raises ValueError where that is not as expected."""
 
     def __init__(self, text: str, at: int) -> None:
-        self.text, self.at = text, at
+        self.text = text
+        self.at = at
 
     def match(self, pattern: str) -> re.Match[str] | None:
         if found := re.compile(r"\s*" + pattern, re.DOTALL).match(self.text, self.at):
@@ -78,9 +79,9 @@ def _call(value: Any, key: str = "arguments") -> Call:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError("a call has no name")
     arguments = value.get(key, value.get("arguments", {}))
-    if not isinstance(
-        arguments := _DECODER.decode(arguments) if isinstance(arguments, str) else arguments, dict
-    ):
+    if isinstance(arguments, str):
+        arguments = _DECODER.decode(arguments)
+    if not isinstance(arguments, dict):
         raise ValueError("a call's arguments are no object")
     return value["name"], arguments
 
@@ -102,7 +103,9 @@ class ToolFormat:
         return calls, reader.at
 
     def _read(self, reader: _Reader, functions: Functions) -> list[Call]:
-        _, value, _ = reader.expect("<tool_call>"), reader.json(), reader.expect("</tool_call>")
+        reader.expect("<tool_call>")
+        value = reader.json()
+        reader.expect("</tool_call>")
         return [_call(value)]
 
     def grammar(self, lark: Lark, functions: Functions, several: bool) -> str:
@@ -121,7 +124,7 @@ class ToolFormat:
         tagged = lark.rule(
             " ".join([lark.text("<tool_call>"), newline, call, newline, lark.text("</tool_call>")])
         )
-        return tagged + f" ({newline} {tagged})*" * several
+        return f"{tagged} ({newline} {tagged})*" if several else tagged
 
     def for_template(self, message: Message, template: str, trust: Callable[[str], str] = str) -> Message:
         """Writes a message's calls into its content, if the template would leave them out.
@@ -135,44 +138,51 @@ class ToolFormat:
             for call in message["tool_calls"]
         )
         calls = (
-            json.dumps({key: each.get(key) for key in ("name", "arguments")}, ensure_ascii=False, default=str)
-            for each in functions
+            json.dumps(
+                {key: function.get(key) for key in ("name", "arguments")}, ensure_ascii=False, default=str
+            )
+            for function in functions
         )
-        start, end = trust("<tool_call>"), trust("</tool_call>")
+        start = trust("<tool_call>")
+        end = trust("</tool_call>")
         parts = [message["content"], *(f"{start}\n{call}\n{end}" for call in calls)]
         return {**message, "content": "\n".join(filter(None, parts))}
 
 
-def _options(own: Any, whole: Mapping[str, Any], depth: int = 4) -> Iterator[Mapping[str, Any]]:
+def _options(schema: Any, root: Mapping[str, Any], depth: int = 4) -> Iterator[Mapping[str, Any]]:
     """Yields the alternatives of a parameter's schema, each with one type or one `const`."""
-    if not isinstance(own, Mapping) or not depth:
+    if not isinstance(schema, Mapping) or not depth:
         yield {}
-    elif "$ref" in own:
-        place, _, name = str(own["$ref"]).removeprefix("#/").partition("/")
-        yield from _options(
-            whole[place].get(name) if isinstance(whole.get(place), Mapping) else None, whole, depth - 1
-        )
-    elif isinstance(several := own.get("anyOf", own.get("oneOf")), list):
-        yield from (option for each in several for option in _options(each, whole, depth - 1))
-    elif isinstance(values := own.get("enum", [own["const"]] if "const" in own else None), list):
-        yield from (
-            {"const": value, "type": {str: "string", NoneType: "null"}.get(type(value))} for value in values
-        )
+    elif "$ref" in schema:
+        section, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
+        definitions = root.get(section)
+        referred = definitions.get(name) if isinstance(definitions, Mapping) else None
+        yield from _options(referred, root, depth - 1)
+    elif isinstance(branches := schema.get("anyOf", schema.get("oneOf")), list):
+        for branch in branches:
+            yield from _options(branch, root, depth - 1)
+    elif isinstance(values := schema.get("enum", [schema["const"]] if "const" in schema else None), list):
+        for value in values:
+            yield {"const": value, "type": {str: "string", NoneType: "null"}.get(type(value))}
+    elif isinstance(schema.get("type"), list):
+        for name in schema["type"]:
+            yield {**schema, "type": name}
     else:
-        yield from (
-            ({**own, "type": each} for each in own["type"]) if isinstance(own.get("type"), list) else [own]
-        )
+        yield schema
 
 
 class XmlFormat(ToolFormat):
     """Is the format of Qwen3.5 and Qwen3-Coder, whose values are text and get their types from the schema."""
 
     def _read(self, reader: _Reader, functions: Functions) -> list[Call]:
-        name, arguments = reader.expect(r"<tool_call>\s*<function=([^>\n]+)>")[1], {}
+        name = reader.expect(r"<tool_call>\s*<function=([^>\n]+)>")[1]
+        arguments = {}
         properties = (schema := functions.get(name, {})).get("properties")
         while found := reader.match(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"):
-            own = properties.get(found[1]) if isinstance(properties, Mapping) else None
-            arguments[found[1]] = self._typed(found[2], [each.get("type") for each in _options(own, schema)])
+            parameter = properties.get(found[1]) if isinstance(properties, Mapping) else None
+            arguments[found[1]] = self._typed(
+                found[2], [option.get("type") for option in _options(parameter, schema)]
+            )
         reader.expect(r"</function>\s*</tool_call>")
         return [(name, arguments)]
 
@@ -184,26 +194,31 @@ class XmlFormat(ToolFormat):
         return text if "string" in types and not (value is None and "null" in types) else value
 
     def _one(self, lark: Lark, name: str, schema: Mapping[str, Any]) -> str:
-        parts, end = [lark.text(f"<function={name}>\n")], lark.text("\n</parameter>\n")
+        parts = [lark.text(f"<function={name}>\n")]
+        end = lark.text("\n</parameter>\n")
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        for key, own in schema.get("properties", {}).items():
-            options = list(_options(own, schema))
-            if own is False or not options:  # No value fits.
+        for key, parameter in schema.get("properties", {}).items():
+            options = list(_options(parameter, schema))
+            if parameter is False or not options:  # No value fits.
                 continue
-            if not (texts := [each.get("const") for each in options if each.get("type") == "string"]):
-                value = f"{lark.json({**shared, **({} if own is True else own)})} {end}"
+            if not (texts := [option.get("const") for option in options if option.get("type") == "string"]):
+                value = f"{lark.json({**shared, **({} if parameter is True else parameter)})} {end}"
             elif None in texts:
                 value = lark.rule(rf"/(.|\n)*/ {end}", "[lazy]")
             else:
-                texts += ["null"] * any(each.get("type") == "null" for each in options)
+                if any(option.get("type") == "null" for option in options):
+                    texts.append("null")
                 value = f"({' | '.join(map(json.dumps, texts))}) {end}"
             start = lark.text(f"<parameter={key}>\n")
-            parts.append(f"({start} {value})" + "?" * (key not in schema.get("required", ())))
+            required = key in schema.get("required", ())
+            parts.append(f"({start} {value})" if required else f"({start} {value})?")
         return " ".join([*parts, lark.text("</function>")])
 
 
 class LlamaFormat(ToolFormat):
-    starts, markers, whole_answer = ("<|python_tag|>", "{"), ("<|python_tag|>",), True
+    starts = ("<|python_tag|>", "{")
+    markers = ("<|python_tag|>",)
+    whole_answer = True
 
     def _read(self, reader: _Reader, functions: Functions) -> list[Call]:
         reader.match(r"<\|python_tag\|>")
@@ -219,14 +234,16 @@ class LlamaFormat(ToolFormat):
 class MistralFormat(ToolFormat):
     """Is the format of Mistral 7B and Nemo, which is one JSON list."""
 
-    starts, markers = ("[TOOL_CALLS]",), ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    starts = ("[TOOL_CALLS]",)
+    markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
     def _read(self, reader: _Reader, functions: Functions) -> list[Call]:
         reader.expect(r"\[TOOL_CALLS\]\s*(?=\[)")
         return [_call(value) for value in reader.json()]
 
     def _join(self, lark: Lark, call: str, several: bool) -> str:
-        return f'{lark.text("[TOOL_CALLS]")} " "? "[" {call} ' + f'(", " {call})* ' * several + '"]"'
+        calls = f'{call} (", " {call})*' if several else call
+        return f'{lark.text("[TOOL_CALLS]")} " "? "[" {calls} "]"'
 
     def for_template(self, message: Message, template: str, trust: Callable[[str], str] = str) -> Message:
         """Gives the calls and their results ids of nine letters and digits, which the template demands."""
@@ -252,7 +269,7 @@ class NewMistralFormat(MistralFormat):
         return " ".join([lark.text("[TOOL_CALLS]", name), own_id, lark.text("[ARGS]"), lark.json(schema)])
 
     def _join(self, lark: Lark, call: str, several: bool) -> str:
-        return call + "+" * several
+        return f"{call}+" if several else call
 
 
 _BY_SIGNS: Sequence[tuple[tuple[str, ...], ToolFormat]] = [

@@ -36,12 +36,14 @@ def examples(
     random: torch.Generator,
 ) -> Examples:
     """Has the draft model draw `draws` tokens at each position of the answer, which begins at `start`."""
-    guesses, ratios = [], []
+    guesses = []
+    ratios = []
     both = (_distributions(model, text, start, temperature) for model in (target, draft))
     for p, q in zip(*both, strict=True):
         guesses.append(torch.multinomial(q.nan_to_num(1), draws, replacement=True, generator=random))
         ratios.append(p.gather(1, guesses[-1]) / q.gather(1, guesses[-1]))
-    hidden, chances = [], []
+    hidden = []
+    chances = []
     for drawn, ratio in zip(torch.cat(guesses).T, torch.cat(ratios).T, strict=True):
         judged = torch.rand(len(drawn), generator=random) >= _TRUE_TOKENS
         mixed = text[:start] + torch.where(judged, drawn, torch.tensor(text[start:])).tolist()

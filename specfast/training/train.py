@@ -51,18 +51,20 @@ def train(
     epochs: int,
     seed: int,
 ) -> tuple[Head, Score]:
-    target, draft = engine.target.runner, engine.speculator.draft_model if engine.speculator else None
+    target = engine.target.runner
+    draft = engine.speculator.draft_model if engine.speculator else None
     if draft is None:
         raise SettingError("a head is trained for a draft model of the target's kind: name one with --draft")
-    prompts, context = [], draft.decoder.context
-    for each in conversations:
+    prompts = []
+    context = draft.decoder.context
+    for conversation in conversations:
         try:
-            prompts.append(engine.encoder.encode(each.prompt([], engine.tokenizer), {}, room=1))
+            prompts.append(engine.encoder.encode(conversation.prompt([], engine.tokenizer), {}, room=1))
         except PromptError as error:
-            raise PromptError(f"{each.place}: {error}") from error
+            raise PromptError(f"{conversation.place}: {error}") from error
         if len(prompts[-1]) >= context:
             raise PromptError(
-                f"{each.place}: {len(prompts[-1])} tokens fill the draft model's context of {context}"
+                f"{conversation.place}: {len(prompts[-1])} tokens fill the draft model's context of {context}"
             )
     one_draw = (
         len(prompts) * min(max_new_tokens, context) * draft.decoder.config.hidden * torch.bfloat16.itemsize
@@ -74,7 +76,8 @@ def train(
             f"the examples need {4 * one_draw / 1e9:.1f} GB: lower --max-samples or --max-new-tokens"
         )
 
-    random, made = torch.Generator().manual_seed(seed), []
+    random = torch.Generator().manual_seed(seed)
+    made = []
     for index in _track("labelling", torch.randperm(len(prompts), generator=random).tolist()):
         prompt = prompts[index]
         length = min(max_new_tokens, context - len(prompt))
@@ -87,11 +90,12 @@ def train(
         if not all(part.isfinite().all() for part in made[-1]):
             raise ModelError("the draft model gives NaN or infinite values: try --dtype float32")
     split = max(len(made) // _HELD_OUT, 1)
-    held_out, training = _joined(made[:split]), _joined(made[split:])
+    held_out = _joined(made[:split])
+    training = _joined(made[split:])
     head = fit.fit(
         training, layers, epochs, draft.decoder.backend.device, random, partial(_track, "training")
     )
-    losses = [fit.loss(each, held_out) for each in (head, fit.constant(training))]
+    losses = [fit.loss(conversation, held_out) for conversation in (head, fit.constant(training))]
     if not math.isfinite(losses[0]):
         raise SettingError("the training diverged: lower --layers")
     return head, Score(len(training.chances), len(held_out.chances), *losses)

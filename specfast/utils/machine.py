@@ -59,7 +59,8 @@ def free_memory(device: torch.device) -> int:
         with CAPTURING:
             torch.cuda.empty_cache()  # Otherwise the memory of a closed engine would count as used.
         return int(torch.cuda.mem_get_info(device)[0])
-    limits, process = [psutil.virtual_memory().available], psutil.Process()
+    limits = [psutil.virtual_memory().available]
+    process = psutil.Process()
     if hasattr(process, "rlimit"):  # These are the limits of `ulimit -v` and `ulimit -d`.
         used = process.memory_info()
         for resource, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):

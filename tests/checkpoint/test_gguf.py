@@ -6,9 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from torch.testing import assert_close
-from transformers import Qwen3_5Tokenizer
+from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from specfast import CapacityError, Engine, ModelError
 from specfast.backends.formats import INT4, INT8
@@ -148,12 +150,51 @@ def test_recurrent_sizes_that_do_not_fit_are_named(tmp_path, wrong):
         Engine(convert(qwen3_5(tmp_path), tmp_path / "m.gguf", "F16", metadata=metadata, fuse=True)[0])
 
 
-def test_qwen3_5_keeps_combining_marks_in_their_words(source, tmp_path):
-    path, _ = convert(source, tmp_path / "m.gguf", "F16", metadata={"tokenizer.ggml.pre": "qwen35"})
-    own, original = gguf_tokenizer(open_model(path)).backend, Qwen3_5Tokenizer().backend_tokenizer
-    text = "It's हिन्दी, e\u0301 x\u0301!\u0301 123\r\n\n  ok"
-    assert own.pre_tokenizer.pre_tokenize_str(text) == original.pre_tokenizer.pre_tokenize_str(text)
-    assert own.normalizer.normalize_str(text) == original.normalizer.normalize_str(text)
+def llama_3_tokenizer():
+    """Has the rules with which transformers converts Llama 3's tiktoken file, and no vocabulary."""
+    converter = TikTokenConverter()
+    converter.tokenizer = lambda: tokenizers.Tokenizer(tokenizers.models.BPE())
+    return converter.converted()
+
+
+@pytest.mark.parametrize(
+    ("name", "original"),
+    [
+        ("gpt-2", lambda: GPT2Tokenizer().backend_tokenizer),
+        ("llama-bpe", llama_3_tokenizer),
+        ("qwen2", lambda: Qwen2Tokenizer().backend_tokenizer),
+        ("qwen35", lambda: Qwen3_5Tokenizer().backend_tokenizer),
+    ],
+)
+def test_texts_are_split_as_by_the_original_tokenizer(source, tmp_path, name, original):
+    path, _ = convert(source, tmp_path / "m.gguf", "F16", metadata={"tokenizer.ggml.pre": name})
+
+    def words(tokenizer, text):
+        if tokenizer.normalizer:
+            text = tokenizer.normalizer.normalize_str(text)
+        return tokenizer.pre_tokenizer.pre_tokenize_str(text)
+
+    converted = gguf_tokenizer(open_model(path)).backend
+    pieces = [
+        "It",
+        "'s",
+        "'LL",
+        "हिन्दी",
+        "e",
+        "\u0301",
+        "!",
+        "/",
+        "12",
+        "٣",
+        " ",
+        "  ",
+        "\t",
+        "\r\n",
+        "\n",
+        "中",
+    ]
+    text = "".join(random.Random(0).choices(pieces, k=3000))
+    assert words(converted, text) == words(original(), text)
 
 
 def test_rope_scaling(source, tmp_path):
