@@ -34,7 +34,8 @@ def _best(speeds: Speeds) -> str:
 def _row(label: str, ours: Sequence[float], theirs: Sequence[float]) -> list[str]:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     low, _, high = quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
-    a, b = median(ours), median(theirs)
+    a = median(ours)
+    b = median(theirs)
     return [label, f"{a:.1f}", f"{b:.1f}", f"{a / b:.2f}x", f"{low:.2f} to {high:.2f}"]
 
 
@@ -44,10 +45,10 @@ def tables(results: Results) -> Iterator[Table]:
     for peer, theirs in engines.items():
         title = f"against {peer} ({results.peers[peer]})"
         table = new_table("median tokens/s", "ours", "theirs", "ratio", "quartiles", title=title)
-        for own in ours:
-            for other in ["plain"] if own == "plain" else theirs:
-                best = " (its best)" * (other == _best(theirs))
-                table.add_row(*_row(f"{own} over {other}{best}", ours[own], theirs[other]))
+        for our_setting in ours:
+            for other in ["plain"] if our_setting == "plain" else theirs:
+                best = " (its best)" if other == _best(theirs) else ""
+                table.add_row(*_row(f"{our_setting} over {other}{best}", ours[our_setting], theirs[other]))
         if prefill := results.prompt_speeds:
             table.add_row(*_row(f"a prompt of {PROMPT_TOKENS} tokens", prefill[OURS], prefill[peer]))
         yield table

@@ -65,9 +65,11 @@ def _run(command: list[str], seconds: float) -> tuple[str, str]:
             stderr=subprocess.STDOUT,
             timeout=max(seconds, 0),
         )
-        status, output = "failed" if done.returncode else "passed", done.stdout
+        status = "failed" if done.returncode else "passed"
+        output = done.stdout
     except subprocess.TimeoutExpired as expired:
-        status, output = "out of time", expired.stdout or b""
+        status = "out of time"
+        output = expired.stdout or b""
     return status, output.decode(errors="replace")[-4000:]
 
 
@@ -102,7 +104,9 @@ class _GpuMemory:
 
 class _Check:
     def __init__(self, out: Path, tiny: bool) -> None:
-        self._out, self._tiny, self._console = out, tiny, Console(markup=False, width=130)
+        self._out = out
+        self._tiny = tiny
+        self._console = Console(markup=False, width=130)
         self.stages: list[dict[str, Any]] = []
         self._memory = _GpuMemory(0 if tiny else torch.cuda.mem_get_info()[0])
         self._about = {
@@ -204,7 +208,8 @@ def main(
             with out.open("a") as file:
                 print(json.dumps(table), file=file)
         return
-    started, seconds = time.monotonic(), 60 * number("--minutes", minutes, 0.1, 1e4)
+    started = time.monotonic()
+    seconds = 60 * number("--minutes", minutes, 0.1, 1e4)
     for name in only or ():
         choice("--only", name, ("tests", *gpu_stages.STAGES, *gpu_tuning.STAGES))
     if tiny:

@@ -25,7 +25,9 @@ def _best(
     """Times the ops under each choice's patch, the present choice first. Returns a table's row."""
     from triton.errors import TritonError
 
-    replays, expected, refused = {}, None, []
+    replays = {}
+    expected = None
+    refused = []
     for choice, patched in choices.items():
         try:
             with patched:
@@ -73,10 +75,8 @@ def _matmuls(
     backend: Backend, layers: list[list[Weight]], rows: int
 ) -> tuple[Callable[[], None], list[torch.Tensor]]:
     new = partial(torch.randn, rows, dtype=backend.dtype, device=backend.device)
-    inputs, outs = (
-        [new(weight.columns) for weight in layers[0]],
-        [new(weight.channels) for weight in layers[0]],
-    )
+    inputs = [new(weight.columns) for weight in layers[0]]
+    outs = [new(weight.channels) for weight in layers[0]]
     count = torch.tensor([rows], device=backend.device)
 
     def layer(index: int) -> None:
@@ -90,7 +90,8 @@ def linear(format: str, gated: bool, sizes: Sizes) -> Iterator[Rows]:
     from specfast.kernels import tiles
 
     with open_engine(sizes, format) as engine:
-        backend, table = engine.target.decoder.backend, [_HEADER]
+        backend = engine.target.decoder.backend
+        table = [_HEADER]
         layers = [
             [each.mlp.up] if gated else [each.mixer.qkv, each.mixer.out, each.mlp.down]
             for each in engine.target.decoder.weights.layers
@@ -123,7 +124,9 @@ def passes(sizes: Sizes) -> Iterator[Rows]:
     from specfast.kernels import tiles
 
     with open_engine(sizes, "bfloat16") as engine:
-        target, table, context = engine.target, [_HEADER], sizes.context
+        target = engine.target
+        table = [_HEADER]
+        context = sizes.context
         best_of = partial(_best, target.decoder.backend, repeats=3 * sizes.repeats - 2)
         TimedPass(target, sizes.prompt + sizes.batch).run(1, context)
         tables = target.pool.cache.block_tables

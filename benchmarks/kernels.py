@@ -32,7 +32,8 @@ def main(
     **shared: Any,
 ) -> None:
     counts = sorted({1, *(integer("--rows", count, 1, NODES) for count in rows or (2, 4, 6, 8, 16))})
-    longest, repeats = integer("--context", context, 1) + counts[-1], integer("--repeats", repeats, 1)
+    longest = integer("--context", context, 1) + counts[-1]
+    repeats = integer("--repeats", repeats, 1)
     open_engine = random_model.open_engine if random_weights else flags.open_engine
     with open_engine(
         {**arguments.params, "draft": "none", "max_context": longest, "prefix_cache": False}
@@ -42,7 +43,7 @@ def main(
         times = time_ops(target, counts, context, repeats)
 
     reading = times.pop(READING)
-    table = new_table("ms per pass", *(f"{count} row{'s' * (count > 1)}" for count in counts))
+    table = new_table("ms per pass", *("1 row" if count == 1 else f"{count} rows" for count in counts))
     whole, *names = dict.fromkeys(name for name, _ in times)
     for name in sorted(names, key=lambda name: names.index(name.removesuffix(", PyTorch"))):
         label = "  PyTorch" if name.endswith(", PyTorch") else name

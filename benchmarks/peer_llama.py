@@ -37,10 +37,12 @@ _LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
 
 
 class Build:
-    project, plain = "llama.cpp", ("llama-completion", "--no-conversation")
+    project = "llama.cpp"
+    plain = ("llama-completion", "--no-conversation")
 
     def __init__(self, folder: Path, threads: int) -> None:
-        self._folder, self._threads = folder / "bin" if (folder / "bin").is_dir() else folder, threads
+        self._folder = folder / "bin" if (folder / "bin").is_dir() else folder
+        self._threads = threads
 
     def run(self, program: str, *arguments: object, find: Sequence[str]) -> list[tuple[str, ...]]:
         """Runs a program, and returns the groups of each pattern's last match in its output."""
@@ -74,7 +76,8 @@ class Build:
             file.write(b"_logits_" + struct.pack("3i", windows.shape[1], logprobs.shape[1], len(windows)))
             file.write(windows.int().numpy().tobytes())
             for row in logprobs:  # 16 bits for the 16 nats below the likeliest token
-                least, step = float(row.max()) - 16, 16 / 65535
+                least = float(row.max()) - 16
+                step = 16 / 65535
                 codes = torch.nn.functional.pad(
                     ((row - least) / step).round().clamp(min=0), (0, len(row) % 2)
                 )
@@ -90,7 +93,8 @@ class Build:
 
 
 class IkBuild(Build):
-    project, plain = "ik_llama.cpp", ("llama-cli", "--no-warmup")
+    project = "ik_llama.cpp"
+    plain = ("llama-cli", "--no-warmup")
 
 
 class LlamaCpp:
@@ -98,8 +102,11 @@ class LlamaCpp:
     _loading = "--load-mode none"  # It decodes faster from memory of its own than from a mapped file.
 
     def __init__(self, build: Build, tokenizer: Any, options: dict[str, Any]) -> None:
-        self._build, self._tokenizer = build, tokenizer
-        gguf, draft, temperature = options["gguf"], options["draft_gguf"], options["temperature"]
+        self._build = build
+        self._tokenizer = tokenizer
+        gguf = options["gguf"]
+        draft = options["draft_gguf"]
+        temperature = options["temperature"]
         self.description = Path(gguf).name + (f", drafting by {Path(draft).name}" if draft else "")
         self._common = ["--model", gguf, "--temp", temperature, "--seed", options["seed"] % 2**31]
         self._common += f"{self._loading} {_FLAGS}".split()
@@ -112,7 +119,8 @@ class LlamaCpp:
 
     def _settings(self, temperature: float) -> dict[str, str]:
         """Returns the flags of each setting. Those with "drafting" in their names need the draft model."""
-        most = "--spec-draft-sampling probabilistic " * bool(temperature) + "--spec-draft-n-max"
+        sampling = "--spec-draft-sampling probabilistic " if temperature else ""
+        most = f"{sampling}--spec-draft-n-max"
         return {
             "lookup": f"--spec-type ngram-simple {_LOOKUP}",
             **{f"drafting {length}": f"--spec-type draft-simple {most} {length}" for length in (1, 2, 3, 5)},
@@ -152,10 +160,8 @@ class IkLlamaCpp(LlamaCpp):
     _loading = "--run-time-repack"
 
     def _settings(self, temperature: float) -> dict[str, str]:
-        draft, lookup = (
-            "--spec-type draft:n_max={},p_min={}".format,
-            "--spec-type ngram-simple:n_max=4,ngram_size_n=3,ngram_size_m=4",
-        )
+        draft = "--spec-type draft:n_max={},p_min={}".format
+        lookup = "--spec-type ngram-simple:n_max=4,ngram_size_n=3,ngram_size_m=4"
         return {
             "lookup": lookup,
             "suffix tree": "--spec-type suffix:n_max=8,suffix_min_match_len=2",

@@ -21,7 +21,8 @@ class _Clock(list[tuple[float, int]]):
 def generate(
     model: Any, prompt: list[int], tokens: int, temperature: float, batch: int = 1, **settings: Any
 ) -> Speeds:
-    ids, clock = torch.tensor([prompt] * batch, device=model.device), _Clock()
+    ids = torch.tensor([prompt] * batch, device=model.device)
+    clock = _Clock()
     settings |= {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": bool(temperature)}
     if temperature:
         settings |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
@@ -39,7 +40,8 @@ class Transformers:
             model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=options["dtype"], **more)
             return model.to(device)
 
-        self._model, self._options = load(options["model"], revision=options["revision"]), options
+        self._model = load(options["model"], revision=options["revision"])
+        self._options = options
         self.description = str(self._model.dtype).removeprefix("torch.")
         self.fixed: Sequence[str] = ["plain", "assisted"] if draft else ["plain"]
         self.candidates: Sequence[str] = ["lookup 3", "lookup 10"]

@@ -33,10 +33,11 @@ def cut(engine: EngineCore, text: str, count: int, length: int) -> torch.Tensor:
     if length > engine.max_context:
         raise SettingError(f"--window is {length}, but the context is {engine.max_context}")
     start = engine.tokenizer.encode("")
-    ids, own = engine.tokenizer.encode(text, add_special_tokens=False), length - len(start)
-    if len(ids) < own:
+    ids = engine.tokenizer.encode(text, add_special_tokens=False)
+    room = length - len(start)
+    if len(ids) < room:
         raise PromptError(f"the text has {len(ids)} tokens, too few for a --window of {length}")
-    return torch.tensor([start + ids[i * own : (i + 1) * own] for i in range(min(count, len(ids) // own))])
+    return torch.tensor([start + ids[i * room : (i + 1) * room] for i in range(min(count, len(ids) // room))])
 
 
 def predict(engine: EngineCore, windows: torch.Tensor) -> torch.Tensor:
@@ -63,7 +64,8 @@ def main(
     ] = None,
 ) -> None:
     contents = read_text(text)
-    windows, window = integer("--windows", windows, 1), integer("--window", window, 4)
+    windows = integer("--windows", windows, 1)
+    window = integer("--window", window, 4)
     if llama_cpp and not gguf:
         raise SettingError("--llama-cpp needs a --gguf")
     perplexities: list[float] = []
@@ -81,12 +83,16 @@ def main(
         with EngineCore(EngineArgs(draft=None, prefix_cache=False, **options)) as engine:
             if name == "float32":
                 ids = cut(engine, contents, windows, window)
-            own, size = predict(engine, ids), engine.target.decoder.weights.bytes_per_pass
+            predicted = predict(engine, ids)
+            size = engine.target.decoder.weights.bytes_per_pass
         if name == "float32":
-            exact = own
-        divergence = float((exact.exp() * (exact - own)).sum(-1).mean())
+            exact = predicted
+        divergence = float((exact.exp() * (exact - predicted)).sum(-1).mean())
         show(
-            name, size, divergence, math.exp(-own.gather(1, ids[:, window // 2 + 1 :].reshape(-1, 1)).mean())
+            name,
+            size,
+            divergence,
+            math.exp(-predicted.gather(1, ids[:, window // 2 + 1 :].reshape(-1, 1)).mean()),
         )
     if llama_cpp and gguf:
         build = peer_llama.Build(llama_cpp, machine.cores())

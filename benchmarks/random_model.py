@@ -74,8 +74,9 @@ def config_of(shape: str) -> dict[str, Any]:
 
 def _dflash_config(target: dict[str, Any]) -> dict[str, Any]:
     """Has the shape of the published drafters: five of the target's layers, and a block of 16."""
-    layers, head_dim = target["num_hidden_layers"], target["hidden_size"] // target["num_attention_heads"]
-    own = {
+    layers = target["num_hidden_layers"]
+    head_dim = target["hidden_size"] // target["num_attention_heads"]
+    drafter_keys = {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "block_size": 16,
@@ -84,7 +85,7 @@ def _dflash_config(target: dict[str, Any]) -> dict[str, Any]:
     section = {"mask_token_id": 0, "target_layer_ids": sorted({index * layers // 5 for index in range(5)})}
     return (
         target
-        | own
+        | drafter_keys
         | {"num_target_layers": layers, "num_hidden_layers": min(layers, 5), "dflash_config": section}
     )
 
@@ -106,7 +107,8 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
     def fill(shape: list[int]) -> Tensor:
         if len(shape) == 1:
             return torch.ones(shape, dtype=noise.dtype)
-        size, start = math.prod(shape), int(torch.randint(len(noise), ()))
+        size = math.prod(shape)
+        start = int(torch.randint(len(noise), ()))
         return noise.repeat(size // len(noise) + 2)[start : start + size].view(shape)
 
     def tensors(_: object, config: ModelConfig) -> dict[str, StoredTensor]:

@@ -42,7 +42,8 @@ def _groups(results: Results) -> dict[str, dict[str, Group]]:
 
 
 def show(results: Results) -> None:
-    options, settings = results.options, _groups(results)
+    options = results.options
+    settings = _groups(results)
     console.print(
         f"{options['model']}, {options['quantize'] or 'as stored'}, drafting by {options['drafter']},"
         f" temperature {options['temperature']}\n{results.hardware}"
@@ -85,7 +86,8 @@ def _draw(figure: "Figure", results: Results) -> None:
     settings = {setting: groups for setting, groups in _groups(results).items() if setting != PLAIN}
     speeds, lengths = figure.subplots(1, 2, width_ratios=(3, 2))
     for index, (setting, groups) in enumerate(settings.items()):
-        width, histogram = 0.8 / len(settings), groups["all"].histogram()
+        width = 0.8 / len(settings)
+        histogram = groups["all"].histogram()
         shift = (index + 0.5) * width - 0.4
         gains = [each.speed_up for each in groups.values()]
         speeds.bar([at + shift for at in range(len(groups))], gains, width, label=setting)

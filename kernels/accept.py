@@ -38,8 +38,8 @@ def _tree(rows: tl.tensor, root: tl.tensor, outputs: tl.tensor) -> tuple[tl.tens
     nodes = tl.arange(0, NODES)
     row = rows + (root + nodes) * FIELDS
     exists = tl.load(row + NODE, root + nodes < outputs, other=-1) == nodes
-    own = tl.full([NODES], 1, tl.int64) << nodes
-    return exists, tl.where(exists, tl.load(row + ANCESTORS, exists) ^ own, 0)
+    node_bit = tl.full([NODES], 1, tl.int64) << nodes
+    return exists, tl.where(exists, tl.load(row + ANCESTORS, exists) ^ node_bit, 0)
 
 
 @triton.jit
@@ -144,7 +144,8 @@ def _walk(
 
 
 def accept(scratch: Scratch, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
-    grid, drawn = (len(logits),), scratch.get("drawn", max(batch.max_outputs, len(logits)), dtype=torch.int64)
+    grid = (len(logits),)
+    drawn = scratch.get("drawn", max(batch.max_outputs, len(logits)), dtype=torch.int64)
     arguments, constants = score_rows(scratch, logits, batch, sampler, masked=True)
     launch(_draw, grid, *arguments, batch.drafts, drawn, **constants)
     tree = batch.outputs, batch.rows, batch.drafts, batch.chosen

@@ -41,7 +41,8 @@ from specfast.kernels.common import (
 
 _PROGRAMS = 128  # A sequence's body is spread over about one program for each multiprocessor.
 _FEW_SEQUENCES = 8  # Each split has a program for every so many request slots.
-_FAR, _NO_RUN = tl.constexpr(1 << 30), tl.constexpr(1 << 62)
+_FAR = tl.constexpr(1 << 30)
+_NO_RUN = tl.constexpr(1 << 62)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is a number
 
 
@@ -69,7 +70,8 @@ def _merge(
 ) -> tuple[tl.tensor, ...]:
     """Joins two online softmaxes. One that has seen no key leaves the other's bits as they are."""
     higher = tl.maximum(peak, other)
-    fade, share = tl.exp2(peak - higher), tl.exp2(other - higher)
+    fade = tl.exp2(peak - higher)
+    share = tl.exp2(other - higher)
     return higher, total * fade + weight * share, sums * fade[:, None] + more * share[:, None]
 
 
@@ -175,11 +177,11 @@ def _attend_body(
                 peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
                 total = tl.full([QUERIES], 0, tl.float32)
                 sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-                own = table + (run >> 48) * pages
+                block_table = table + (run >> 48) * pages
                 for tile in range(
                     ((run >> 24) & 0xFFFFFF).to(tl.int32), (run & 0xFFFFFF).to(tl.int32), SPLITS
                 ):
-                    slot = slots_of(own, tile * TILE + tl.arange(0, TILE), True)
+                    slot = slots_of(block_table, tile * TILE + tl.arange(0, TILE), True)
                     at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
                     k = tl.load(keys + at, dims < SIZE, other=0)
                     v = tl.load(values + at, dims < SIZE, other=0)
@@ -189,10 +191,8 @@ def _attend_body(
                 running = runs == run
                 if FOLD:
                     higher, weight, more = _merge(all_peak, all_total, all_sums, peak, total, sums)
-                    all_peak, all_total = (
-                        tl.where(running, higher, all_peak),
-                        tl.where(running, weight, all_total),
-                    )
+                    all_peak = tl.where(running, higher, all_peak)
+                    all_total = tl.where(running, weight, all_total)
                     all_sums = tl.where(running[:, None], more, all_sums)
                 else:
                     _store(partial_sums, partial_norms, partial * SPLITS + split, peak, total, sums, running)
@@ -238,7 +238,7 @@ def _attend_edges(
         q = tl.load(qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims, inside, other=0)
 
         row = rows + r * FIELDS
-        own = table + tl.load(row + REQ_INDEX) * pages
+        block_table = table + tl.load(row + REQ_INDEX) * pages
         base = tl.load(row + BASE).to(tl.int32)
         ancestors = ((tl.load(row + ANCESTORS) >> tl.arange(0, NODES)) & 1).to(tl.int32)
         counted = tl.cumsum(ancestors, 0)
@@ -253,7 +253,7 @@ def _attend_edges(
             positions = tl.where(edge < opening, edge, edge + skipped) * TILE + tl.arange(0, TILE)
             seen = (start <= positions) & (positions < length)
             node = tl.sum((counted[None, :] <= (positions - base)[:, None]).to(tl.int32), 1)
-            slot = slots_of(own, tl.minimum(positions, base) + node, seen)
+            slot = slots_of(block_table, tl.minimum(positions, base) + node, seen)
             at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
             k = tl.load(keys + at, seen[:, None] & (dims < SIZE), other=0)
             v = tl.load(values + at, seen[:, None] & (dims < SIZE), other=0)
@@ -273,7 +273,8 @@ def _attend_edges(
         # A short text leaves the later splits empty. They are loaded eight at a time.
         for split in tl.range(tl.minimum((closing + 7) // 8 * 8, PARTIALS), loop_unroll_factor=8):
             filled = (0 if FOLD else (split + SPLITS - opening % SPLITS) % SPLITS) < skipped
-            wanted, partial = own_member < tl.where(filled, GROUP, 0), query * PARTIALS + split
+            wanted = own_member < tl.where(filled, GROUP, 0)
+            partial = query * PARTIALS + split
             other, weight, more = _load(partial_sums, partial_norms, partial, wanted, SPAN)
             all_peak, all_total, all_sums = _merge(all_peak, all_total, all_sums, other, weight, more)
         _, total, sums = _merge(all_peak, all_total, all_sums, peak, total, sums)
@@ -292,13 +293,18 @@ def attend(
     scale: float | None,
 ) -> None:
     _, kv_heads, pool, _ = cache.keys.shape
-    size, heads, pages = cache.head_dim, out.shape[1] // cache.head_dim, cache.block_tables.shape[1]
-    group, span = heads // kv_heads, max(triton.next_power_of_2(size), 16)
+    size = cache.head_dim
+    heads = out.shape[1] // cache.head_dim
+    pages = cache.block_tables.shape[1]
+    group = heads // kv_heads
+    span = max(triton.next_power_of_2(size), 16)
     tile = min(max((16 << 10) // (span * qkv.element_size()), 16), 64)
-    splits, key = min(max(_PROGRAMS // kv_heads, 4), 64), tiles.attention_key(len(out))
+    splits = min(max(_PROGRAMS // kv_heads, 4), 64)
+    key = tiles.attention_key(len(out))
     fold, sequences = tiles.ATTENTION[key]
     partials = max(min(key, batch.max_rows), len(out)) * heads * (1 if fold else splits)
-    sums, norms = scratch.get("partial sums", partials, span), scratch.get("partial norms", partials, 2)
+    sums = scratch.get("partial sums", partials, span)
+    norms = scratch.get("partial norms", partials, 2)
     tensors = qkv, cache.keys[layer], cache.values[layer], cache.block_tables, batch.count, batch.rows
     arguments = *tensors, sums, norms, pool * state.PAGE, pages
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "SPAN": span, "TILE": tile, "SPLITS": splits}
@@ -318,8 +324,6 @@ def attend(
     stages = 5 if shared_memory(out.device) >= (96 << 10 if span <= 128 else 160 << 10) else 2
     grid = triton.cdiv(len(out) * group, queries), kv_heads, used * sequences
     launch(_attend_body, grid, *arguments, **body, QUERIES=queries, SEQUENCES=sequences, num_stages=stages)
-    grid, members = (
-        (len(out), kv_heads, triton.cdiv(group, 16)),
-        min(max(triton.next_power_of_2(group), 2), 16),
-    )
+    grid = (len(out), kv_heads, triton.cdiv(group, 16))
+    members = min(max(triton.next_power_of_2(group), 2), 16)
     launch(_attend_edges, grid, out, *arguments, **constants, QUERIES=16, MEMBERS=members, num_stages=1)

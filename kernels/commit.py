@@ -32,9 +32,9 @@ def _commit(
         entry = tl.load(row + BASE, r < live, other=0) + tl.load(row + NODE, r < live, other=0)
         position = tl.load(row + POSITION, r < live, other=0)
         moves = (entry != position) & (tl.load(chosen + r, r < live, other=OFF_PATH) != OFF_PATH)
-        own = table + tl.load(row + REQ_INDEX, moves, other=0) * pages
-        source = (head + slots_of(own, entry, moves)) * SIZE + dims
-        target = (head + slots_of(own, position, moves)) * SIZE + dims
+        block_table = table + tl.load(row + REQ_INDEX, moves, other=0) * pages
+        source = (head + slots_of(block_table, entry, moves)) * SIZE + dims
+        target = (head + slots_of(block_table, position, moves)) * SIZE + dims
         inside = moves & (dims < SIZE)
         key = tl.load(keys + source, inside)
         value = tl.load(values + source, inside)

@@ -16,8 +16,10 @@ from specfast.kernels import tiles
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
 
-PAGE, NODES = tl.constexpr(state.PAGE), tl.constexpr(state.NODES)
-OFF_PATH, INVALID = tl.constexpr(state.OFF_PATH), tl.constexpr(state.INVALID)
+PAGE = tl.constexpr(state.PAGE)
+NODES = tl.constexpr(state.NODES)
+OFF_PATH = tl.constexpr(state.OFF_PATH)
+INVALID = tl.constexpr(state.INVALID)
 FIELDS = tl.constexpr(len(state.Row._fields))
 TOKEN, REQ_INDEX, POSITION, BASE, NODE, ANCESTORS, NOISE_POSITION = map(tl.constexpr, range(FIELDS.value))
 
@@ -26,7 +28,8 @@ class Scratch:
     """Holds the buffers that ops need only while they run. Each is made once, so all graphs share it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self.buffers = device, dict[tuple[object, ...], Tensor]()
+        self._device = device
+        self.buffers = dict[tuple[object, ...], Tensor]()
 
     def get(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns a buffer that may hold anything. Ask for the largest bucket's shape, whatever the rows."""
@@ -37,7 +40,8 @@ class Scratch:
 
     def counters(self, count: int) -> Tensor:
         """Returns counters that are 0, and that a kernel must leave so."""
-        new, found = ("counters", count) not in self.buffers, self.get("counters", count, dtype=torch.int32)
+        new = ("counters", count) not in self.buffers
+        found = self.get("counters", count, dtype=torch.int32)
         return found.zero_() if new else found
 
 

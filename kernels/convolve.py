@@ -27,11 +27,15 @@ def _convolve(
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(count):
         channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        total, source, inside = tl.full([BLOCK], 0, tl.float32), r, channels < WIDTH
+        total = tl.full([BLOCK], 0, tl.float32)
+        source = r
+        inside = channels < WIDTH
         for tap in tl.static_range(SIDE * TAPS, (SIDE + 1) * TAPS):
             if source >= 0:
-                own = tl.load(dynamic + (r * 2 * TAPS + tap) * GROUPS + channels // (WIDTH // GROUPS), inside)
-                weight = tl.load(static + tap * WIDTH + channels, inside) + own.to(tl.float32)
+                dynamic_tap = tl.load(
+                    dynamic + (r * 2 * TAPS + tap) * GROUPS + channels // (WIDTH // GROUPS), inside
+                )
+                weight = tl.load(static + tap * WIDTH + channels, inside) + dynamic_tap.to(tl.float32)
                 total += weight * tl.load(x + source * WIDTH + channels, inside).to(tl.float32)
                 source = tl.load(previous + source)
         tl.store(out + r * WIDTH + channels, narrow(total, out.dtype.element_ty), inside)

@@ -33,14 +33,17 @@ def score_rows(
     masked: bool = False,
 ) -> tuple[tuple[Any, ...], dict[str, int]]:
     """Scores the rows. Returns the first arguments and the constants of the kernel that follows."""
-    vocabulary, most = sampler.bias.shape[1], max(batch.max_outputs, len(logits))
+    vocabulary = sampler.bias.shape[1]
+    most = max(batch.max_outputs, len(logits))
     size = vocabulary if target_ids is None else len(target_ids)
     tiling = row_tiling(size)
     slices = triton.cdiv(size, tiling["BLOCK"])
     constants = {**tiling, "SLICES": triton.next_power_of_2(slices)}
-    x, peaks = scratch.get("scores", most, size), scratch.get("peaks", most, slices, LANES.value)
+    x = scratch.get("scores", most, size)
+    peaks = scratch.get("peaks", most, slices, LANES.value)
     finalists = scratch.get("finalists", most, size, dtype=torch.int16)
-    summaries, grid = scratch.get("summaries", most, slices, _SUMMARY.value), (len(logits), slices)
+    summaries = scratch.get("summaries", most, slices, _SUMMARY.value)
+    grid = (len(logits), slices)
     rows = batch.outputs, batch.rows, sampler.settings
     launch(
         _adjust,
@@ -99,9 +102,10 @@ def _adjust(
     begin()
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
-        row, ids = rows + r * FIELDS, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        row = rows + r * FIELDS
+        ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         req_index = tl.load(row + REQ_INDEX)
-        own = settings + req_index * SETTINGS
+        params = settings + req_index * SETTINGS
         score = tl.load(logits + r * width + ids, ids < width, other=-INF)
         if masks is not None:
             mask = tl.load(mask_rows + r).to(tl.int64)
@@ -111,12 +115,12 @@ def _adjust(
         at = req_index * vocabulary + as_target_ids(ids, target_ids, size)
         score += tl.load(bias + at, ids < size, other=0)
         if (
-            (tl.load(own + REPETITION) != 1)
-            | (tl.load(own + PRESENCE) != 0)
-            | (tl.load(own + FREQUENCY) != 0)
+            (tl.load(params + REPETITION) != 1)
+            | (tl.load(params + PRESENCE) != 0)
+            | (tl.load(params + FREQUENCY) != 0)
         ):
             counts = tl.load(seen + at, ids < size, other=0)
-            score = _penalize(score, ids, counts, row, drafts + req_index * NODES, own)
+            score = _penalize(score, ids, counts, row, drafts + req_index * NODES, params)
         tl.store(x + r * size + ids, score, ids < size)
         largest = tl.max(tl.reshape(tl.where(score == score, score, INF), BLOCK // LANES, LANES), 0)
         tl.store(peaks + (r * tl.num_programs(1) + tl.program_id(1)) * LANES + tl.arange(0, LANES), largest)
@@ -139,24 +143,25 @@ def _sift(
     begin()
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
-        own, slices = (
-            settings + tl.load(rows + r * FIELDS + REQ_INDEX) * SETTINGS,
-            tl.arange(0, SLICES)[:, None],
-        )
+        params = settings + tl.load(rows + r * FIELDS + REQ_INDEX) * SETTINGS
+        slices = tl.arange(0, SLICES)[:, None]
         at = (r * tl.num_programs(1) + slices) * LANES + tl.arange(0, LANES)[None, :]
         lanes = tl.max(tl.load(peaks + at, slices < tl.num_programs(1), other=-INF), 0)
-        peak, summary = tl.max(lanes), summaries + (r * tl.num_programs(1) + tl.program_id(1)) * _SUMMARY
+        peak = tl.max(lanes)
+        summary = summaries + (r * tl.num_programs(1) + tl.program_id(1)) * _SUMMARY
         valid = (peak > -INF) & (peak < INF)
         tl.store(summary + _VALID, valid.to(tl.float32))
-        if (tl.load(own + TEMPERATURE) > 0) | ~valid:
+        if (tl.load(params + TEMPERATURE) > 0) | ~valid:
             # The bound keeps clear of subnormal numbers, which a GPU may take for zero.
-            temperature, start = tl.maximum(tl.load(own + TEMPERATURE), 1e-37), tl.program_id(1) * BLOCK
+            temperature = tl.maximum(tl.load(params + TEMPERATURE), 1e-37)
+            start = tl.program_id(1) * BLOCK
             ids = start + tl.arange(0, BLOCK)
             score = tl.div_rn(tl.load(x + r * size + ids, ids < size, other=-INF) - peak, temperature)
             score = tl.where(valid, score, tl.where(ids == 0, 0.0, -INF))
             tl.debug_barrier()
             tl.store(x + r * size + ids, score, ids < size)
-            top_k, top_p = tl.load(own + TOP_K), tl.load(own + TOP_P)
+            top_k = tl.load(params + TOP_K)
+            top_p = tl.load(params + TOP_P)
             if (top_k > 0) | ((top_p > 0) & (top_p < 1)):
                 # Each lane has a token that reaches the lowest of their peaks. And the tokens below the
                 # bound for top-p weigh less than half of what it drops, all together.
@@ -183,12 +188,16 @@ def apply_filters(
     SLICES: tl.constexpr,
 ) -> tl.tensor:
     """Sets row r's scores at `x` to -inf where a filter drops them. Returns whether they were numbers."""
-    slices, used = tl.arange(0, SLICES), (size + BLOCK - 1) // BLOCK
+    slices = tl.arange(0, SLICES)
+    used = (size + BLOCK - 1) // BLOCK
     summaries += r * used * _SUMMARY
     if tl.load(settings + TEMPERATURE) > 0:
-        top_k, top_p, min_p = tl.load(settings + TOP_K), tl.load(settings + TOP_P), tl.load(settings + MIN_P)
+        top_k = tl.load(settings + TOP_K)
+        top_p = tl.load(settings + TOP_P)
+        min_p = tl.load(settings + MIN_P)
         lowest = least_key_of(tl.full([], _LOWEST, tl.float32))
-        floor, by_mass = lowest, (top_p > 0) & (top_p < 1)
+        floor = lowest
+        by_mass = (top_p > 0) & (top_p < 1)
         if (top_k > 0) | by_mass:
             counts = tl.load(summaries + slices * _SUMMARY + _COUNT, slices < used, other=0).to(tl.int32)
             total = tl.sum(tl.load(summaries + slices * _SUMMARY + _MASS, slices < used, other=0))

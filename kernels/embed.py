@@ -41,7 +41,8 @@ def _embed(
             token = tl.load(row + POSITION)
         known = token < tokens
         token = tl.where(known, token, 0)
-        block, channel = token // TILE * tl.num_programs(1) + tl.program_id(1), tl.arange(0, 1)
+        block = token // TILE * tl.num_programs(1) + tl.program_id(1)
+        channel = tl.arange(0, 1)
         for group in tl.static_range(BLOCK // GROUP):
             w = unpack(
                 values,

@@ -31,7 +31,8 @@ def _route(
     if r < tl.load(count):
         ids = tl.arange(0, SPAN)
         logits = tl.load(router + r * EXPERTS + ids, ids < EXPERTS, other=-INF)
-        ranks, left = tl.where(logits == logits, logits, INF), ids < EXPERTS
+        ranks = tl.where(logits == logits, logits, INF)
+        left = ids < EXPERTS
         for _ in range(TOP_K):
             best = tl.max(tl.where(left, ranks, -INF))
             left &= ids != tl.min(tl.where(left & (ranks == best), ids, SPAN))
@@ -57,12 +58,14 @@ def _list_routes(
     BLOCK: tl.constexpr,
 ) -> None:
     begin()
-    expert, live, found = tl.program_id(0), tl.load(count).to(tl.int32) * TOP_K, 0
+    expert = tl.program_id(0)
+    live = tl.load(count).to(tl.int32) * TOP_K
+    found = 0
     for first in range(0, live, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        own = tl.load(chosen + at, at < live, other=-1) == expert
-        tl.store(routes + expert * room + found + tl.cumsum(own.to(tl.int32), 0) - 1, at, own)
-        found += tl.sum(own.to(tl.int32))
+        routed = tl.load(chosen + at, at < live, other=-1) == expert
+        tl.store(routes + expert * room + found + tl.cumsum(routed.to(tl.int32), 0) - 1, at, routed)
+        found += tl.sum(routed.to(tl.int32))
     tl.store(counts + expert, found)
 
 
@@ -77,7 +80,8 @@ def _combine(
     BLOCK: tl.constexpr,
 ) -> None:
     begin()
-    r, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    r = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if r < tl.load(count):
         total = tl.full([BLOCK], 0, tl.float32)
         for i in tl.static_range(TOP_K):
@@ -99,19 +103,16 @@ def experts(
     count: Tensor,
     activation: Activation,
 ) -> None:
-    (rows, width), number = x.shape, router.shape[1]
+    (rows, width) = x.shape
+    number = router.shape[1]
 
     def for_routes(name: str, *shape: int, dtype: torch.dtype) -> Tensor:
         return scratch.get(name, most_rows * top_k, *shape, dtype=dtype)[: rows * top_k]
 
-    chosen, shares = (
-        for_routes("chosen experts", dtype=torch.int32),
-        for_routes("shares", dtype=torch.float32),
-    )
-    inner, results = (
-        for_routes("inner", down.columns, dtype=x.dtype),
-        for_routes("results", width, dtype=torch.float32),
-    )
+    chosen = for_routes("chosen experts", dtype=torch.int32)
+    shares = for_routes("shares", dtype=torch.float32)
+    inner = for_routes("inner", down.columns, dtype=x.dtype)
+    results = for_routes("results", width, dtype=torch.float32)
     routes, counts = (scratch.get("routes", number, room, dtype=torch.int32) for room in (most_rows, 1))
     span = max(triton.next_power_of_2(number), 2)
     launch(

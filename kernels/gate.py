@@ -14,7 +14,8 @@ def _gate(x: tl.tensor, gates: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr,
     begin()
     if tl.program_id(0) < tl.load(count):
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        at, inside = tl.program_id(0) * WIDTH + columns, columns < WIDTH
+        at = tl.program_id(0) * WIDTH + columns
+        inside = columns < WIDTH
         y = tl.load(x + at, inside).to(tl.float32) / (1 + tl.exp(-tl.load(gates + at, inside).to(tl.float32)))
         tl.debug_barrier()
         tl.store(x + at, narrow(y, x.dtype.element_ty), inside)

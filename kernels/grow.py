@@ -21,13 +21,16 @@ from specfast.kernels.common import (
 )
 from specfast.kernels.distribution import SETTINGS, TEMPERATURE
 
-_BRANCHES, _LONGEST_MATCH = tl.constexpr(layout.BRANCHES), tl.constexpr(layout.LONGEST_MATCH)
-_MIN_CHANCE, _FIXED_SHARPNESS = tl.constexpr(layout.MIN_CHANCE), tl.constexpr(layout.SHARPNESS)
+_BRANCHES = tl.constexpr(layout.BRANCHES)
+_LONGEST_MATCH = tl.constexpr(layout.LONGEST_MATCH)
+_MIN_CHANCE = tl.constexpr(layout.MIN_CHANCE)
+_FIXED_SHARPNESS = tl.constexpr(layout.SHARPNESS)
 _MISS_STEPS = tl.constexpr(layout.MISS_STEPS)
 _PRICED, _, _CHAIN = (tl.constexpr(growth.value) for growth in layout.Growth)
 
 # These are the places of the fields of a Shape, a TREE and the PRICES, in 32-bit words.
-_SHAPE, _TREE = tl.constexpr(len(layout.Shape._fields)), tl.constexpr(layout.TREE.itemsize // 4)
+_SHAPE = tl.constexpr(len(layout.Shape._fields))
+_TREE = tl.constexpr(layout.TREE.itemsize // 4)
 _GROWTH, _MOST, _DEPTH, _GUESS_START, _GUESS_LENGTH, _MATCH, _WIDTH = map(tl.constexpr, range(7))
 _DRAFT_BASE, _BLOCK, _RANKED_DEPTH, _MOST_PASSES, _MISS = map(tl.constexpr, range(7, 12))
 _RANKED, _FRESH, _FIRST, _PASSES = map(tl.constexpr, range(12, _SHAPE.value))
@@ -66,11 +69,16 @@ def _likeliest(
     tree: tl.tensor, shape: tl.tensor, guesses: tl.tensor, prices: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Stores the likeliest nodes, which it finds one by one. Row i of `waiting` has node i's children."""
-    nodes, branches = tl.arange(0, NODES), tl.arange(0, _BRANCHES)
+    nodes = tl.arange(0, NODES)
+    branches = tl.arange(0, _BRANCHES)
     places = nodes[:, None] * _BRANCHES + branches[None, :]
-    growth, deepest, ranked = tl.load(shape + _GROWTH), tl.load(shape + _DEPTH), tl.load(shape + _RANKED)
-    guess_length, match = tl.minimum(tl.load(shape + _GUESS_LENGTH), deepest), tl.load(shape + _MATCH)
-    priced, block = growth == _PRICED, tl.load(shape + _BLOCK) != 0
+    growth = tl.load(shape + _GROWTH)
+    deepest = tl.load(shape + _DEPTH)
+    ranked = tl.load(shape + _RANKED)
+    guess_length = tl.minimum(tl.load(shape + _GUESS_LENGTH), deepest)
+    match = tl.load(shape + _MATCH)
+    priced = growth == _PRICED
+    block = tl.load(shape + _BLOCK) != 0
     most = tl.minimum(tl.load(shape + _MOST) * tl.where(priced, 2, 1), NODES - 1)
     floor = tl.where(priced, _MIN_CHANCE, 0.0)
     sharpness = tl.where(priced, tl.load(prices + _SHARPNESS), _FIXED_SHARPNESS)
@@ -78,14 +86,24 @@ def _likeliest(
     keys = tl.load(_longs(tree + _KEYS) + nodes, (nodes > 0) & (nodes < tl.where(block, 0, ranked)), other=-1)
     guesses += tl.load(shape + _GUESS_START)
 
-    chance, depth, ranking = tl.full([], 1, tl.float32), tl.full([], 0, tl.int32), tl.where(ranked > 0, 0, -1)
-    tokens, depths = tl.full([NODES], 0, tl.int32), tl.full([NODES], 0, tl.int32)
-    rankings, parent_rankings = tl.where(nodes == 0, ranking, -1), tl.full([NODES], -1, tl.int32)
-    chances, ancestors = tl.where(nodes == 0, 1.0, 0.0), tl.full([NODES], 1, tl.int64)
-    unguessed, waiting = tl.full([NODES], 1, tl.float32), tl.full([NODES, _BRANCHES], 0, tl.float32)
+    chance = tl.full([], 1, tl.float32)
+    depth = tl.full([], 0, tl.int32)
+    ranking = tl.where(ranked > 0, 0, -1)
+    tokens = tl.full([NODES], 0, tl.int32)
+    depths = tl.full([NODES], 0, tl.int32)
+    rankings = tl.where(nodes == 0, ranking, -1)
+    parent_rankings = tl.full([NODES], -1, tl.int32)
+    chances = tl.where(nodes == 0, 1.0, 0.0)
+    ancestors = tl.full([NODES], 1, tl.int64)
+    unguessed = tl.full([NODES], 1, tl.float32)
+    waiting = tl.full([NODES, _BRANCHES], 0, tl.float32)
     # The guess has come as far as node `followed`. Its next token waits apart, unless it is a candidate too.
-    followed, guess, guess_chance = depth, depth, chance * 0
-    node, size, going = depth, depth + 1, most > 0
+    followed = depth
+    guess = depth
+    guess_chance = chance * 0
+    node = depth
+    size = depth + 1
+    going = most > 0
     while going:
         offered = branches < tl.where((ranking >= 0) & (depth < deepest), _BRANCHES, 0)
         logits = tl.load(_floats(tree + _LOGITS) + ranking * _BRANCHES + branches, offered, other=-INF)
@@ -118,19 +136,19 @@ def _likeliest(
             token = tl.where(apart, guess, token)
             waiting = tl.where(places == tl.where(apart, -1, place), 0.0, waiting)
             guess_chance = tl.where(apart, 0.0, guess_chance)
-            node, depth = size, _of_node(depths, parent) + 1
+            node = size
+            depth = _of_node(depths, parent) + 1
             followed = tl.where((parent == followed) & (token == guess), node, followed)
             ranking = tl.max(tl.where((keys == token.to(tl.int64) * NODES + above) & (above >= 0), nodes, -1))
             ranking = tl.where(block & (depth < ranked), depth, ranking)
-            own = nodes == node
-            tokens, depths = tl.where(own, token, tokens), tl.where(own, depth, depths)
-            rankings, parent_rankings = (
-                tl.where(own, ranking, rankings),
-                tl.where(own, above, parent_rankings),
-            )
-            chances = tl.where(own, chance, chances)
+            is_node = nodes == node
+            tokens = tl.where(is_node, token, tokens)
+            depths = tl.where(is_node, depth, depths)
+            rankings = tl.where(is_node, ranking, rankings)
+            parent_rankings = tl.where(is_node, above, parent_rankings)
+            chances = tl.where(is_node, chance, chances)
             ancestors = tl.where(
-                own, _of_node(ancestors, parent) | (tl.full([], 1, tl.int64) << node), ancestors
+                is_node, _of_node(ancestors, parent) | (tl.full([], 1, tl.int64) << node), ancestors
             )
             size += 1
             going = size <= most
@@ -161,13 +179,18 @@ def _grow(
     begin()
     index = tl.program_id(0)
     if index < tl.load(count):
-        tree, shape, nodes = state + index * _TREE, shapes + index * _SHAPE, tl.arange(0, NODES)
-        fresh, ranked = tl.load(shape + _FRESH), tl.load(shape + _RANKED)
-        wanted, surplus = tl.full([], 0, tl.int32), tl.full([], 0, tl.float32)
+        tree = state + index * _TREE
+        shape = shapes + index * _SHAPE
+        nodes = tl.arange(0, NODES)
+        fresh = tl.load(shape + _FRESH)
+        ranked = tl.load(shape + _RANKED)
+        wanted = tl.full([], 0, tl.int32)
+        surplus = tl.full([], 0, tl.float32)
         if (fresh > 0) | (tl.load(shape + _PASSES) == 0):
-            branches, live = tl.arange(0, _BRANCHES)[None, :], nodes[:, None] < fresh
+            branches = tl.arange(0, _BRANCHES)[None, :]
+            live = nodes[:, None] < fresh
             source = (tl.load(shape + _FIRST) + nodes[:, None]) * _BRANCHES
-            own = (ranked - fresh + nodes[:, None]) * _BRANCHES + branches
+            top_k_places = (ranked - fresh + nodes[:, None]) * _BRANCHES + branches
             temperature = tl.load(
                 settings + tl.load(roots + index * FIELDS + REQ_INDEX) * SETTINGS + TEMPERATURE
             )
@@ -175,14 +198,22 @@ def _grow(
                 scores + source, live, other=0
             )
             tl.store(
-                _floats(tree + _LOGITS) + own, logits * tl.where(temperature > 0, temperature, 1.0), live
+                _floats(tree + _LOGITS) + top_k_places,
+                logits * tl.where(temperature > 0, temperature, 1.0),
+                live,
             )
-            tl.store(tree + _CANDIDATES + own, tl.load(tokens + source + branches, live).to(tl.int32), live)
+            tl.store(
+                tree + _CANDIDATES + top_k_places,
+                tl.load(tokens + source + branches, live).to(tl.int32),
+                live,
+            )
             tl.debug_barrier()
             size, chances, unguessed, expandable = _likeliest(tree, shape, guesses, prices)
 
-            most, priced = tl.load(shape + _MOST), tl.load(shape + _GROWTH) == _PRICED
-            totals, usable = tl.cumsum(chances, 0), (nodes < size) & (nodes <= most)
+            most = tl.load(shape + _MOST)
+            priced = tl.load(shape + _GROWTH) == _PRICED
+            totals = tl.cumsum(chances, 0)
+            usable = (nodes < size) & (nodes <= most)
             net = tl.where(usable, totals - tl.load(prices + _NODE_PRICES + nodes), -INF)
             selected = tl.where(priced, _first_largest(net), size - 1)
             expandable &= nodes < tl.where(priced, selected + 1, most)
@@ -205,7 +236,8 @@ def _grow(
                 gains = tl.cumsum(tl.where(expandable, gains, 0.0), 0)
                 # The root is never queued, so its place stands for expanding nothing.
                 net = tl.where(expandable, gains - tl.load(prices + _EXPANSIONS + counted, expandable), 0.0)
-                wanted, surplus = _of_node(counted, _first_largest(net)), tl.max(net)
+                wanted = _of_node(counted, _first_largest(net))
+                surplus = tl.max(net)
             tl.store(tree + _QUEUED + nodes, tl.where(expandable, counted - 1, -1))
             tl.store(tree + _SELECTED, selected)
             tl.store(_floats(tree + _EXPECTED), _of_node(totals, selected))
@@ -225,25 +257,37 @@ def _lay_out(
     LAST: tl.constexpr,
 ) -> None:
     begin()
-    index, count = tl.program_id(0), tl.load(plain + 1).to(tl.int32)
+    index = tl.program_id(0)
+    count = tl.load(plain + 1).to(tl.int32)
     if index < count:
-        tree, shape, nodes = state + index * _TREE, shapes + index * _SHAPE, tl.arange(0, NODES)
-        slots, root = tl.arange(0, SLOTS), plain + 2 + index * FIELDS
+        tree = state + index * _TREE
+        shape = shapes + index * _SHAPE
+        nodes = tl.arange(0, NODES)
+        slots = tl.arange(0, SLOTS)
+        root = plain + 2 + index * FIELDS
         if LAST:
             sizes = tl.load(state + slots * _TREE + _SELECTED, slots < count, other=-1) + 1
         else:
             surplus = tl.sum(tl.load(_floats(state + _SURPLUS) + slots * _TREE, slots < count, other=0))
             pays = surplus > tl.load(prices + _DRAFT_PASS)
             sizes = tl.load(state + slots * _TREE + _WANTED, slots < tl.where(pays, count, 0), other=0)
-        first, size = tl.sum(tl.where(slots < index, sizes, 0)), tl.sum(tl.where(slots == index, sizes, 0))
-        tokens, depths = tl.load(tree + _TOKENS + nodes), tl.load(tree + _DEPTHS + nodes)
+        first = tl.sum(tl.where(slots < index, sizes, 0))
+        size = tl.sum(tl.where(slots == index, sizes, 0))
+        tokens = tl.load(tree + _TOKENS + nodes)
+        depths = tl.load(tree + _DEPTHS + nodes)
         if LAST:
-            place, node, base = nodes, nodes, tl.load(root + BASE)
-            live, ancestors = nodes < size, tl.load(_longs(tree + _ANCESTORS) + nodes)
+            place = nodes
+            node = nodes
+            base = tl.load(root + BASE)
+            live = nodes < size
+            ancestors = tl.load(_longs(tree + _ANCESTORS) + nodes)
         else:
-            place, base = tl.load(tree + _QUEUED + nodes), tl.load(shape + _DRAFT_BASE).to(tl.int64)
-            ranked, passes = tl.load(shape + _RANKED), tl.load(shape + _PASSES)
-            live, above = (place >= 0) & (place < size), tl.load(tree + _PARENT_RANKINGS + nodes)
+            place = tl.load(tree + _QUEUED + nodes)
+            base = tl.load(shape + _DRAFT_BASE).to(tl.int64)
+            ranked = tl.load(shape + _RANKED)
+            passes = tl.load(shape + _PASSES)
+            live = (place >= 0) & (place < size)
+            above = tl.load(tree + _PARENT_RANKINGS + nodes)
             node = tl.where(live, ranked + place, 0)
             ancestors = tl.load(_longs(tree + _DRAFT_ANCESTORS) + above, live & (above > 0), other=1)
             ancestors |= tl.full([NODES], 1, tl.int64) << node
@@ -257,7 +301,8 @@ def _lay_out(
             tl.store(shape + _PASSES, passes + 1)
         tl.store(tree + _FIRST_ROW, first)
 
-        row, req_index = table + 2 + (first + place) * FIELDS, tl.load(root + REQ_INDEX)
+        row = table + 2 + (first + place) * FIELDS
+        req_index = tl.load(root + REQ_INDEX)
         tl.store(drafts + req_index * NODES + node, tokens, live & (node > 0))
         tl.store(row + TOKEN, tl.where(node == 0, tl.load(root + TOKEN), 0), live)
         tl.store(row + REQ_INDEX, req_index, live)
@@ -278,7 +323,8 @@ def _lay_out(
 
 
 def grow(trees: layout.DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
-    grid, plain = (batch.max_batch,), trees.plain
+    grid = (batch.max_batch,)
+    plain = trees.plain
     inputs = (
         trees.guesses,
         trees.prices,

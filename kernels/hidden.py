@@ -39,12 +39,11 @@ def _move_hidden(
     begin()
     r = tl.program_id(0)
     if r < tl.load(outputs if MODE == _DRAFTED else count):
-        row, moves = rows + r * FIELDS, r >= 0
+        row = rows + r * FIELDS
+        moves = r >= 0
         if MODE == _VERIFIED:
-            entry, moves = (
-                tl.load(row + POSITION),
-                tl.load(chosen + r, r < tl.load(outputs), other=0) != OFF_PATH,
-            )
+            entry = tl.load(row + POSITION)
+            moves = tl.load(chosen + r, r < tl.load(outputs), other=0) != OFF_PATH
         elif MODE == _DRAFTED:
             entry = tl.load(row + BASE) + 1 + tl.load(row + NODE)
         else:
@@ -52,19 +51,20 @@ def _move_hidden(
             above = (((tl.load(row + ANCESTORS) >> nodes) & 1) == 1) & (nodes < tl.load(row + NODE))
             entry = tl.load(row + BASE) + tl.max(tl.where(above, nodes + 1, 0))
         if moves:
-            slot, columns = (
-                slots_of(block_tables + tl.load(row + REQ_INDEX) * pages, entry, moves),
-                tl.arange(0, SPAN),
-            )
-            own, cached, inside = x + r * WIDTH + columns, states + slot * WIDTH + columns, columns < WIDTH
+            slot = slots_of(block_tables + tl.load(row + REQ_INDEX) * pages, entry, moves)
+            columns = tl.arange(0, SPAN)
+            in_row = x + r * WIDTH + columns
+            cached = states + slot * WIDTH + columns
+            inside = columns < WIDTH
             if MODE == _LOAD:
-                tl.store(own, tl.load(cached, inside), inside)
+                tl.store(in_row, tl.load(cached, inside), inside)
             else:
-                tl.store(cached, tl.load(own, inside), inside)
+                tl.store(cached, tl.load(in_row, inside), inside)
 
 
 def _move(x: Tensor, cache: HiddenCache, batch: ForwardBatch, mode: tl.constexpr) -> None:
-    tables, span = cache.block_tables, triton.next_power_of_2(x.shape[1])
+    tables = cache.block_tables
+    span = triton.next_power_of_2(x.shape[1])
     arguments = x, cache.states, tables, tables.shape[1], batch.count, batch.outputs, batch.rows, batch.chosen
     launch(_move_hidden, (len(x),), *arguments, MODE=mode.value, WIDTH=x.shape[1], SPAN=span)
 

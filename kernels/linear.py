@@ -24,7 +24,9 @@ from specfast.kernels.weights import TILE, block_of, format_constants, unpack
 
 _FEWEST_ROWS = 16  # tl.dot takes no fewer.
 # These three decide a weight's segments. They change its sums, so they are no part of the tile table.
-_PROGRAMS, _MOST_SEGMENTS, _FEWEST_BLOCKS = 256, 8, 4
+_PROGRAMS = 256
+_MOST_SEGMENTS = 8
+_FEWEST_BLOCKS = 4
 _MOST_SPLIT_ROWS = 256  # The scratch for the segments' sums has room for this many rows.
 _MOST_ROUTED_ROWS = 64  # With more rows in a tile, their addresses would spill.
 
@@ -105,8 +107,10 @@ def _linear(
         last = True
         if sums is not None:
             tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-            own = sums + (tile * SEGMENTS * CHANNELS + tl.arange(0, CHANNELS)[:, None]) * ROWS + rows % ROWS
-            tl.store(own + tl.program_id(2) * (CHANNELS * ROWS), y, rows < live)
+            partial_sums = (
+                sums + (tile * SEGMENTS * CHANNELS + tl.arange(0, CHANNELS)[:, None]) * ROWS + rows % ROWS
+            )
+            tl.store(partial_sums + tl.program_id(2) * (CHANNELS * ROWS), y, rows < live)
             tl.debug_barrier()
             last = tl.atomic_add(arrived + tile, 1, sem="acq_rel", scope="gpu") == SEGMENTS - 1
             tl.debug_barrier()
@@ -116,7 +120,7 @@ def _linear(
                 # Only as many segments are loaded at once as the registers hold.
                 for segment in tl.range(SEGMENTS, loop_unroll_factor=min(SEGMENTS, 256 // ROWS)):
                     y += tl.load(
-                        own + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"
+                        partial_sums + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"
                     )
         if last:
             y = _finish(y, up, bias, channel[:, None], channels, PARTS, ACTIVATION)
@@ -164,7 +168,8 @@ def _reorder(
     BLOCK: tl.constexpr,
 ) -> None:
     begin()
-    r, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    r = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if r < tl.load(count):
         source = tl.load(order + at, at < columns, other=-1)
         tl.store(out + r * columns + at, tl.load(x + r * width + source, source >= 0, other=0), at < columns)
@@ -197,7 +202,9 @@ def segments_of(weight: Weight) -> int:
 
 def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
     """Returns the table's tile, shrunk to what this chip, dtype and format have room for."""
-    room, parts, block = shared_memory(x.device), weight.values.shape[2], block_of(weight.format)
+    room = shared_memory(x.device)
+    parts = weight.values.shape[2]
+    block = block_of(weight.format)
     tile = tiles.LINEAR[tiles.linear_key(bool(weight.format.group_size), weight.gated, rows)]
     large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
     if x.dtype == torch.float32:
@@ -207,8 +214,8 @@ def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
     if weight.values.dtype != x.dtype:  # Unpacked weights may pass through shared memory a second time.
         room -= parts * tile.channels * block * x.element_size()
     stage = _block_bytes(weight) * tile.channels // TILE + tile.rows * block * x.element_size()
-    # Before Hopper, one stage needs no buffer.
-    stages = min(max(room // stage + (not large), 1), tile.stages)
+    unbuffered = 0 if large else 1  # Before Hopper, one stage needs no buffer.
+    stages = min(max(room // stage + unbuffered, 1), tile.stages)
     return tile._replace(stages=stages, split_k=tile.split_k and rows <= _MOST_SPLIT_ROWS)
 
 
@@ -240,7 +247,8 @@ def linear(
     count: Tensor,
     activation: Activation,
 ) -> None:
-    tile, segments = _tiling(x, weight, len(out)), segments_of(weight)
+    tile = _tiling(x, weight, len(out))
+    segments = segments_of(weight)
     partials: tuple[Tensor | None, ...] = None, None
     if tile.split_k and segments > 1:
         sums = scratch.get("segments", 2 * _PROGRAMS * TILE * _MOST_SPLIT_ROWS)
@@ -263,7 +271,8 @@ def routed_linear(
 ) -> None:
     """Multiplies by each route's own expert. It has at most `rows` routes, each a row of `out`."""
     usual = triton.next_power_of_2(min(triton.cdiv(2 * len(out), len(routes)), rows, _MOST_ROUTED_ROWS))
-    tile, channels = _tiling(x, weight, usual), out.shape[1]
+    tile = _tiling(x, weight, usual)
+    channels = out.shape[1]
     launch(
         _linear,
         (triton.cdiv(rows, tile.rows), triton.cdiv(channels, tile.channels), len(routes)),

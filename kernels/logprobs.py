@@ -29,9 +29,9 @@ def _logprobs(
         x = logits + r * size
         peak = tl.load(x + argmax(x, size, BLOCK))
         shift = peak + tl.log(exp_sum(x, size, peak, BLOCK))
-        own = values + r * (1 + RANKS)
-        tl.store(own, tl.load(x + token) - shift)
-        rank(x, size, tokens + r * RANKS, own + 1, shift, RANKS, BLOCK, BLOCKS)
+        row_values = values + r * (1 + RANKS)
+        tl.store(row_values, tl.load(x + token) - shift)
+        rank(x, size, tokens + r * RANKS, row_values + 1, shift, RANKS, BLOCK, BLOCKS)
 
 
 def logprobs(logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:

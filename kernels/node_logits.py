@@ -32,7 +32,8 @@ def _gather_logits(
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
         ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        source, places = r, tl.where(ids < size, ids, -1)
+        source = r
+        places = tl.where(ids < size, ids, -1)
         if starts is not None:
             source = _source(starts, rows + r * FIELDS)
         if columns is not None:
@@ -51,7 +52,8 @@ def gather_logits(
     batch: ForwardBatch,
     out: Tensor,
 ) -> None:
-    size, tiling = out.shape[1], row_tiling(out.shape[1])
+    size = out.shape[1]
+    tiling = row_tiling(out.shape[1])
     arguments = logits, starts, bias, columns, out, batch.outputs, batch.rows, logits.shape[1], size
     launch(_gather_logits, (len(out), triton.cdiv(size, tiling["BLOCK"])), *arguments, **tiling)
 
@@ -79,7 +81,9 @@ def _rescore(
     begin()
     r = tl.program_id(0).to(tl.int64)
     if r < tl.load(outputs):
-        source, places, at = _source(starts, rows + r * FIELDS), tl.arange(0, PLACES), tl.arange(0, SPAN)
+        source = _source(starts, rows + r * FIELDS)
+        places = tl.arange(0, PLACES)
+        at = tl.arange(0, SPAN)
         for start in range(0, size, BLOCK):
             ids = start + tl.arange(0, BLOCK)
             tl.store(out + r * size + ids, -INF, ids < size)
@@ -106,7 +110,9 @@ def rescore(
     batch: ForwardBatch,
     out: Tensor,
 ) -> None:
-    (size, rank), tiling, most = successors.shape, row_tiling(len(successors)), batch.max_outputs
+    (size, rank) = successors.shape
+    tiling = row_tiling(len(successors))
+    most = batch.max_outputs
     best = scratch.get("best tokens", most, top_k, dtype=torch.int64), scratch.get("best logits", most, top_k)
     launch(
         _rescore,

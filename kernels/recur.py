@@ -32,13 +32,15 @@ _SEARCH = tl.constexpr(256)  # This many rows are searched at a time.
 @triton.jit
 def _rows_of(rows: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the first of the request's rows, which are neighbours, and the numbers of roots and others."""
-    first, roots, nodes = stop, 0, 0
+    first = stop
+    roots = 0
+    nodes = 0
     for block in range(start, stop, _SEARCH):
         r = block + tl.arange(0, _SEARCH)
-        own = tl.load(rows + r * FIELDS + REQ_INDEX, r < stop, other=-1) == tl.program_id(0)
-        drafted = tl.load(rows + r * FIELDS + NODE, own, other=0) > 0
-        first = tl.minimum(first, tl.min(tl.where(own, r, stop)))
-        roots += tl.sum((own & ~drafted).to(tl.int32))
+        of_request = tl.load(rows + r * FIELDS + REQ_INDEX, r < stop, other=-1) == tl.program_id(0)
+        drafted = tl.load(rows + r * FIELDS + NODE, of_request, other=0) > 0
+        first = tl.minimum(first, tl.min(tl.where(of_request, r, stop)))
+        roots += tl.sum((of_request & ~drafted).to(tl.int32))
         nodes += tl.sum(drafted.to(tl.int32))
     return first, roots, nodes
 
@@ -54,7 +56,8 @@ def _mix(
     CHANNELS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds a token's channels to the recent inputs, and returns those and the activated convolution."""
-    ring, dims = tl.arange(0, recent.shape[0])[:, None], tl.arange(0, recent.shape[1])[None, :]
+    ring = tl.arange(0, recent.shape[0])[:, None]
+    dims = tl.arange(0, recent.shape[1])[None, :]
     recent = tl.where(ring == position % TAPS, tl.load(x + dims, dims < SIZE, other=0).to(tl.float32), recent)
     tap = (ring + TAPS - 1 - position % TAPS) % TAPS
     y = tl.sum(recent * tl.load(taps + tap * CHANNELS + dims, (ring < TAPS) & (dims < SIZE), other=0), 0)
@@ -64,7 +67,8 @@ def _mix(
 @triton.jit
 def _grid(ROWS: tl.constexpr, SIZE: tl.constexpr, STRIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns the offsets of a rectangle within a state, padded to powers of two, and which of them exist."""
-    rows, dims = tl.arange(0, _span(ROWS))[:, None], tl.arange(0, _span(SIZE))[None, :]
+    rows = tl.arange(0, _span(ROWS))[:, None]
+    dims = tl.arange(0, _span(SIZE))[None, :]
     return rows * STRIDE + dims, (rows < ROWS) & (dims < SIZE)
 
 
@@ -132,11 +136,9 @@ def _recur(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
     WIDTH: tl.constexpr = CHANNELS + HEADS * (VALUE + 2)
     STATE: tl.constexpr = KEY * VALUE + TAPS * (2 * KEY + VALUE)
-    head, slot, with_logits = (
-        tl.program_id(1),
-        slots + tl.program_id(0) * _SLOTS,
-        tl.load(outputs).to(tl.int32),
-    )
+    head = tl.program_id(1)
+    slot = slots + tl.program_id(0) * _SLOTS
+    with_logits = tl.load(outputs).to(tl.int32)
     early, prefill, _ = _rows_of(rows, with_logits, tl.load(count).to(tl.int32))
     first, roots, nodes = _rows_of(rows, with_logits * 0, with_logits)
     node = tl.arange(0, NODES)
@@ -156,7 +158,8 @@ def _recur(
         )
         if wanted:
             tl.debug_barrier()  # Paths that share a node write its output again.
-            keeps, path = (turn == 0) | (commit != 0), tl.sum(tl.where(node == turn, ancestors, 0))
+            keeps = (turn == 0) | (commit != 0)
+            path = tl.sum(tl.where(node == turn, ancestors, 0))
             start = tl.load(rows + tl.where(prefill > 0, early, first) * FIELDS + POSITION)
             source = states + (tl.load(slot + tl.where(turn == 0, _SOURCE, _OWN)) * HEADS + head) * STATE
             exists = (turn > 0) | (start > 0)
@@ -170,20 +173,22 @@ def _recur(
                     r = tl.where(
                         turn > 0, first + i + 1, tl.where(i < prefill, early + i, first + i - prefill)
                     )
-                    position, own = tl.load(rows + r * FIELDS + POSITION).to(tl.int32), x + r * WIDTH
+                    position = tl.load(rows + r * FIELDS + POSITION).to(tl.int32)
+                    x_row = x + r * WIDTH
                     of_query = head // (HEADS // KEY_HEADS) * KEY
-                    of_key, of_value = of_query + KEY_HEADS * KEY, 2 * KEY_HEADS * KEY + head * VALUE
+                    of_key = of_query + KEY_HEADS * KEY
+                    of_value = 2 * KEY_HEADS * KEY + head * VALUE
                     queries, query = _mix(
-                        queries, own + of_query, taps + of_query, position, KEY, TAPS, CHANNELS
+                        queries, x_row + of_query, taps + of_query, position, KEY, TAPS, CHANNELS
                     )
-                    keys, key = _mix(keys, own + of_key, taps + of_key, position, KEY, TAPS, CHANNELS)
+                    keys, key = _mix(keys, x_row + of_key, taps + of_key, position, KEY, TAPS, CHANNELS)
                     values, value = _mix(
-                        values, own + of_value, taps + of_value, position, VALUE, TAPS, CHANNELS
+                        values, x_row + of_value, taps + of_value, position, VALUE, TAPS, CHANNELS
                     )
                     query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY)
                     key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
 
-                    logits = own + CHANNELS + HEADS * VALUE + head
+                    logits = x_row + CHANNELS + HEADS * VALUE + head
                     time = tl.load(logits + HEADS).to(tl.float32) + tl.load(decay + HEADS + head)
                     # Below -8, adding one would lose most of the exponential's bits.
                     time = tl.where(
@@ -196,9 +201,10 @@ def _recur(
                     matrix += key[:, None] * change[None, :]
 
                     if commit == 0:
-                        read, dims = tl.sum(matrix * query[:, None], 0), tl.arange(0, _span(VALUE))
+                        read = tl.sum(matrix * query[:, None], 0)
+                        dims = tl.arange(0, _span(VALUE))
                         inside = dims < VALUE
-                        gate = tl.load(own + CHANNELS + head * VALUE + dims, inside, other=0).to(tl.float32)
+                        gate = tl.load(x_row + CHANNELS + head * VALUE + dims, inside, other=0).to(tl.float32)
                         read *= tl.rsqrt(tl.sum(read * read) / VALUE + eps) * tl.load(gain + dims, inside)
                         y = narrow(read * gate / (1 + tl.exp(-gate)), out.dtype.element_ty)
                         tl.store(out + (r * HEADS + head) * VALUE + dims, y, inside)

@@ -83,7 +83,8 @@ def rope_store(
     norm: Norm | None = None,
 ) -> None:
     gains, eps = (norm.gain, norm.eps) if norm else (None, 0)
-    heads, (_, kv_heads, pages, _) = qkv.shape[1] // cache.head_dim, cache.keys.shape
+    heads = qkv.shape[1] // cache.head_dim
+    (_, kv_heads, pages, _) = cache.keys.shape
     launch(
         _rope_store,
         (len(qkv), triton.cdiv(heads, _HEADS)),

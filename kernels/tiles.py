@@ -50,8 +50,8 @@ DEPENDENT_LAUNCH = False
 
 
 def linear_key(quantised: bool, gated: bool, rows: int) -> tuple[bool, bool, int]:
-    own = sorted(key for key in LINEAR if key[:2] == (quantised, gated))
-    return next((key for key in own if key[2] >= rows), own[-1])
+    keys = sorted(key for key in LINEAR if key[:2] == (quantised, gated))
+    return next((key for key in keys if key[2] >= rows), keys[-1])
 
 
 def attention_key(rows: int) -> int:

@@ -24,13 +24,16 @@ from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantize
 from specfast.kernels.common import INTERPRETED, narrow
 
-TILE, BLOCK = 64, 128
+TILE = 64
+BLOCK = 128
 _FLOAT_BLOCK = 64  # An unquantised block is narrower, so that wide tiles can have several in flight.
 _SLAB = 1 << 23  # This many numbers are read from a checkpoint at a time.
 
 # These turn two codes into two weights in bfloat16, with the values of the formula in `unpack`. Up to seven
 # bits become the mantissa of 128, and the subtractions after that are exact. Ampere has only the fma.
-_ONE, _MINUS_128, _MINUS_0 = "0x3F803F80", "0xC300C300", "0x80008000"
+_ONE = "0x3F803F80"
+_MINUS_128 = "0xC300C300"
+_MINUS_0 = "0x80008000"
 PAIRED_INT4 = (
     f"{{ .reg .b32 w, one, offset, zero; mov.b32 one, {_ONE}; mov.b32 offset, {_MINUS_128};"
     f" mov.b32 zero, {_MINUS_0}; shr.b32 w, $1, SHIFT; lop3.b32 w, w, 0x000F000F, 0x43004300, 0xEA;"
@@ -99,10 +102,11 @@ def pack(
     device: torch.device,
 ) -> Weight:
     """Lays a matrix out in blocks, for activations of type `dtype`."""
-    (channels, columns), source = parts[0].shape, cast(QuantizedSource, parts[0])
+    (channels, columns) = parts[0].shape
+    source = cast(QuantizedSource, parts[0])
     table, order = (
-        each if each is None else each.to(device)
-        for each in ((source.table, source.order) if format.imported else (None, None))
+        tensor if tensor is None else tensor.to(device)
+        for tensor in ((source.table, source.order) if format.imported else (None, None))
     )
     columns = columns if order is None else len(order)
     blocks = -(-channels // TILE), -(-columns // block_of(format)), len(parts)
@@ -145,11 +149,11 @@ def _codes(
             _padded(plane.to(device), BLOCK // span) for plane, (_, span) in pairs
         ]
     codes, scales, zeros = quantize(_padded(part[rows].to(device), BLOCK), format, importance)
-    own = [
+    padded_planes = [
         scales.to(format.dtype),
         (zeros * 16).nan_to_num().to(torch.uint8),
     ]  # A NaN lives on in its group's scale.
-    return codes.nan_to_num() + 128 * (format.bits == 8), own[: len(format.planes)]
+    return codes.nan_to_num() + (128 if format.bits == 8 else 0), padded_planes[: len(format.planes)]
 
 
 def _encode(codes: Tensor, planes: list[Tensor], format: WeightFormat) -> tuple[Tensor, Tensor]:
@@ -224,13 +228,15 @@ def unpack(
             if SCHEME == "zero_point"
             else 0
         )
-        own = words + blocks * ((SCALE_WORDS + MORE) * TILE) + within
-        second = own + SCALE_WORDS * TILE
+        scale_words = words + blocks * ((SCALE_WORDS + MORE) * TILE) + within
+        second = scale_words + SCALE_WORDS * TILE
         if SCHEME == "nested":
-            scale = (_scale(own, group // 2, TILE, SCALE) * _byte(own + 2 * TILE, group))[:, None]
-            offset = (_scale(second, group // 2, TILE, SCALE) * _byte(own + 3 * TILE, group))[:, None]
+            scale = (_scale(scale_words, group // 2, TILE, SCALE) * _byte(scale_words + 2 * TILE, group))[
+                :, None
+            ]
+            offset = (_scale(second, group // 2, TILE, SCALE) * _byte(scale_words + 3 * TILE, group))[:, None]
         else:
-            scale = _scale(own, group, TILE, SCALE)[:, None]
+            scale = _scale(scale_words, group, TILE, SCALE)[:, None]
         if SCHEME == "offset":
             offset = _scale(second, group, TILE, SCALE)[:, None]
         if SCHEME == "zero_point":
