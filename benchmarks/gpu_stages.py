@@ -145,7 +145,9 @@ def transformers(sizes: Sizes) -> Iterator[Rows]:
 
 def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
     """Returns the median seconds of a whole round, of the device's drafting, and of its verifying."""
-    queue, launch, collector = engine.loop.scheduler.queue, Drafting.launch, Target.collector
+    queue = engine.target.backend.queue
+    launch = Drafting.launch
+    collector = Target.collector
     rounds: list[list[Any]] = []
 
     def launching(*arguments: Any) -> Any:

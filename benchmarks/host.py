@@ -112,7 +112,8 @@ def python_per_round(target: Path, draft: Path, tokens: int, repeats: int) -> Ta
     with ExitStack() as stack:
         clock = _GpuClock(stack)
         engine = stack.enter_context(_open(target, draft))
-        clock.target, engine.loop.scheduler.planner.clock = engine.target.runner, clock.now
+        clock.target = engine.target.runner
+        engine.loop.stepper.planner.clock = clock.now
 
         def run(batch: int, speculate: Speculate) -> tuple[float, float]:
             clock.rounds, before = 0, clock.kernels

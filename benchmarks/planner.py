@@ -48,11 +48,11 @@ ABLATIONS: dict[str, Any] = {
     "stats._PROBE_SHARE": 0,
     "stats._LENGTHS": 0,
     "stats._PASS_STEP": 0,
-    "planner._PROBE_ROWS": 0,
-    "planner._CATCH_UP_TOKENS": 1e9,
-    "planner._MAX_CATCH_UP": math.inf,
-    "planner._REINVESTED_SHARE": 1,
-    "planner._GOOD_DRAFTER": 9.0,
+    "participation._PROBE_ROWS": 0,
+    "participation._CATCH_UP_TOKENS": 1e9,
+    "participation._MAX_CATCH_UP": math.inf,
+    "participation._REINVESTED_SHARE": 1,
+    "participation._GOOD_DRAFTER": 9.0,
     "planner._ROW_MARGIN": 0,
 }
 

@@ -19,7 +19,7 @@ from specfast.bench.hardware import describe, seconds
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
 from specfast.errors import one_line
-from specfast.planning.calibration import Ranking
+from specfast.planning.calibration import TopK
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
@@ -53,7 +53,7 @@ def load(path: Path) -> tuple[dict[str, Any], list[Answer]]:
         raise SpecfastError(f"{path} is not a recording of record.py ({one_line(error)})") from error
 
 
-def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[Ranking]:
+def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[TopK]:
     """Returns the drafter's ranking for each of the tokens, when it has read only so much of the prompt."""
     assert engine.speculator
     target, proposer, found = engine.target, engine.speculator.proposer(request, BlockTable()), []

@@ -1,9 +1,9 @@
-"""Runs the real planner against recorded answers, on a simulated clock.
+"""Runs the engine's own scheduler, launcher and planner against recorded answers, on a simulated clock.
 
-A recording has the target's tokens, and the drafter's ranking for each of them. Off the target's path
-the drafter was not recorded. There it gets the ranking of the same position, which keeps its
-confidence realistic, and nothing that it says there can be accepted. The trees are grown by the
-cpu back end's own op.
+Only the two models and their caches are stand-ins. A recording has the target's tokens, and the drafter's
+top-k list for each of them. Off the target's path the drafter was not recorded. There it gets the list of
+the same position, which keeps its confidence realistic, and nothing that it says there can be accepted.
+The trees are grown by the cpu back end's own op.
 """
 
 import math
@@ -12,30 +12,33 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from specfast.backends.queue import Queue
-from specfast.backends.state import ForwardBatch, Sampler, table_of
+from specfast.backends.state import ForwardBatch, table_of
 from specfast.backends.trees import TREE, DraftTrees
-from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.drafting import Draft, Drafting, PassEnd
-from specfast.drafters.ngram import History, Lookup
-from specfast.planning.calibration import Ranking
-from specfast.planning.fixed import FixedRule
-from specfast.planning.planner import Planner
-from specfast.planning.request_plan import RequestPlan
-from specfast.planning.stats import PlannerStats
+from specfast.drafters.draft_model import DraftModel
+from specfast.drafters.ngram import History
+from specfast.engine.request import EngineRequest, Output
+from specfast.engine.stepper import Stepper
+from specfast.planning.calibration import TopK
+from specfast.results import FinishReason
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.graph_runner import paid_rows
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.request_state import RequestState
-from specfast.runtime.target import Outcome, Verified
+from specfast.runtime.sampler import SamplerState
+from specfast.runtime.target import Outcome, Target, Verified
 from specfast.settings import Settings
+from specfast.text.answers import AnswerFormat
+from specfast.text.detokenizer import Detokenizer, Vocabulary
 
 _SLOTS = 8
 _LIMIT = 256  # A request does not know when its answer will end, only that it has this limit.
+_CONTEXT = 10**6
 _TARGET_BYTES = 10**9
 
 
@@ -43,7 +46,18 @@ _TARGET_BYTES = 10**9
 class Answer:
     prompt: list[int]
     tokens: list[int]
-    rankings: dict[int, list[Ranking]]  # They are keyed by how many of the prompt's tokens the drafter read.
+    # The drafter's top-k list for each token, by how many of the prompt's tokens the drafter had read.
+    rankings: dict[int, list[TopK]]
+
+    def top_k(self, index: int, read: int) -> TopK:
+        """Picks between the two recordings whose amounts of context are the nearest to `read`."""
+        levels = sorted(self.rankings)
+        above = min(bisect_right(levels, read), len(levels) - 1)
+        low = levels[max(above - 1, 0)]
+        high = levels[above]
+        evenly = index * 0.618 % 1
+        top_ks = self.rankings[high if read >= low * (high / low) ** evenly else low]
+        return top_ks[index % len(top_ks)]
 
 
 @dataclass(frozen=True)
@@ -66,70 +80,41 @@ class Cost(NamedTuple):
     decode: float
 
 
-class _Clock(Queue):
-    now = 0.0
-
-    def mark(self) -> float:
-        return self.now
-
-
-class Replay(Speculator):
-    """Stands in for an engine. Like one, it keeps what its planner learns from one request to the next."""
+class Replay:
+    """Is an engine with recorded models. It keeps what its planner learns from one request to the next."""
 
     def __init__(self, machine: Machine, seed: int = 0) -> None:
         from specfast.backends.cpu import CpuBackend  # A plain checkout must still collect the tests.
 
-        self.machine, self.bytes_per_pass = machine, round(machine.draft_share * _TARGET_BYTES)
-        self._random, self._spent, self._buckets = (
-            random.Random(seed),
-            0.0,
-            (*machine.buckets, machine.max_rows),
-        )
-        backend = CpuBackend(float32=False, threads=1)
-        backend.queue = self._clock = _Clock(backend.device)
-        self._batch = ForwardBatch(machine.max_rows, _SLOTS, backend.device)
-        self._trees = trees = DraftTrees(self._batch)
-        self._drafting = Drafting(backend, trees, self._batch, Sampler(1, _SLOTS, backend.device), self)
-        stats = PlannerStats(self, self._buckets, machine.cheap_rows, _TARGET_BYTES)
-        self.planner = Planner(stats, self._clock, trees.prices, self._clock.mark)
-        self.history = History() if machine.history else None
-        self._proposers: list[_Recorded] = []
-        self.draft_sizes: dict[int, list[float]] = defaultdict(list)  # They are by the batch's size.
-        self.draft_passes: list[int] = []  # Each pass of the drafter has the length of the text at the time.
+        self.machine = machine
+        self.draft_sizes: dict[int, list[float]] = defaultdict(
+            list
+        )  # The mean of each round, by its batch size.
+        self.draft_passes: list[int] = []  # The length of the text at each pass of the drafter.
+        self.backend = CpuBackend(float32=False, threads=1)
+        self.backend.queue = self._clock = _Clock(self.backend.device)
+        self.backend.buckets = (*machine.buckets, machine.max_rows)
+        self._random = random.Random(seed)
+        self._pace = 1.0
+        self._spent = 0.0
+        self.target = _RecordedTarget(self)
+        drafter = _RecordedDrafter(self) if machine.drafter else None
+        self.stepper = Stepper(self.target, drafter, History() if machine.history else None)
+        self.stepper.planner.clock = self._clock.mark
+        self.requests: list[_RecordedRequest] = []  # Those of the last batch, which are in slots 0, 1, ...
+        plan = self.stepper.planner.plan
 
-    def _spend(self, time: float) -> None:
-        """Advances the planner's clock. Its pace drifts by half, and one pass in a hundred is held up."""
-        pace = self._pace * math.exp(0.2 * math.sin(self._clock.now / self.machine.target(1) / 60))
-        held_up = 4 if self._random.random() < 0.01 else 1
-        self._clock.now += time * pace * self._random.lognormvariate(0, 0.05) * held_up
-        self._spent += time
+        def plan_and_spend(*arguments: Any) -> Any:
+            if (made := plan(*arguments)) and self.requests[0].has_output:
+                self.spend(self.machine.planning if made.costs else 0)
+            return made
 
-    def _rank(self, nodes: list[tuple[int, int]], rows: int) -> None:
-        """Runs a pass of the drafter that ranks these nodes, each a request slot and a depth."""
-        assert self.machine.drafter
-        tokens, scores = self._trees.tokens.numpy(), self._trees.scores.numpy()
-        for row, (req_index, depth) in enumerate(nodes):
-            ranking, scores[row] = self._proposers[req_index].ranking(depth), -np.inf
-            tokens[row, : len(ranking)], scores[row, : len(ranking)] = list(ranking), list(ranking.values())
-        if nodes:
-            self.draft_passes.append(len(self._proposers[nodes[0][0]].request.tokens))
-        self._spend(
-            self.machine.drafter(rows) if nodes else self.machine.idle_share * self.machine.drafter(1)
-        )
-
-    def run(self, inputs: list[SequenceInput]) -> int:
-        rows = sum(self._proposers[each.req_index].catch_up() for each in inputs)
-        self._rank([(each.req_index, 0) for each in inputs], rows)
-        return rows
-
-    def expand(self, rows: int) -> None:
-        nodes = [(row.req_index, row.position - row.base) for row in self._batch.read()]
-        self._rank(nodes, max(len(nodes), paid_rows(self._buckets, rows).start))
+        self.stepper.planner.plan = plan_and_spend  # type: ignore[method-assign, assignment]
 
     def plain(self, answers: Sequence[Answer]) -> float:
         """Returns the time that plain decoding takes for this batch, after the prefill."""
         lengths = [len(answer.tokens) for answer in answers]
-        return sum(self.machine.target(sum(n > at for n in lengths)) for at in range(1, max(lengths)))
+        return sum(self.machine.target(len([n for n in lengths if n > at])) for at in range(1, max(lengths)))
 
     def generate(self, answers: Sequence[Answer], chain: int | None = None) -> Cost:
         """Runs the requests as one batch, by the planner or with chains of a fixed length.
@@ -137,114 +122,170 @@ class Replay(Speculator):
         The cost is free of the clock's noise, so the planner's decisions are all that changes it.
         """
         self._pace = self._random.lognormvariate(0, 0.15)  # The machine's load changes between requests.
-        self._proposers = proposers = [_Recorded(answer, index) for index, answer in enumerate(answers)]
-        plans = {
-            each: RequestPlan(
-                Lookup(each.request.tokens, self.history), each if self.machine.drafter else None
-            )
-            for each in proposers
-        }
-        prefill, self._spent = self.machine.target(sum(len(answer.prompt) for answer in answers)), 0.0
-        while running := [each for each in proposers if each.left]:
-            rooms = {
-                plans[each]: max(_LIMIT, len(each.answer.tokens)) - each.generated - 1 for each in running
-            }
-            if chain is not None:
-                rules = (FixedRule(chain, Lookup([]), each, self) for each in running)
-                self._round(running, [rule.draft(chain) for rule in rules], None)
-                continue
-            if self.planner.stats.host.out_of_budget(self._clock.now):
-                self._round(running, [None] * len(running), None)
-                continue
-            plan = self.planner.plan(rooms, 0, self.machine.max_rows - len(running), self._clock.now)
-            self._spend(self.machine.planning * bool(plan.prices))
-            outcome, plan.ended = self._round(running, plan.drafts, plan.pass_ends), self._clock.now
-            self.planner.learn(plan, outcome)
-        for each in proposers:
-            self.planner.stats.learn_length(each.generated, cut_short=False)
-            if self.history:
-                self.history.add(each.request.tokens, len(each.answer.prompt))
-        return Cost(prefill, self._spent)
+        self._spent = 0.0
+        self.requests = [_RecordedRequest(answer, chain) for answer in answers]
+        outputs: list[Output] = []
+        for request in self.requests:
+            request.deliver = outputs.append
+            self.stepper.add_request(request)
+        while not all(request.ended for request in self.requests):
+            self.stepper.step()
+        for output in outputs:
+            if isinstance(output, Exception):
+                raise output
+        return Cost(self.machine.target(sum(len(answer.prompt) for answer in answers)), self._spent)
 
-    def _round(
-        self, running: list["_Recorded"], drafts: Sequence[Draft | None], pass_ends: list[PassEnd] | None
-    ) -> Outcome:
-        self._clock.upload(self._trees.plain.table, table_of([each.request.root for each in running]))
-        marks = [] if pass_ends is None else pass_ends
-        marks.append(PassEnd(self._clock.now, 0))
-        self._drafting.launch(drafts, marks)
-        trees = self._trees.state.numpy().view(TREE)[: len(running), 0]
-        rows, most = int(self._batch.count), len(running) + sum(draft.nodes for draft in drafts if draft)
-        self.draft_sizes[len(running)].append(rows / len(running) - 1)
-        self._spend(self.machine.target(max(rows, paid_rows(self._buckets, most).start)))
-        marks.append(PassEnd(self._clock.now, most))
-        verified = [each.verify(tree) for each, tree in zip(running, trees, strict=True)]
-        for draft, each in zip(drafts, verified, strict=True):
-            if draft and draft.proposer:
-                draft.proposer.advance(each.rankings)
-        return Outcome(verified, trees)
+    def spend(self, time: float) -> None:
+        """Advances the planner's clock. Its pace drifts by half, and one pass in a hundred is held up."""
+        pace = self._pace * math.exp(0.2 * math.sin(self._clock.now / self.machine.target(1) / 60))
+        held_up = 4 if self._random.random() < 0.01 else 1
+        self._clock.now += time * pace * self._random.lognormvariate(0, 0.05) * held_up
+        self._spent += time
 
 
-class _Recorded(Proposer):
-    """Proposes from a recording. It reads and skips the text as a draft model does."""
+class _Clock(Queue):
+    now = 0.0
 
-    first_pass_rows = 2
+    def mark(self) -> float:
+        return self.now
 
-    def __init__(self, answer: Answer, req_index: int) -> None:
-        super().__init__(RequestState(answer.prompt, Settings(seed=0)))
-        self.answer, self.request.req_index = answer, req_index
-        self.request.tokens.append(answer.tokens[0])  # The prefill gives the first token.
-        self._done = self._skipped = 0  # It is done with this many tokens, of which it has skipped these.
+
+class _RecordedRequest(EngineRequest):
+    def __init__(self, answer: Answer, chain: int | None) -> None:
+        limit = max(_LIMIT, len(answer.tokens))
+        settings = Settings(seed=0, max_new_tokens=limit, speculate="auto" if chain is None else chain)
+        text = Detokenizer(Vocabulary(None), [], skip_special=False)
+        super().__init__(answer.prompt, settings, text, frozenset(), _CONTEXT, "recorded", AnswerFormat())
+        self.answer = answer
+        self.read = self.skipped = (
+            0  # The tokens of the text that the drafter saw in its last pass, and the rest.
+        )
 
     @property
     def generated(self) -> int:
-        return len(self.request.tokens) - len(self.answer.prompt)
+        return len(self.tokens) - len(self.prompt)
 
-    @property
-    def left(self) -> int:
-        return len(self.answer.tokens) - self.generated
+    def finish_reason(self) -> FinishReason | None:
+        return "stop" if self.generated == len(self.answer.tokens) else None
 
-    def verify(self, tree: np.void) -> Verified:
-        """Extends the request as the target would."""
-        drafted, path, tokens = int(tree["selected"]), [0], []
-        ancestors, drafts = (tree[name][: drafted + 1].tolist() for name in ("ancestors", "tokens"))
-        nodes = {(ancestors[node] ^ 1 << node, drafts[node]): node for node in range(1, drafted + 1)}
+    def verify(self, tree: Any) -> Verified:
+        """Walks down a tree as far as it agrees with the recorded answer."""
+        if tree is None:
+            return Verified([self.answer.tokens[self.generated]], [], 0, [])
+        drafted = int(tree["selected"])
+        ancestors = tree["ancestors"][: drafted + 1].tolist()
+        drafts = tree["tokens"][: drafted + 1].tolist()
+        children = {(ancestors[node] ^ 1 << node, drafts[node]): node for node in range(1, drafted + 1)}
+        path = [0]
+        tokens = []
         for token in self.answer.tokens[self.generated :]:
             tokens.append(token)
-            if not (node := nodes.get((ancestors[path[-1]], token))):
+            if not (node := children.get((ancestors[path[-1]], token))):
                 break
             path.append(node)
-        self.request.tokens += tokens
         return Verified(tokens, [], drafted, tree["rankings"][path[: len(tokens)]].tolist())
 
-    @property
-    def pending_rows(self) -> int:
-        return len(self.request.tokens) - self._done
 
-    def begin(self, depth: int, rows: float = math.inf) -> int:
-        length = len(self.request.tokens)
-        if 2 * (length - self._skipped) <= min(length, rows):
-            self._done = self._skipped = 0
-        skipped = int(max(self.pending_rows - rows, 0))
-        self._done, self._skipped = self._done + skipped, self._skipped + skipped
-        return depth
+def _ignore(*arguments: object) -> None:
+    """Stands for work that only a real cache or sampler needs."""
 
-    def first_pass(self, depth: int, nodes: int) -> SequenceInput:
-        return SequenceInput.of(BlockTable(), self.request.tokens, [self.request.root])
 
-    def catch_up(self) -> int:
-        rows, self._done = self.pending_rows, len(self.request.tokens)
+def _endless_pool(match_prefix: Callable[..., None]) -> Any:
+    def release(table: BlockTable) -> None:
+        table.num_computed = 0
+
+    return SimpleNamespace(
+        size=_CONTEXT,
+        match_prefix=match_prefix,
+        try_reserve=lambda *_: True,
+        cache_blocks=_ignore,
+        release=release,
+    )
+
+
+class _RecordedTarget(Target):
+    """Is its own runner. A batch's prompts all end in one round, which takes no time on the clock."""
+
+    def __init__(self, replay: Replay) -> None:
+        def match_all_but_one(table: BlockTable, tokens: Sequence[int], stop: int) -> None:
+            table.num_computed = max(stop - 1, 0)
+
+        self._replay = replay
+        self._roots = 0
+        self.backend = replay.backend
+        self.decoder = cast(Any, SimpleNamespace(group=None))
+        self.batch = ForwardBatch(replay.machine.max_rows, _SLOTS, self.backend.device)
+        self.trees = DraftTrees(self.batch)
+        self.pool = _endless_pool(match_all_but_one)
+        self.sampler = SamplerState(1, _SLOTS, self.backend.queue)
+        self.sampler.prepare = cast(Any, _ignore)  # type: ignore[method-assign]
+        self.runner = cast(Any, self)
+        self.aux_runner = None
+        self.cheap_rows = replay.machine.cheap_rows
+        self.bytes_per_pass = _TARGET_BYTES
+
+    def stage(self, inputs: Sequence[SequenceInput], batch: ForwardBatch, added: int) -> int:
+        self.backend.queue.upload(batch.table, table_of([sequence.outputs[0] for sequence in inputs]))
+        self._roots = len(inputs)
+        return len(inputs)
+
+    def replay(self, rows: int) -> None:
+        if self._replay.requests[0].has_output:
+            live_rows = int(self.batch.count)
+            self._replay.draft_sizes[self._roots].append(live_rows / self._roots - 1)
+            paid = max(live_rows, paid_rows(self.backend.buckets, rows).start)
+            self._replay.spend(self._replay.machine.target(paid))
+
+    def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
+        for sequence in inputs:
+            sequence.block_table.num_computed = sequence.stop + len(sequence.outputs)
+
+    def collector(self, requests: Sequence[RequestState], rows: int, drafted: bool) -> Callable[[], Outcome]:
+        trees = self.trees.state.numpy().view(TREE)[: len(requests), 0] if drafted else None
+        results = [
+            cast(_RecordedRequest, request).verify(None if trees is None else trees[index])
+            for index, request in enumerate(requests)
+        ]
+        return lambda: Outcome(results, trees)
+
+
+class _RecordedDrafter(DraftModel):
+    """Has a draft model's own proposers, so it reads and skips the text as one does."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self.decoder = cast(Any, SimpleNamespace(context=_CONTEXT))
+        self.pool = _endless_pool(_ignore)
+        self.bytes_per_pass = round(replay.machine.draft_share * _TARGET_BYTES)
+
+    def run(self, inputs: list[SequenceInput]) -> int:
+        rows = 0
+        for sequence in inputs:
+            rows += sequence.stop + len(sequence.outputs) - sequence.block_table.num_computed
+            request = self._replay.requests[sequence.req_index]
+            request.read = len(sequence.tokens)
+            request.skipped = len(request.tokens) - request.read
+        self._replay.target.mark_computed(inputs)
+        self._pass([(sequence.req_index, 0) for sequence in inputs], rows)
         return rows
 
-    def ranking(self, depth: int) -> Ranking:
-        """Picks between the two recordings whose amounts of context are the nearest to its own."""
-        index = self.generated + depth
-        levels, read = sorted(self.answer.rankings), len(self.answer.prompt) - self._skipped
-        above = min(bisect_right(levels, read), len(levels) - 1)
-        low, high = levels[max(above - 1, 0)], levels[above]
-        evenly = index * 0.618 % 1
-        rankings = self.answer.rankings[high if read >= low * (high / low) ** evenly else low]
-        return rankings[index % len(rankings)]
+    def expand(self, rows: int) -> None:
+        nodes = [(row.req_index, row.position - row.base) for row in self._replay.target.batch.read()]
+        self._pass(nodes, max(len(nodes), paid_rows(self._replay.backend.buckets, rows).start))
 
-    def advance(self, rankings: Sequence[int]) -> None:
-        self._done += next((depth for depth, own in enumerate([*rankings, -1]) if own != depth)) - 1
+    def _pass(self, nodes: list[tuple[int, int]], rows: int) -> None:
+        """Proposes the recorded candidates for these nodes, each a request slot and a depth."""
+        replay = self._replay
+        assert replay.machine.drafter
+        if not nodes:
+            replay.spend(replay.machine.idle_share * replay.machine.drafter(1))
+            return
+        tokens = replay.target.trees.tokens.numpy()
+        scores = replay.target.trees.scores.numpy()
+        for row, (req_index, depth) in enumerate(nodes):
+            request = replay.requests[req_index]
+            top_k = request.answer.top_k(request.generated + depth, len(request.prompt) - request.skipped)
+            tokens[row, : len(top_k)] = list(top_k)
+            scores[row] = [*top_k.values(), *[-np.inf] * (scores.shape[1] - len(top_k))]
+        replay.draft_passes.append(len(replay.requests[nodes[0][0]].tokens))
+        replay.spend(replay.machine.drafter(rows))

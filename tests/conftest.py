@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from specfast import cli
-from specfast.engine.scheduler import RETRY_WARNING
+from specfast.engine.stepper import RETRY_WARNING
 from specfast.utils.logging import log
 from tests import agents, tiny
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Generator
 
     from specfast.engine.core import EngineCore
-    from specfast.engine.request import Request
+    from specfast.engine.request import EngineRequest
 
 FORMAT_VERSION = 2
 _START = b'{"format_version": '  # Every line starts so.
@@ -162,7 +162,7 @@ class Batch:
     def _outcomes(
         self, engine: "EngineCore", tokenizer: Any, settings: Settings
     ) -> "Generator[tuple[int, Result | Exception], None, None]":
-        def make(index: int) -> "Request":
+        def make(index: int) -> "EngineRequest":
             prompt = self._conversations[index].prompt(self._answers[index], tokenizer)
             return engine.factory.make(engine.factory.encode(prompt, settings), settings)
 

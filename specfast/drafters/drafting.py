@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import MappingProxyType
-from typing import Any, NamedTuple
 
 from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
@@ -14,10 +12,10 @@ from specfast.drafters.host_trees import Bounds, constrain
 from specfast.drafters.translation import TreeTranslator, rankings_along
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Verified
+from specfast.runtime.timeline import Timeline, Work
 from specfast.text.constraint import Constraint
 
 _NO_TREE = Shape()
-_FIELDS, _RANKED_DEPTH = len(Shape._fields), Shape._fields.index("ranked_depth")
 
 
 @dataclass(slots=True)
@@ -25,40 +23,34 @@ class Draft:
     """Says what one request drafts in a round. The device fills these bounds in."""
 
     growth: Growth
-    nodes: int
+    nodes: int  # The most nodes that the target verifies, beside the root.
     depth: int
     guess: Sequence[int] = ()
-    match: int = 0  # The guess follows an n-gram match of this length. With 0, it is a drafter's own.
-    proposer: Proposer | None = None  # It has begun a tree,
-    ranked_depth: int = 0  # which it can take this deep,
-    passes: int = 1  # in so many passes,
-    width: int = 1  # each of which but the first has at most this many rows.
-    asks: bool = False  # With True, the host asks the proposer after each pass whether to go on.
-    miss_logit: float = MISS_LOGIT  # This weighs the case that none of the proposer's candidates is right.
-    keys: list[int] | None = None  # These are the translator's, which may go on to the next round meanwhile.
+    match: int = 0  # The length of the n-gram match that the guess follows, or 0 for a drafter's own guess.
+    proposer: Proposer | None = None  # Set if the drafter's passes run. The other fields are about those.
+    ranked_depth: int = 0  # The depth that the proposer can reach.
+    passes: int = 1
+    width: int = 1  # The most rows in each pass but the first.
+    has_head: bool = False  # Whether an acceptance head decides after each pass if the chain goes on.
+    miss_logit: float = MISS_LOGIT  # The weight of the case that none of the proposer's candidates is right.
+    # The keys (as in a TREE) of the nodes that a drafter with its own tokenizer has expanded. They are kept
+    # here because the planner may read them after the translator has gone on to the next round.
+    keys: list[int] | None = None
 
     @property
     def translator(self) -> TreeTranslator | None:
         return self.proposer.translator if self.proposer else None
 
-    def own_tokens(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Returns the text of the target's tokens in those that the tree grows in."""
+    def drafters_tokens(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Converts the target's tokens to those that the tree grows in, if the drafter has its own."""
         return self.translator.to_drafter.convert(tokens) if self.translator and tokens else tokens
 
-    def own_path(self, verified: Verified) -> tuple[Sequence[int], Sequence[int]]:
-        """Returns a round's tokens as the drafter would have cut them, and the ranking before each, or -1."""
+    def drafters_path(self, verified: Verified) -> tuple[Sequence[int], Sequence[int]]:
+        """Returns a round's tokens as the drafter's, and the index of the top-k list for each, or -1."""
         if self.keys is None:
             return verified.tokens, verified.rankings
-        tokens = self.own_tokens([token for token in verified.tokens if token >= 0])
+        tokens = self.drafters_tokens([token for token in verified.tokens if token >= 0])
         return tokens, rankings_along(tokens, self.keys)
-
-
-class PassEnd(NamedTuple):
-    """Marks the end of a pass."""
-
-    mark: Any
-    rows: int  # The pass had room for this many rows.
-    start: Any = None  # Without this mark, it started where the pass before ended.
 
 
 class Drafting:
@@ -70,83 +62,96 @@ class Drafting:
         sampler: Sampler,
         speculator: Speculator | None,
     ) -> None:
-        self._queue, self._trees, self._speculator = backend.queue, trees, speculator
-        self._grow, self._finish = (
-            backend.capture(partial(backend.grow, trees, batch, sampler, last)) for last in (False, True)
-        )
+        self._queue = backend.queue
+        self._trees = trees
+        self._speculator = speculator
+        # Both add the last pass's candidates to the trees. Then `_grow` lays out the drafter's next pass, and
+        # `_finish` the target's.
+        self._grow = backend.capture(partial(backend.grow, trees, batch, sampler, False))
+        self._finish = backend.capture(partial(backend.grow, trees, batch, sampler, True))
 
     def launch(
-        self,
-        drafts: Sequence[Draft | None],
-        pass_ends: list[PassEnd] | None = None,
-        constraints: Mapping[int, Constraint] = MappingProxyType({}),
+        self, drafts: Sequence[Draft | None], constraints: Mapping[int, Constraint], timeline: Timeline
     ) -> dict[int, bytes]:
         """Turns the staged plain batch into the target's, with a draft for each of its outputs.
 
-        Nothing here waits for the device, unless a draft `asks`, has to be translated, or has a constraint.
-        If `pass_ends` is given, it gets the passes. Returns the mask of each row that has a constraint.
+        Nothing here waits for the device, unless a draft has a head, a translator or a constraint.
+        `constraints` is by the index of the draft. Returns the mask of each row that has a constraint.
         """
-        ranking = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
-        on_host = bool(constraints) or any(draft.translator for draft in ranking.values())
-        last, passes = self._grow if on_host else self._finish, 0
-        if ranking:
-            passes = self._rank(drafts, ranking, last, pass_ends)
-        else:
-            self._upload_shapes(drafts, {})
-            self._queue.flush()
-            last()
-        return self._rewrite(drafts, constraints, passes) if on_host else {}
-
-    def _rank(
-        self,
-        drafts: Sequence[Draft | None],
-        ranking: dict[int, Draft],
-        last: Callable[[], None],
-        pass_ends: list[PassEnd] | None,
-    ) -> int:
-        """Launches the drafter's passes, with `grow` between them and then `last`. Returns their number."""
-        speculator, queue = self._speculator, self._queue
-        assert speculator
-        inputs = {
+        ranked = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
+        rewrites = bool(constraints) or any(draft.translator for draft in ranked.values())
+        last_grow = self._grow if rewrites else self._finish
+        first_passes = {
             index: draft.proposer.first_pass(
                 draft.ranked_depth, min((draft.passes - 1) * draft.width, NODES - 1)
             )
-            for index, draft in ranking.items()
+            for index, draft in ranked.items()
             if draft.proposer
         }
-        self._upload_shapes(drafts, inputs)
-        rows = speculator.run(list(inputs.values()))
-        asking = {index: draft.proposer for index, draft in ranking.items() if draft.asks and draft.proposer}
-        firsts = {index: inputs[index].first for index in asking}
-        for done in range(1, NODES):
-            for index in [index for index in asking if asking[index].ends_chain(firsts[index], done)]:
-                queue.upload(self._trees.shapes, [0], start=index * _FIELDS + _RANKED_DEPTH)
-                del asking[index], ranking[index]
-            widths = [draft.width for draft in ranking.values() if draft.passes > done]
-            queue.flush()
-            self._grow() if widths else last()
-            if pass_ends is not None:
-                pass_ends.append(PassEnd(queue.mark(), rows))
-            if not widths:
+        self._upload_shapes(drafts, first_passes)
+        passes = 0
+        if ranked:
+            passes = self._run_passes(ranked, first_passes, last_grow, timeline)
+        else:
+            self._queue.flush()
+            last_grow()
+        return self._rewrite(drafts, constraints, passes) if rewrites else {}
+
+    def _run_passes(
+        self,
+        growing: dict[int, Draft],
+        first_passes: dict[int, SequenceInput],
+        last_grow: Callable[[], None],
+        timeline: Timeline,
+    ) -> int:
+        """Launches the drafter's passes, each followed by `grow`, and returns their number."""
+        assert self._speculator
+        rows = self._speculator.run(list(first_passes.values()))
+        for passes in range(1, NODES):
+            if any(draft.has_head for draft in growing.values()):
+                growing = self._ask_heads(growing, first_passes, passes)
+            growing = {index: draft for index, draft in growing.items() if draft.passes > passes}
+            self._queue.flush()
+            (self._grow if growing else last_grow)()
+            if timeline.timed:
+                timeline.end(Work.DRAFT_PASS, rows)
+            if not growing:
                 break
-            if asking := {index: each for index, each in asking.items() if ranking[index].passes > done}:
-                (state,) = queue.download(self._trees.state)()
-                firsts = dict(enumerate(state.view(TREE)["first"][:, 0].tolist()))
-            rows = sum(widths)
-            speculator.expand(rows)
-        return done
+            rows = sum(draft.width for draft in growing.values())
+            self._speculator.expand(rows)
+        return passes
+
+    def _ask_heads(
+        self, growing: dict[int, Draft], first_passes: dict[int, SequenceInput], passes: int
+    ) -> dict[int, Draft]:
+        """Waits for the last pass, and ends each chain whose head says so. Returns the other drafts."""
+        if passes == 1:
+            rows = {index: first_pass.first for index, first_pass in first_passes.items()}
+        else:
+            (state,) = self._queue.download(self._trees.state)()
+            rows = dict(enumerate(state.view(TREE)["first"][:, 0].tolist()))
+        going_on = {}
+        for index, draft in growing.items():
+            if draft.has_head and draft.proposer and draft.proposer.ends_chain(rows[index], passes):
+                field = index * len(Shape._fields) + Shape._fields.index("ranked_depth")
+                self._queue.upload(self._trees.shapes, [0], start=field)
+            else:
+                going_on[index] = draft
+        return going_on
 
     def _rewrite(
         self, drafts: Sequence[Draft | None], constraints: Mapping[int, Constraint], passes: int
     ) -> dict[int, bytes]:
         """Has the host translate and constrain the finished trees, and then lays out the target's pass."""
         words, table = self._queue.download(self._trees.state[: len(drafts)], self._trees.prices)()
-        prices = table.view(PRICES)[0]["nodes"]
+        node_costs = table.view(PRICES)[0]["nodes"]
         masks: dict[int, bytes] = {}
         first = 0
         for index, (draft, tree) in enumerate(zip(drafts, words.view(TREE)[:, 0], strict=True)):
             if draft and draft.nodes:
-                bounds = Bounds(draft.nodes, draft.depth, prices if draft.growth == Growth.PRICED else None)
+                bounds = Bounds(
+                    draft.nodes, draft.depth, node_costs if draft.growth == Growth.PRICED else None
+                )
                 if draft.translator:
                     draft.translator.translate(tree, passes, bounds)
                     draft.keys = draft.translator.keys
@@ -160,17 +165,18 @@ class Drafting:
         self._finish()
         return masks
 
-    def _upload_shapes(self, drafts: Sequence[Draft | None], inputs: dict[int, SequenceInput]) -> None:
+    def _upload_shapes(self, drafts: Sequence[Draft | None], first_passes: dict[int, SequenceInput]) -> None:
         shapes: list[int] = []
         guesses: list[int] = []
-        block, first = bool(self._speculator and self._speculator.single_pass), 0
+        single_pass = self._speculator is not None and self._speculator.single_pass
+        first = 0
         for index, draft in enumerate(drafts):
             if not draft or not draft.nodes:
                 shapes += _NO_TREE
                 continue
-            own = inputs.get(index)
-            ranked = (len(own.outputs) if block else 1) if own else 0
-            guess = draft.own_tokens(draft.guess)[: draft.depth]
+            first_pass = first_passes.get(index)
+            top_ks = (len(first_pass.outputs) if single_pass else 1) if first_pass else 0
+            guess = draft.drafters_tokens(draft.guess)[: draft.depth]
             shapes += Shape(
                 growth=draft.growth,
                 nodes=draft.nodes,
@@ -179,17 +185,17 @@ class Drafting:
                 guess_length=len(guess),
                 match=draft.match,
                 width=draft.width,
-                draft_base=own.stop if own else 0,
-                block=block,
+                draft_base=first_pass.stop if first_pass else 0,
+                block=single_pass,
                 ranked_depth=draft.ranked_depth,
                 most_passes=draft.passes,
                 miss=int(draft.miss_logit * MISS_STEPS),
-                ranked=ranked,
-                fresh=ranked,
+                ranked=top_ks,
+                fresh=top_ks,
                 first=first,
             )
             guesses += guess
-            first += ranked
+            first += top_ks
         self._queue.upload(self._trees.shapes, shapes)
         self._queue.upload(self._trees.guesses, guesses)
 

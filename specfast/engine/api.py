@@ -1,15 +1,28 @@
 """The public entry point."""
 
+import asyncio
 import os
-from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import Any, Literal, overload
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
+from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 
-from specfast.engine.core import EngineCore
+from specfast.engine.asynchronous import AsyncBridge
+from specfast.engine.factory import RequestFactory
+from specfast.engine.loop import EngineLoop
+from specfast.engine.request import EngineRequest
+from specfast.engine.startup import load_models
+from specfast.errors import ConstraintError, PromptError, naming_prompt
 from specfast.results import Chunk, Result
-from specfast.settings import Drafter, EngineArgs, Request
-from specfast.text.prompts import Prompt
+from specfast.runtime.request_state import CacheScope
+from specfast.settings import Drafter, EngineArgs, Request, Settings, choice
+from specfast.text.prompts import Prompt, is_batch
+from specfast.utils.progress import with_progress
+
+_Maker = Callable[[], EngineRequest]  # Makes the request for a prompt that has been checked and tokenized.
+_Self = TypeVar("_Self", bound="Engine")
 
 
 class Engine:
@@ -58,11 +71,18 @@ class Engine:
         adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._core = core = EngineCore(EngineArgs(**arguments))
-        self.backend_name: str = core.backend_name
-        self.drafter_name: str | None = core.drafter_name
-        self.tokenizer: Any = core.tokenizer
-        self.max_context: int = core.max_context
+        self._start(EngineArgs(**arguments))
+
+    def _start(self, args: EngineArgs) -> None:
+        loader, drafter, stepper, self._executor = load_models(args)
+        self.backend_name: str = loader.backend.name
+        self.drafter_name: str | None = drafter.name
+        self.tokenizer: Any = loader.tokenizer
+        self.max_context: int = drafter.cache.context
+        self._factory = RequestFactory(self.tokenizer, loader.config, self.max_context, drafter.name or "")
+        self._is_driver = stepper is not None
+        if stepper:  # The other ranks have no loop. The executor never has them do a call's work.
+            self._loop = EngineLoop(stepper)
 
     @overload
     def generate(self, prompt: Prompt | Request, **settings: Any) -> Result: ...
@@ -83,12 +103,14 @@ class Engine:
             json_schema=None, regex=None, choices=None, grammar=None, tools=(), tool_choice="auto",
             parallel_tool_calls=True, prediction=None, cache_salt=None
         """
-        result: Result | list[Result] = self._core.generate(prompt, **settings)
-        return result
+        progress = settings.pop("progress", False)
+        choice("progress", progress, (True, False))
+        results = self._executor.call(lambda: self._run(self._makers(prompt, settings), progress))
+        return results if is_batch(prompt) else results[0]
 
     def stream(self, prompt: Prompt | Request, **settings: Any) -> Generator[Chunk, None, None]:
         """Works like `generate` for one prompt, and yields each round's chunk. The last has the result."""
-        return self._core.stream(prompt, **settings)
+        return self._executor.stream(lambda: self._loop.stream(self._one_request(prompt, settings)))
 
     @overload
     async def agenerate(self, prompt: Prompt | Request, **settings: Any) -> Result: ...
@@ -96,11 +118,30 @@ class Engine:
     async def agenerate(self, prompt: Sequence[Prompt | Request], **settings: Any) -> list[Result]: ...
     async def agenerate(self, prompt: Any, **settings: Any) -> Result | list[Result]:
         """Works like `generate` without blocking the event loop. Cancelling it frees its requests."""
-        return await self._core.agenerate(prompt, **settings)
+        makers = await asyncio.to_thread(self._executor.call, lambda: self._makers(prompt, settings))
+        unmade = enumerate(makers)
+        outcomes: dict[int, Result | ConstraintError] = {}
 
-    def astream(self, prompt: Prompt | Request, **settings: Any) -> AsyncGenerator[Chunk, None]:
+        async def run_one_by_one() -> None:
+            for index, make in unmade:
+                with naming_prompt(index, len(makers)):
+                    outcomes[index] = await self._async_outcome(await asyncio.to_thread(make))
+
+        tasks = [asyncio.create_task(run_one_by_one()) for _ in makers[: self._loop.window]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        return _all_valid(outcomes) if is_batch(prompt) else _all_valid(outcomes)[0]
+
+    async def astream(self, prompt: Prompt | Request, **settings: Any) -> AsyncGenerator[Chunk, None]:
         """Works like `stream` without blocking the event loop. Cancelling or closing it frees its request."""
-        return self._core.astream(prompt, **settings)
+        request = await asyncio.to_thread(self._executor.call, lambda: self._one_request(prompt, settings))
+        async with aclosing(self._async_chunks(request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     @overload
     def score(self, prompt: Prompt, *, cache_salt: str | None = None) -> list[float]: ...  # type: ignore[overload-overlap]
@@ -108,19 +149,103 @@ class Engine:
     def score(self, prompt: Sequence[Prompt], *, cache_salt: str | None = None) -> list[list[float]]: ...
     def score(self, prompt: Any, *, cache_salt: str | None = None) -> list[float] | list[list[float]]:
         """Returns the log-probability of each token after the first. A list of prompts gives a list."""
-        scores: list[float] | list[list[float]] = self._core.score(prompt, cache_salt)
-        return scores
+
+        def work() -> list[list[float]]:
+            prompts = prompt if is_batch(prompt) else [prompt]
+            scope = CacheScope.of(Settings(cache_salt=cache_salt).cache_salt)
+            makers: list[_Maker] = []
+            for index, text in enumerate(prompts):
+                with naming_prompt(index, len(prompts)):
+                    tokens = self._factory.encoder.encode(text, {}, room=0)
+                makers.append(partial(self._factory.make_scoring, tokens, 0, scope))
+            return [[token.logprob for token in result.logprobs or ()] for result in self._run(makers)]
+
+        scores = self._executor.call(work)
+        return scores if is_batch(prompt) else scores[0]
 
     def warmup(self, **settings: Any) -> None:
         """Compiles and captures every pass, and runs a few rounds with these settings."""
-        self._core.warmup(**settings)
+
+        def work() -> None:
+            makers = self._makers(
+                [0], {**settings, "max_new_tokens": 8, "min_new_tokens": 0, "ignore_eos": True}
+            )
+            self._loop.warm_up()
+            self._run(makers)
+
+        self._executor.call(work)
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads."""
-        self._core.close()
+        self._executor.close()
+        if self._is_driver:
+            self._loop.close()
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _check_settings(self, given: Mapping[str, Any]) -> Settings:
+        return self._factory.check_settings(given, self._loop.stepper.speculator)
+
+    def _makers(self, prompt: Any, given: Mapping[str, Any]) -> list[_Maker]:
+        """Checks and tokenizes a prompt or a list of them, so that a bad one fails before any has run."""
+        prompts = prompt if is_batch(prompt) else [prompt]
+        if not all(isinstance(item, Request) for item in prompts):
+            shared = self._check_settings(given)
+        makers: list[_Maker] = []
+        for index, item in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                settings = (
+                    self._check_settings({**given, **item.settings}) if isinstance(item, Request) else shared
+                )
+                tokens = self._factory.encode(item.prompt if isinstance(item, Request) else item, settings)
+            makers.append(partial(self._factory.make, tokens, settings))
+        return makers
+
+    def _one_request(self, prompt: Any, given: Mapping[str, Any]) -> EngineRequest:
+        if is_batch(prompt):
+            raise PromptError("stream takes one prompt: call it once for each, or use generate")
+        return self._makers(prompt, given)[0]()
+
+    def _run(self, makers: list[_Maker], progress: bool = False) -> list[Result]:
+        outcomes: dict[int, Result | ConstraintError] = {}
+        with closing(self._loop.as_completed(makers)) as completed:
+            for index, outcome in with_progress(completed, len(makers)) if progress else completed:
+                if not isinstance(outcome, Result | ConstraintError):
+                    with naming_prompt(index, len(makers)):
+                        raise outcome
+                outcomes[index] = outcome
+        return _all_valid(outcomes)
+
+    async def _async_chunks(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
+        bridge = AsyncBridge(self._loop)
+        try:
+            bridge.submit([request])
+            self._loop.run_in_background(request)
+            async for _, chunk in bridge.chunks([request]):
+                yield chunk
+        finally:
+            self._loop.cancel(request)
+
+    async def _async_outcome(self, request: EngineRequest) -> Result | ConstraintError:
+        """Returns the result, or the error that carries it if it is invalid."""
+        try:
+            (result,) = [chunk.result async for chunk in self._async_chunks(request) if chunk.result]
+        except ConstraintError as error:
+            return error
+        return result
+
+
+def _all_valid(outcomes: Mapping[int, Result | ConstraintError]) -> list[Result]:
+    """Returns the results in their order, or raises the first invalid one with all the others attached."""
+    in_order = [outcomes[index] for index in range(len(outcomes))]
+    for index, outcome in enumerate(in_order):
+        if isinstance(outcome, ConstraintError):
+            error = ConstraintError(str(outcome), outcome.result)
+            error.results = in_order
+            with naming_prompt(index, len(in_order)):
+                raise error
+    return cast(list[Result], in_order)

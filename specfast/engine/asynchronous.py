@@ -1,52 +1,64 @@
-"""Lets coroutines wait for an engine. One thread runs the rounds for all of them."""
+"""The bridge from the threads that run rounds to asyncio. `astream`, `agenerate` and the server use it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from specfast.engine.loop import EngineLoop
-from specfast.engine.request import Request
-from specfast.errors import ConstraintError
-from specfast.results import Chunk, Result
+from specfast.engine.request import EngineRequest, Output
+from specfast.results import Chunk
 
 
-class AsyncDriver:
-    def __init__(self, loop: EngineLoop) -> None:
-        self._loop, self._open = loop, set[Request]()
-        self._thread = ThreadPoolExecutor(1, "specfast")  # It starts on its first use.
+class AsyncBridge:
+    """Carries the outputs of one reader's requests to its event loop. Some other thread must run the rounds.
 
-    async def chunks(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        inbox: asyncio.Queue[Chunk | Exception] = asyncio.Queue()
+    Args:
+        run_blocking: Runs a function on its argument, off the event loop. It is used to validate results.
+        on_output: Is called on the event loop as each output arrives, whether or not it is being read, with
+            its request and the monotonic time of its round.
+    """
+
+    def __init__(
+        self,
+        loop: EngineLoop,
+        run_blocking: Callable[..., Awaitable[object]] = asyncio.to_thread,
+        on_output: Callable[[EngineRequest, Output, float], None] | None = None,
+    ) -> None:
+        self._loop = loop
+        self._run_blocking = run_blocking
+        self._on_output = on_output
+        self._inbox: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+
+    def submit(self, requests: Sequence[EngineRequest]) -> None:
         events = asyncio.get_running_loop()
 
-        def deliver(output: Chunk | Exception) -> None:
-            if isinstance(output, Exception) or output.result:
-                self._open.discard(request)
+        def arrive(index: int, output: Output, now: float) -> None:
+            if self._on_output:
+                self._on_output(requests[index], output, now)
+            self._inbox.put_nowait((index, output))
+
+        def deliver(index: int, output: Output) -> None:
             with suppress(RuntimeError):  # It is raised once the event loop has closed.
-                events.call_soon_threadsafe(inbox.put_nowait, output)
+                events.call_soon_threadsafe(arrive, index, output, time.monotonic())
 
-        try:
-            self._open.add(request)
-            self._loop.submit(request, deliver)
-            self._thread.submit(self._loop.run_until, lambda: not self._open)
-            while True:
-                if isinstance(output := await inbox.get(), Exception):
-                    raise output
-                if output.result and request.check_result:
-                    await asyncio.to_thread(request.check_result, output.result)
-                yield output
-                if output.result:
-                    return
-        finally:
-            self._open.discard(request)
-            self._loop.cancel(request)
+        for index, request in enumerate(requests):
+            self._loop.submit(request, partial(deliver, index))
 
-    async def outcome(self, request: Request) -> Result | ConstraintError:
-        """Returns the result, or the error that carries it if it is invalid."""
-        try:
-            async with aclosing(self.chunks(request)) as chunks:
-                (result,) = [chunk.result async for chunk in chunks if chunk.result]
-        except ConstraintError as error:
-            return error
-        return result
+    async def chunks(self, requests: Sequence[EngineRequest]) -> AsyncGenerator[tuple[int, Chunk], None]:
+        """Yields the chunks of the requests that were last submitted, each with its request's index."""
+        unfinished = len(requests)
+        while unfinished:
+            index, output = await self._inbox.get()
+            if isinstance(output, Exception):
+                raise output
+            if output.result:
+                unfinished -= 1
+                if check := requests[index].check_result:
+                    await self._run_blocking(check, output.result)
+            yield index, output
+
+    def fail(self, error: Exception) -> None:
+        """Makes `chunks` raise this, once it has given the chunks that have arrived."""
+        self._inbox.put_nowait((0, error))

@@ -28,7 +28,8 @@ class Worker:
     """Runs the target's shard on a rank other than 0."""
 
     def __init__(self, decoder: Decoder, pool: KVPool) -> None:
-        self.decoder, self._inputs = decoder, pass_inputs(decoder, pool)
+        self.decoder = decoder
+        self._inputs = pass_inputs(decoder, pool)
         # All ranks must capture a collective together, so each of rank 0's runners has its own graphs here.
         ops = partial(verification_ops, decoder, pool, None)
         self.graphs = defaultdict[int, GraphRunner](partial(GraphRunner, decoder.backend, ops))
@@ -54,7 +55,9 @@ class LocalExecutor:
 
 class DistributedExecutor:
     def __init__(self, group: TensorParallelGroup, worker: Worker | None) -> None:
-        self._group, self._worker, self._thread = group, worker, threading.current_thread()
+        self._group = group
+        self._worker = worker
+        self._thread = threading.current_thread()
         with group.synchronized():
             # Without this wait, the first request's time would include another rank's loading.
             group.all_gather_object(None)
@@ -62,7 +65,8 @@ class DistributedExecutor:
     def call(self, work: Callable[[], Value]) -> Value:
         if threading.current_thread() is not self._thread:  # Threads could reorder the ranks' calls.
             raise SettingError("with tensor_parallel, only the thread that made an engine may use it")
-        group, outcome = self._group, None
+        group = self._group
+        outcome = None
         with group.synchronized():
             if self._worker:
                 self._worker.serve(group)
@@ -76,14 +80,14 @@ class DistributedExecutor:
         return result
 
     def stream(self, start: Callable[[], Stream]) -> Stream:
-        own: list[Stream] = []  # Only rank 0 has a stream.
-        self.call(lambda: own.append(start()))
+        streams: list[Stream] = []  # Only rank 0 has a stream.
+        self.call(lambda: streams.append(start()))
 
         def chunks() -> Stream:
             with ExitStack() as stack:
-                for stream in own:
+                for stream in streams:
                     stack.enter_context(closing(stream))
-                while not (chunk := self.call(lambda: next(own[0]))).result:
+                while not (chunk := self.call(lambda: next(streams[0]))).result:
                     yield chunk
             yield chunk
 

@@ -4,110 +4,104 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specfast.drafters.base import Speculator
-from specfast.drafters.drafting import Draft, Drafting, PassEnd
-from specfast.engine.pass_times import PassTimes
-from specfast.engine.sequence import Sequence
+from specfast.drafters.drafting import Draft, Drafting
+from specfast.engine.request import EngineRequest
+from specfast.engine.scheduler import SchedulerOutput
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
-from specfast.planning.stats import Plan, PlannerStats
-from specfast.runtime.model_runner import ModelRunner, SequenceInput
+from specfast.planning.round import Plan
+from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Outcome, Target
+from specfast.runtime.timeline import Timeline, Work
 
-
-class SchedulerOutput(NamedTuple):
-    """What the scheduler has chosen for a round."""
-
-    decodes: list[Sequence]  # These get tokens.
-    prefills: list[SequenceInput]
-    prefill_rows: int  # This includes the last chunks of the prompts among the decodes.
+Drafts = dict[EngineRequest, Draft | None]
 
 
 class LaunchedRound(NamedTuple):
-    drafts: dict[Sequence, Draft | None]  # They are in the order of the outcome's requests.
+    drafts: Drafts  # In the order of the outcome's requests.
     plan: Plan | None
-    collect: Callable[[], Outcome]  # It waits for the device.
+    collect: Callable[[], Outcome]  # Waits for the device.
 
 
 class Launcher:
-    def __init__(self, target: Target, speculator: Speculator | None) -> None:
-        backend, self._batch, weights = target.decoder.backend, target.decoder.batch, target.decoder.weights
-        # With experts, each further row reads further weights. The planner goes on to learn how many.
-        cheap_rows = (
-            2 if any(layer.mlp.experts for layer in target.decoder.config.layers) else backend.cheap_rows
-        )
-        stats = PlannerStats(speculator, backend.buckets, cheap_rows, weights.bytes_per_pass)
-        self._target, self._queue, self.times = target, backend.queue, PassTimes(backend.queue, speculator)
-        self.planner = Planner(stats, backend.queue, target.trees.prices)
-        self.drafting = Drafting(backend, target.trees, self._batch, target.sampler, speculator)
-        self._backend = backend
-        self._compilations = backend.compilations  # The count at the end of the last launch.
+    def __init__(self, target: Target, speculator: Speculator | None, planner: Planner) -> None:
+        self._target = target
+        self._speculator = speculator
+        self._planner = planner
+        self.drafting = Drafting(target.backend, target.trees, target.batch, target.sampler, speculator)
+        self._compilations = target.backend.compilations  # The count at the end of the last launch.
 
-    def launch(self, work: SchedulerOutput, runner: ModelRunner, started: float) -> LaunchedRound | None:
-        """Launches the drafter's passes and the target's. Returns None if no sequence gets a token."""
-        target, queue = self._target, self._queue
-        drafts, plan = self._choose_drafts(work, started)
-        inputs, nodes = [], 0
-        for each, draft in drafts.items():
-            request, room = each.request, draft.nodes if draft else 0
-            target.sampler.prepare(request, each.rejection)
-            inputs.append(SequenceInput.of(each.block_table, request.tokens, [request.root], room))
-            nodes += room
-        if not (inputs := inputs + work.prefills):
+    def launch(self, work: SchedulerOutput, timeline: Timeline) -> LaunchedRound | None:
+        """Launches the drafter's passes and the target's. Returns None if no request gets a token."""
+        target = self._target
+        if work.draft_prefill and self._speculator:
+            timeline.begin()
+            self._speculator.run([work.draft_prefill])
+            timeline.end(Work.DRAFTING)
+        if not work.decodes and not work.prefills:
             return None
+        drafts, plan = self._choose_drafts(work, timeline.started)
+        timeline.timed = bool(plan and plan.wants_timing) and not work.prefill_rows
+        nodes = self._launch_passes(work, drafts, timeline)
+        if not drafts:
+            return None
+        collect = target.collector(list(drafts), len(drafts) + nodes, drafted=nodes > 0)
+        if target.backend.compilations != self._compilations:
+            self._compilations = target.backend.compilations
+            timeline.timed = False  # A round in which a kernel compiled is no guide to the cost of another.
+        return LaunchedRound(drafts, plan, collect)
 
-        # Staging runs the prefill rows that do not fit beside the others.
-        began = queue.mark() if work.prefill_rows else None
-        rows = runner.stage(inputs, target.trees.plain if nodes else self._batch, nodes) + nodes
-        pass_ends = plan.pass_ends if plan and not work.prefill_rows else None
-        staged = drafted = queue.mark()
-        if pass_ends is not None:
-            pass_ends.append(PassEnd(staged, 0))
-        constraints = {
-            index: own for index, each in enumerate(drafts) if (own := each.request.constraint) and own.active
-        }
+    def _choose_drafts(self, work: SchedulerOutput, now: float) -> tuple[Drafts, Plan | None]:
+        """Fixed rules take their rows first. The planner shares out the rest, and its requests come last."""
+        drafts: Drafts = {}
+        planned = {}
+        other_rows = work.prefill_rows
+        for request in work.decodes:
+            if isinstance(request.rule, FixedRule):
+                other_rows += request.rule.reserved_rows(request.max_draft)
+                drafts[request] = request.rule.draft(request.max_draft)
+            else:
+                request.rule.max_draft = request.max_draft
+                planned[request] = request.rule
+        spare_rows = max(self._target.batch.max_outputs - other_rows - len(planned), 0)
+        plan = self._planner.plan(list(planned.values()), other_rows, spare_rows, now) if planned else None
+        drafts.update(zip(planned, plan.drafts, strict=True) if plan else dict.fromkeys(planned))
+        return drafts, plan
+
+    def _launch_passes(self, work: SchedulerOutput, drafts: Drafts, timeline: Timeline) -> int:
+        """Stages the batch, grows the trees into it, and verifies. Returns the most nodes of all trees."""
+        target = self._target
+        runner = target.aux_runner if target.aux_runner and work.speculates else target.runner
+        inputs = []
+        constraints = {}
+        for index, (request, draft) in enumerate(drafts.items()):
+            target.sampler.prepare(request, request.rejection)
+            room = draft.nodes if draft else 0
+            inputs.append(SequenceInput.of(request.block_table, request.tokens, [request.root], room))
+            if request.constraint and request.constraint.active:
+                constraints[index] = request.constraint
+        nodes = sum(sequence.room for sequence in inputs)
+        inputs += work.prefills
+
+        # Staging also runs the prefill rows that do not fit in the last pass.
+        if work.prefill_rows:
+            timeline.begin()
+        rows = runner.stage(inputs, target.trees.plain if nodes else target.batch, nodes) + nodes
+        if work.prefill_rows:
+            timeline.end(Work.PREFILL)
+        else:
+            timeline.begin()
+
         if nodes:
-            masks = self.drafting.launch(list(drafts.values()), pass_ends, constraints)
-            self.times.note(staged, drafted := queue.mark(), drafter=True)
+            masks = self.drafting.launch(list(drafts.values()), constraints, timeline)
+            timeline.end(Work.DRAFTING)
         else:
             masks = {row: constraint.mask() for row, constraint in constraints.items()}
         target.sampler.set_masks(masks)
         if masks:
-            drafted = queue.mark()
-        runner.replay(rows)
-        self.times.note(drafted, verified := queue.mark(), drafter=False)
-        if began is not None:
-            self.times.note(began, staged, drafter=False)
-        if pass_ends is not None:
-            pass_ends.append(PassEnd(verified, rows, drafted))
-        runner.mark_computed(inputs)
-        if not drafts:
-            return None
-        requests = [each.request for each in drafts]
-        collect = target.collector(requests, len(drafts) + nodes, bool(nodes))
-        # A round in which a kernel compiled is no guide to the cost of another.
-        if plan and self._backend.compilations != self._compilations:
-            plan.pass_ends = None
-        self._compilations = self._backend.compilations
-        return LaunchedRound(drafts, plan, collect)
+            timeline.begin()  # Making masks is the host's work.
 
-    def _choose_drafts(
-        self, work: SchedulerOutput, started: float
-    ) -> tuple[dict[Sequence, Draft | None], Plan | None]:
-        """Returns each sequence's draft, the planner's last, and its plan if it has made one."""
-        drafts: dict[Sequence, Draft | None] = {}
-        planned, others = {}, work.prefill_rows
-        for each in work.decodes:
-            if isinstance(rule := each.rule, FixedRule):
-                others += rule.reserved_rows(max_draft := each.request.max_draft)
-                drafts[each] = rule.draft(max_draft)
-            else:
-                planned[each] = rule
-        if not planned or self.planner.stats.host.out_of_budget(started):
-            for each in planned:
-                drafts[each] = None
-            return drafts, None
-        max_drafts = {rule: each.request.max_draft for each, rule in planned.items()}
-        spare = max(self._batch.max_outputs - others - len(planned), 0)
-        plan = self.planner.plan(max_drafts, others, spare, started)
-        drafts.update(zip(planned, plan.drafts, strict=True))
-        return drafts, plan
+        runner.replay(rows)
+        timeline.end(Work.VERIFY, rows)
+        runner.mark_computed(inputs)
+        return nodes

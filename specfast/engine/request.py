@@ -1,48 +1,31 @@
-"""Follows one request's output: its text, its end and its statistics."""
+"""All that the engine keeps for one request: its tokens, its pages, and how it drafts."""
 
 import math
-import secrets
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from specfast.backends.state import INVALID
-from specfast.engine.pass_times import PassTimes
-from specfast.errors import SettingError, SpecfastError
-from specfast.results import Chunk, FinishReason, Logprob, Result, Stats, ToolCall
+from specfast.drafters.base import Proposer, Speculator
+from specfast.drafters.drafting import Draft
+from specfast.drafters.ngram import History, Lookup
+from specfast.engine.output import NewTokens, OutputProcessor
+from specfast.planning.fixed import FixedRule
+from specfast.planning.request_plan import RequestPlan
+from specfast.results import Chunk, FinishReason, Logprob, Result
+from specfast.runtime.block_table import BlockTable
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Verified, not_numbers
 from specfast.settings import Settings
 from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer
 from specfast.text.prompts import ChatTokens
-from specfast.text.stop_strings import StopStrings
-from specfast.utils.sequences import common_start
+
+Output = Chunk | Exception  # A request gives chunks, up to one with the result or an error that ends it.
+
+_NO_LOOKUP = Lookup([])
+_PLAIN = FixedRule(0, _NO_LOOKUP, None, None)
 
 
-class Stopwatch:
-    """Runs only during rounds, so the time that a stream's reader takes does not count."""
-
-    def __init__(self) -> None:
-        # These are the time of the earlier rounds, and the start of the running one.
-        self._state: tuple[float, float | None] = 0.0, None
-
-    def now(self) -> float:
-        before, started = self._state
-        return before if started is None else before + time.perf_counter() - started
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._state = self.now(), time.perf_counter()
-        try:
-            yield
-        finally:
-            self._state = self.now(), None
-
-
-class Request(RequestState):
-    generates = True
-
+class EngineRequest(RequestState):
     def __init__(
         self,
         prompt: list[int],
@@ -55,22 +38,61 @@ class Request(RequestState):
     ) -> None:
         super().__init__(prompt, settings, eos)
         self.max_new_tokens = settings.length_limit(context - len(prompt), isinstance(prompt, ChatTokens))
-        self._limit = len(prompt) + self.max_new_tokens
-        self._text, self._stops = text, StopStrings(settings.stop, text.skipped)
-        self.answer = answer
-        # Raises if a result fails its constraint. It can take long, so it is the reader's work, not a round's.
+        self._max_length = len(prompt) + self.max_new_tokens
+        self.output = OutputProcessor(self, text, answer, drafter)
+        # Is called by whichever thread runs a round, so it must not block. Submitting the request sets it.
+        self.deliver: Callable[[Output], None] = lambda output: None
+        # Raises if a result fails its constraint. It can take long, so the request's reader calls it.
         self.check_result: Callable[[Result], None] | None = None
-        self._pieces: list[str] = []
-        self.logprobs: list[Logprob] = []
-        # Each token's text starts at this character. A stop string's tokens lie beyond the result's text.
-        self.offsets: list[int] = []
-        self._characters = 0
-        self._stats, self._drafter = Stats(prompt_tokens=len(prompt)), drafter
-        self.finish_reason: FinishReason | None = None
-        self.ending = False  # It has taken its last token, though that may not be text yet.
 
-    def start(self, clock: Stopwatch, arrival: float) -> None:
-        self._clock, self._arrival = clock, arrival
+        # The scheduler's state.
+        self.block_table = BlockTable()
+        self.most_computed = 0  # The most tokens that the cache has held. Recomputing those is no cache hit.
+        self.last_round = 0  # The last round in which it was scheduled to decode.
+        self.runs_alone = False  # Whether it was in a round that failed, and has gained nothing since.
+        self.ended = False
+
+        # The state of drafting, which exists between `start` and `end`.
+        self.proposer: Proposer | None = None
+        self.rule: RequestPlan | FixedRule = _PLAIN
+        self.rejection = False  # Whether its drafts are verified by rejection sampling.
+        self._lookup = _NO_LOOKUP
+
+    def start(self, speculator: Speculator | None, history: History | None, keeps_aux: bool) -> None:
+        """Sets up its drafting. `keeps_aux` says that the drafter reads the target's hidden states."""
+        speculate = self.settings.speculate
+        self.block_table.salt = self.scope.pages
+        if speculate == 0:
+            return
+        # A drafter of hidden states keeps its cache under the same page numbers. A plain request does
+        # not fill that cache, so the two kinds of request must not share pages.
+        if keeps_aux:
+            self.block_table.salt += b"aux"
+        if speculator:
+            self.proposer = speculator.proposer(self, self.block_table)
+            # For a guess that was not sampled, rejection sampling is the same as matching the target's draw.
+            # A constraint drops drafts by what they are, which that rule does not allow.
+            self.rejection = (
+                self.settings.acceptance == "rejection" and speculator.samples and not self.constraint
+            )
+        history = None if self.scope.answers is None else history
+        self._lookup = Lookup(
+            self.tokens, history, self.prediction, self.constraint, self.scope.answers or b""
+        )
+        self.rule = (
+            RequestPlan(self, self._lookup, self.proposer)
+            if speculate == "auto"
+            else FixedRule(speculate, self._lookup, self.proposer, speculator)
+        )
+
+    def end(self, history: History | None) -> None:
+        """Keeps its answer for later lookups, and lets go of the drafter, which its reader may outlive."""
+        self.ended = True
+        if history and self.has_output and self.scope.answers is not None:
+            history.add(self.tokens, len(self.prompt), self.scope.answers)
+        self.proposer = None
+        self.rule = _PLAIN
+        self._lookup = _NO_LOOKUP
 
     @property
     def has_output(self) -> bool:
@@ -82,140 +104,55 @@ class Request(RequestState):
         return len(self.tokens) - 1
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._stops.found
-
-    def count_cached(self, tokens: int) -> None:
-        if not self.has_output:
-            self._stats.cached_prompt_tokens += tokens
+    def num_uncomputed(self) -> int:
+        """The tokens that have to be prefilled before it can get its next logits."""
+        return self.next_position - self.block_table.num_computed
 
     @property
     def max_draft(self) -> int:
         """The most draft tokens that the next round could use. Prefill drafts none."""
-        return self._limit - len(self.tokens) - 1 if self.has_output else 0
+        return self._max_length - len(self.tokens) - 1 if self.has_output else 0
 
-    def take(self, verified: Verified, looked_up: tuple[str, Sequence[int]]) -> None:
-        """Appends a round's tokens up to one that ends the request. The next round needs no more.
+    def finish_reason(self) -> FinishReason | None:
+        """Says why its last token ends it, if it does. Stop strings are the output processor's to find."""
+        if self.tokens[-1] in self.end_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self._max_length else None
 
-        `looked_up` has the source of the guess beside the drafter's, and its tokens.
-        """
+    def take(self, verified: Verified, draft: Draft | None) -> NewTokens:
+        """Appends a round's tokens up to one that ends the request. The text can follow later."""
         if self.constraint:
             self.constraint.check()
-        tokens, self._verified, self._looked_up = self.tokens, verified, looked_up
+        finish_reason = None
+        tokens = []
         for token in verified.tokens:
-            if token != INVALID:
-                tokens.append(token)
-            if token == INVALID or token in self.end_tokens or len(tokens) == self._limit:
-                self.ending = True
+            tokens.append(token)
+            if token == INVALID:
                 break
-
-    def extend(self, times: PassTimes) -> Chunk:
-        """Turns the tokens that it last took into text, and drops those behind a stop string."""
-        verified, before = self._verified, len(self._pieces)
-        tokens = self.tokens[len(self.prompt) + before :]
-        for token in tokens:
-            self._append(token)
-            if self.finish_reason:
-                del tokens[len(self._pieces) - before :], self.tokens[len(self.prompt) + len(self._pieces) :]
+            self.tokens.append(token)
+            if finish_reason := self.finish_reason():
                 break
-        else:
-            if self.ending:  # Logits that are not numbers are only an error if the text gets that far.
-                raise self._no_token()
-        self.logprobs += verified.logprobs[: len(tokens)]
-        from_draft = [True] * len(tokens)
-        from_draft[-1] = len(tokens) < len(verified.tokens)
-        self._time(len(tokens), times)
-        self._count(tokens[: sum(from_draft)], verified.drafted)
-        return Chunk(tokens, self._pieces[before:], from_draft, self._result())
-
-    def _no_token(self) -> SpecfastError:
-        """Returns the reason why the sampler has found no token."""
-        bias = self.settings.logit_bias
-        if self.constraint and all(
-            bias.get(token) == -math.inf for token in self.constraint.allowed_tokens()
-        ):
-            return SettingError(
-                "logit_bias forbids every token that the constraint or min_new_tokens allows next"
-            )
-        return not_numbers(len(self.tokens))
-
-    def _append(self, token: int) -> None:
-        ends = token in self.end_tokens
-        last = ends or len(self.prompt) + len(self._pieces) + 1 == self._limit
-        text = ("" if ends else self._text.add(token)) + (self._text.flush() if last else "")
-        self.offsets.append(self._characters)
-        self._characters += len(text)
-        early = len(self._pieces) < self.settings.min_new_tokens
-        self._pieces.append(text if early else self._stops.add(token, text, last))
-        if last or self._stops.found:
-            self.finish_reason = "stop" if ends or self._stops.found else "length"
-
-    def _time(self, gained: int, times: PassTimes) -> None:
-        stats, now = self._stats, self._clock.now() - self._arrival
-        if stats.target_calls == 0:
-            stats.time_to_first_token, self._earlier_times = now, times.totals()
-            return
-        stats.round_lengths.append(gained)
-        if self.finish_reason:
-            seconds, (draft, verify) = now - stats.time_to_first_token, times.totals()
-            stats.tokens_per_second = (len(self._pieces) - 1) / seconds
-            stats.draft_seconds, stats.verify_seconds = (
-                draft - self._earlier_times[0],
-                verify - self._earlier_times[1],
-            )
-            stats.host_seconds = max(seconds - stats.draft_seconds - stats.verify_seconds, 0)
-
-    def _count(self, accepted: list[int], drafted: int) -> None:
-        """A token that both lookup and the drafter proposed counts for lookup, whose guess was free."""
-        stats, found = self._stats, common_start(accepted, self._looked_up[1])
-        for source, tokens in ((self._looked_up[0], found), (self._drafter, len(accepted) - found)):
-            if tokens:
-                stats.accepted_by[source] = stats.accepted_by.get(source, 0) + tokens
-        stats.target_calls += 1
-        stats.drafted += drafted
-        stats.accepted += len(accepted)
-
-    def _result(self) -> Result | None:
-        if self.finish_reason is None:
-            return None
-        reasoning, content, calls = self.answer.split(text := "".join(self._pieces))
-        return Result(
-            text=text,
-            token_ids=self.tokens[len(self.prompt) :],
-            prompt_token_ids=list(self.prompt),
-            finish_reason=self.finish_reason,
-            logprobs=None if self.settings.logprobs is None else self.logprobs,
-            seed=self.seed,
-            stats=self._stats,
-            # Mistral's templates demand ids of nine letters and digits.
-            tool_calls=[
-                ToolCall(secrets.token_hex(5)[:9], *call)
-                for call in calls[: None if self.settings.parallel_tool_calls else 1]
-            ],
-            reasoning=reasoning,
-            content=content,
-        )
+        if draft and draft.proposer:
+            draft.proposer.advance(verified.rankings)
+        if draft and isinstance(self.rule, FixedRule):
+            self.rule.advance(verified.drafted, len(verified.tokens) - 1)
+        looked_up = draft.guess if draft and (draft.match or not self.proposer) else ()
+        return NewTokens(tokens, finish_reason, verified, looked_up, self._lookup.source)
 
 
-class ScoreRequest(Request):
+class ScoreRequest(EngineRequest):
     """Writes nothing. Its result's `logprobs` are those of the prompt's tokens after the first."""
-
-    generates = False
 
     @property
     def next_position(self) -> int:
-        return len(self.logprobs)
+        return len(self.output.logprobs)
 
     @property
     def num_unscored(self) -> int:
-        return len(self.prompt) - 1 - len(self.logprobs)
+        return len(self.prompt) - 1 - self.next_position
 
     def take_scores(self, logprobs: list[Logprob]) -> None:
         for logprob in logprobs:
             if math.isnan(logprob.logprob):
-                raise not_numbers(len(self.logprobs) + 1)
-            self.logprobs.append(logprob)
-
-    def finish(self) -> Chunk:
-        self.finish_reason = "length"
-        return Chunk([], [], [], self._result())
+                raise not_numbers(self.next_position + 1)
+            self.output.logprobs.append(logprob)

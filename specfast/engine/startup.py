@@ -1,4 +1,6 @@
-"""Plans what an engine will load, with sizes that all ranks have room for."""
+"""Loads an engine's models, with sizes that all ranks have room for."""
+
+from contextlib import nullcontext
 
 import torch
 
@@ -7,22 +9,47 @@ from specfast.checkpoint.opening import open_model
 from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.drafters.auto import DrafterChoice, choose_drafter
+from specfast.drafters.ngram import History
+from specfast.engine.executor import DistributedExecutor, LocalExecutor, Worker
+from specfast.engine.stepper import Stepper
 from specfast.errors import SettingError
 from specfast.loader.loader import CacheSize, Loader
 from specfast.loader.shard import rank_counts
 from specfast.models.families import read_config
+from specfast.runtime.target import Target
 from specfast.settings import EngineArgs
 from specfast.utils.logging import log
+from specfast.utils.machine import capacity_errors
 
 
-def plan_models(
+def load_models(
+    args: EngineArgs,
+) -> tuple[Loader, DrafterChoice, Stepper | None, LocalExecutor | DistributedExecutor]:
+    """Only rank 0 gets a stepper. On the other ranks, the executor runs the passes that rank 0 sends."""
+    device = select.pick_device(args.device, args.backend, args.tensor_parallel > 1)
+    group = TensorParallelGroup(device) if 1 < args.tensor_parallel == launch.world_size() else None
+    stepper = worker = None
+    # Tensors made in inference mode could not be written outside it.
+    with group.synchronized() if group else nullcontext(), capacity_errors(), torch.inference_mode(False):
+        loader, drafter = _plan_models(args, device, group)
+        if group:
+            group.before_close = loader.backend.close
+        decoder, pool = loader.load_target(drafter.cache)
+        if loader.is_driver:
+            target = Target(decoder, pool)
+            speculator = drafter.spec.load(target) if drafter.spec else None
+            stepper = Stepper(target, speculator, History() if drafter.name and args.prefix_cache else None)
+        else:
+            worker = Worker(decoder, pool)
+    return loader, drafter, stepper, DistributedExecutor(group, worker) if group else LocalExecutor()
+
+
+def _plan_models(
     args: EngineArgs, device: torch.device, group: TensorParallelGroup | None
 ) -> tuple[Loader, DrafterChoice]:
     """Opens the target and its drafter and sizes their cache, without reading a weight."""
-    dtype, threads = (
-        select.pick_dtype(args.dtype),
-        select.pick_threads(args.threads, args.tensor_parallel > 1),
-    )
+    dtype = select.pick_dtype(args.dtype)
+    threads = select.pick_threads(args.threads, args.tensor_parallel > 1)
 
     def plan() -> tuple[Loader, DrafterChoice]:
         files = open_model(args.model, args.revision, args.adapter)
@@ -34,16 +61,16 @@ def plan_models(
 
     if group is None:
         return plan()
-    loader, own = group.run_on_all(plan)
+    loader, drafter = group.run_on_all(plan)
     shapes = {name: tensor.shape for name, tensor in loader.target.tensors.items()}
     backend = loader.backend.name, loader.backend.dtype, args.cuda_graphs
     model = shapes, loader.target.format, backend, args.max_batch
-    contexts, pools, models = zip(*group.all_gather_object((*own.cache, model)), strict=True)
+    contexts, pools, models = zip(*group.all_gather_object((*drafter.cache, model)), strict=True)
     if any(other != model for other in models):
         raise SettingError(
             "the ranks differ in their model, quantize, dtype, backend, cuda_graphs or max_batch:"
             " give all the same"
         )
-    if loader.is_driver and min(contexts) < own.cache.context:
+    if loader.is_driver and min(contexts) < drafter.cache.context:
         log.warning("memory is short on another rank: the context is %d tokens", min(contexts))
-    return loader, own._replace(cache=CacheSize(min(contexts), min(pools)))
+    return loader, drafter._replace(cache=CacheSize(min(contexts), min(pools)))

@@ -2,13 +2,9 @@
 
 import time
 
-from specfast.engine.sequence import Sequence
+from specfast.engine.request import EngineRequest
 
 _PAUSE = 4  # After a slow grammar's round, the other requests run alone for this many times its seconds.
-
-
-def _is_slow(sequence: Sequence) -> bool:
-    return sequence.request.constraint is not None and sequence.request.constraint.over_budget
 
 
 class GrammarThrottle:
@@ -17,19 +13,22 @@ class GrammarThrottle:
     def __init__(self) -> None:
         self._next_turn = 0.0
 
-    def members(self, running: list[Sequence]) -> list[Sequence]:
-        """Returns the sequences that take part in the next round."""
-        sitting_out = sorted(filter(_is_slow, running), key=lambda sequence: sequence.last_round)
+    def members(self, running: list[EngineRequest]) -> list[EngineRequest]:
+        """Returns the requests that take part in the next round."""
+        sitting_out = [
+            request for request in running if request.constraint and request.constraint.over_budget
+        ]
+        sitting_out.sort(key=lambda request: request.last_round)
         if len(sitting_out) == len(running) or time.monotonic() >= self._next_turn:
             del sitting_out[:1]
-        members = [sequence for sequence in running if sequence not in sitting_out]
-        for sequence in members:
-            if sequence.request.constraint:
-                sequence.request.constraint.seconds = 0
+        members = [request for request in running if request not in sitting_out]
+        for request in members:
+            if request.constraint:
+                request.constraint.seconds = 0
         return members
 
-    def charge(self, members: list[Sequence]) -> None:
+    def charge(self, members: list[EngineRequest]) -> None:
         """Takes note of a round that has run."""
-        constraints = (sequence.request.constraint for sequence in members)
-        if seconds := sum(each.seconds for each in constraints if each and each.over_budget):
+        constraints = (request.constraint for request in members if request.constraint)
+        if seconds := sum(constraint.seconds for constraint in constraints if constraint.over_budget):
             self._next_turn = time.monotonic() + _PAUSE * seconds

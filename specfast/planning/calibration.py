@@ -1,6 +1,6 @@
 """Turns a drafter's confidence and the length of an n-gram match into acceptance probabilities.
 
-Each token that the target chooses marks all candidates for it right or wrong, whether or not they
+Each token that the target chooses shows all candidates for it to be right or wrong, whether or not they
 were in the draft. So learning costs no rows.
 """
 
@@ -14,101 +14,124 @@ import numpy as np
 
 from specfast.backends.trees import LONGEST_MATCH, MIN_CHANCE, MISS_LOGIT, SHARPNESS
 
-Ranking = dict[int, float]  # These are candidate tokens, best first, with their logits less the best one's.
+TopK = dict[int, float]  # A drafter's candidate tokens, best first, with their logits less the best one's.
 
-# The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_MATCH_BUCKETS = (0, 1, 2, 3, 4, 6, 8, 12, 20)  # Matches are grouped up to these (up to 9%).
-_LEARNING_RATE = 0.03  # The estimates move at this rate (24% with an overconfident drafter).
-_MISS_RATE = 0.5  # The chance of "none of them" is learnt at this rate (11% with a useless drafter).
-_TOLERATED_MISSES = 2  # A good drafter may miss this often in a row (up to 3%).
+_MATCH_BUCKETS = (
+    0,
+    1,
+    2,
+    3,
+    4,
+    6,
+    8,
+    12,
+    20,
+)  # Matches share their statistics in groups up to these lengths.
+_LEARNING_RATE = 0.03  # The rate of all estimates that an engine's requests share.
+_MISS_RATE = 0.5  # The rate of a request's own miss logit.
+_TOLERATED_MISSES = 2  # The misses in a row that a good drafter may have.
 
 
 @dataclass(slots=True)
 class Misses:
-    """Follows how often none of the drafter's candidates is right in one request's text."""
+    """Follows how often the target's token is none of the drafter's candidates, in one request's text."""
 
     logit: float
-    run: int = 0  # This many tokens in a row were none of them.
+    run: int = 0  # The misses in a row.
 
     @property
-    def consecutive(self) -> int:
+    def excess(self) -> int:
         """The misses in a row, beyond the few that a good drafter may have."""
         return max(self.run - _TOLERATED_MISSES, 0)
 
 
-class Guess(NamedTuple):
+class GuessedToken(NamedTuple):
     token: int
-    match: int  # The token followed an n-gram of this length last time. With 0, it is a drafter's own guess.
+    match: int  # The length of the n-gram that it followed last time, or 0 for a host drafter's guess.
 
 
 class Calibration:
-    """Learns the chance of each candidate from the text so far.
+    """Learns the probability of each candidate from the text so far.
 
-    The drafter's chances are a softmax over its candidates and "none of them". Beside an n-gram match,
-    the text either copies the match or follows those chances.
+    Beside a guess g, P(token) = copies * [token is g] + (1 - copies) * (the drafter's probability of token).
     """
 
     def __init__(self) -> None:
         self._sharpness = SHARPNESS
         self.miss_logit = MISS_LOGIT  # A new request starts from this, which follows the earlier ones.
         self._buckets = [bisect_left(_MATCH_BUCKETS, match) for match in range(LONGEST_MATCH + 1)]
-        # For each bucket: how often a match goes on, and how many cases that rests on, the prior as eight.
+        # These three are by bucket. The first is the probability that a guess is right.
         self._continues = [0.5, 0.12, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.95]
+        # The number of cases that this probability rests on. The prior counts as eight.
         self._counts = [8] * len(self._continues)
-        # For each bucket: how often the text copies the match, whatever the drafter says.
+        # The probability that the text copies the match, whatever the drafter says.
         self._copies = [0.02, 0.02, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.6, 0.8]
 
     def continues(self, match: int) -> float:
-        """Returns the chance of a guess after a match of this length, where the drafter has no ranking."""
+        """Returns the probability of a guess after a match of this length, where no drafter has a say."""
         return self._continues[self._buckets[match]]
 
-    def totals(self, match: int, most: int) -> list[float]:
-        """Returns the tokens expected of 0, 1, ... nodes of such a guess, as far as any is likely."""
-        totals, chance = [0.0], self.continues(match)
-        while len(totals) <= most and (chance > MIN_CHANCE or len(totals) == 1):
-            totals.append(totals[-1] + chance)
-            match += 0 < match < LONGEST_MATCH
-            chance *= self._continues[self._buckets[match]]
-        return totals
+    def expected_tokens(self, match: int, max_nodes: int) -> list[float]:
+        """Returns G(n), the tokens expected of the first n nodes of such a guess, as far as any is likely."""
+        expected = [0.0]
+        probability = self.continues(match)
+        while len(expected) <= max_nodes and (probability > MIN_CHANCE or len(expected) == 1):
+            expected.append(expected[-1] + probability)
+            if 0 < match < LONGEST_MATCH:  # Each token that is right makes the match longer.
+                match += 1
+            probability *= self._continues[self._buckets[match]]
+        return expected
 
-    def fill(self, prices: np.ndarray) -> None:
-        """Writes the numbers from which the device computes the same chances as `chances` does."""
-        prices["sharpness"] = self._sharpness
-        prices["continues"] = [self._continues[bucket] for bucket in self._buckets]
-        prices["copies"] = [self._copies[bucket] for bucket in self._buckets]
+    def fill(self, table: np.ndarray) -> None:
+        """Writes the fields of a PRICES record from which the device computes the same probabilities."""
+        table["sharpness"] = self._sharpness
+        table["continues"] = [self._continues[bucket] for bucket in self._buckets]
+        table["copies"] = [self._copies[bucket] for bucket in self._buckets]
 
-    def chances(self, ranking: Ranking, miss_logit: float) -> list[float]:
-        """Returns the chance of each candidate to be the target's next token, where there is no guess."""
-        weights = [math.exp(self._sharpness * logit) for logit in ranking.values()]
+    def probabilities(self, top_k: TopK, miss_logit: float) -> list[float]:
+        """Returns each candidate's probability of being the target's next token, where there is no guess.
+
+        p = w / (W + exp(miss_logit) W^2), with w = exp(sharpness * logit) and W the sum of all w. The second
+        term stands for all other tokens. It grows with W, since a flatter list leaves out more.
+        """
+        weights = [math.exp(self._sharpness * logit) for logit in top_k.values()]
         total = sum(weights)
-        total += math.exp(miss_logit) * total**2  # The flatter the ranking, the more it leaves out.
+        total += math.exp(miss_logit) * total**2
         return [weight / total for weight in weights]
 
-    def learn(self, token: int, ranking: Ranking | None, guess: Guess | None, misses: Misses) -> list[float]:
-        """Takes in that the target chose `token` among these, and returns the ranking's chances."""
+    def learn(
+        self, token: int, top_k: TopK | None, guess: GuessedToken | None, misses: Misses
+    ) -> list[float]:
+        """Takes in that the target chose `token`, and returns the probabilities that `top_k` had before."""
         if guess:
-            bucket, right = self._buckets[guess.match], token == guess.token
+            bucket = self._buckets[guess.match]
             self._counts[bucket] += 1
+            observed = 1.0 if token == guess.token else 0.0
             rate = max(1 / self._counts[bucket], _LEARNING_RATE)
-            self._continues[bucket] += rate * (right - self._continues[bucket])
-        if not ranking:
+            self._continues[bucket] += rate * (observed - self._continues[bucket])
+        if not top_k:
             return []
-        chances = self.chances(ranking, misses.logit)
-        copied = 0.0  # With this chance the token was a copy, and says nothing about the drafter.
+        probabilities = self.probabilities(top_k, misses.logit)
+        copied = (
+            0.0  # The posterior probability that the token was a copy, which says nothing of the drafter.
+        )
         if guess:
             copies = self._copies[bucket]
-            if right:
-                copied = copies / (
-                    copies + (1 - copies) * dict(zip(ranking, chances, strict=True)).get(token, 0)
-                )
+            if token == guess.token:
+                by_drafter = dict(zip(top_k, probabilities, strict=True)).get(token, 0)
+                copied = copies / (copies + (1 - copies) * by_drafter)
             self._copies[bucket] = max(copies + 2 * _LEARNING_RATE * (copied - copies), 0.01)
-        covered = sum(chances)
-        misses.run = 0 if token in ranking else misses.run + 1
-        rate = _MISS_RATE * (1 - copied) * (1 + misses.consecutive)
-        misses.logit = min(max(misses.logit + rate * (covered - (token in ranking)), -6), 3)
+
+        # The miss logit and the sharpness each take a step up the gradient of the token's log-likelihood.
+        covered = sum(probabilities)
+        misses.run = 0 if token in top_k else misses.run + 1
+        gradient = covered - 1 if token in top_k else covered
+        misses.logit = min(
+            max(misses.logit + _MISS_RATE * (1 - copied) * (1 + misses.excess) * gradient, -6), 3
+        )
         self.miss_logit += _LEARNING_RATE * (misses.logit - self.miss_logit)
-        if token in ranking:
-            expected = sum(map(mul, chances, ranking.values())) / covered
-            slope = min(max(ranking[token] - expected, -3), 3)
-            self._sharpness = min(max(self._sharpness + _LEARNING_RATE * (1 - copied) * slope, 0.05), 4)
-        return chances
+        if token in top_k:
+            mean_logit = sum(map(mul, probabilities, top_k.values())) / covered
+            gradient = min(max(top_k[token] - mean_logit, -3), 3)
+            self._sharpness = min(max(self._sharpness + _LEARNING_RATE * (1 - copied) * gradient, 0.05), 4)
+        return probabilities

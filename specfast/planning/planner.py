@@ -1,266 +1,199 @@
 """Implements `speculate="auto"`: each round drafts what gives the batch the most tokens per second.
 
-Time is counted in rounds of plain decoding for this batch. At the current rate of tokens per plain
-round, every pass and every row has a price in tokens. The planner picks the round's shape and uploads
-those prices, and the device takes what gains more than it costs. No decision here can change a token.
+The unit of time is a round of plain decoding for this batch. At the current rate of tokens, time has a cost
+in tokens, and work is worth doing if it should gain more than that. The planner bounds the round's trees and
+uploads the costs, and the op `grow` fills the trees in on the device. No decision here can change a token.
+docs/planner.md has all rules and defines the symbols.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import accumulate, chain, pairwise
-from typing import NamedTuple, cast
+from itertools import chain
 
 import numpy as np
-from torch import Tensor
 
-from specfast.backends.queue import Queue
 from specfast.backends.state import NODES
 from specfast.backends.trees import PRICES, Growth
-from specfast.drafters.base import Proposer
+from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
-from specfast.planning.costs import Prices
+from specfast.planning.participation import choose_drafters
 from specfast.planning.request_plan import NO_GUESS, RequestPlan
-from specfast.planning.stats import Plan, PlannerStats
+from specfast.planning.round import GuessValue, Plan, Round
+from specfast.planning.stats import PlannerStats
 from specfast.runtime.graph_runner import paid_rows
-from specfast.runtime.target import Outcome
+from specfast.runtime.target import Outcome, Target
+from specfast.runtime.timeline import Timeline
 from specfast.settings import MAX_DRAFT
 
-# The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_ROW_MARGIN = 0.1  # A row must beat its price by this share (10% once rows become cheap).
-_PROBE_ROWS = 16  # A drafter reads at least this much context. The recording has no shorter one to judge.
-# Before it has saved anything, a drafter may spend on catching up what it would save in this many tokens,
-# up to this many plain rounds.
-_CATCH_UP_TOKENS, _MAX_CATCH_UP = 12, 3.5
-_REINVESTED_SHARE = 0.25  # This share of the time saved goes into reading more context (21% on long prompts).
-_GOOD_DRAFTER = (
-    0.75  # Nothing is invested unless a drafter that is right this often would pay (2% in a batch).
-)
-_REFRESH = 4  # The device gets the calibration anew in one round of so many. That saves host time.
+_ROW_MARGIN = 0.1  # A row must gain this share more than it costs.
+_REFRESH = 4  # To save host time, the device gets a new calibration only in one round of this many.
 
-_COUNTS = np.arange(NODES)
-
-
-class _Guess(NamedTuple):
-    """Says what the guess after a match of some length is worth, if all requests draft alike."""
-
-    totals: list[float]  # So many tokens are expected of 0, 1, ... of its nodes.
-    pays: bool
-    row_price: float  # One more node would have to beat this chance, to pay for a row or to take another's.
-    unexplained: float  # Its first token is wrong with this chance. Only then can a drafter help.
+DrafterRows = Mapping[
+    RequestPlan, int
+]  # The requests whose drafters run, with the most rows of their first pass.
 
 
 class Planner:
-    """Chooses the shape of each round, and hands what became of it to the statistics."""
-
-    def __init__(
-        self,
-        stats: PlannerStats,
-        queue: Queue,
-        prices: Tensor,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> None:
-        """`prices` is the tensor from which the op `grow` reads them."""
-        self.stats, self.clock, self._queue, self._on_device = stats, clock, queue, prices
+    def __init__(self, target: Target, speculator: Speculator | None) -> None:
+        self.stats = PlannerStats(
+            speculator, target.backend.buckets, target.cheap_rows, target.bytes_per_pass
+        )
+        self.clock: Callable[[], float] = time.perf_counter  # A simulation puts its own here.
+        self._queue = target.backend.queue
+        self._device_table = target.trees.prices  # The op `grow` reads the costs from this tensor.
         self._table = np.zeros((), PRICES)
+        self._table_words = self._table.reshape(1).view(np.float32)
         self._uploads = 0
-        self._words = self._table.reshape(1).view(np.float32)
-        self._priced: tuple[Prices | None, int, int] = None, 0, 0  # `_prices` was made from these.
 
-    def plan(self, max_drafts: Mapping[RequestPlan, int], others: int, spare: int, started: float) -> Plan:
-        """Returns a draft for each request, or None where it decodes plainly.
+    def plan(self, requests: list[RequestPlan], other_rows: int, spare_rows: int, now: float) -> Plan | None:
+        """Returns a draft for each request, or None if the planner has no time to spend on this round.
 
         Args:
-            max_drafts: The requests to plan for, each with the most draft tokens that it can still use.
-            others: The rows of the target's pass that belong to prefills and to fixed rules.
-            spare: The most draft tokens that the pass has room for.
-            started: The clock's time at the start of the round.
+            requests: The requests to plan for, with their `max_draft` up to date.
+            other_rows: The rows of the target's pass that belong to prefills and to fixed rules.
+            spare_rows: The most draft tokens that the pass has room for.
+            now: The clock's time at the start of the round.
         """
-        stats, size = self.stats, len(max_drafts)
-        timed, known = stats.host.should_time(started), stats.costs.prices
-        plan = Plan(list(max_drafts), [None] * size, started, [] if timed else None)
-        if not known or not spare or not any(max_drafts.values()) or not stats.host.should_plan(timed):
+        stats = self.stats
+        if stats.host.out_of_budget(now):
+            return None
+        plan = Plan(requests, [None] * len(requests), wants_timing=stats.host.should_time(now))
+        can_draft = spare_rows and any(request.max_draft for request in requests)
+        if not (can_draft and stats.costs.current and stats.host.should_plan(plan.wants_timing)):
             return plan
-        if self._priced[0] is not known or self._priced[1:] != (size, others):
-            self._prices = known.of_batch(size, others, stats.host.seconds(False, size))
-            self._priced, self._curves = (known, size, others), dict[tuple[int, int], np.ndarray]()
-        plan.prices, self._size, self._others = self._prices, size, others
-        self._spare = min(spare, MAX_DRAFT * size)
-        self._weigh_guesses([each.start_round(most, stats.calibration) for each, most in max_drafts.items()])
-        ranking = self._start_proposers(plan.requests)
-        active = [each for each in plan.requests if each in ranking or self._guesses[each.match].pays]
-        del active[self._spare :]
-        nodes = self._upload_prices(active, ranking) if active else 0
-        passes, taking = 1 if stats.single_pass else min(int(stats.passes), nodes), set(active)
-        plan.drafts = drafts = []
-        for each in plan.requests:
-            most, depth = nodes if each in taking else 0, min(each.max_draft, MAX_DRAFT)
-            draft = Draft(
-                Growth.PRICED, most, depth, each.guess(min(2 * most + 1, depth)), each.match % NO_GUESS
-            )
-            if most and each in ranking and (reach := _ranker(each).begin(depth, ranking[each])):
-                draft.proposer, draft.passes, draft.width = each.ranker, passes, -(-nodes // 4)
-                draft.ranked_depth, draft.miss_logit = stats.block or reach, each.misses.logit
-                plan.first_pass_rows += min(_ranker(each).first_pass_rows, _ranker(each).pending_rows)
-            drafts.append(draft)
+
+        round = self._assess(requests, other_rows, spare_rows)
+        plan.costs = round.costs
+        drafter_rows = choose_drafters(round, requests, stats)
+        active = [
+            request for request in requests if request in drafter_rows or round.guesses[request.match].pays
+        ]
+        del active[round.spare_rows :]
+        nodes: dict[RequestPlan, int] = {}
+        if active:
+            bucket = self._best_bucket(round, active, drafter_rows)
+            self._upload_costs(round, bucket, len(active), len(drafter_rows))
+            rows = min(bucket.stop - 1 - round.plain_rows, round.spare_rows)
+            nodes = dict.fromkeys(active, min(max(rows // len(active), 1), MAX_DRAFT))
+        plan.drafts = [
+            self._draft(plan, request, nodes.get(request, 0), drafter_rows) for request in requests
+        ]
         return plan
 
-    def learn(self, plan: Plan, outcome: Outcome) -> None:
-        if plan.prices:
-            self.stats.learn_tokens(plan, outcome)
-        if plan.pass_ends:
-            started, pairs = self.clock(), pairwise(plan.pass_ends)
-            seconds = [self._queue.seconds(end.start or before.mark, end.mark) for before, end in pairs]
-            self.stats.learn_times(plan, outcome, seconds)
+    def learn(self, plan: Plan, outcome: Outcome, timeline: Timeline) -> None:
+        if plan.costs:
+            self.stats.learn_tokens(plan, plan.costs, outcome)
+        if timeline.timed:
+            started = self.clock()
+            self.stats.learn_times(plan, outcome, timeline)
             self.stats.host.charge_timing(started, self.clock())
 
-    def _node_prices(self, active: int, fewest: int = 0) -> np.ndarray:
-        """Returns the extra time for 0, 1, ... nodes of each active request, `fewest` rows at least."""
-        if (active, fewest) not in self._curves:
-            rows = np.maximum(_COUNTS * active, fewest)
-            self._curves[active, fewest] = self._prices.verify.take(rows, mode="clip") - 1
-        return self._curves[active, fewest]
-
-    def _weigh_guesses(self, matches: list[int]) -> None:
-        """Finds the current rate of a request, and what a guess after each of these matches is worth."""
-        size, calibration = self._size, self.stats.calibration
-        prices = self._node_prices(size)[: max(self._spare // size, 1) + 1].tolist()
-        totals = {
-            match: [0.0] if match == NO_GUESS else calibration.totals(match, len(prices) - 1)
+    def _assess(self, requests: list[RequestPlan], other_rows: int, spare_rows: int) -> Round:
+        """Finds each request's guess, the current rate, and what the guesses are worth at that rate."""
+        stats = self.stats
+        size = len(requests)
+        spare_rows = min(spare_rows, MAX_DRAFT * size)
+        costs = stats.costs.of_batch(size, other_rows, stats.host.seconds(False, size))
+        # C(n): the extra time if every request drafts n nodes.
+        node_costs = costs.node_costs(size)[: max(spare_rows // size, 1) + 1].tolist()
+        matches = [request.find_guess(stats.calibration) for request in requests]
+        expected = {
+            match: [0.0]
+            if match == NO_GUESS
+            else stats.calibration.expected_tokens(match, len(node_costs) - 1)
             for match in set(matches)
         }
-        # An n-gram match shows at once how fast the text could go here.
-        mean = totals[matches[0]]
-        if len(totals) > 1:
-            longest = max(map(len, totals.values()))
-            shares = [(matches.count(match) / size, each) for match, each in totals.items()]
-            mean = [
-                sum(share * each[min(at, len(each) - 1)] for share, each in shares) for at in range(longest)
-            ]
-        at_once = max((1 + total) / (1 + price) for total, price in zip(mean, prices, strict=False))
-        self._rate = max(self.stats.speed_ups[size], at_once)
-        rate, self._guesses = self._rate * (1 + _ROW_MARGIN), {}
-        for match, own in totals.items():
-            net = max([total - rate * price for total, price in zip(own, prices, strict=False)])
-            one_more = max([total - rate * price for total, price in zip(own, prices[1:], strict=False)])
-            self._guesses[match] = _Guess(own, net > 0, max(net - one_more, 0), 1 - sum(own[1:2]))
+        # R = max(the last round's rate, max over n of (1 + G(n)) / (1 + C(n))), with the batch's mean G.
+        # The second term lets a long match raise the rate at once.
+        mean = _mean_over_batch(expected, matches)
+        guess_rate = max((1 + tokens) / (1 + cost) for tokens, cost in zip(mean, node_costs, strict=False))
+        rate = max(stats.rates[size], guess_rate)
+        guesses = {match: _value_of_guess(tokens, node_costs, rate) for match, tokens in expected.items()}
+        return Round(size, size + other_rows, spare_rows, costs, rate, guesses)
 
-    def _first_pass_gain(self, plan: RequestPlan) -> float:
-        """Returns the tokens that ranking a root should gain, net of their rows' price."""
-        if not plan.yields:
-            self.stats.init_request(plan)
-        guess, yields = self._guesses[plan.match], plan.yields
-        # This reacts sooner than the average of the yields.
-        discount = 0.5 ** min(plan.misses.consecutive, 99)
-        least = guess.row_price / discount
-        paying = [chance for found in yields for chance in found if chance > least]
-        return (discount * sum(paying) - guess.row_price * len(paying)) / len(yields) * guess.unexplained
+    def _best_bucket(self, round: Round, active: list[RequestPlan], drafter_rows: DrafterRows) -> range:
+        """Returns the row counts of the bucket in which the target's pass should gain the most.
 
-    def _start_proposers(self, plans: list[RequestPlan]) -> dict[RequestPlan, int]:
-        """Decides whose drafters take part, and returns the rows that each may take in the first pass."""
-        if not (able := [plan for plan in plans if plan.ranker and plan.max_draft]):
-            return {}
-        gains, rate = {plan: self._first_pass_gain(plan) for plan in able}, self._rate * self._size
-        able.sort(key=gains.__getitem__, reverse=True)
-        usual, price = _ranker(able[0]).first_pass_rows, self._prices.draft
-        most = min((self._size + self._spare) // usual, self._spare)
-        totals = accumulate(gains[plan] for plan in able[:most])
-        sizes = accumulate(min(_ranker(plan).pending_rows, usual) for plan in able)
-        net = [0, *(total / rate - price(count) for total, count in zip(totals, sizes, strict=False))]
-        saving = max(net)
-        budgets = {plan: self._catch_up_rows(plan, saving / self._size) for plan in able[: net.index(saving)]}
-        if left_out := able[len(budgets) : most]:
-            longest = max(left_out, key=lambda plan: _ranker(plan).pending_rows) if budgets else left_out[0]
-            budgets[longest] = self._start_probe(longest)
-        budgets = {plan: rows for plan, rows in budgets.items() if rows}
-        for plan, rows in budgets.items():
-            if (read := min(_ranker(plan).pending_rows, rows)) > usual:
-                # Catching up is no part of the current rate.
-                plan.saved -= (price(read) - price(usual)) / _REINVESTED_SHARE
-        return budgets
-
-    def _best_saving(self) -> float:
-        """Returns the share of the time that a good drafter could save.
-
-        A batch gains so little that it must not invest in a lucky draw of the prices.
+        That is the bucket of the n that maximises (tokens expected of n nodes each) - (1 + margin) B R C(n).
         """
-        size, prices = self._size, self._prices
-        rounds = (prices.mean_verify if size > 1 else prices.verify).take(
-            _COUNTS[1:] * size, mode="clip"
-        ) + prices.draft(size)
-        return max(1 - float((rounds / (_GOOD_DRAFTER**_COUNTS).cumsum()[1:]).min()), 0)
-
-    def _catch_up_rows(self, plan: RequestPlan, saving: float) -> int:
-        """Returns the rows that a drafter which pays may take to catch up, or 0 if those are too few."""
-        proposer, prices = _ranker(plan), self._prices
-        per_token = max(saving, (1 - 1 / self.stats.speed_ups[self._size]) / self._size)
-        per_token = min(per_token, self._best_saving() / self._size)
-        tokens = min(_CATCH_UP_TOKENS, _REINVESTED_SHARE * self.stats.tokens_left(plan.written))
-        advance = min(tokens * per_token, _MAX_CATCH_UP / self._size)
-        budget = min(
-            max(advance, _REINVESTED_SHARE * plan.saved), _REINVESTED_SHARE * per_token * plan.max_draft
-        )
-        rows = max(
-            prices.draft_rows(prices.draft(proposer.first_pass_rows) + budget), proposer.first_pass_rows
-        )
-        return rows if rows >= _fewest_rows(proposer) else 0
-
-    def _start_probe(self, plan: RequestPlan) -> int:
-        """Spends from the probe budget on a drafter that seems not to pay, and returns the rows it gets.
-
-        A drafter is only probed if its record is what keeps it out, and not its cost or a good match.
-        """
-        stats, proposer, guess = self.stats, _ranker(plan), self._guesses[plan.match]
-        usual = self._prices.draft(proposer.first_pass_rows * self._size)
-        at_best = guess.unexplained * max(proposer.first_pass_rows - 1, 1) * (1 - guess.row_price)
-        if at_best < self._rate * usual or proposer.first_pass_rows > self._size + self._spare:
-            return 0
-        # Where rows are cheap it reads more, lest the lack of context be what keeps its record poor.
-        rows = max(_fewest_rows(proposer), self._prices.draft_rows(2 * self._prices.draft(1)))
-        price = self._prices.draft(max(min(rows, proposer.pending_rows), 1))
-        if stats.probe_budget < price or not self._best_saving():
-            return 0
-        stats.probe_budget = min(stats.probe_budget - price, price)
-        return rows
-
-    def _bucket(self, active: list[RequestPlan], ranking: Mapping[RequestPlan, int]) -> range:
-        """Returns the rows of the bucket in which the target's pass should gain the most."""
-        stats, plain = self.stats, self._size + self._others
+        stats = self.stats
         if len(stats.buckets) == 1:
             return paid_rows(stats.buckets, 1)
-        usual, totals = stats.chances.cumsum() - stats.chances[0], np.zeros(NODES)
-        for (match, ranks), count in Counter((each.match, each in ranking) for each in active).items():
-            own = np.array(self._guesses[match].totals).take(_COUNTS, mode="clip")
-            totals += count * (np.maximum(own, usual) if ranks else own)
-        net = totals - self._rate * self._size * (1 + _ROW_MARGIN) * self._node_prices(len(active))
-        nodes = 1 + int(net[1 : self._spare // len(active) + 1].argmax())
-        return paid_rows(stats.buckets, plain + nodes * len(active))
+        from_drafter = stats.node_probabilities.cumsum() - stats.node_probabilities[0]
+        expected = np.zeros(NODES)
+        kinds = Counter((request.match, request in drafter_rows) for request in active)
+        for (match, has_drafter), count in kinds.items():
+            from_guess = np.array(round.guesses[match].expected).take(np.arange(NODES), mode="clip")
+            expected += count * (np.maximum(from_guess, from_drafter) if has_drafter else from_guess)
+        net = expected - round.batch_rate * (1 + _ROW_MARGIN) * round.costs.node_costs(len(active))
+        nodes = 1 + int(net[1 : round.spare_rows // len(active) + 1].argmax())
+        return paid_rows(stats.buckets, round.plain_rows + nodes * len(active))
 
-    def _upload_prices(self, active: list[RequestPlan], ranking: Mapping[RequestPlan, int]) -> int:
-        """Tells the device what rows and passes cost, and returns the most nodes of a request's tree."""
-        stats, table, rate = self.stats, self._table, self._rate * self._size
-        bucket, plain = self._bucket(active, ranking), self._size + self._others
-        prices = self._node_prices(len(active), max(bucket.start - plain, 0))
-        table["nodes"] = prices * (rate * (1 + _ROW_MARGIN) / len(active))
-        if ranking and not stats.single_pass:
-            drafts = self._prices.drafts * stats.expansion
-            more = drafts.take(_COUNTS * len(ranking) - 1, mode="clip") - drafts[0]
-            table["expansions"] = more * (rate / len(ranking))
-            table["draft_pass"] = rate * drafts[0] * (1 - stats.idle)
-        if self._uploads < _REFRESH or not self._uploads % _REFRESH:
+    def _upload_costs(self, round: Round, bucket: range, trees: int, drafters: int) -> None:
+        """Tells `grow` what rows and passes cost in tokens. The trees share each cost equally."""
+        stats = self.stats
+        table = self._table
+        # A pass costs at least as much as with its bucket's fewest rows, so those come free.
+        node_costs = round.costs.node_costs(trees, fewest_rows=max(bucket.start - round.plain_rows, 0))
+        table["nodes"] = node_costs * (round.batch_rate * (1 + _ROW_MARGIN) / trees)
+        if drafters and not stats.single_pass:
+            later_pass = round.costs.drafter * stats.later_pass_share
+            extra = (
+                later_pass.take(np.arange(-1, NODES * drafters - 1, drafters), mode="clip") - later_pass[0]
+            )
+            table["expansions"] = extra * (round.batch_rate / drafters)
+            # The pass is launched in any case, so using it costs only what it takes beyond an idle one.
+            table["draft_pass"] = round.batch_rate * later_pass[0] * (1 - stats.idle_share)
+        if self._uploads < _REFRESH or self._uploads % _REFRESH == 0:
             stats.calibration.fill(table)
             if not stats.single_pass:
-                found = [*chain(*stats.children)]
-                table["yields"][: len(found)], table["yield_weight"] = found, 1 / len(stats.children)
+                probabilities = [*chain(*stats.recent_expansions)]
+                table["yields"][: len(probabilities)] = probabilities
+                table["yield_weight"] = 1 / len(stats.recent_expansions)
         self._uploads += 1
-        self._queue.upload(self._on_device, self._words)
-        return min(max(min(bucket.stop - 1 - plain, self._spare) // len(active), 1), MAX_DRAFT)
+        self._queue.upload(self._device_table, self._table_words)
+
+    def _draft(self, plan: Plan, request: RequestPlan, nodes: int, drafter_rows: DrafterRows) -> Draft:
+        """Bounds one request's tree. Even one with no nodes has its guess, for the calibration."""
+        depth = min(request.max_draft, MAX_DRAFT)
+        match = 0 if request.match == NO_GUESS else request.match
+        draft = Draft(Growth.PRICED, nodes, depth, request.guess(min(2 * nodes + 1, depth)), match)
+        if (
+            nodes
+            and request in drafter_rows
+            and (reach := request.drafter.begin(depth, drafter_rows[request]))
+        ):
+            draft.proposer = request.drafter
+            draft.ranked_depth = self.stats.block_size or reach
+            draft.passes = 1 if self.stats.single_pass else min(int(self.stats.passes), nodes)
+            draft.width = math.ceil(nodes / 4)
+            draft.miss_logit = request.misses.logit
+            plan.first_pass_rows += min(request.drafter.first_pass_rows, request.drafter.pending_rows)
+        return draft
 
 
-def _ranker(plan: RequestPlan) -> Proposer:
-    return cast(Proposer, plan.ranker)
+def _mean_over_batch(expected: dict[int, list[float]], matches: list[int]) -> list[float]:
+    """Averages G(n) over the requests. A guess gains nothing more beyond its last node."""
+    if len(expected) == 1:
+        return expected[matches[0]]
+    shares = [(matches.count(match) / len(matches), tokens) for match, tokens in expected.items()]
+    return [
+        sum(share * tokens[min(nodes, len(tokens) - 1)] for share, tokens in shares)
+        for nodes in range(max(map(len, expected.values())))
+    ]
 
 
-def _fewest_rows(proposer: Proposer) -> int:
-    """Returns the least context that is worth running a drafter on."""
-    return max(min(proposer.pending_rows, max(_PROBE_ROWS, proposer.first_pass_rows)), 1)
+def _value_of_guess(expected: list[float], node_costs: list[float], rate: float) -> GuessValue:
+    """A guess is worth max over n of G(n) - (1 + margin) R C(n).
+
+    With one more row in the pass, C(n + 1) takes the place of C(n). The difference is that row's threshold.
+    """
+    rate *= 1 + _ROW_MARGIN
+    net = max([tokens - rate * cost for tokens, cost in zip(expected, node_costs, strict=False)])
+    net_with_row = max([tokens - rate * cost for tokens, cost in zip(expected, node_costs[1:], strict=False)])
+    first_token = expected[1] if len(expected) > 1 else 0
+    return GuessValue(
+        expected, net > 0, threshold=max(net - net_with_row, 0), miss_probability=1 - first_token
+    )

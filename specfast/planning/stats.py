@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -12,44 +11,24 @@ import numpy as np
 from specfast.backends.state import NODES
 from specfast.backends.trees import LONGEST_MATCH
 from specfast.drafters.base import Speculator
-from specfast.drafters.drafting import Draft, PassEnd
-from specfast.planning.calibration import Calibration, Guess, Misses, Ranking
-from specfast.planning.costs import Costs, Prices
+from specfast.drafters.drafting import Draft
+from specfast.planning.calibration import Calibration, GuessedToken, Misses, TopK
+from specfast.planning.costs import CostModel, PassCosts
 from specfast.planning.host import HostCosts
 from specfast.planning.request_plan import RequestPlan
+from specfast.planning.round import Plan
 from specfast.runtime.graph_runner import paid_rows
 from specfast.runtime.target import Outcome, Verified
+from specfast.runtime.timeline import Timeline, Work
 
-# The figures are losses without the constant, in `benchmarks/planner.py --ablate`.
-_PROBE_SHARE = 0.02  # A drafter that does not pay is tested in this share of the time (11% if it recovers).
-_YIELDS = 16  # This many recent expansions predict the next one,
-_FOUND = NODES // _YIELDS  # each by this many of its children.
-_LENGTHS = 8  # This many answers predict the next one's length (30% on short answers to long prompts).
-_USUAL_LENGTH = 48  # A new engine expects this many tokens.
-_MOST_SAMPLED = 8  # The calibration learns from this many requests of a round. That saves host time.
-_PASS_STEP = 2  # The limit on the drafter's passes rises by up to this in a round.
-_RATE = 0.1  # The averages of the nodes' chances and of an idle pass's time move at this rate.
-
-
-@dataclass(slots=True)
-class Plan:
-    """Records the planner's part in one round. Its requests are the last of the round's."""
-
-    requests: list[RequestPlan]
-    drafts: Sequence[Draft | None]
-    started: float
-    pass_ends: list[PassEnd] | None  # A timed round has its start, the drafter's passes, and the target's.
-    prices: Prices | None = None  # A round that was left to plain decoding has none.
-    first_pass_rows: int = 0  # The drafter's first pass has this many rows, apart from catching up.
-    ended: float = 0
-
-
-def _rankings(tree: Any, indices: list[int]) -> list[Ranking]:
-    tokens, logits, found = tree["candidates"], tree["logits"], []
-    for index in indices:
-        own = logits[index].tolist()
-        found.append(dict(zip(tokens[index].tolist(), own[: len(own) - own.count(-math.inf)], strict=False)))
-    return found
+_PROBE_SHARE = 0.02  # The share of the time that goes into testing a drafter that does not seem to pay.
+_RECENT = 16  # The number of the drafter's recent passes that predict its next one.
+_CHILDREN = NODES // _RECENT  # The number of probabilities that are kept of one top-k list.
+_LENGTHS = 8  # The number of recent answers that predict the next one's length.
+_USUAL_LENGTH = 48  # The length that a new engine expects of an answer.
+_MOST_SAMPLED = 8  # To save host time, the calibration learns from only this many requests of a round.
+_PASS_STEP = 2  # The most that the limit on the drafter's passes rises in a round.
+_RATE = 0.1  # The weight of a new value in the moving averages of this file.
 
 
 class PlannerStats:
@@ -58,29 +37,46 @@ class PlannerStats:
     def __init__(
         self, speculator: Speculator | None, buckets: Sequence[int], cheap_rows: int, target_bytes: int
     ) -> None:
-        self.buckets, self.block = buckets, speculator.block_size if speculator else 0
-        self.single_pass = bool(speculator and speculator.single_pass)
-        # A later pass takes this share of the time of a first pass with as many rows.
-        own = speculator.bytes_per_expansion if speculator else 0
-        self.expansion = own / max(speculator.bytes_per_pass, own) if speculator and own else 1.0
-        share = max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
-        self.costs, self.host, self.calibration = Costs(cheap_rows, share), HostCosts(), Calibration()
-        self.speed_ups: dict[int, float] = defaultdict(lambda: 1.0)  # Each batch size has its last round's.
-        self.probe_budget = 0.0  # This much time may go into testing a drafter that does not seem to pay.
-        self.passes = 6.0  # A round launches this many passes of the drafter, of which the last may be idle.
-        self.idle = 0.1  # An idle pass takes this share of the time of one with a row.
-        # A drafter's likeliest nodes have these chances on average.
-        self.chances = 1 / np.arange(1.0, NODES + 1) ** 0.7
-        # Each recent first pass, in any request, has the chances of the likeliest nodes that it gave here,
-        self.yields = deque([self._expected(0.9, 0.05)], maxlen=_YIELDS)
-        # and each later pass those of one node's children. Only for a block drafter do the two differ.
-        self.children = deque([[0.9, 0.05, 0, 0]], maxlen=_YIELDS) if self.block else self.yields
+        self.buckets = buckets
+        self.block_size = speculator.block_size if speculator else 0
+        self.single_pass = speculator is not None and speculator.single_pass
+
+        # What things cost.
+        self.costs = CostModel(
+            cheap_rows, max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
+        )
+        self.host = HostCosts()
+        self.later_pass_share = (
+            1.0  # The time of a drafter's later pass over that of a first with as many rows.
+        )
+        if speculator and speculator.bytes_per_expansion:
+            self.later_pass_share = speculator.bytes_per_expansion / max(
+                speculator.bytes_per_pass, speculator.bytes_per_expansion
+            )
+        self.idle_share = 0.1  # The time of a later pass with no row over that of one with a row.
+
+        # What drafting gains.
+        self.calibration = Calibration()
+        self.rates: dict[int, float] = defaultdict(lambda: 1.0)  # The last round's R, by the batch's size.
+        self.node_probabilities = 1 / np.arange(1.0, NODES + 1) ** 0.7  # Means of a tree's likeliest nodes.
+        # The probabilities of the likeliest nodes that each recent first pass has found, in any request.
+        self.recent_passes = deque([self._prior_pass(0.9, 0.05)], maxlen=_RECENT)
+        # The probabilities of the children that each recently expanded node has had. These are the same
+        # thing, unless a first pass covers a whole block.
+        self.recent_expansions = (
+            deque([[0.9, 0.05, 0, 0]], maxlen=_RECENT) if self.block_size else self.recent_passes
+        )
         self._lengths = deque([_USUAL_LENGTH], maxlen=_LENGTHS)
-        self._turn = 0
+
+        self.probe_budget = (
+            0.0  # The plain rounds that may go into testing a drafter that does not seem to pay.
+        )
+        self.passes = 6.0  # The limit on the drafter's passes in a round. The last ones may be idle.
+        self._rounds = 0
 
     def learn_length(self, tokens: int, cut_short: bool) -> None:
         """Takes in an answer's length. One that reached its limit says nothing against a long one."""
-        self._lengths.append(max(tokens, _USUAL_LENGTH * cut_short))
+        self._lengths.append(max(tokens, _USUAL_LENGTH) if cut_short else tokens)
 
     def tokens_left(self, written: int) -> float:
         """Returns how long an answer should go on, if it is like the latest ones that got as far."""
@@ -88,117 +84,152 @@ class PlannerStats:
         return fmean(longer) if longer else written
 
     def init_request(self, request: RequestPlan) -> None:
-        """Starts a request from the others' record. A poor record is mixed with the prior."""
-        request.misses, request.yields = Misses(self.calibration.miss_logit), self.yields.copy()
-        prior = self._expected(0.6, 0.2)
-        if len(self.yields) == 1 or fmean(each[0] for each in self.yields) < prior[0] / 2:
-            request.yields.append(prior)
+        """Starts a request from the others' record. A poor record is mixed with a prior, for a new try."""
+        request.misses = Misses(self.calibration.miss_logit)
+        request.recent_passes = self.recent_passes.copy()
+        prior = self._prior_pass(0.6, 0.2)
+        if len(self.recent_passes) == 1 or fmean(nodes[0] for nodes in self.recent_passes) < prior[0] / 2:
+            request.recent_passes.append(prior)
 
-    def _expected(self, best: float, second: float) -> list[float]:
-        return self._likeliest(
-            [best**level * each for level in range(self.block or 1) for each in (best, second)]
-        )
-
-    def _likeliest(self, chances: list[float]) -> list[float]:
-        return (sorted(chances, reverse=True) + [0] * _FOUND)[: NODES if self.block else _FOUND]
-
-    def _record_yield(self, request: RequestPlan, chances: list[float]) -> None:
-        self.yields.append(self._likeliest(chances))
-        request.yields.append(self.yields[-1])
-
-    def learn_tokens(self, plan: Plan, outcome: Outcome) -> None:
-        """Learns from the tokens that a planned round has given."""
+    def learn_tokens(self, plan: Plan, costs: PassCosts, outcome: Outcome) -> None:
+        """Learns from the tokens that a planned round has given. Its time is estimated from `costs`."""
         size = len(plan.requests)
-        own, trees = outcome.requests[-size:], None if outcome.trees is None else outcome.trees[-size:]
-        ranked = [index for index, draft in enumerate(plan.drafts) if draft and draft.proposer]
-        sampled = ranked or range(size)
-        self._turn += 1
-        for turn in range(min(len(sampled), _MOST_SAMPLED)):
-            index = sampled[(self._turn + turn * max(len(sampled) // _MOST_SAMPLED, 1)) % len(sampled)]
+        results = outcome.requests[-size:]
+        trees: Any = None if outcome.trees is None else outcome.trees[-size:]
+        with_drafter = [index for index, draft in enumerate(plan.drafts) if draft and draft.proposer]
+        self._rounds += 1
+
+        # The requests take turns at teaching the calibration. Those whose drafters ran have more to teach.
+        teachers = with_drafter or range(size)
+        stride = max(len(teachers) // _MOST_SAMPLED, 1)
+        for turn in range(min(len(teachers), _MOST_SAMPLED)):
+            index = teachers[(self._rounds + turn * stride) % len(teachers)]
             if draft := plan.drafts[index]:
-                tree = trees[index] if ranked and trees is not None else None
-                self._calibrate(plan.requests[index], draft, own[index], tree)
-
-        assert plan.prices
-        spent, expected = plan.prices.mean_verify.item(sum(each.drafted for each in own)), 1.0
-        if trees is not None:
-            expected = sum(trees["expected"].tolist()) / size
-        if ranked and trees is not None:
-            self.chances += _RATE * (trees["chances"][ranked[self._turn % len(ranked)]] - self.chances)
-            spent += plan.prices.draft(plan.first_pass_rows) + self._learn_passes(plan, trees, ranked[0])
-        gained = sum(len(each.tokens) for each in own) / size
-        spent += self.host.charge_planning(size, gained - spent, plan.prices.seconds)
-        self.speed_ups[size] = max(expected / spent, 1)
-        self.probe_budget += _PROBE_SHARE * spent * (len(ranked) < size)
-        for request, each in zip(plan.requests, own, strict=True):
-            request.saved += (len(each.tokens) - spent) / size
-
-    def _calibrate(self, request: RequestPlan, draft: Draft, verified: Verified, tree: Any) -> None:
-        """Learns from one request's tokens, and from what the drafter's passes found."""
-        calibration, guessed, rankings = self.calibration, draft.own_tokens(draft.guess), list[Ranking]()
-        tokens, path = draft.own_path(verified)
-        if draft.proposer:
-            on_path = [index for index in path if index >= 0]
-            rankings = _rankings(tree, list(range(draft.ranked_depth)) if self.single_pass else on_path)
-        if rankings and self.single_pass:
-            added, reach = list[float](), 1.0
-            for ranking in rankings:
-                chances = [reach * chance for chance in calibration.chances(ranking, request.misses.logit)]
-                added, reach = added + chances, chances[0]
-            self._record_yield(request, added)
-        elif rankings and self.block:  # The whole tree is owed to the block, as later passes cost little.
-            self._record_yield(request, tree["chances"][1:].tolist())
-        for depth, token in enumerate(tokens):
-            match = draft.match and min(draft.match + depth, LONGEST_MATCH)
-            guess = Guess(guessed[depth], match) if depth < len(guessed) else None
-            found = rankings[depth] if depth < len(rankings) else None
-            if (chances := calibration.learn(token, found, guess, request.misses)) and self.block:
-                self.children.append((chances + [0] * _FOUND)[:_FOUND])
-            elif chances:
-                self._record_yield(request, chances)
-            if guess and token != guess.token:
-                guessed = ()
-
-    def _learn_passes(self, plan: Plan, trees: np.ndarray, ranked: int) -> float:
-        """Moves the limit on the drafter's passes, and returns the price of those after the first.
-
-        The limit settles where the last pass is needed just often enough to make up for its idle runs.
-        """
-        draft, prices = plan.drafts[ranked], plan.prices
-        assert draft and prices
-        rows = trees["pass_rows"][:, : draft.passes - 1].sum(0).tolist()
-        if idle := rows.count(0):
-            self.passes = max(self.passes - _PASS_STEP * idle * self.idle / (1 + self.idle), 1)
-        elif draft.passes == int(self.passes):
-            self.passes = min(self.passes + _PASS_STEP / (1 + self.idle), NODES - 1)
-        return self.expansion * sum(
-            prices.draft(each) if each else self.idle * prices.draft(1) for each in rows
-        )
-
-    def learn_times(self, plan: Plan, outcome: Outcome, seconds: list[float]) -> None:
-        """Learns from a timed round. `seconds` has the time of each of its passes."""
-        assert plan.pass_ends
-        *drafter, target = plan.pass_ends[1:]
-        live = [] if outcome.trees is None else outcome.trees["pass_rows"][:, : len(drafter)].sum(0).tolist()
-        for index, (end, time) in enumerate(zip(drafter, seconds, strict=False)):
-            if not index:
-                self.costs.observe(end.rows, time, drafter=True)
-            else:
-                self._learn_later_pass(
-                    live[index - 1] and max(live[index - 1], paid_rows(self.buckets, end.rows).start), time
+                self._calibrate(
+                    plan.requests[index], draft, results[index], trees[index] if with_drafter else None
                 )
-        rows = sum(1 + each.drafted for each in outcome.requests)
-        self.costs.observe(max(rows, paid_rows(self.buckets, target.rows).start), seconds[-1])
-        host_seconds = plan.ended - plan.started - sum(seconds)
-        self.host.observe(bool(plan.prices), len(outcome.requests), host_seconds, sum(seconds))
+
+        # time = V(drafted tokens) + the drafter's passes + the host's extra time for planning.
+        time = costs.mean_verify.item(sum(result.drafted for result in results))
+        if with_drafter:
+            probabilities = trees["chances"][with_drafter[self._rounds % len(with_drafter)]]
+            self.node_probabilities += _RATE * (probabilities - self.node_probabilities)
+            passes = max(draft.passes for draft in plan.drafts if draft)
+            time += costs.draft(plan.first_pass_rows) + self._learn_pass_limit(costs, trees, passes)
+        gained = sum(len(result.tokens) for result in results) / size
+        time += self.host.charge_planning(size, gained - time, costs.seconds)
+
+        # The rate goes by the tokens that were expected, since those that were gained are far noisier.
+        expected = 1.0 if trees is None else sum(trees["expected"].tolist()) / size
+        self.rates[size] = max(expected / time, 1)
+        if len(with_drafter) < size:
+            self.probe_budget += _PROBE_SHARE * time
+        for request, result in zip(plan.requests, results, strict=True):
+            request.saved += (len(result.tokens) - time) / size
+
+    def learn_times(self, plan: Plan, outcome: Outcome, timeline: Timeline) -> None:
+        """Learns the costs of passes and of the host from a timed round."""
+        *draft_passes, verify = (
+            span for span in timeline.spans() if span.work in (Work.DRAFT_PASS, Work.VERIFY)
+        )
+        if draft_passes and outcome.trees is not None:
+            self.costs.observe(draft_passes[0].rows, draft_passes[0].seconds, drafter=True)
+            live_rows = outcome.trees["pass_rows"][:, : len(draft_passes) - 1].sum(0).tolist()
+            for span, rows in zip(draft_passes[1:], live_rows, strict=True):
+                self._learn_later_pass(self._paid_rows(rows, span.rows) if rows else 0, span.seconds)
+        rows = sum(1 + result.drafted for result in outcome.requests)
+        self.costs.observe(self._paid_rows(rows, verify.rows), verify.seconds)
+        pass_seconds = sum(span.seconds for span in (*draft_passes, verify))
+        host_seconds = timeline.ended - timeline.started - pass_seconds
+        self.host.observe(plan.costs is not None, len(outcome.requests), host_seconds, pass_seconds)
         self.costs.update()
 
+    def _paid_rows(self, live_rows: int, launched_rows: int) -> int:
+        """A pass costs at least as much as with the fewest rows of the bucket that it was launched in."""
+        return max(live_rows, paid_rows(self.buckets, launched_rows).start)
+
     def _learn_later_pass(self, rows: int, seconds: float) -> None:
-        if rows and not self.block:
+        if rows and not self.block_size:
             self.costs.observe(rows, seconds, drafter=True)
-        elif prices := self.costs.prices:
-            share = seconds / (prices.seconds * prices.draft(max(rows, 1)))
+        elif costs := self.costs.current:
+            share = seconds / (costs.seconds * costs.draft(max(rows, 1)))
             if rows:
-                self.expansion += _RATE * (min(share, 1) - self.expansion)
+                self.later_pass_share += _RATE * (min(share, 1) - self.later_pass_share)
             else:
-                self.idle += _RATE * (min(share / self.expansion, 1) - self.idle)
+                self.idle_share += _RATE * (min(share / self.later_pass_share, 1) - self.idle_share)
+
+    def _learn_pass_limit(self, costs: PassCosts, trees: np.ndarray, passes: int) -> float:
+        """Moves the limit on the drafter's passes, and returns the cost of those after the first.
+
+        With s = idle_share, the limit falls by step * s / (1 + s) for each idle pass, and rises by
+        step / (1 + s) if all were used. It settles where the last pass just repays its idle runs.
+        """
+        later_passes = trees["pass_rows"][:, : passes - 1].sum(0).tolist()
+        if idle := later_passes.count(0):
+            self.passes = max(self.passes - _PASS_STEP * idle * self.idle_share / (1 + self.idle_share), 1)
+        elif passes == int(self.passes):
+            self.passes = min(self.passes + _PASS_STEP / (1 + self.idle_share), NODES - 1)
+        return self.later_pass_share * sum(
+            costs.draft(rows) if rows else self.idle_share * costs.draft(1) for rows in later_passes
+        )
+
+    def _calibrate(self, request: RequestPlan, draft: Draft, verified: Verified, tree: Any) -> None:
+        """Learns from one request's tokens, and from the top-k lists that its drafter had for them."""
+        tokens, path = draft.drafters_path(verified)
+        top_ks: list[TopK] = []
+        if draft.proposer and self.single_pass:
+            top_ks = [_top_k(tree, depth) for depth in range(draft.ranked_depth)]
+            self._record_pass(request, self._block_probabilities(top_ks, request.misses))
+        elif draft.proposer:
+            top_ks = [_top_k(tree, index) for index in path if index >= 0]
+            if top_ks and self.block_size:
+                # The first pass is credited with the whole tree, since the later ones cost little.
+                self._record_pass(request, tree["chances"][1:].tolist())
+
+        guess = draft.drafters_tokens(draft.guess)
+        for depth, token in enumerate(tokens):
+            match = min(draft.match + depth, LONGEST_MATCH) if draft.match else 0
+            guessed = GuessedToken(guess[depth], match) if depth < len(guess) else None
+            top_k = top_ks[depth] if depth < len(top_ks) else None
+            probabilities = self.calibration.learn(token, top_k, guessed, request.misses)
+            if probabilities and self.block_size:
+                self.recent_expansions.append((probabilities + [0] * _CHILDREN)[:_CHILDREN])
+            elif probabilities:
+                self._record_pass(request, probabilities)
+            if guessed and token != guessed.token:
+                guess = ()  # The text has left the guess, so the rest of that says nothing.
+
+    def _block_probabilities(self, top_ks: list[TopK], misses: Misses) -> list[float]:
+        """Returns the probability of each candidate at each depth, behind the best candidates before it."""
+        found: list[float] = []
+        reached = 1.0
+        for top_k in top_ks:
+            nodes = [
+                reached * probability for probability in self.calibration.probabilities(top_k, misses.logit)
+            ]
+            found += nodes
+            reached = nodes[0]
+        return found
+
+    def _record_pass(self, request: RequestPlan, probabilities: list[float]) -> None:
+        self.recent_passes.append(self._likeliest(probabilities))
+        request.recent_passes.append(self.recent_passes[-1])
+
+    def _prior_pass(self, best: float, second: float) -> list[float]:
+        """Returns what a first pass finds if each depth's two best candidates have these probabilities."""
+        depths = range(self.block_size or 1)
+        return self._likeliest(
+            [best**depth * probability for depth in depths for probability in (best, second)]
+        )
+
+    def _likeliest(self, probabilities: list[float]) -> list[float]:
+        return (sorted(probabilities, reverse=True) + [0] * _CHILDREN)[
+            : NODES if self.block_size else _CHILDREN
+        ]
+
+
+def _top_k(tree: Any, index: int) -> TopK:
+    """Reads one top-k list of a TREE, without the candidates that the sampler's filters have removed."""
+    logits = tree["logits"][index].tolist()
+    kept = len(logits) - logits.count(-math.inf)
+    return dict(zip(tree["candidates"][index].tolist(), logits[:kept], strict=False))

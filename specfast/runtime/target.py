@@ -26,10 +26,12 @@ AuxHiddenStates = Mapping[int, Tensor]  # They are numbered as `Decoder.forward`
 class Verified(NamedTuple):
     """The outcome of a round for one request."""
 
-    tokens: list[int]  # All but the last were drafted. That one is INVALID if its logits were not numbers.
+    tokens: list[int]  # All but the last were drafted. The last is INVALID if its logits were not numbers.
     logprobs: Sequence[Logprob]  # It is empty unless the request asks for them.
     drafted: int
-    rankings: Sequence[int]  # Each token followed a node with this ranking, or -1. It is empty with no tree.
+    rankings: Sequence[
+        int
+    ]  # For each token, the index of the drafter's top-k list for it, or -1. Empty with no tree.
 
 
 class Outcome(NamedTuple):
@@ -48,19 +50,26 @@ def verification_ops(
     decoder: Decoder, pool: KVPool, sampler: Sampler | None, rows: int, aux: AuxHiddenStates | None = None
 ) -> None:
     """Runs the forward pass, samples, and commits the accepted paths. Only rank 0 has a sampler."""
-    backend, batch = decoder.backend, decoder.batch
     logits = decoder.forward(pool.cache, rows, aux)
     if sampler:
-        backend.accept(logits, batch, sampler)
+        decoder.backend.accept(logits, decoder.batch, sampler)
     if decoder.group:
-        backend.collective(partial(decoder.group.broadcast, batch.chosen))
+        decoder.backend.collective(partial(decoder.group.broadcast, decoder.batch.chosen))
     decoder.commit(pool.cache)
 
 
 class Target:
     def __init__(self, decoder: Decoder, pool: KVPool) -> None:
-        backend, batch, logits = decoder.backend, decoder.batch, decoder.logits
-        self.decoder, self.pool = decoder, pool
+        self.decoder = decoder
+        self.pool = pool
+        self.backend = backend = decoder.backend
+        self.batch = batch = decoder.batch
+        self.bytes_per_pass = decoder.weights.bytes_per_pass
+        # The rows that cost little more than one. With experts, each further row reads further weights.
+        self.cheap_rows = (
+            2 if any(layer.mlp.experts for layer in decoder.config.layers) else backend.cheap_rows
+        )
+        logits = decoder.logits
         self.sampler = SamplerState(decoder.config.vocabulary, batch.max_batch, backend.queue)
         self.trees = DraftTrees(batch)
         self.runner = ModelRunner(decoder, pool, partial(verification_ops, decoder, pool, self.sampler))
@@ -79,52 +88,55 @@ class Target:
         `reader` gets them at the end of the pass and is captured with it, so it may only call the
         back end's ops.
         """
-        decoder, pool, sampler = self.decoder, self.pool, self.sampler
+        # The closure holds these and not the target, which would then be in a reference cycle.
+        decoder = self.decoder
+        verify = partial(verification_ops, decoder, self.pool, self.sampler)
         buffers = {number: torch.empty_like(decoder.hidden) for number in numbers}
 
         def ops(rows: int) -> None:
             aux = {number: buffer[:rows] for number, buffer in buffers.items()}
-            verification_ops(decoder, pool, sampler, rows, aux)
+            verify(rows, aux)
             reader(aux)
 
-        self.aux_runner = ModelRunner(decoder, pool, ops, number=1)
+        self.aux_runner = ModelRunner(decoder, self.pool, ops, number=1)
 
     def propose(self, logits: Tensor, batch: ForwardBatch, target_ids: Tensor | None = None) -> None:
         """Ends a drafter's pass: the op `propose` leaves the candidates where `grow` looks for them."""
-        self.decoder.backend.propose(
-            logits, batch, self.sampler, self.trees.tokens, self.trees.scores, target_ids
-        )
+        self.backend.propose(logits, batch, self.sampler, self.trees.tokens, self.trees.scores, target_ids)
 
     def collector(self, requests: Sequence[RequestState], rows: int, drafted: bool) -> Callable[[], Outcome]:
         """Starts to download what the pass that was just launched has sampled, in at most `rows` output rows.
 
         The function that it returns waits for that.
         """
-        wanted = [self.decoder.batch.chosen[:rows], *([self.trees.state[: len(requests)]] if drafted else ())]
+        wanted = [self.batch.chosen[:rows], *([self.trees.state[: len(requests)]] if drafted else ())]
         if any(request.settings.logprobs is not None for request in requests):
             self._logprobs()
             wanted += self._top[:rows], self._values[:rows]
-        arrays = self.decoder.backend.queue.download(*wanted)
+        arrays = self.backend.queue.download(*wanted)
         return lambda: self._outcome(requests, drafted, *arrays())
 
     def _outcome(self, requests: Sequence[RequestState], drafted: bool, *arrays: np.ndarray) -> Outcome:
-        chosen, trees, found = arrays[0].tolist(), arrays[1].view(TREE)[:, 0] if drafted else None, []
+        chosen = arrays[0].tolist()
+        trees = arrays[1].view(TREE)[:, 0] if drafted else None
         sizes = [0] * len(requests) if trees is None else trees["selected"].tolist()
-        rankings, first = None if trees is None else trees["rankings"], 0
+        rankings = None if trees is None else trees["rankings"]
+        results = []
+        first = 0
         for index, (request, size) in enumerate(zip(requests, sizes, strict=True)):
             path = (
                 [row for row in range(first, first + size + 1) if chosen[row] != OFF_PATH]
                 if size
                 else [first]
             )
-            tokens, logprobs = [chosen[row] for row in path], []
+            logprobs = []
             if request.settings.logprobs is not None:
                 tops, values = arrays[-2:]
                 logprobs = [self._logprob(request, chosen[row], tops[row], values[row]) for row in path]
-            ranked = [] if rankings is None else [rankings.item(index, row - first) for row in path]
-            found.append(Verified(tokens, logprobs, size, ranked))
+            on_path = [] if rankings is None else [rankings.item(index, row - first) for row in path]
+            results.append(Verified([chosen[row] for row in path], logprobs, size, on_path))
             first += size + 1
-        return Outcome(found, trees)
+        return Outcome(results, trees)
 
     def warm_up(self) -> None:
         for runner in filter(None, (self.runner, self.aux_runner)):
@@ -133,12 +145,12 @@ class Target:
 
     def score(self, request: RequestState, table: BlockTable, positions: range) -> list[Logprob]:
         """Runs a pass over these positions of a prompt. Returns the log-probability of each next token."""
-        tokens, queue = request.tokens, self.decoder.backend.queue
+        queue = self.backend.queue
         self.sampler.prepare(request, rejection=False)
         self.sampler.set_masks({})
-        self.runner.run_committed(table, tokens, positions, request.req_index)
-        following = tokens[positions.start + 1 : positions.stop + 1]
-        queue.upload(self.decoder.batch.chosen, following)
+        self.runner.run_committed(table, request.tokens, positions, request.req_index)
+        following = request.tokens[positions.start + 1 : positions.stop + 1]
+        queue.upload(self.batch.chosen, following)
         queue.flush()
         self._logprobs()
         tops, values = queue.download(self._top[: len(following)], self._values[: len(following)])()

@@ -133,7 +133,7 @@ class _Answer(Response):
         service, job = self._service, self._job
         service.admit(job)
         scores = await service.score(job)
-        service.start(job, job.requests)
+        job.bridge.submit(job.requests)
         make = partial(Reply, job, service.name, service.engine.vocabulary, scores)
         reply = await run_sync(make) if job.echoes else make()  # Describing long prompts takes a while.
         try:
@@ -143,7 +143,7 @@ class _Answer(Response):
                     self._events(reply, scope), 200, headers, "text/event-stream"
                 ).stream_response(send)
             else:
-                async for index, chunk in service.chunks(job, job.requests):
+                async for index, chunk in job.chunks(job.requests):
                     reply.add(index, chunk)
                 response = await run_sync(lambda: JSONResponse(reply.whole()))
                 await response(scope, receive, send)
@@ -152,7 +152,7 @@ class _Answer(Response):
 
     async def _events(self, reply: Reply, scope: Scope) -> AsyncIterator[str]:
         try:
-            async for index, chunk in self._service.chunks(self._job, self._job.requests):
+            async for index, chunk in self._job.chunks(self._job.requests):
                 for event in reply.add(index, chunk):
                     yield f"data: {json.dumps(event)}\n\n"
             for event in reply.last_events():

@@ -4,7 +4,7 @@ import json
 from bisect import bisect_left
 from typing import Any
 
-from specfast.engine.request import Request
+from specfast.engine.request import EngineRequest
 from specfast.results import Chunk, Logprob, Result
 from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer, Vocabulary
@@ -18,7 +18,9 @@ _NEVER = -9999.0  # This stands for a log-probability of -inf, which JSON cannot
 class Choice:
     """Is a choice of /v1/completions, and the base of a chat's. With max_tokens=0 it has no request."""
 
-    def __init__(self, index: int, request: Request | None, vocabulary: Vocabulary, logprobs: bool) -> None:
+    def __init__(
+        self, index: int, request: EngineRequest | None, vocabulary: Vocabulary, logprobs: bool
+    ) -> None:
         self._index, self._request, self._vocabulary, self._logprobs = index, request, vocabulary, logprobs
         self.result: Result | None = None
         self.tokens = 0
@@ -73,12 +75,14 @@ class Choice:
         request, start, stop = self._request, self._described, self.tokens
         if not self._logprobs or not request:
             return []
-        if not self.result or request.met_stop_string:
-            stop = bisect_left(request.offsets, len(self._text), start, stop)
+        if not self.result or request.output.stops.found:
+            stop = bisect_left(request.output.offsets, len(self._text), start, stop)
         self._described, before = stop, len(self._echo or "")
         return [
             self._entry(logprob.token_id, logprob, before + offset)
-            for logprob, offset in zip(request.logprobs[start:stop], request.offsets[start:stop], strict=True)
+            for logprob, offset in zip(
+                request.output.logprobs[start:stop], request.output.offsets[start:stop], strict=True
+            )
             # Harnesses that score a prompt count on an entry for the one token behind it.
             if logprob.token_id not in request.end_tokens or self._echo is not None
         ]
@@ -126,13 +130,15 @@ class Choice:
 
 class ChatChoice(Choice):
     def __init__(
-        self, index: int, request: Request, vocabulary: Vocabulary, include_reasoning: bool | None
+        self, index: int, request: EngineRequest, vocabulary: Vocabulary, include_reasoning: bool | None
     ) -> None:
         """Unless the client says what it wants, reasoning stays in a content that no program is to parse."""
         super().__init__(index, request, vocabulary, request.settings.logprobs is not None)
-        splits = include_reasoning is not None or request.answer.tools or needs_grammar(request.settings)
+        splits = (
+            include_reasoning is not None or request.output.answer.tools or needs_grammar(request.settings)
+        )
         self._format, self._reasons = (
-            request.answer if splits else AnswerFormat(),
+            request.output.answer if splits else AnswerFormat(),
             include_reasoning is not False,
         )
         self._sent = {"reasoning": 0, "content": 0}

@@ -18,7 +18,8 @@ _COUNTERS = {
 
 class Metrics:
     def __init__(self, engine: EngineCore) -> None:
-        scheduler, pool = engine.loop.scheduler, engine.target.pool
+        scheduler = engine.loop.stepper.scheduler
+        pool = engine.target.pool
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "specfast", "registry": self.registry}

@@ -1,6 +1,5 @@
 """Connects the event loop to the engine, and keeps the open requests."""
 
-import asyncio
 import contextlib
 import secrets
 import time
@@ -13,9 +12,10 @@ import anyio
 from anyio.to_thread import run_sync
 from starlette.types import Scope
 
+from specfast.engine.asynchronous import AsyncBridge
 from specfast.engine.core import EngineCore
-from specfast.engine.request import Request
-from specfast.errors import SpecfastError, naming_prompt
+from specfast.engine.request import EngineRequest, Output, ScoreRequest
+from specfast.errors import naming_prompt
 from specfast.results import Chunk, Logprob
 from specfast.runtime.request_state import CacheScope
 from specfast.server.access import cache_scope
@@ -36,14 +36,15 @@ _SANDBOXES = 4  # The number of grammars that compile at once, and of answers th
 
 class Service:
     def __init__(self, engine: EngineCore, name: str, speculation: dict[str, Any], max_queue: int) -> None:
-        self.engine, self.name = engine, name
+        self.engine = engine
+        self.name = name
         self._defaults = {"temperature": 1.0, **engine.sampling_defaults(), **speculation}
         self.metrics = Metrics(engine)
-        self.capacity = engine.target.decoder.batch.max_batch + max_queue
-        self._open: dict[Request, Job] = {}  # Each of these has a place in the batch or the queue.
+        self.capacity = engine.target.batch.max_batch + max_queue
+        self._open: dict[EngineRequest, Job] = {}  # Each of these has a place in the batch or the queue.
         self._arriving: set[anyio.CancelScope] = set()  # These requests are being read or tokenized.
         self._compiling = anyio.CapacityLimiter(_SANDBOXES)
-        self._checking = anyio.CapacityLimiter(_SANDBOXES)
+        self._validate = partial(run_sync, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(_SANDBOXES))
         self._closed = False
 
     def check_room(self, sequences: int) -> None:
@@ -58,13 +59,13 @@ class Service:
 
     def job(self, client: Scope, body: Body) -> "Job":
         """Checks a body and tokenizes its prompts, so it must not run on the loop."""
-        engine, factory, given = self.engine, self.engine.factory, body.prompts()
+        given = body.prompts()
         choices = len(given) * body.n
         if choices > (most := max(self.capacity, MAX_CHOICES)):
             raise ApiError(
                 400, f"the prompts times n must be at most {most}: send fewer, or raise --max-queue", "prompt"
             )
-        settings = engine.check_settings({**self._defaults, **body.settings()})
+        settings = self.engine.check_settings({**self._defaults, **body.settings()})
         per_token = 1 + (settings.logprobs or 0)
         if settings.logprobs is not None:
             most = max(_MOST_LOGPROBS // (choices * per_token), 1)
@@ -73,10 +74,11 @@ class Service:
                     400, f"with these logprobs and n, min_tokens must be at most {most}", "min_tokens"
                 )
             settings.max_new_tokens = settings.length_limit(most, chat=True)
-        job = Job(body, settings, cache_scope(client, body.cache_salt, body.prompt_cache_key))
+        bridge = AsyncBridge(self.engine.loop, self._validate, self._on_output)
+        job = Job(body, settings, cache_scope(client, body.cache_salt, body.prompt_cache_key), bridge)
         for index, prompt in enumerate(given):
             with naming_prompt(index, len(given)):
-                job.prompts.append(factory.encode(prompt, settings, room=int(body.generates)))
+                job.prompts.append(self.engine.factory.encode(prompt, settings, room=int(body.generates)))
         if job.echoes and sum(map(len, job.prompts)) * body.n * per_token > _MOST_ECHOED:
             raise ApiError(
                 400, f"the echoed tokens times n times (logprobs + 1) must be at most {_MOST_ECHOED}", "echo"
@@ -85,18 +87,19 @@ class Service:
 
     async def make_requests(self, job: "Job") -> None:
         """Makes a request for each choice of each prompt. Compiling a grammar for them can take seconds."""
-        factory, body, settings = self.engine.factory, job.body, job.settings
+        factory = self.engine.factory
+        settings = job.settings
 
         def make() -> None:
             if job.echoes and settings.logprobs is not None:
                 job.scorings = [
-                    factory.make_scoring(each, settings.logprobs, job.scope) for each in job.prompts
+                    factory.make_scoring(prompt, settings.logprobs, job.scope) for prompt in job.prompts
                 ]
-            if body.generates:
-                seed = secrets.randbits(32) if body.seed is None or body.seed == -1 else body.seed
-                seeded = [replace(settings, seed=(seed + index) % 2**64) for index in range(body.n)]
+            if job.body.generates:
+                seed = secrets.randbits(32) if job.body.seed is None or job.body.seed == -1 else job.body.seed
+                seeded = [replace(settings, seed=(seed + index) % 2**64) for index in range(job.body.n)]
                 job.requests = [
-                    factory.make(prompt, each, job.scope) for prompt in job.prompts for each in seeded
+                    factory.make(prompt, choice, job.scope) for prompt in job.prompts for choice in seeded
                 ]
 
         await run_sync(
@@ -112,55 +115,28 @@ class Service:
     async def score(self, job: "Job") -> list[list[Logprob]]:
         """Returns the log-probabilities of the job's prompts, if it asks for them."""
         scores: list[list[Logprob]] = [[] for _ in job.prompts]
-        self.start(job, job.scorings)
-        async for index, chunk in self.chunks(job, job.scorings):
+        job.bridge.submit(job.scorings)
+        async for index, chunk in job.chunks(job.scorings):
             assert chunk.result and chunk.result.logprobs is not None
             scores[index] = chunk.result.logprobs
         return scores
 
-    def start(self, job: "Job", requests: list[Request]) -> None:
-        loop = asyncio.get_running_loop()
-
-        def deliver(index: int, output: Chunk | Exception) -> None:
-            with contextlib.suppress(RuntimeError):  # It is raised once the event loop has closed.
-                loop.call_soon_threadsafe(self._arrive, job, requests[index], index, output, time.monotonic())
-
-        for index, request in enumerate(requests):
-            self.engine.loop.submit(request, partial(deliver, index))
-
-    def _arrive(
-        self, job: "Job", request: Request, index: int, output: Chunk | Exception, now: float
-    ) -> None:
-        if isinstance(output, Exception) or output.result:  # It has ended, even if it is still unread.
+    def _on_output(self, request: EngineRequest, output: Output, now: float) -> None:
+        """Keeps the metrics, and frees the place of a request that has ended, even if it is still unread."""
+        job = self._open.get(request)
+        if isinstance(output, Exception) or output.result:
             self._open.pop(request, None)
-        if isinstance(output, Chunk) and request.generates:
-            if index in job.latest:
-                self.metrics.count_round(len(output.token_ids), now - job.latest[index])
-            job.latest[index] = now
+        if job and isinstance(output, Chunk) and not isinstance(request, ScoreRequest):
+            if request in job.last_tokens:
+                self.metrics.count_round(len(output.token_ids), now - job.last_tokens[request])
+            job.last_tokens[request] = now
             if output.result:
                 self.metrics.count_result(output.result, now - job.arrival)
-        job.inbox.put_nowait((index, output))
-
-    async def chunks(self, job: "Job", requests: list[Request]) -> AsyncIterator[tuple[int, Chunk]]:
-        left = len(requests)
-        while left:
-            index, output = await job.inbox.get()
-            if isinstance(output, Exception):
-                raise ApiError.of(output)
-            if output.result:
-                left -= 1
-                if check := requests[index].check_result:
-                    try:
-                        await run_sync(check, output.result, abandon_on_cancel=True, limiter=self._checking)
-                    except SpecfastError as error:
-                        raise ApiError.of(error) from error
-            yield index, output
 
     def stop(self, job: "Job") -> None:
         for request in (*job.scorings, *job.requests):
             self._open.pop(request, None)
-            if request.finish_reason is None:
-                self.engine.loop.cancel(request)
+            self.engine.loop.cancel(request)
 
     @contextlib.contextmanager
     def until_aborted(self) -> Iterator[None]:
@@ -180,18 +156,29 @@ class Service:
             scope.cancel()
         for job in set(self._open.values()):
             self.stop(job)
-            job.inbox.put_nowait((0, ApiError(503, _CLOSED)))
+            job.bridge.fail(ApiError(503, _CLOSED))
 
 
 class Job:
     """Holds the engine's requests for the choices of one HTTP request, and their outputs."""
 
-    def __init__(self, body: Body, settings: Settings, scope: CacheScope) -> None:
-        self.body, self.settings, self.scope = body, settings, scope
+    def __init__(self, body: Body, settings: Settings, scope: CacheScope, bridge: AsyncBridge) -> None:
+        self.body = body
+        self.settings = settings
+        self.scope = scope
+        self.bridge = bridge
         self.echoes = isinstance(body, TextBody) and body.echo
         self.prompts: list[list[int]] = []
-        self.scorings: list[Request] = []  # One for each prompt, if it is echoed with log-probabilities.
-        self.requests: list[Request] = []  # One for each choice, unless max_tokens is 0.
+        self.scorings: list[
+            EngineRequest
+        ] = []  # One for each prompt, if it is echoed with log-probabilities.
+        self.requests: list[EngineRequest] = []  # One for each choice, unless max_tokens is 0.
         self.arrival = time.monotonic()
-        self.latest: dict[int, float] = {}  # Each choice last got tokens at this time.
-        self.inbox: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
+        self.last_tokens: dict[EngineRequest, float] = {}  # The time at which each choice last got tokens.
+
+    async def chunks(self, requests: list[EngineRequest]) -> AsyncIterator[tuple[int, Chunk]]:
+        try:
+            async for indexed_chunk in self.bridge.chunks(requests):
+                yield indexed_chunk
+        except Exception as error:
+            raise ApiError.of(error) from error

@@ -273,7 +273,7 @@ def test_a_slow_reader_does_not_count_in_the_statistics(engine, monkeypatch):
         now[0] += 1
         return now[0]
 
-    monkeypatch.setattr("specfast.engine.request.time", SimpleNamespace(perf_counter=tick))
+    monkeypatch.setattr("specfast.engine.clock.time", SimpleNamespace(perf_counter=tick))
     for chunk in engine.stream("a", speculate=0, max_new_tokens=5, ignore_eos=True):
         now[0] += 100
         result = chunk.result

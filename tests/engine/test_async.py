@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from specfast import Engine, PromptError, Request, SettingError
+from specfast import PromptError, Request, SettingError
 from tests import tiny
 from tests.tiny import outcome
 
@@ -20,7 +20,7 @@ PROMPTS = [
 @pytest.fixture(scope="module")
 def endless(tmp_path_factory, target):
     model = tiny.variant(target, tmp_path_factory.mktemp("long") / "model", max_position_embeddings=100_000)
-    with Engine(model, draft=None, device="cpu", threads=1) as engine:
+    with tiny.core(model, draft=None, device="cpu", threads=1) as engine:
         yield engine
 
 
@@ -66,7 +66,7 @@ def test_coroutines_get_what_generate_gets(engine):
 
 @pytest.mark.parametrize("way", ["agenerate", "astream", "closing"])
 def test_cancelling_frees_the_request_and_the_event_loop_stays_free(endless, way):
-    settings, scheduler = {"max_new_tokens": 10**6, "ignore_eos": True}, endless._core.loop.scheduler
+    settings, scheduler = {"max_new_tokens": 10**6, "ignore_eos": True}, endless.loop.stepper.scheduler
 
     async def until(condition):
         while not condition():
@@ -87,7 +87,7 @@ def test_cancelling_frees_the_request_and_the_event_loop_stays_free(endless, way
             task.cancel()
         await asyncio.wait([task])
         await until(
-            lambda: not scheduler.running and not scheduler.waiting and not tiny.pages_in_use(endless._core)
+            lambda: not scheduler.running and not scheduler.waiting and not tiny.pages_in_use(endless)
         )
         return task.cancelled()
 

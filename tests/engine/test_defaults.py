@@ -81,10 +81,10 @@ def test_a_stream_goes_on_while_a_long_text_is_scored(target, overlapping, monke
     expected, score, lengths = engine.score(IDS), Target.score, []
     stream = engine.stream([5], max_new_tokens=100, ignore_eos=True, speculate=0)
     next(stream)
-    (running,) = engine.loop.scheduler.running
+    (running,) = engine.loop.stepper.scheduler.running
 
     def recording(*arguments):
-        lengths.append(len(running.request.tokens))
+        lengths.append(len(running.tokens))
         return score(*arguments)
 
     monkeypatch.setattr(Target, "score", recording)
@@ -100,6 +100,6 @@ def test_a_scored_text_that_is_preempted_keeps_its_scores(tmp_path, family):
     expected, outputs = engine.score(IDS), []
     engine.loop.submit(engine.factory.make_scoring(IDS, 0, CacheScope.of("new")), outputs.append)
     engine.loop._step(), engine.loop._step()
-    engine.loop.scheduler._preempt_for(engine.target.pool.size)
+    engine.loop.stepper.scheduler.preempt_all()
     engine.loop.run_until(lambda: outputs)
     assert [each.logprob for each in outputs[0].result.logprobs] == expected

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specfast import SpecfastError, Tree
-from specfast.engine.request import Request
+from specfast.engine.output import OutputProcessor
+from specfast.engine.request import EngineRequest
 from tests import tiny
 from tests.drafters import eager_dflash
 from tests.tiny import outcome
@@ -77,10 +78,10 @@ def test_a_stream_collected_in_the_middle_of_another_request(engine, monkeypatch
     expected, streams, advance = (
         engine.generate("a").token_ids,
         [engine.stream("b", ignore_eos=True)],
-        Request.take,
+        EngineRequest.take,
     )
     next(streams[0])
-    monkeypatch.setattr(Request, "take", lambda *arguments: streams.clear() or advance(*arguments))
+    monkeypatch.setattr(EngineRequest, "take", lambda *arguments: streams.clear() or advance(*arguments))
     assert engine.generate("a").token_ids == expected
     assert tiny.pages_in_use(engine) == 0
 
@@ -88,15 +89,15 @@ def test_a_stream_collected_in_the_middle_of_another_request(engine, monkeypatch
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_an_exception_in_a_round(engine, monkeypatch, error, streamed):
-    expected, extend = outcome(engine.generate(**case(1))), Request.extend
+    expected, process = outcome(engine.generate(**case(1))), OutputProcessor.process
 
-    def failing(request, *arguments, **more):
+    def failing(output, request, *arguments, **more):
         if len(request.tokens) > 200:
             raise error
-        return extend(request, *arguments, **more)
+        return process(output, request, *arguments, **more)
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(Request, "extend", failing)
+        patch.setattr(OutputProcessor, "process", failing)
         list(engine.stream(**case(1))) if streamed else engine.generate(**case(1))
     assert tiny.pages_in_use(engine) == 0
     assert outcome(engine.generate(**case(1))) == expected
@@ -151,18 +152,18 @@ def test_a_forked_child_and_an_exit_in_the_middle_of_a_pass(tmp_path):
 
 BUSY_FORK = """
 import os, signal, sys, threading, specfast, torch
-from specfast.engine.scheduler import Scheduler
+from specfast.engine.stepper import Stepper
 engine = specfast.Engine(sys.argv[1], device="cpu", threads=2)
 torch.set_num_threads(2)
 torch.ones(1 << 22).sum()  # OpenMP starts its threads.
-inside, go_on, step = threading.Event(), threading.Event(), Scheduler.step
-Scheduler.step = lambda self: (inside.set(), go_on.wait(), step(self))
+inside, go_on, step = threading.Event(), threading.Event(), Stepper.step
+Stepper.step = lambda self: (inside.set(), go_on.wait(), step(self))
 thread = threading.Thread(target=engine.generate, args=["a"])
 thread.start()
 inside.wait()
 if os.fork() == 0:
     signal.alarm(60)
-    Scheduler.step = step
+    Stepper.step = step
     try:
         engine.generate("a")
     except specfast.SpecfastError as error:

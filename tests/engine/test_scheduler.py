@@ -121,7 +121,7 @@ def test_its_own_pages_do_not_count_as_cached(target):
     reading = engine.factory.make(IDS[:150], engine.check_settings({"max_new_tokens": 1}))
     engine.loop.submit(reading, (news := []).append)
     next(running), next(running)
-    engine.loop.scheduler._preempt_for(engine.target.pool.size)
+    engine.loop.stepper.scheduler.preempt_all()
     engine.loop.run_until(lambda: news)
     assert news[0].result.stats.cached_prompt_tokens == 0
 
@@ -248,7 +248,7 @@ def test_where_the_device_runs_by_itself_a_round_is_delivered_during_the_next(ta
     request = engine.factory.make([5], engine.check_settings({**LONG, "max_new_tokens": 5}))
     engine.loop.submit(request, lambda _: seen.append(len(passes)))
     engine.loop.run_until(lambda: len(seen) == 5)
-    assert seen == ([1, 3, 4, 5, 5] if engine.loop.scheduler.queue.asynchronous else [1, 2, 3, 4, 5])
+    assert seen == ([1, 3, 4, 5, 5] if engine.loop.stepper.queue.asynchronous else [1, 2, 3, 4, 5])
 
 
 def test_a_needless_round_that_fails_does_not_spoil_a_finished_answer(engine, monkeypatch):
@@ -273,9 +273,11 @@ def test_a_shared_prefix_counts_once_for_admission(tmp_path, target, draft, engi
         draft = tiny.save_model(tmp_path, tokenizer=tiny.piece_tokenizer)
     crowded = tiny.core(target, draft=draft, device="cpu", cache_tokens=960)
     prompts = [[*range(5, 245), last] for last in range(7)]
-    settings, scheduler = {"max_new_tokens": 25, "ignore_eos": True}, crowded.loop.scheduler
-    most, step = [], scheduler.step
-    scheduler.step = lambda: step() or most.append(len(scheduler.running))
+    settings = {"max_new_tokens": 25, "ignore_eos": True}
+    stepper = crowded.loop.stepper
+    step = stepper.step
+    most = []
+    stepper.step = lambda: step() or most.append(len(stepper.scheduler.running))
     results = crowded.generate(prompts, speculate=speculate, **settings)
     assert [*map(outcome, results)] == [*map(outcome, engine.generate(prompts, speculate=0, **settings))]
     assert max(most) >= 6 and tiny.pages_in_use(crowded) == 0

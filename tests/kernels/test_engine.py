@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
 from specfast.backends.triton import TritonBackend
-from specfast.planning.costs import Costs, Prices
+from specfast.planning.costs import CostModel, PassCosts
 from tests import tiny
 from tests.drafters import eager_dflash, oracle, test_cross_tokenizer, test_trained
 from tests.drafters.test_acceptance_head import lengths_follow_the_rule
@@ -157,10 +157,10 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
     monkeypatch.setattr(TritonBackend, "buckets", (2, 16))
     engine = open_engine(target, draft=draft, dtype="bfloat16", max_context=64, cache_tokens=200)
     engine.loop.warm_up()
-    scheduler, queue, calls = engine.loop.scheduler, engine.target.decoder.backend.queue, []
+    scheduler, queue, calls = engine.loop.stepper.scheduler, engine.target.decoder.backend.queue, []
     if "speculate" not in settings:  # The planner is told that drafting costs nothing.
-        monkeypatch.setattr(Costs, "observe", lambda *_, **__: None)
-        scheduler.planner.stats.costs.prices = Prices(
+        monkeypatch.setattr(CostModel, "observe", lambda *_, **__: None)
+        engine.loop.stepper.planner.stats.costs.current = PassCosts(
             1e3, np.ones(512), np.ones(512), np.full(512, 1e-3), np.full(25, -7.0)
         )
     for prompt in (IDS[:14], IDS[20:22]):
@@ -173,7 +173,7 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
     with HostReads(pytest.fail):
         engine.loop._step(), engine.loop._step()
     assert queue._scatter.call_count == queue.download.call_count == 2
-    assert [each.request._stats.drafted > 0 for each in scheduler.running] == [True, True]
+    assert [request.output.stats.drafted > 0 for request in scheduler.running] == [True, True]
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -198,7 +198,7 @@ def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypat
     def tokens(**options):
         position[0], found = 1, []
         engine = open_engine(target, draft=None, dtype="bfloat16", **options)
-        engine.loop.scheduler.queue.asynchronous = False  # Each chunk then comes before the next round.
+        engine.loop.stepper.queue.asynchronous = False  # Each chunk then comes before the next round.
         for chunk in engine.stream([5], temperature=5, seed=0, max_new_tokens=3):
             found += chunk.token_ids
             position[0] += 1
@@ -261,7 +261,7 @@ def test_trees_and_prefixes_with_recurrent_or_sliding_layers(open_engine, tmp_pa
 def test_a_round_in_which_a_kernel_compiles_is_not_timed(open_engine, target, monkeypatch):
     monkeypatch.setattr("specfast.planning.host.HostCosts.should_time", lambda *_: True)
     engine = open_engine(target, draft="lookup", dtype="bfloat16")
-    host = engine.loop.scheduler.planner.stats.host
+    host = engine.loop.stepper.planner.stats.host
     monkeypatch.setattr(host, "should_plan", lambda _: False)
     monkeypatch.setattr(host, "observe", Mock())
 

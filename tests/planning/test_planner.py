@@ -1,4 +1,4 @@
-"""The planner's decisions, on the replay harness's clock."""
+"""The planner's decisions, in the engine's own rounds on the replay harness's clock."""
 
 import math
 from random import Random
@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from specfast.backends.trees import PRICES
-from specfast.planning.calibration import Calibration, Guess, Misses
-from specfast.planning.costs import Costs
+from specfast.planning.calibration import Calibration, GuessedToken, Misses
+from specfast.planning.costs import CostModel
 from specfast.planning.host import HostCosts
 from tests.planning.world import answer, cpu, engine, fresh, gpu, slow_cpu, speed_up
 
@@ -94,39 +94,39 @@ def test_a_long_prompt_with_a_short_answer_does_not_lose(prompt, length):
 
 
 def test_costs_follow_ratios_through_drift_and_interruptions():
-    costs, rng = Costs(6, 0.1), Random(0)
+    costs, rng = CostModel(6, 0.1), Random(0)
     for turn in range(600):
         rows, drafter = rng.choice([1, 2, 4, 8]), rng.random() < 0.5
         pace = (
             math.exp(0.2 * math.sin(turn / 40)) * rng.lognormvariate(0, 0.05) * (4 if turn % 100 == 9 else 1)
         )
         costs.observe(rows, pace * slow_cpu(rows) * (0.3 if drafter else 1), drafter)
-    assert costs.prices is None
+    assert costs.current is None
     costs.update()
-    prices = costs.prices
+    prices = costs.current
     assert prices.verify[:8] == pytest.approx([slow_cpu(rows) for rows in range(1, 9)], rel=0.15)
     assert prices.draft(4) == pytest.approx(0.3 * slow_cpu(4), rel=0.1)
     assert prices.draft_rows(prices.draft(100) * 1.001) == 100
 
 
 def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
-    costs = Costs(4, 0.04)
+    costs = CostModel(4, 0.04)
     for _ in range(15):
         costs.observe(1, 1.0), costs.observe(1, 1.0, drafter=True)
     costs.update()
-    assert costs.prices.draft(1) == pytest.approx(1, rel=0.1)
+    assert costs.current.draft(1) == pytest.approx(1, rel=0.1)
 
 
 def test_confidence_is_calibrated_on_what_was_right():
     calibration, rng, found, prices = Calibration(), Random(0), [], np.zeros((), PRICES)
-    ranking, guess, misses = {1: 0, 2: -3}, Guess(9, 3), Misses(-3)  # It claims 95% for 1.
+    ranking, guess, misses = {1: 0, 2: -3}, GuessedToken(9, 3), Misses(-3)  # It claims 95% for 1.
     for token in rng.choices([1, 2, 3, 9], [0.4, 0.2, 0.1, 0.3], k=3000):
         calibration.learn(token, ranking, guess, misses)
         calibration.fill(prices)
         copies = float(prices["copies"][3])
         found.append(
             [
-                *((1 - copies) * each for each in calibration.chances(ranking, misses.logit)),
+                *((1 - copies) * each for each in calibration.probabilities(ranking, misses.logit)),
                 copies,
                 calibration.continues(3),
             ]
@@ -145,7 +145,9 @@ def test_it_stops_planning_where_that_costs_more_than_it_saves():
 def test_it_launches_fewer_passes_where_idle_ones_are_dear():
     def mean_limit(share):
         replay, rng = engine(cpu, idle_share=share), Random(1)
-        return fmean(speed_up(replay, rng, requests=1) and replay.planner.stats.passes for _ in range(12))
+        return fmean(
+            speed_up(replay, rng, requests=1) and replay.stepper.planner.stats.passes for _ in range(12)
+        )
 
     assert mean_limit(0.9) + 1 < mean_limit(0.01)
 
@@ -176,7 +178,7 @@ def test_it_stops_reading_long_prompts_once_the_answers_have_been_short():
     def read_for_a_new_answer(earlier_length):
         speed_up(replay := engine(), rng := Random(0), prompt=600, length=earlier_length)
         replay.generate([answer(rng, fresh(rng, 600), fresh(rng, 4))])
-        return replay._proposers[0]._done - replay._proposers[0]._skipped
+        return replay.requests[0].read
 
     assert read_for_a_new_answer(4) < read_for_a_new_answer(100) / 4
 

@@ -1,0 +1,174 @@
+"""Runs rounds: schedule, launch, collect, deliver. It serves one thread at a time, which the loop sees to."""
+
+from collections.abc import Callable
+
+from specfast.backends.state import INVALID
+from specfast.drafters.base import Speculator
+from specfast.drafters.drafting import Draft
+from specfast.drafters.ngram import History
+from specfast.engine.clock import EngineClock
+from specfast.engine.launcher import LaunchedRound, Launcher
+from specfast.engine.output import NewTokens
+from specfast.engine.request import EngineRequest, ScoreRequest
+from specfast.engine.scheduler import Scheduler
+from specfast.errors import SpecfastError, one_line
+from specfast.planning.planner import Planner
+from specfast.planning.round import Plan
+from specfast.results import Chunk, Logprob
+from specfast.runtime.target import Outcome, Target, Verified
+from specfast.runtime.timeline import Timeline
+from specfast.utils.logging import log
+from specfast.utils.machine import as_capacity_error
+
+RETRY_WARNING = "a round failed with %s: trying its requests one by one"
+
+
+class DeviceLost(SpecfastError):
+    """The device can no longer be used, by this engine or by any other in the process."""
+
+
+class Stepper:
+    """Offers `add_request`, `abort` and `step`. A request's outputs go to its own `deliver`."""
+
+    def __init__(self, target: Target, speculator: Speculator | None, history: History | None = None) -> None:
+        self.speculator = speculator
+        self.target = target
+        self.queue = target.backend.queue
+        self.clock = EngineClock(speculator)
+        self.scheduler = Scheduler(target)
+        self.planner = Planner(target, speculator)
+        self._launcher = Launcher(target, speculator, self.planner)
+        self._history = history
+        self._in_flight: list[Timeline] = []  # The rounds launched since the host last waited for the device.
+        # Where the device runs by itself, a round's text and its lesson for the planner wait until the next
+        # round is launched, so that the device is busy meanwhile.
+        self._deferred_tokens: dict[EngineRequest, NewTokens] = {}
+        self._deferred_lesson: tuple[Plan, Outcome, Timeline] | None = None
+
+    def __del__(self) -> None:
+        if self.speculator:
+            self.speculator.close()
+
+    def add_request(self, request: EngineRequest) -> None:
+        request.start(self.speculator, self._history, keeps_aux=self.target.aux_runner is not None)
+        self.scheduler.add(request)
+
+    def abort(self, request: EngineRequest) -> None:
+        """Ends a request without telling its reader. One that has already ended is left alone."""
+        if self.scheduler.remove(request):
+            request.end(self._history)
+            self._deferred_tokens.pop(request, None)
+
+    def fail_all(self, error: Exception) -> None:
+        for request in (*self.scheduler.running, *self.scheduler.waiting):
+            self._fail(request, error)
+
+    def warm_up(self) -> None:
+        self.target.warm_up()
+        self._launcher.drafting.warm_up()
+        if self.speculator:
+            self.speculator.warm_up()
+
+    def step(self) -> None:
+        """Runs a round: it drafts, verifies and keeps what was accepted. Plain decoding drafts nothing."""
+        with self.clock.running(), self.queue.current():
+            members = self.scheduler.admit()
+            try:
+                self._run_round(members)
+            except BaseException as error:
+                self.scheduler.preempt_all()  # No request's cache can be trusted any more.
+                group = self.target.decoder.group
+                if not isinstance(error, Exception) or (
+                    group and group.mid_pass
+                ):  # The ranks are out of sync.
+                    raise
+                self._recover(members, error)
+
+    def _run_round(self, members: list[EngineRequest]) -> None:
+        if scoring := self.scheduler.schedule_scoring(members):
+            request, positions = scoring
+            logprobs = self.target.score(request, request.block_table, positions) if positions else []
+            self._guarded(self._take_scores, request, logprobs)
+        timeline = Timeline(self.queue, self.planner.clock())
+        work = self.scheduler.schedule([request for request in members if not request.ended])
+        launched = self._launcher.launch(work, timeline)
+        if work.decodes or work.prefills or work.draft_prefill:
+            self._in_flight.append(timeline)
+        self._finish_deferred()
+        if launched:
+            self._collect(launched, timeline)
+        self.scheduler.throttle.charge(members)
+
+    def _collect(self, launched: LaunchedRound, timeline: Timeline) -> None:
+        outcome = launched.collect()
+        self.clock.finished += self._in_flight
+        self._in_flight.clear()
+        for (request, draft), verified in zip(launched.drafts.items(), outcome.requests, strict=True):
+            self._guarded(self._take_tokens, request, verified, draft)
+        if launched.plan:
+            timeline.ended = self.planner.clock()
+            self._deferred_lesson = (launched.plan, outcome, timeline)
+        if not self._deferred_tokens:
+            self._finish_deferred()
+
+    def _take_tokens(self, request: EngineRequest, verified: Verified, draft: Draft | None) -> None:
+        is_first = not request.has_output
+        new = request.take(verified, draft)
+        self.scheduler.keep_accepted(request, len(verified.tokens) - 1)
+        if not self.queue.asynchronous or is_first or new.finish_reason or new.tokens[-1] == INVALID:
+            self._deliver(request, new)
+        else:
+            self._deferred_tokens[request] = new
+
+    def _take_scores(self, request: ScoreRequest, logprobs: list[Logprob]) -> None:
+        request.take_scores(logprobs)
+        request.runs_alone = False
+        if not request.num_unscored:
+            self.abort(request)
+            request.deliver(Chunk([], [], [], request.output.result(request, "length")))
+
+    def _deliver(self, request: EngineRequest, new: NewTokens) -> None:
+        chunk = request.output.process(request, new, self.clock)
+        request.runs_alone = False
+        if result := chunk.result:
+            self.planner.stats.learn_length(len(result.token_ids), cut_short=result.finish_reason == "length")
+            self.abort(request)
+        request.deliver(chunk)
+
+    def _finish_deferred(self) -> None:
+        for request in list(self._deferred_tokens):
+            self._guarded(self._deliver, request, self._deferred_tokens.pop(request))
+        if lesson := self._deferred_lesson:
+            self._deferred_lesson = None
+            self.planner.learn(*lesson)
+        self.clock.totals()  # Reading the events now keeps them from piling up.
+
+    def _recover(self, members: list[EngineRequest], error: Exception) -> None:
+        """Ends the request that was alone in a failed round. Several are retried one by one."""
+        try:
+            self.queue.check()
+        except RuntimeError:  # After an illegal address, for one, every later call on a GPU fails.
+            raise DeviceLost(f"the device has failed ({one_line(error)}): start the process again") from error
+        if len(members) == 1:
+            self._finish_deferred()
+            if not members[0].ended:  # The last round's text may have met a stop string.
+                self._fail(members[0], error)
+        else:
+            log.warning(RETRY_WARNING, type(error).__name__)
+            for request in members:
+                request.runs_alone = True
+
+    def _guarded(self, work: Callable[..., None], request: EngineRequest, *arguments: object) -> None:
+        """Does work for one request, which alone ends if that fails."""
+        try:
+            if not request.ended:  # Its text may have met a stop string while its next round ran.
+                work(request, *arguments)
+        except Exception as error:
+            self._fail(request, error)
+        except BaseException:
+            self._fail(request, SpecfastError("the request was interrupted"))
+            raise
+
+    def _fail(self, request: EngineRequest, error: Exception) -> None:
+        self.abort(request)
+        request.deliver(as_capacity_error(error))

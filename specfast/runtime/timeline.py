@@ -1,0 +1,48 @@
+"""Records where the time of a round goes. The requests' statistics and the planner both read this."""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from specfast.backends.queue import Queue
+
+
+class Work(Enum):
+    PREFILL = auto()  # The target's passes for prefill rows that do not fit in the round's last pass.
+    VERIFY = auto()  # The target's last pass of a round.
+    DRAFT_PASS = auto()  # One pass of the drafter, with the `grow` behind it. Only a timed round has these.
+    DRAFTING = auto()  # All other work on drafts.
+
+
+class Span(NamedTuple):
+    work: Work
+    rows: int  # The most rows that the pass had room for.
+    seconds: float
+
+
+class Timeline:
+    """Holds the host's clock at both ends of a round, and the device's events around each piece of work."""
+
+    def __init__(self, queue: Queue, started: float) -> None:
+        self.started = self.ended = started
+        self.timed = False  # Whether the planner learns the costs of passes from this round.
+        self._queue = queue
+        self._last_event: Any = None
+        self._unread: list[tuple[Work, int, Any, Any]] = []
+        self._spans: list[Span] = []
+
+    def begin(self) -> None:
+        """Starts a span. The time since the end of the last one counts as the host's."""
+        self._last_event = self._queue.mark()
+
+    def end(self, work: Work, rows: int = 0) -> None:
+        """Ends a span once the device has done all that is launched so far, and starts the next."""
+        event = self._queue.mark()
+        self._unread.append((work, rows, self._last_event, event))
+        self._last_event = event
+
+    def spans(self) -> list[Span]:
+        """Reads the events, which the device must have passed."""
+        for work, rows, start, end in self._unread:
+            self._spans.append(Span(work, rows, self._queue.seconds(start, end)))
+        self._unread.clear()
+        return self._spans
