@@ -17,7 +17,7 @@ from specfast import SettingError
 from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
 from specfast.engine.core import EngineCore
 from specfast.engine.loop import EngineLoop
-from specfast.engine.scheduler import Scheduler
+from specfast.engine.stepper import Stepper
 from specfast.models.shapes import tensor_shapes
 from specfast.runtime.target import Target
 from specfast.utils import machine
@@ -34,7 +34,7 @@ def _without_graphs(engine: EngineCore) -> EngineCore:
     target, twin = engine.target, copy.copy(engine)
     decoder = copy.copy(target.decoder)
     decoder.backend = TritonBackend(decoder.backend.device, decoder.backend.dtype, None)
-    twin.loop = EngineLoop(Scheduler(Target(decoder, target.pool), None))
+    twin._loop = EngineLoop(Stepper(Target(decoder, target.pool), None))
     return twin
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from specfast.backends import select
 from specfast.engine.core import EngineCore
-from specfast.engine.scheduler import RETRY_WARNING
+from specfast.engine.stepper import RETRY_WARNING
 from specfast.settings import EngineArgs
 
 try:

@@ -102,7 +102,7 @@ def test_a_guess_and_a_drafter_share_one_tree(backend):
         yield_weight=1,
     )
     assert sorted(done.tree()) == [(), (1,), (1, 2), (7,), (7, 2), (7, 8), (7, 8, 9)]
-    first, second = Calibration().chances({1: 0, 7: -1}, MISS_LOGIT)
+    first, second = Calibration().probabilities({1: 0, 7: -1}, MISS_LOGIT)
     chances = dict(zip(done.tree(), done.state["chances"][0].tolist(), strict=False))
     assert [chances[1,], chances[7,]] == pytest.approx([0.65 * first, 0.65 * second + 0.35])
     assert chances[7, 8, 9] == pytest.approx(chances[7,] * 0.5 * 0.8)

@@ -164,7 +164,7 @@ def oracle_of(folder, target, *sees):
 def check(engine, folder, target, prompt, rounds, *sees, **settings):
     """Compares the drafter's logits in each round, and returns the chunks."""
     text, chunks = list(prompt), []
-    engine.loop.scheduler.queue.asynchronous = False  # Each chunk then comes before the next round.
+    engine.target.backend.queue.asynchronous = False  # Each chunk then comes before the next round.
     for chunk in engine.stream(prompt, max_new_tokens=100, ignore_eos=True, **settings):
         if chunks:
             length = settings["speculate"] if isinstance(settings["speculate"], int) else 5

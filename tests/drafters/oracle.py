@@ -47,7 +47,7 @@ def reduced_vocabulary():
 def check(engine, oracle, speculate, rounds=6, prompt=PROMPT):
     """Compares each ranked node's candidates. Returns the accepted tokens and the deepest such node."""
     text, deepest, accepted = list(prompt), 0, 0
-    engine.loop.scheduler.queue.asynchronous = False  # Each chunk then comes before the next round.
+    engine.target.backend.queue.asynchronous = False  # Each chunk then comes before the next round.
     stream = engine.stream(
         prompt,
         max_new_tokens=150,

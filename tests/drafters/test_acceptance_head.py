@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
 from specfast import AcceptanceHead, ModelError, SettingError
-from specfast.engine.request import Request
+from specfast.engine.request import EngineRequest
 from tests import tiny
 from tests.engine.test_exactness import assert_exact
 
@@ -57,13 +57,13 @@ def eager_length(model, tensors, blocks, text, threshold, bound, end):
 
 def lengths_follow_the_rule(engine, draft, folder, monkeypatch, blocks, threshold, bound, rounds, **files):
     _, tensors = save_head(folder, blocks, engine.config.hidden, **files)
-    found, take = [], Request.take
+    found, take = [], EngineRequest.take
 
-    def recording(request, verified, looked_up):
+    def recording(request, verified, bounds):
         found.append((list(request.tokens), verified.drafted))
-        take(request, verified, looked_up)
+        return take(request, verified, bounds)
 
-    monkeypatch.setattr(Request, "take", recording)
+    monkeypatch.setattr(EngineRequest, "take", recording)
     stream = engine.stream([5, 6], speculate=AcceptanceHead(folder, threshold, bound), ignore_eos=True)
     assert all(next(stream) for _ in range(rounds + 1))
     found = found[1 : rounds + 1]

@@ -6,7 +6,7 @@ import pytest
 
 from specfast import Tree
 from specfast.drafters.draft_model import DraftModelProposer
-from specfast.engine.request import Request
+from specfast.engine.request import EngineRequest
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.request_state import RequestState
 from specfast.settings import Settings
@@ -52,15 +52,15 @@ def test_the_heuristic_stays_within_its_bounds(tmp_path, target, monkeypatch):
 @pytest.mark.parametrize("nodes", [3, 12, 63])
 def test_a_drafter_with_a_history_proposes_what_a_fresh_one_does(engine, monkeypatch, nodes):
     """Its cache must hold the accepted tokens, whichever branch they were on."""
-    trees, take = [], Request.take
+    trees, take = [], EngineRequest.take
 
-    def recording(request, verified, looked_up):
+    def recording(request, verified, bounds):
         batch = engine.target.decoder.batch
         shape = [row.ancestors for row in batch.read()[: 1 + verified.drafted]]
         trees.append((list(request.tokens), shape, batch.drafts[0, 1 : len(shape)].tolist()))
-        take(request, verified, looked_up)
+        return take(request, verified, bounds)
 
-    monkeypatch.setattr(Request, "take", recording)
+    monkeypatch.setattr(EngineRequest, "take", recording)
     engine.generate("hello", max_new_tokens=100, speculate=Tree(nodes), ignore_eos=True)
     early = [tree for tree in trees[1:] if len(tree[0]) < 80]
     assert {len(tokens) for *_, tokens in early} == {nodes}
