@@ -28,7 +28,8 @@ class Comparison:
 
     def __init__(self, options: dict[str, Any]) -> None:
         """Checks the flags, before any model loads."""
-        self._options, self._threads = options, pick_threads(options["threads"], parallel=False)
+        self._options = options
+        self._threads = pick_threads(options["threads"], parallel=False)
         self._names = [name.strip() for name in options["against"].split(",")] if options["against"] else []
         self.peers: dict[str, Peer] = {}
         self._settings: dict[str, list[str]] = {}
@@ -66,11 +67,11 @@ class Comparison:
             drafts = engine.speculator and engine.speculator.draft_model
             draft = str(engine.drafter_name) if drafts else None
             self.peers["transformers"] = Transformers(self._options, draft, device)
-        for each in conversations:
+        for conversation in conversations:
             with suppress(PromptError):  # it is skipped with a warning when its turn comes
-                prompt = each.prompt([], engine.tokenizer)
+                prompt = conversation.prompt([], engine.tokenizer)
                 self._prompts.append(engine.encoder.encode(prompt, settings["chat_template_kwargs"], room=1))
-        short = [each for each in self._prompts if len(each) <= median(map(len, self._prompts))]
+        short = [prompt for prompt in self._prompts if len(prompt) <= median(map(len, self._prompts))]
         for name, peer in self.peers.items():
             self._settings[name] = tune(peer, short, min(settings["max_new_tokens"], _TUNING_TOKENS))
 
@@ -86,7 +87,7 @@ class Comparison:
         """Returns each engine's prefill speeds. Only greedy runs time them, as sampling changes nothing."""
         if not self.peers or self._options["temperature"] or engine.max_context < PROMPT_TOKENS + 2:
             return {}
-        prompt = list(islice(cycle(token for each in self._prompts for token in each), PROMPT_TOKENS))
+        prompt = list(islice(cycle(token for tokens in self._prompts for token in tokens), PROMPT_TOKENS))
         speeds: dict[str, list[float]] = {name: [] for name in (OURS, *self.peers)}
         for _ in range(repeats):
             stats = engine.generate(prompt, max_new_tokens=1, speculate=0).stats

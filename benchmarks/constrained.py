@@ -56,7 +56,8 @@ _URGENCIES = "It is needed by tomorrow.", "There is no hurry.", "Next month is e
 
 def orders(count: int) -> list[Conversation]:
     """Makes up letters that order goods."""
-    rng, found = random.Random(0), []
+    rng = random.Random(0)
+    found = []
     for index in range(count):
         items = " and ".join(
             f"{rng.randrange(2, 60)} {name} at {rng.randrange(200, 9000) / 100:.2f} euros each"
@@ -77,7 +78,8 @@ class MaskClock:
     """Adds up the host's time for grammars: their masks, forced tokens, and the pruning of trees."""
 
     def __init__(self) -> None:
-        self.seconds, self._inside = 0.0, False
+        self.seconds = 0.0
+        self._inside = False
         for owner, name in (
             (Constraint, "mask"),
             (Constraint, "forced"),
@@ -89,10 +91,13 @@ class MaskClock:
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def timed(*arguments: Any) -> Any:
-            outer, self._inside, started = not self._inside, True, time.perf_counter()
+            outer = not self._inside
+            self._inside = True
+            started = time.perf_counter()
             result = function(*arguments)
             if outer:
-                self.seconds, self._inside = self.seconds + time.perf_counter() - started, False
+                self.seconds += time.perf_counter() - started
+                self._inside = False
             return result
 
         return timed
@@ -116,14 +121,14 @@ def main(
             turns.run_turns(engine, conversations, {turns.PLAIN: {**common, "speculate": 0}, "auto": common})
         )
         clock = MaskClock()  # It comes last, so that it does not slow the comparison.
-        again = [engine.generate(each.prompt([], engine.tokenizer), **common).stats for each in conversations]
+        again = [engine.generate(chat.prompt([], engine.tokenizer), **common).stats for chat in conversations]
         console.print(
             f"{model}, {shared['quantize'] or 'as stored'}\n{describe(engine.target.decoder.backend)}"
         )
     if any(turn.changed for turn in found):
         raise SpecfastError("speculation changed the output, which is a bug in specfast")
     group = turns.Group(turns.timed(found), "auto")
-    seconds = sum(each.draft_seconds + each.verify_seconds + each.host_seconds for each in again)
+    seconds = sum(run.draft_seconds + run.verify_seconds + run.host_seconds for run in again)
     console.print(
         f"constrained plain decoding: {group.plain_speed:.1f} tokens/s\n"
         f"the default: {group.speed:.1f} tokens/s, {group.speed_up:.2f} times as fast, with the same tokens\n"

@@ -28,8 +28,8 @@ class Sizes(NamedTuple):
     shape: str
     draft_shape: str
     device: str
-    context: int  # Decoding follows a prompt of this length,
-    prompt: int  # and prefill is timed on this one.
+    context: int  # The length of the prompt that decoding follows.
+    prompt: int  # The length of the prompt on which prefill is timed.
     batch: int
     tokens: int
     nodes: tuple[int, ...]  # A tree's root is among them.
@@ -93,10 +93,8 @@ def _speeds(name: str, sizes: Sizes, found: dict[str, float]) -> Rows:
 
 def plain(format: str, sizes: Sizes) -> Iterator[Rows]:
     with open_engine(sizes, format) as engine:
-        generate, target = (
-            partial(engine.generate, ignore_eos=True, max_new_tokens=sizes.tokens),
-            engine.target,
-        )
+        generate = partial(engine.generate, ignore_eos=True, max_new_tokens=sizes.tokens)
+        target = engine.target
         batch = [_prompt(min(sizes.context, _BATCH_CONTEXT))] * sizes.batch
         measures = {
             "plain": lambda: generate(_prompt(sizes.context)).stats.tokens_per_second,
@@ -173,11 +171,11 @@ def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
         for _ in range(min(sizes.repeats, 2)):  # The first run compiles.
             rounds.clear()
             run()
-    each = [
-        (after[0] - own[0], queue.seconds(own[1], own[2]), queue.seconds(own[2], own[3]))
-        for own, after in pairwise(rounds)
+    by_round = [
+        (after[0] - marks[0], queue.seconds(marks[1], marks[2]), queue.seconds(marks[2], marks[3]))
+        for marks, after in pairwise(rounds)
     ]
-    return [median(times) for times in zip(*each, strict=True)]
+    return [median(times) for times in zip(*by_round, strict=True)]
 
 
 def rounds(block: bool, sizes: Sizes) -> Iterator[Rows]:
@@ -191,7 +189,7 @@ def rounds(block: bool, sizes: Sizes) -> Iterator[Rows]:
         table = [header + [f"projection: tokens/s at {_PUBLISHED_ACCEPTANCE} a round"] * block]
         for nodes in sizes.nodes:
             whole, drafter, target = _round_times(engine, sizes, nodes)
-            times = (f"{each * 1e3:.2f}" for each in (whole, drafter, target, whole - drafter - target))
+            times = (f"{part * 1e3:.2f}" for part in (whole, drafter, target, whole - drafter - target))
             projection = f"{_PUBLISHED_ACCEPTANCE / whole:.0f}" if nodes >= 16 else ""
             table.append([str(nodes), *times, f"{whole / token:.2f}"] + [projection] * block)
         yield table

@@ -40,7 +40,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 _BATCHES = (1, 32)
 _MODES: dict[str, Speculate] = {"plain": 0, "chain of 4": 4, "tree of 15": Tree(15), "default": "auto"}
 # These are like an 8B model and a 1B drafter on an H100, where about this many rows double a pass's time.
-_TARGET_SECONDS, _DRAFT_SECONDS, _DOUBLING_ROWS = 6e-3, 1e-3, 256
+_TARGET_SECONDS = 6e-3
+_DRAFT_SECONDS = 1e-3
+_DOUBLING_ROWS = 256
 
 
 def _save(folder: Path, seed: int, blur: float = 0) -> Path:
@@ -50,7 +52,7 @@ def _save(folder: Path, seed: int, blur: float = 0) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{token} ": token for token in range(config["vocab_size"])}
     Tokenizer(models.WordLevel(words, "w0 ")).save(str(folder / "tokenizer.json"))
-    sharp, blurred = (torch.Generator().manual_seed(each) for each in (seed, seed + 1))
+    sharp, blurred = (torch.Generator().manual_seed(start) for start in (seed, seed + 1))
     tensors = {
         name: (len(shape) == 1)
         + 0.2 * torch.randn(shape, generator=sharp)
@@ -65,15 +67,18 @@ class _GpuClock:
     """Stands still inside the kernels, and jumps by what each pass would take on a GPU."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self.kernels, self._simulated, self.rounds = 0.0, 0.0, 0
-        capture, replay = CpuBackend.capture, ModelRunner.replay
+        self.kernels = 0.0
+        self._simulated = 0.0
+        self.rounds = 0
+        capture = CpuBackend.capture
+        replay = ModelRunner.replay
 
         def timed(run: Callable[[], None]) -> None:
             started = time.perf_counter()
             run()
             self.kernels += time.perf_counter() - started
 
-        def priced(runner: ModelRunner, rows: int) -> None:
+        def simulated(runner: ModelRunner, rows: int) -> None:
             replay(runner, rows)
             live = int(runner.decoder.batch.table.numpy()[0])
             of_target = runner is self.target
@@ -85,7 +90,7 @@ class _GpuClock:
         stack.enter_context(
             patch.object(CpuBackend, "capture", lambda *given: partial(timed, capture(*given)))
         )
-        stack.enter_context(patch.object(ModelRunner, "replay", priced))
+        stack.enter_context(patch.object(ModelRunner, "replay", simulated))
         stack.enter_context(patch.multiple(CpuBackend, buckets=(512,), cheap_rows=64))
         stack.enter_context(patch("specfast.backends.queue.Queue.mark", self.now))
 
@@ -99,10 +104,12 @@ def _open(target: Path, draft: Path | str) -> EngineCore:
 
 def _generate(engine: EngineCore, batch: int, speculate: Speculate, tokens: int) -> tuple[float, float]:
     """Returns the seconds for a batch of new prompts, and the tokens that a request gains in a round."""
-    prompts, started = torch.randint(engine.config.vocabulary, (batch, 8)).tolist(), time.perf_counter()
+    prompts = torch.randint(engine.config.vocabulary, (batch, 8)).tolist()
+    started = time.perf_counter()
     results = engine.generate(prompts, speculate=speculate, max_new_tokens=tokens, ignore_eos=True)
     assert isinstance(results, list)
-    return time.perf_counter() - started, batch * tokens / sum(each.stats.target_calls for each in results)
+    seconds = time.perf_counter() - started
+    return seconds, batch * tokens / sum(result.stats.target_calls for result in results)
 
 
 def python_per_round(target: Path, draft: Path, tokens: int, repeats: int) -> Table:
@@ -116,13 +123,16 @@ def python_per_round(target: Path, draft: Path, tokens: int, repeats: int) -> Ta
         engine.loop.stepper.planner.clock = clock.now
 
         def run(batch: int, speculate: Speculate) -> tuple[float, float]:
-            clock.rounds, before = 0, clock.kernels
+            clock.rounds = 0
+            before = clock.kernels
             seconds, gained = _generate(engine, batch, speculate, tokens)
             return (seconds - clock.kernels + before) / clock.rounds * 1e3, gained
 
         for name, speculate in _MODES.items():
             runs = ([run(batch, speculate) for _ in range(1 + repeats)][1:] for batch in _BATCHES)
-            table.add_row(name, *(f"{median(each):.2f}" for some in runs for each in zip(*some, strict=True)))
+            table.add_row(
+                name, *(f"{median(column):.2f}" for some in runs for column in zip(*some, strict=True))
+            )
     return table
 
 
@@ -149,7 +159,8 @@ def main(
     sizes = integer("--tokens", tokens, 2, 4096), integer("--repeats", repeats, 1)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        target, good = _save(Path(folder, "target"), 0), _save(Path(folder, "good"), 0, blur=0.003)
+        target = _save(Path(folder, "target"), 0)
+        good = _save(Path(folder, "good"), 0, blur=0.003)
         drafts = {
             "a good drafter": good,
             "a useless drafter": _save(Path(folder, "bad"), 2),

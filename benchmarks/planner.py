@@ -70,11 +70,11 @@ def _machines(passes: dict[str, Any]) -> dict[str, Machine]:
     """Returns the recorded machine for each format, and a made-up one on which rows are almost free."""
     machines = {
         name: Machine(
-            _interpolated(each["rows"], each["target"]),
-            _interpolated(each["rows"], each["drafter"]),
-            *(each[key] for key in ("draft_share", "cheap_rows", "max_rows")),
+            _interpolated(timed["rows"], timed["target"]),
+            _interpolated(timed["rows"], timed["drafter"]),
+            *(timed[key] for key in ("draft_share", "cheap_rows", "max_rows")),
         )
-        for name, each in passes.items()
+        for name, timed in passes.items()
     }
     flat = _interpolated([1, 128, 512], [1, 1.5, 4])
     buckets = tuple(2**power for power in range(9))
@@ -83,7 +83,7 @@ def _machines(passes: dict[str, Any]) -> dict[str, Machine]:
 
 def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, Engines]]:
     def alone(some: list[Answer], length: int | None = None, on: Machine = machine) -> Batches:
-        return [(on, [replace(each, tokens=each.tokens[:length])]) for each in some]
+        return [(on, [replace(answer, tokens=answer.tokens[:length])]) for answer in some]
 
     def overconfident(answer: Answer) -> Answer:
         rankings = {
@@ -92,34 +92,39 @@ def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, E
         }
         return replace(answer, rankings=rankings)
 
-    short = [each for each in answers if len(each.prompt) <= _LONG] or answers
-    long = [each for each in answers if len(each.prompt) > _LONG] or answers
+    short = [answer for answer in answers if len(answer.prompt) <= _LONG] or answers
+    long = [answer for answer in answers if len(answer.prompt) > _LONG] or answers
     # With the rankings of another answer, a drafter is as confident as ever and hardly ever right.
-    wrong = [replace(each, rankings=short[index - 1].rankings) for index, each in enumerate(short)]
+    wrong = [replace(answer, rankings=short[index - 1].rankings) for index, answer in enumerate(short)]
     mixed = [(wrong if index // 2 % 2 == 0 else short)[index] for index in range(len(short))]
     quoting = [
-        replace(each, tokens=[t for at in (30, 200, 100) for t in each.prompt[at : at + 60]]) for each in long
+        replace(answer, tokens=[t for at in (30, 200, 100) for t in answer.prompt[at : at + 60]])
+        for answer in long
     ]
-    no_drafter, dear_rows = (
-        replace(machine, drafter=None),
-        replace(machine, target=lambda n: n * machine.target(1)),
-    )
+    no_drafter = replace(machine, drafter=None)
+    costly_rows = replace(machine, target=lambda n: n * machine.target(1))
     yield "one at a time", [alone(short)]
     yield "new engine, 12 tokens", [alone(short[at : at + 2], 12) for at in range(0, len(short), 2)]
     yield "long prompts", [alone(short[:2] + long)]
     yield "long prompts, 6 tokens", [alone(short[:2], 24) + 4 * alone(long, 6)]
     lengths = cycle([6, 6, 6, 6, None])
-    yield "one answer in five is long", [[each for one in short[:20] for each in alone([one], next(lengths))]]
+    yield (
+        "one answer in five is long",
+        [[batch for one in short[:20] for batch in alone([one], next(lengths))]],
+    )
     for size in (2, 4, 8):
         yield f"{size} at once", [[(machine, short[at : at + size]) for at in range(0, len(short), size)]]
     yield "lookup only", [alone(short, on=no_drafter)]
     yield "lookup only, across requests", [alone(short, on=replace(no_drafter, history=True))]
-    yield "lookup only, long quotes", [alone(3 * [each for each in quoting if each.tokens], on=no_drafter)]
+    yield (
+        "lookup only, long quotes",
+        [alone(3 * [answer for answer in quoting if answer.tokens], on=no_drafter)],
+    )
     yield "overconfident drafter", [alone([*map(overconfident, short[:12])])]
     yield "useless drafter", [alone(wrong[:12])]
     yield "useless half the time", [alone(mixed[:16])]
     yield "drafter as slow as target", [alone(short[:12], on=replace(machine, drafter=machine.target))]
-    yield "rows become cheap", [alone(short[:8], on=dear_rows) + alone(short[8:])]
+    yield "rows become cheap", [alone(short[:8], on=costly_rows) + alone(short[8:])]
 
 
 def speed_ups(path: Path, seeds: int, chain: int | None = None, ablated: str = "") -> dict[Case, float]:
@@ -135,9 +140,9 @@ def speed_ups(path: Path, seeds: int, chain: int | None = None, ablated: str = "
                     replay = Replay(batches[0][0], seed)
                     for machine, batch in batches if chain is None or replay.machine.drafter else ():
                         replay.machine = machine
-                        own = np.array([replay.plain(batch), replay.generate(batch, chain).decode])
-                        times[workload, name] = times.get((workload, name), 0) + own
-    return {case: plain / own for case, (plain, own) in times.items() if own}
+                        both = np.array([replay.plain(batch), replay.generate(batch, chain).decode])
+                        times[workload, name] = times.get((workload, name), 0) + both
+    return {case: plain / drafted for case, (plain, drafted) in times.items() if drafted}
 
 
 def _by_case(title: str, found: dict[Case, float]) -> Table:

@@ -42,12 +42,12 @@ def load(path: Path) -> tuple[dict[str, Any], list[Answer]]:
         if (version := stored["format_version"]) != _VERSION:
             raise SpecfastError(f"{path} has the format version {version}: it needs a newer specfast")
         answers = []
-        for each in stored["answers"]:
+        for answer in stored["answers"]:
             rankings = {
                 int(read): [{int(token): logit for token, logit in one.items()} for one in some]
-                for read, some in each["rankings"].items()
+                for read, some in answer["rankings"].items()
             }
-            answers.append(Answer(each["prompt"], each["tokens"], rankings))
+            answers.append(Answer(answer["prompt"], answer["tokens"], rankings))
         return stored["passes"], answers
     except (gzip.BadGzipFile, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SpecfastError(f"{path} is not a recording of record.py ({one_line(error)})") from error
@@ -56,7 +56,9 @@ def load(path: Path) -> tuple[dict[str, Any], list[Answer]]:
 def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[TopK]:
     """Returns the drafter's ranking for each of the tokens, when it has read only so much of the prompt."""
     assert engine.speculator
-    target, proposer, found = engine.target, engine.speculator.proposer(request, BlockTable()), []
+    target = engine.target
+    proposer = engine.speculator.proposer(request, BlockTable())
+    found = []
     for token in tokens:
         target.sampler.prepare(request, rejection=False)
         proposer.sync()
@@ -71,16 +73,20 @@ def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read
 
 
 def _answer(engine: EngineCore, prompt: Any, **given: Any) -> Answer:
-    result, settings = engine.generate(prompt, **given), engine.check_settings(given)
-    ids, tokens = result.prompt_token_ids, result.token_ids
+    result = engine.generate(prompt, **given)
+    settings = engine.check_settings(given)
+    ids = result.prompt_token_ids
+    tokens = result.token_ids
     reads = [*(read for read in _CONTEXTS if 1.5 * read < len(ids)), len(ids)]
     return Answer(ids, tokens, {n: _rankings(engine, RequestState(ids, settings), tokens, n) for n in reads})
 
 
 def _passes(engine: EngineCore, draft: ModelRunner, repeats: int) -> dict[str, Any]:
     """Times both models' passes, behind 64 tokens of context."""
-    runners, tokens = {"target": engine.target.runner, "drafter": draft}, [0] * (64 + max(_ROWS))
-    tables, backend = {name: BlockTable() for name in runners}, draft.decoder.backend
+    runners = {"target": engine.target.runner, "drafter": draft}
+    tokens = [0] * (64 + max(_ROWS))
+    tables = {name: BlockTable() for name in runners}
+    backend = draft.decoder.backend
 
     def run(name: str, rows: int) -> None:
         tables[name].num_computed = min(tables[name].num_computed, 64)
@@ -111,15 +117,17 @@ def main(
     **shared: Any,
 ) -> None:
     conversations = named_sets.pick(dataset, integer("--max-samples", max_samples, 1), 0)
-    repeats, passes, answers = integer("--repeats", repeats, 1), {}, []
+    repeats = integer("--repeats", repeats, 1)
+    passes = {}
+    answers = []
     with staged(out) as staging:
         for quantize in ("int8", "int4", None):
             with flags.open_engine({**context.params, "quantize": quantize, "prefix_cache": False}) as engine:
                 if not (engine.speculator and engine.speculator.draft_model):
                     raise SettingError("a recording needs a draft model: name one with --draft")
-                for index, each in enumerate(conversations if quantize == "int8" else ()):
+                for index, conversation in enumerate(conversations if quantize == "int8" else ()):
                     settings = {"temperature": _TEMPERATURES[index % 2], "seed": index}
-                    prompt = each.prompt([], engine.tokenizer)
+                    prompt = conversation.prompt([], engine.tokenizer)
                     answers.append(
                         _answer(engine, prompt, max_new_tokens=shared["max_new_tokens"], **settings)
                     )

@@ -48,8 +48,10 @@ def at_once(engine: EngineCore, prompts: list[list[int]], **settings: Any) -> Ti
     began = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as threads:
         logs = list(threads.map(read, prompts))
-    ended, tokens = time.perf_counter(), [[token for _, ids in log for token in ids] for log in logs]
-    start, stop = max(log[0][0] for log in logs), min(log[-1][0] for log in logs)
+    ended = time.perf_counter()
+    tokens = [[token for _, ids in log for token in ids] for log in logs]
+    start = max(log[0][0] for log in logs)
+    stop = min(log[-1][0] for log in logs)
     # Each stream's own rate between its chunks in that stretch, as threads note a round at different times.
     inside = [[entry for entry in log if start <= entry[0] <= stop] for log in logs]
     if min(map(len, inside)) < 2:
@@ -75,12 +77,13 @@ def concurrency_table(
                 and found[count, 0][-1].tokens != found[count, "auto"][-1].tokens
             ):
                 raise SpecfastError("speculation changed the output, which is a bug in specfast")
-    steady = {key: median([each.steady for each in timings]) for key, timings in found.items()}
-    whole = {key: median([each.whole for each in timings]) for key, timings in found.items()}
+    steady = {key: median([timing.steady for timing in timings]) for key, timings in found.items()}
+    whole = {key: median([timing.whole for timing in timings]) for key, timings in found.items()}
     columns = "at once", "plain tokens/s", "over one stream", "auto tokens/s", "over plain", "with prompts"
     table = new_table(*columns)
     for count in counts:
-        plain, auto = steady[count, 0], steady[count, "auto"]
+        plain = steady[count, 0]
+        auto = steady[count, "auto"]
         ratios = plain / steady[1, 0], auto / plain, whole[count, "auto"] / whole[count, 0]
         gain, speed_up, overall = (f"{ratio:.2f}x" for ratio in ratios)
         table.add_row(str(count), f"{plain:.1f}", gain, f"{auto:.1f}", speed_up, overall)
@@ -130,13 +133,11 @@ def main(
     **shared: Any,
 ) -> None:
     counts = sorted({1, *(integer("--concurrency", count, 1) for count in concurrency or (2, 4, 8))})
-    length, conversations = (
-        integer("--max-new-tokens", shared["max_new_tokens"], 8),
-        named_sets.pick(dataset, 24, 0),
-    )
+    length = integer("--max-new-tokens", shared["max_new_tokens"], 8)
+    conversations = named_sets.pick(dataset, 24, 0)
     with flags.open_engine({**context.params, "max_batch": counts[-1], "prefix_cache": False}) as engine:
         prompts = [
-            engine.encoder.encode(each.prompt([], engine.tokenizer), {}, length) for each in conversations
+            engine.encoder.encode(chat.prompt([], engine.tokenizer), {}, length) for chat in conversations
         ]
         engine.warmup()
         console.print(
@@ -155,9 +156,11 @@ def main(
                         if remote
                         else at_once(engine, [prompt], max_new_tokens=length, ignore_eos=True).steady
                     )
-        own, through = median(speeds[False]), median(speeds[True])
+        direct = median(speeds[False])
+        through = median(speeds[True])
         console.print(
-            f"one stream: {own:.1f} tokens/s, and through the server {through:.1f} ({through / own:.0%})"
+            f"one stream: {direct:.1f} tokens/s,"
+            f" and through the server {through:.1f} ({through / direct:.0%})"
         )
 
 

@@ -32,7 +32,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.platform()}
     for name in ("specfast", "torch", "triton", "transformers"):
-        found[name] = next((each.version for each in metadata.distributions(name=name)), "not installed")
+        found[name] = next(
+            (package.version for package in metadata.distributions(name=name)), "not installed"
+        )
     return found
 
 

@@ -44,22 +44,25 @@ def run_turns(
     The engine should have no prefix cache, so that no answer helps another. Each setting gets
     plain decoding's answers as its earlier ones.
     """
-    target, names = engine.target, list(modes)
-    bandwidth = Bandwidth(target.decoder.backend)
+    names = list(modes)
+    bandwidth = Bandwidth(engine.target.backend)
     for mode in modes.values():
         engine.warmup(**mode)
     done = 0
-    for each in track(
+    for conversation in track(
         conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
     ):
         answers: list[str] = []
-        while len(answers) < len(each.turns):
-            prompt, shift = each.prompt(answers, engine.tokenizer), done % len(names)
+        while len(answers) < len(conversation.turns):
+            prompt = conversation.prompt(answers, engine.tokenizer)
+            shift = done % len(names)
             first, *others = names[shift:] + names[:shift]
             try:
                 found = {first: engine.generate(prompt, **modes[first])}
             except PromptError as error:
-                warnings.warn(f"skipping {each.place} from turn {len(answers) + 1} on: {error}", stacklevel=1)
+                warnings.warn(
+                    f"skipping {conversation.place} from turn {len(answers) + 1} on: {error}", stacklevel=1
+                )
                 break
             peers = ask_peers(found[first].prompt_token_ids, len(found[first].token_ids))
             rate = bandwidth.measure()
@@ -68,8 +71,10 @@ def run_turns(
             answers.append(plain.text)
             stats = {name: found[name].stats for name in names}
             changed = [name for name in names if found[name].token_ids != plain.token_ids]
-            read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
-            yield Turn(each.category, each.place, len(answers), stats, changed, read, rate, peers)
+            read = bytes_per_pass(engine.target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
+            yield Turn(
+                conversation.category, conversation.place, len(answers), stats, changed, read, rate, peers
+            )
             done += 1
     if not done:
         raise PromptError("every prompt had to be skipped")
@@ -77,7 +82,7 @@ def run_turns(
 
 def timed(turns: list[Turn]) -> list[Turn]:
     """Returns the turns that have a speed under every setting."""
-    if found := [turn for turn in turns if all(each.round_lengths for each in turn.stats.values())]:
+    if found := [turn for turn in turns if all(stats.round_lengths for stats in turn.stats.values())]:
         return found
     raise SpecfastError("no answer had a second token, so there is nothing to time")
 
@@ -97,31 +102,33 @@ def _seconds(stats: Stats) -> float:
     return _gained(stats) / stats.tokens_per_second
 
 
+def _whole_seconds(stats: Stats) -> float:
+    return stats.time_to_first_token + _seconds(stats)
+
+
 class Group:
     """Some turns under one setting. Pooled figures divide totals; the others average over answers."""
 
     def __init__(self, turns: list[Turn], setting: str) -> None:
-        self.stats, self.plain = ([turn.stats[name] for turn in turns] for name in (setting, PLAIN))
+        self.stats = [turn.stats[setting] for turn in turns]
+        self.plain = [turn.stats[PLAIN] for turn in turns]
         self.rounds = [length for stats in self.stats for length in stats.round_lengths]
-        self.speed, self.plain_speed = (
-            sum(map(_gained, each)) / sum(map(_seconds, each)) for each in (self.stats, self.plain)
-        )
+        self.speed = sum(map(_gained, self.stats)) / sum(map(_seconds, self.stats))
+        self.plain_speed = sum(map(_gained, self.plain)) / sum(map(_seconds, self.plain))
         self.speed_up = self.speed / self.plain_speed
 
     def per_token(self, amount: Callable[[Stats], float], plain: bool = False) -> float:
         stats = self.plain if plain else self.stats
-        return sum(map(amount, stats)) / sum(_gained(each) + 1 for each in stats)
+        return sum(map(amount, stats)) / (sum(map(_gained, stats)) + len(stats))
 
     def whole_speed_up(self) -> float:
         """This includes the time to the first token."""
-        plain, own = (
-            self.per_token(lambda s: s.time_to_first_token + _seconds(s), each) for each in (True, False)
-        )
-        return plain / own
+        return self.per_token(_whole_seconds, plain=True) / self.per_token(_whole_seconds)
 
     def summary(self) -> dict[str, str]:
-        speeds, plain = ([each.tokens_per_second for each in stats] for stats in (self.stats, self.plain))
-        first = median(each.time_to_first_token for each in self.stats)
+        speeds = [stats.tokens_per_second for stats in self.stats]
+        plain = [stats.tokens_per_second for stats in self.plain]
+        first = median(stats.time_to_first_token for stats in self.stats)
         return {
             "tokens/s": f"{self.speed:.1f}",
             "speed-up, pooled": f"{self.speed_up:.2f}x",
@@ -129,7 +136,7 @@ class Group:
             "  ratio of medians": f"{median(speeds) / median(plain):.2f}x",
             "  whole requests": f"{self.whole_speed_up():.2f}x",
             "tokens/round, pooled": f"{fmean(self.rounds):.2f}",
-            "  mean per answer ": f"{fmean(fmean(each.round_lengths) for each in self.stats):.2f}",
+            "  mean per answer ": f"{fmean(fmean(stats.round_lengths) for stats in self.stats):.2f}",
             "drafts thrown away/token": f"{self.per_token(lambda s: s.drafted - s.accepted):.2f}",
             "target calls/token": f"{self.per_token(lambda s: s.target_calls):.2f}",
             "median time to first token": f"{first * 1e3:.0f} ms",

@@ -36,13 +36,15 @@ class Batch:
         model: dict[str, Any],
         out: Path,
     ) -> None:
-        self._conversations = [each.with_system(system) for each in conversations]
-        self._settings, self._out = settings, Path(os.path.expanduser(out))
+        self._conversations = [conversation.with_system(system) for conversation in conversations]
+        self._settings = settings
+        self._out = Path(os.path.expanduser(out))
         # Only settings that differ from their defaults count, so that a later release finds the same keys.
-        given, usual = vars(Settings.of({**settings, "speculate": "auto"})), vars(Settings())
+        given = vars(Settings.of({**settings, "speculate": "auto"}))
+        usual = vars(Settings())
         self._changed_settings = {name: value for name, value in given.items() if value != usual[name]}
         self._model = model
-        self.total = sum(len(each.turns) for each in conversations)
+        self.total = sum(len(conversation.turns) for conversation in conversations)
         with self._open() as file:
             self._read(file)
 
@@ -82,9 +84,9 @@ class Batch:
 
     def _key(self, index: int, turn: int, version: int = FORMAT_VERSION) -> str:
         """Returns a hash of all that an answer depends on, but for the earlier answers."""
-        own = self._conversations[index]
+        conversation = self._conversations[index]
         job = self._job if version == FORMAT_VERSION else self._job_of_format_1()
-        text = json.dumps([job, own.history, own.turns[: turn + 1]], sort_keys=True)
+        text = json.dumps([job, conversation.history, conversation.turns[: turn + 1]], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _take(self, line: bytes, number: int) -> int:
@@ -166,11 +168,11 @@ class Batch:
             prompt = self._conversations[index].prompt(self._answers[index], tokenizer)
             return engine.factory.make(engine.factory.encode(prompt, settings), settings)
 
-        for turn in range(max(len(each.turns) for each in self._conversations)):
+        for turn in range(max(len(conversation.turns) for conversation in self._conversations)):
             due = [
-                i
-                for i, each in enumerate(self._conversations)
-                if len(self._answers[i]) == turn < len(each.turns)
+                index
+                for index, conversation in enumerate(self._conversations)
+                if len(self._answers[index]) == turn < len(conversation.turns)
             ]
             with closing(engine.loop.as_completed(partial(make, index) for index in due)) as outcomes:
                 yield from ((due[number], outcome) for number, outcome in outcomes)

@@ -54,7 +54,9 @@ def _turn(
     engine: "EngineCore", earlier: list[dict[str, str]], line: str, settings: dict[str, Any]
 ) -> list[dict[str, str]]:
     """Answers one line, and returns the conversation with as much of the answer as was given."""
-    messages, printer, answer = [*earlier, {"role": "user", "content": line}], Printer(sys.stdout), ""
+    messages = [*earlier, {"role": "user", "content": line}]
+    printer = Printer(sys.stdout)
+    answer = ""
     try:
         with contextlib.closing(engine.stream(messages, **settings)) as chunks:
             for chunk in chunks:

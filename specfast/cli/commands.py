@@ -103,7 +103,8 @@ def generate(
         raise SettingError("--logprobs are only shown with --json")
     if raw and system:
         raise SettingError("--system needs the chat template, which --raw leaves out")
-    text, is_driver = prompt, launch.is_driver(shared["tensor_parallel"])
+    text = prompt
+    is_driver = launch.is_driver(shared["tensor_parallel"])
     if prompt == STDIN and is_driver:
         text = read_text(STDIN)
     if not text:
@@ -278,7 +279,8 @@ def bench(
         from specfast.bench import diagnosis, hardware, turns
 
         modes = {turns.PLAIN: {**common, "speculate": 0}, diagnosis.AUTO: common}
-        found, deadline = [], time.monotonic() + seconds
+        found = []
+        deadline = time.monotonic() + seconds
         with closing(turns.run_turns(engine, conversations, modes)) as running:
             for turn in running:
                 found.append(turn)

@@ -104,8 +104,8 @@ def shared(*names: str, without: Iterable[str] = (), **defaults: Any) -> Callabl
     ]
 
     def decorate(command: Command) -> Command:
-        *own, _ = inspect.signature(command).parameters.values()
-        cast(Any, command).__signature__ = inspect.Signature([*own, *added])
+        *declared, _ = inspect.signature(command).parameters.values()
+        cast(Any, command).__signature__ = inspect.Signature([*declared, *added])
         return command
 
     return decorate

@@ -13,7 +13,8 @@ from specfast.distributed import launch
 from specfast.errors import SpecfastError
 from specfast.results import Chunk, Result
 
-_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
+_GREEN = "\x1b[32m"
+_PLAIN = "\x1b[0m"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These are all but tab and newline.
 
 

@@ -1,6 +1,6 @@
 """The two classes that a kind of drafter fills in: one for all requests, and one for each request.
 
-A drafter either guesses a chain on the host, or ranks candidates on the device, where the op `grow`
+A drafter either guesses a chain on the host, or ranks its top-k candidates on the device, where the op `grow`
 makes a tree of them. Both speak in the target's token ids, unless the drafter has a tokenizer of its
 own. A drafter cannot change the text. It only changes how many tokens a round gains.
 """
@@ -56,7 +56,11 @@ class Proposer:
         return False
 
     def advance(self, rankings: Sequence[int]) -> None:
-        """Ends a round in which it ranked. Each accepted node had this index in its passes, or -1."""
+        """Ends a round in which its passes ran.
+
+        `rankings` has the index of the root and of each accepted node among the nodes that the passes have
+        read, or -1 for one that they have not.
+        """
 
     def release(self) -> None:
         """Frees the request's pages. After a preemption the proposer is used again."""
@@ -75,7 +79,7 @@ class Speculator:
 
     @property
     def single_pass(self) -> bool:
-        """Whether one pass gives a ranking for each depth, which all nodes of that depth share."""
+        """Whether one pass gives a top-k list for each depth, which all nodes of that depth share."""
         return bool(self.block_size and not self.bytes_per_expansion)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> Proposer:

@@ -14,7 +14,9 @@ from specfast.utils.logging import log
 
 class CustomDrafter(Speculator):
     def __init__(self, drafter: Drafter, vocabulary: int) -> None:
-        self._drafter, self._vocabulary, self.name = drafter, vocabulary, type(drafter).__name__
+        self._drafter = drafter
+        self._vocabulary = vocabulary
+        self.name = type(drafter).__name__
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "CustomProposer":
         return CustomProposer(request, self)
@@ -36,7 +38,8 @@ class CustomDrafter(Speculator):
 class CustomProposer(Proposer):
     def __init__(self, request: RequestState, drafter: CustomDrafter) -> None:
         super().__init__(request)
-        self._drafter, self._failed = drafter, False
+        self._drafter = drafter
+        self._failed = False
 
     def guess(self, length: int) -> list[int]:
         try:

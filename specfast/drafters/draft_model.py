@@ -27,7 +27,9 @@ class DraftModel(Speculator):
         self, decoder: Decoder, pool: KVPool, target: Target, target_ids: Tensor | None = None
     ) -> None:
         """`target_ids` are those of the op `propose`, for a model with a tokenizer of its own."""
-        self.decoder, self.pool, self.heads = decoder, pool, HeadRunner(decoder)
+        self.decoder = decoder
+        self.pool = pool
+        self.heads = HeadRunner(decoder)
         self.bytes_per_pass = decoder.weights.bytes_per_pass
         self.trees = target.trees
 
@@ -50,10 +52,10 @@ class DraftModelProposer(Proposer):
         self._model = model
         self._block_table = BlockTable(salt=request.scope.pages)
         self._context = model.decoder.context
-        self._text = request.tokens  # This is the whole text, in the draft model's tokens.
-        self._seen: list[int] = []  # This is as much of it as the draft model gets.
-        self._synced = 0  # That view covers this many tokens of the text.
-        self._all_accepted = 1.0  # An acceptance head gives this round's chain this chance so far.
+        self._text = request.tokens  # The whole text, in the draft model's tokens.
+        self._seen: list[int] = []  # The part of the text that the draft model gets.
+        self._synced = 0  # The length of the text at the last `sync`.
+        self._all_accepted = 1.0  # A head's probability that all of this round's chain so far is accepted.
 
     def sync(self) -> None:
         self._seen += self._text[self._synced :]
@@ -71,13 +73,15 @@ class DraftModelProposer(Proposer):
         return SequenceInput(table, self._seen, [], self.request.req_index, table.num_computed + rows)
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        """Skips the tokens that `rows` has no room for, and restarts once it may see twice as many."""
-        tokens, context = self._text, self._context
-        if 2 * len(self._seen) <= min(len(tokens), rows) and len(tokens) < context:
-            self._restart(list(tokens))
+        context = self._context
+        # Once `rows` would give it twice the context that it has, it reads the text again.
+        if 2 * len(self._seen) <= min(len(self._text), rows) and len(self._text) < context:
+            self._restart(list(self._text))
+        # It skips the oldest unread tokens that `rows` has no room for, except for the attention sink.
         if self.pending_rows > rows:
             kept = max(self._block_table.num_computed, min(_SINK, int(rows) - 1))
             del self._seen[kept : kept + self.pending_rows - int(rows)]
+        # At the end of its own context, it goes on from the latest half.
         if len(self._seen) + depth - 1 > context:
             depth = min(depth, max(context // 2, 1))
         if len(self._seen) + depth - 1 > context:
@@ -103,9 +107,10 @@ class DraftModelProposer(Proposer):
 
     def ends_chain(self, row: int, drafted: int) -> bool:
         """Applies SpecDec++'s rule. A token is judged by the pass that reads it, so the last never is."""
-        model, head = self._model, cast(AcceptanceHead, self.request.settings.speculate)
+        model = self._model
+        head = cast(AcceptanceHead, self.request.settings.speculate)
         wait = model.decoder.backend.queue.download(model.trees.tokens[row, :1], model.heads.run(head, row))
-        (token,), (no, yes) = (each.tolist() for each in wait())
+        (token,), (no, yes) = (array.tolist() for array in wait())
         risky = False
         if drafted > 1:
             self._all_accepted *= (1 + math.tanh((yes - no) / 2)) / 2

@@ -9,13 +9,15 @@ import numpy as np
 
 from specfast.text.constraint import Constraint, Path
 
-_EXTRA_NODES = 6  # The host looks at twice the nodes that the device has selected, and so many more.
+_EXTRA_NODES = 6  # The host looks at twice the nodes that the device has selected, plus this many.
 
 
 class Bounds(NamedTuple):
     nodes: int
     depth: int
-    prices: np.ndarray | None  # With these, a tree keeps only the nodes that gain more than they cost.
+    node_costs: (
+        np.ndarray | None
+    )  # The cost of 0, 1, ... nodes in tokens. If given, only nodes that pay are kept.
 
 
 def worth_reading(tree: Any) -> int:
@@ -29,22 +31,25 @@ def parents_of(tree: Any, size: int) -> list[int]:
 
 
 def write_tree(
-    tree: Any, chances: Mapping[Path, float], bounds: Bounds, rankings: Mapping[Path, int]
+    tree: Any, probabilities: Mapping[Path, float], bounds: Bounds, rankings: Mapping[Path, int]
 ) -> list[Path]:
     """Fills a TREE with the likeliest of these paths, and returns those that the target is to verify."""
-    paths = sorted(chances, key=lambda path: (-chances[path], len(path)))[: bounds.nodes + 1]
-    size, totals = len(paths), np.cumsum([chances[path] for path in paths])
-    selected = size - 1 if bounds.prices is None else int((totals - bounds.prices[:size]).argmax())
+    paths = sorted(probabilities, key=lambda path: (-probabilities[path], len(path)))[: bounds.nodes + 1]
+    size = len(paths)
+    totals = np.cumsum([probabilities[path] for path in paths])
+    selected = size - 1 if bounds.node_costs is None else int((totals - bounds.node_costs[:size]).argmax())
     ancestors: dict[Path, int] = {}
     for node, path in enumerate(paths):
         ancestors[path] = ancestors.get(path[:-1], 0) | 1 << node
     tree["chances"] = 0
-    tree["chances"][:size] = [chances[path] for path in paths]
+    tree["chances"][:size] = [probabilities[path] for path in paths]
     tree["rankings"][:size] = [rankings.get(path, -1) for path in paths]
     tree["tokens"][1:size] = [path[-1] for path in paths[1:]]
     tree["depths"][:size] = [len(path) for path in paths]
     tree["ancestors"][:size] = list(ancestors.values())
-    tree["size"], tree["selected"], tree["expected"] = size, selected, totals[selected]
+    tree["size"] = size
+    tree["selected"] = selected
+    tree["expected"] = totals[selected]
     return paths[: selected + 1]
 
 
@@ -54,33 +59,38 @@ def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[bytes]:
     The tree ends early where the grammar has used up its time for the round.
     """
     size = int(tree["size"])
-    tokens, chances = tree["tokens"][:size].tolist(), tree["chances"][:size].tolist()
-    paths, children = [Path()], defaultdict[Path, dict[int, float]](dict)
+    tokens = tree["tokens"][:size].tolist()
+    probabilities = tree["chances"][:size].tolist()
+    paths = [Path()]
+    children = defaultdict[Path, dict[int, float]](dict)
     for node, parent in enumerate(parents_of(tree, size)[1:], start=1):
         paths.append((*paths[parent], tokens[node]))
-        children[paths[parent]][tokens[node]] = min(chances[node] / chances[parent], 1)
+        children[paths[parent]][tokens[node]] = min(probabilities[node] / probabilities[parent], 1)
     rankings = dict(zip(paths, tree["rankings"].tolist(), strict=False))
 
+    # A best-first search, on a heap of negated probabilities. Forced nodes do not count against `most`.
     found: dict[Path, float] = {}
-    waiting, most, forced = (
-        [(-1.0, Path())],
-        min(bounds.nodes + 1, 2 * (int(tree["selected"]) + _EXTRA_NODES)),
-        0,
-    )
-    while waiting and len(found) < min(most + forced, bounds.nodes + 1):
+    waiting = [(-1.0, Path())]
+    most = min(bounds.nodes + 1, 2 * (int(tree["selected"]) + _EXTRA_NODES))
+    forced_nodes = 0
+    while waiting and len(found) < min(most + forced_nodes, bounds.nodes + 1):
         negated, path = heapq.heappop(waiting)
         found[path] = -negated
         if len(path) == bounds.depth or constraint.over_budget:
             continue
-        if (next_ones := constraint.forced(path)) and constraint.allows(path, next_ones[0]):
-            allowed, lost, forced = {next_ones[0]: 1.0}, 0.0, forced + 1
+        if (forced_tokens := constraint.forced(path)) and constraint.allows(path, forced_tokens[0]):
+            allowed = {forced_tokens[0]: 1.0}
+            lost = 0.0
+            forced_nodes += 1
         else:
             allowed = {
-                token: chance for token, chance in children[path].items() if constraint.allows(path, token)
+                token: probability
+                for token, probability in children[path].items()
+                if constraint.allows(path, token)
             }
             lost = sum(children[path].values()) - sum(allowed.values())
-        for token, chance in allowed.items():  # The allowed ones share what the others have lost.
-            heapq.heappush(waiting, (negated * min(chance / max(1 - lost, 1e-6), 1), (*path, token)))
+        for token, probability in allowed.items():  # The allowed ones share what the others have lost.
+            heapq.heappush(waiting, (negated * min(probability / max(1 - lost, 1e-6), 1), (*path, token)))
     masks = []
     for path in write_tree(tree, found, bounds, rankings):
         masks.append(constraint.mask(path))

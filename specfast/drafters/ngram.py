@@ -11,10 +11,10 @@ from specfast.text.constraint import Constraint
 LOOKUP = "lookup"
 _ROOM = 16  # A prediction's history is this many times its length, so that few of its n-grams collide.
 _ORDERS = (12, 6, 3)  # The history is searched for suffixes of these lengths.
-# A match in another answer counts as this much shorter, since a long history has many by chance. The replay
-# harness's short one cannot tell 0 from 4.
+# A match in another answer counts as this much shorter, since a long history has many by chance.
 _HANDICAP = 2
-_LONGEST, _BOUNDARY = LONGEST_MATCH + _HANDICAP, -1
+_LONGEST = LONGEST_MATCH + _HANDICAP
+_BOUNDARY = -1  # Stands between two answers in the history.
 
 
 class SuffixAutomaton:
@@ -26,10 +26,12 @@ class SuffixAutomaton:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.match = 0  # The repeated suffix has this length.
-        self._source = 0  # Its earlier occurrence ends here.
+        self.match = 0  # The length of the repeated suffix.
+        self._source = 0  # The end of the suffix's earlier occurrence.
         self._transitions: list[dict[int, int]] = [{}]
-        self._links, self._lengths, self._ends = [-1], [0], [0]
+        self._links = [-1]
+        self._lengths = [0]
+        self._ends = [0]
         self._last = 0
 
     def continuation(self, length: int) -> list[int]:
@@ -43,20 +45,27 @@ class SuffixAutomaton:
             self.add(token)
 
     def add(self, token: int) -> None:
-        transitions, links, lengths = self._transitions, self._links, self._lengths
+        transitions = self._transitions
+        links = self._links
+        lengths = self._lengths
         self.tokens.append(token)
-        state, new = self._last, self._state({}, 0, len(self.tokens), len(self.tokens))
+        state = self._last
+        new = self._state({}, 0, len(self.tokens), len(self.tokens))
         while state >= 0 and token not in transitions[state]:
-            transitions[state][token], state = new, links[state]
+            transitions[state][token] = new
+            state = links[state]
         if state >= 0:
             old = links[new] = transitions[state][token]
             if lengths[old] > lengths[state] + 1:
                 split = self._state(dict(transitions[old]), links[old], lengths[state] + 1, self._ends[old])
                 links[old] = links[new] = split
                 while state >= 0 and transitions[state][token] == old:
-                    transitions[state][token], state = split, links[state]
-        self._last, found = new, links[new]
-        self.match, self._source = lengths[found], self._ends[found]
+                    transitions[state][token] = split
+                    state = links[state]
+        self._last = new
+        found = links[new]
+        self.match = lengths[found]
+        self._source = self._ends[found]
         self._ends[found] = len(self.tokens)  # Next time, this more recent occurrence is the better guide.
 
     def _state(self, transitions: dict[int, int], link: int, length: int, end: int) -> int:
@@ -88,7 +97,8 @@ class History:
     def add(self, tokens: list[int], answer: int, scope: bytes = b"") -> None:
         """Keeps the tokens from the index `answer` on, with enough of the prompt to find their start."""
         start = max(answer - _LONGEST, len(tokens) - len(self._ring) + 2, 0)
-        text, table = (_BOUNDARY, *tokens[start:], _BOUNDARY), self._table
+        text = (_BOUNDARY, *tokens[start:], _BOUNDARY)
+        table = self._table
         first = self._next if self._next + len(text) <= len(self._ring) else 0
         np.asarray(self._ring)[first : first + len(text)] = text
         np.asarray(self._scopes)[first : first + len(text)] = owner = _scope_id(scope)
@@ -99,10 +109,12 @@ class History:
 
     def find(self, tokens: list[int], scope: bytes = b"") -> tuple[int, int]:
         """Returns the length of a long suffix that an answer has too, or 0, and where that answer goes on."""
-        ring, suffix = self._ring, tuple(tokens[-_LONGEST:])
+        ring = self._ring
+        suffix = tuple(tokens[-_LONGEST:])
         owner = _scope_id(scope)
         for order in _ORDERS:
-            end, match = self._table[hash((owner, suffix[-order:])) % len(self._table)], 0
+            end = self._table[hash((owner, suffix[-order:])) % len(self._table)]
+            match = 0
             while match < min(len(suffix), end) and ring[end - 1 - match] == suffix[-1 - match]:
                 match += 1
             if match >= order and ring[end] != _BOUNDARY and self._scopes[end] == owner:
@@ -126,34 +138,37 @@ class Lookup:
         scope: bytes = b"",
     ) -> None:
         self._scope = scope
-        self.tokens, self._own, self._constraint = tokens, SuffixAutomaton(), constraint
+        self.tokens = tokens
+        self._automaton = SuffixAutomaton()
+        self._constraint = constraint
         self._elsewhere = [(LOOKUP, history, _HANDICAP)] if history else []
         if prediction:
             text = [*tokens[-_LONGEST:], *prediction]
             (predicted := History(_ROOM * len(text))).add(text, len(text) - len(prediction), scope)
             self._elsewhere.insert(0, ("prediction", predicted, 0))
-        # These are the source of the last guess, and what gives it in any length.
-        self.source = LOOKUP
-        self.continuation: Callable[[int], list[int]] = self._own.continuation
+        self.source = LOOKUP  # Where the last guess was found.
+        # Returns the last guess, up to a given length.
+        self.continuation: Callable[[int], list[int]] = self._automaton.continuation
 
     def find(self) -> int:
         """Returns the length of the best match for the text as it is now, or 0."""
-        self._own.sync(self.tokens)
-        match, self.source, self.continuation = (
-            min(self._own.match, LONGEST_MATCH),
-            LOOKUP,
-            self._own.continuation,
-        )
+        self._automaton.sync(self.tokens)
+        match = min(self._automaton.match, LONGEST_MATCH)
+        self.source = LOOKUP
+        self.continuation = self._automaton.continuation
         for source, history, handicap in self._elsewhere if match < LONGEST_MATCH else ():
             other, start = history.find(self.tokens, self._scope)
             if (other := min(other - handicap, LONGEST_MATCH)) > match:
-                match, self.source, self.continuation = other, source, partial(history.continuation, start)
+                match = other
+                self.source = source
+                self.continuation = partial(history.continuation, start)
         if (
             self._constraint
             and (forced := self._constraint.forced())
             and self.continuation(len(forced)) != forced
         ):
             # A few forced tokens count as a short match, so that the drafter still goes on behind them.
-            match, self.source = min(2 * len(forced), LONGEST_MATCH), "grammar"
+            match = min(2 * len(forced), LONGEST_MATCH)
+            self.source = "grammar"
             self.continuation = lambda length: forced[:length]
         return match

@@ -21,8 +21,8 @@ class DrafterSpec:
 
     load: Callable[[Target], Speculator]
     weight_bytes: int = 0
-    bytes_per_token: int = 0  # Its cache takes this much for each token of the target's pool,
-    most_tokens: int = sys.maxsize  # up to this many.
+    bytes_per_token: int = 0  # The size of its cache for each token of the target's pool.
+    most_tokens: int = sys.maxsize  # The most tokens that its cache holds.
 
 
 Opener = Callable[[ModelFiles, Loader], DrafterSpec]

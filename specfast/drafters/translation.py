@@ -14,36 +14,39 @@ class TreeTranslator:
     """Serves one request, and remembers which nodes of its last tree the drafter has read."""
 
     def __init__(self, to_target: Retokenizer, to_drafter: Retokenizer) -> None:
-        self._to_target, self.to_drafter = to_target, to_drafter
-        self.keys: list[int] = []  # Each expanded node has its key, as in a TREE.
+        self._to_target = to_target
+        self.to_drafter = to_drafter
+        self.keys: list[int] = []  # The key of each expanded node, as in a TREE.
 
     def translate(self, tree: Any, passes: int, bounds: Bounds) -> None:
         """Rewrites a TREE in the target's tokens. Its candidates stay the drafter's."""
         self.keys = tree["keys"][1 : 1 + tree["pass_rows"][:passes].sum()].tolist()
-        write_tree(tree, self._chances(tree, bounds.depth), bounds, {})
+        write_tree(tree, self._probabilities(tree, bounds.depth), bounds, {})
 
-    def _chances(self, tree: Any, depth: int) -> dict[Path, float]:
-        """Returns the chance of each path of the target's tokens.
+    def _probabilities(self, tree: Any, depth: int) -> dict[Path, float]:
+        """Returns the probability of each path of the target's tokens.
 
-        Each node stands for the case that the text follows it and none of its children. That text is cut
-        into the target's tokens, and the case counts for each path that they start with. So "." with the
+        Each node stands for the case that the text follows it and none of its children. That text is
+        tokenized for the target, and the case counts for each path that they start with. So "." with the
         child "\\n" gives two siblings, if the target has one token for both.
         """
         size = worth_reading(tree)
-        tokens, chances = tree["tokens"][:size].tolist(), tree["chances"][:size].tolist()
-        paths, ends_here = [Path()], list(chances)
+        tokens = tree["tokens"][:size].tolist()
+        probabilities = tree["chances"][:size].tolist()
+        paths = [Path()]
+        ends_here = list(probabilities)
         for node, parent in enumerate(parents_of(tree, size)[1:], start=1):
             paths.append(self._to_target.extended(paths[parent], tokens[node]))
-            ends_here[parent] -= chances[node]
+            ends_here[parent] -= probabilities[node]
         found: dict[Path, float] = defaultdict(float)
-        for path, chance in zip(paths, ends_here, strict=True):
-            for length in range(min(len(path), depth) + 1 if chance > 0 else 0):
-                found[path[:length]] += chance
+        for path, probability in zip(paths, ends_here, strict=True):
+            for length in range(min(len(path), depth) + 1 if probability > 0 else 0):
+                found[path[:length]] += probability
         return found
 
 
 def rankings_along(tokens: Sequence[int], keys: list[int]) -> list[int]:
-    """Returns the index of the ranking before each token of a path, as far as there is one."""
+    """Returns the index of the top-k list for each token of a path, as far as there is one."""
     rankings = [0]
     for token in tokens[:-1]:
         if (key := token * NODES + rankings[-1]) not in keys:

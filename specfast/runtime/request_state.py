@@ -27,7 +27,8 @@ class CacheScope(NamedTuple):
 
 class RequestState:
     def __init__(self, prompt: list[int], settings: Settings, eos: frozenset[int] = frozenset()) -> None:
-        self.prompt, self.settings = prompt, settings
+        self.prompt = prompt
+        self.settings = settings
         self.tokens = list(prompt)  # The output is appended to the prompt.
         self.seed = secrets.randbits(32) if settings.seed is None else settings.seed
         self.end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else eos)}

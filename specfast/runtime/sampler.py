@@ -17,8 +17,9 @@ class SamplerState(Sampler):
 
     def __init__(self, vocabulary: int, max_batch: int, queue: Queue) -> None:
         super().__init__(vocabulary, max_batch, queue.device)
-        self._queue, self._current = queue, dict[int, RequestState]()
-        self._masked_rows = 0  # Beyond so many output rows, none has a mask on the device.
+        self._queue = queue
+        self._current = dict[int, RequestState]()
+        self._masked_rows = 0  # The number of leading output rows that may have a mask on the device.
 
     def prepare(self, request: RequestState, rejection: bool) -> None:
         """Sets the request's slot up, unless it is. `rejection` turns rejection sampling on for it."""
@@ -32,7 +33,8 @@ class SamplerState(Sampler):
         if not masks and not self._masked_rows:
             return
         used = max(masks, default=-1) + 1
-        rows, self._masked_rows = np.full(max(used, self._masked_rows), -1), used
+        rows = np.full(max(used, self._masked_rows), -1)
+        self._masked_rows = used
         rows[list(masks)] = range(len(masks))
         self._queue.upload(self.mask_rows, rows)
         self._queue.upload(self.masks, np.frombuffer(b"".join(masks.values()), np.int32))
@@ -42,7 +44,9 @@ class SamplerState(Sampler):
         self._current.pop(req_index, None)
 
     def _reset(self, request: RequestState, rejection: bool) -> None:
-        settings, index, vocabulary = request.settings, request.req_index, self.bias.shape[1]
+        settings = request.settings
+        index = request.req_index
+        vocabulary = self.bias.shape[1]
         if rejection := rejection and settings.temperature > 0:
             self.allocate_proposals(index)
         row = SamplingParams(
@@ -55,7 +59,8 @@ class SamplerState(Sampler):
             frequency=settings.frequency_penalty,
             rejection=rejection,
         )
-        bias, seen = np.zeros(vocabulary, dtype=np.float32), np.zeros(vocabulary, dtype=np.int32)
+        bias = np.zeros(vocabulary, dtype=np.float32)
+        seen = np.zeros(vocabulary, dtype=np.int32)
         bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
         seen[request.prompt] = 1
         np.add.at(seen, request.tokens[len(request.prompt) :], 2)

@@ -106,7 +106,8 @@ class _Answer(Response):
 
     def __init__(self, service: Service, job: Job) -> None:
         super().__init__()
-        self._service, self._job = service, job
+        self._service = service
+        self._job = job
         self._answered = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -130,11 +131,11 @@ class _Answer(Response):
             self._service.stop(self._job)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, job = self._service, self._job
-        service.admit(job)
-        scores = await service.score(job)
+        job = self._job
+        self._service.admit(job)
+        scores = await self._service.score(job)
         job.bridge.submit(job.requests)
-        make = partial(Reply, job, service.name, service.engine.vocabulary, scores)
+        make = partial(Reply, job, self._service.name, self._service.engine.vocabulary, scores)
         reply = await run_sync(make) if job.echoes else make()  # Describing long prompts takes a while.
         try:
             if job.body.stream:

@@ -10,7 +10,9 @@ from specfast.server.fields import MAX_ENTRIES, Items, Object, unsupported
 from specfast.server.spellings import respell
 from specfast.settings import MAX_LOGPROBS, SAMPLING_DEFAULTS, parse_rule
 
-MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 16, 16, 256
+MAX_CHOICES = 16
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
 
 # A template's variables must not become arguments of apply_chat_template, such as another template.
 _NO_VARIABLES = {
@@ -153,15 +155,19 @@ class Body(Object):
         }
 
     def _constraint(self) -> dict[str, Any]:
-        own = self.structured_outputs
-        schemas = self.response_format.as_schema(), own.json_schema, _ANY_OBJECT if own.json_object else None
-        if len(given := [each for each in schemas if each is not None]) > 1:
+        given = self.structured_outputs
+        schemas = (
+            self.response_format.as_schema(),
+            given.json_schema,
+            _ANY_OBJECT if given.json_object else None,
+        )
+        if len(named := [schema for schema in schemas if schema is not None]) > 1:
             raise ApiError(400, "the request has two JSON formats: give one of them", "response_format")
         return {
-            "json_schema": next(iter(given), None),
-            "regex": own.regex,
-            "choices": own.choice,
-            "grammar": own.grammar,
+            "json_schema": next(iter(named), None),
+            "regex": given.regex,
+            "choices": given.choice,
+            "grammar": given.grammar,
         }
 
 

@@ -21,18 +21,22 @@ class Choice:
     def __init__(
         self, index: int, request: EngineRequest | None, vocabulary: Vocabulary, logprobs: bool
     ) -> None:
-        self._index, self._request, self._vocabulary, self._logprobs = index, request, vocabulary, logprobs
+        self._index = index
+        self._request = request
+        self._vocabulary = vocabulary
+        self._logprobs = logprobs
         self.result: Result | None = None
         self.tokens = 0
         self._echo: str | None = None
-        self._text = ""  # The answer has this text so far,
-        self._described = 0  # and so many of its tokens have their entries.
+        self._text = ""  # The answer's text so far.
+        self._described = 0  # The number of the answer's tokens that have their entries.
         self._entries: list[Json] = []
 
     def echo(self, given: str | list[int], prompt: list[int], scores: list[Logprob]) -> None:
         """Puts the prompt before the answer. Its first token has no log-probability."""
         decoder = Detokenizer(self._vocabulary, [], skip_special=False)
-        pieces, offset = [decoder.add(token) for token in prompt], 0
+        pieces = [decoder.add(token) for token in prompt]
+        offset = 0
         self._echo = text = given if isinstance(given, str) else "".join(pieces) + decoder.flush()
         for token, piece, score in (
             zip(prompt, pieces, [None, *scores], strict=True) if self._logprobs else ()
@@ -40,12 +44,13 @@ class Choice:
             self._entries.append(self._entry(token, score, offset))
             # The tokenizer may have added a token or a space that the text does not have.
             offset += next(
-                (len(each) for each in (piece, piece.lstrip()) if text.startswith(each, offset)), 0
+                (len(shown) for shown in (piece, piece.lstrip()) if text.startswith(shown, offset)), 0
             )
 
     def echo_as(self, other: "Choice") -> None:
         """Shares the echo of another choice of the same prompt, which has no answer yet."""
-        self._echo, self._entries = other._echo, list(other._entries)
+        self._echo = other._echo
+        self._entries = list(other._entries)
 
     def opening(self) -> Json | None:
         """Returns what a stream sends before the answer's first token."""
@@ -55,7 +60,8 @@ class Choice:
 
     def add(self, chunk: Chunk, streaming: bool) -> Json | None:
         """Takes a chunk, and returns what a stream sends for it."""
-        self.tokens, self.result = self.tokens + len(chunk.token_ids), chunk.result
+        self.tokens += len(chunk.token_ids)
+        self.result = chunk.result
         self._text += chunk.text
         entries = self._new_entries()
         if not streaming:
@@ -72,17 +78,17 @@ class Choice:
 
     def _new_entries(self) -> list[Json]:
         """Describes the tokens whose text has begun to appear. Those of a stop string never do."""
-        request, start, stop = self._request, self._described, self.tokens
+        request = self._request
         if not self._logprobs or not request:
             return []
+        start = self._described
+        self._described = self.tokens
         if not self.result or request.output.stops.found:
-            stop = bisect_left(request.output.offsets, len(self._text), start, stop)
-        self._described, before = stop, len(self._echo or "")
+            self._described = bisect_left(request.output.offsets, len(self._text), start, self.tokens)
+        new = slice(start, self._described)
         return [
-            self._entry(logprob.token_id, logprob, before + offset)
-            for logprob, offset in zip(
-                request.output.logprobs[start:stop], request.output.offsets[start:stop], strict=True
-            )
+            self._entry(logprob.token_id, logprob, len(self._echo or "") + offset)
+            for logprob, offset in zip(request.output.logprobs[new], request.output.offsets[new], strict=True)
             # Harnesses that score a prompt count on an entry for the one token behind it.
             if logprob.token_id not in request.end_tokens or self._echo is not None
         ]
@@ -137,10 +143,8 @@ class ChatChoice(Choice):
         splits = (
             include_reasoning is not None or request.output.answer.tools or needs_grammar(request.settings)
         )
-        self._format, self._reasons = (
-            request.output.answer if splits else AnswerFormat(),
-            include_reasoning is not False,
-        )
+        self._format = request.output.answer if splits else AnswerFormat()
+        self._reasons = include_reasoning is not False
         self._sent = {"reasoning": 0, "content": 0}
 
     def opening(self) -> Json:
@@ -168,7 +172,8 @@ class ChatChoice(Choice):
     def _delta(self, chunk: Chunk) -> tuple[Json, bool]:
         delta = self._message()
         for key in self._sent.keys() & delta.keys():
-            delta[key], self._sent[key] = delta[key][self._sent[key] :], len(delta[key])
+            delta[key] = delta[key][self._sent[key] :]
+            self._sent[key] += len(delta[key])
         for index, call in enumerate(delta.get("tool_calls", ())):
             call["index"] = index
         return {"delta": {key: value for key, value in delta.items() if value or key == "content"}}, not any(
@@ -183,6 +188,6 @@ class ChatChoice(Choice):
 
     def _listed(self, entries: list[Json]) -> Json:
         return {
-            "content": [{key: each[key] for key in each if key != "offset"} for each in entries],
+            "content": [{key: entry[key] for key in entry if key != "offset"} for entry in entries],
             "refusal": None,
         }

@@ -16,7 +16,9 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
         self.text: str | None = None  # An answer that has failed its schema.
 
     @classmethod

@@ -17,12 +17,15 @@ _CLIENT_LEFT = 499
 
 class Gate:
     def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._access, self._metrics = app, access, metrics
+        self._app = app
+        self._access = access
+        self._metrics = metrics
         # A CORS preflight carries no API key, so it is answered before that is checked.
         self._cors = CORSMiddleware(self._with_key, access.origins, ["GET", "POST"], ["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.monotonic(), _CLIENT_LEFT
+        started = time.monotonic()
+        status = _CLIENT_LEFT
 
         async def counted(message: Message) -> None:
             nonlocal status

@@ -51,12 +51,14 @@ class _Server(uvicorn.Server):
             access_log=False,
         )
         super().__init__(config)
-        self._service, self.grace, self._open = service, grace, not access.keys
+        self._service = service
+        self.grace = grace
+        self._keyless = not access.keys
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         host, port = self.servers[0].sockets[0].getsockname()[:2]
-        if self._open and not is_loopback(host):
+        if self._keyless and not is_loopback(host):
             log.warning("anyone who can reach this port can use the model: set --api-key")
         log.info(
             "serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port
@@ -69,7 +71,8 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Waits for the open requests, then ends them with a 503, and then drops who does not read it."""
-        started, closing = time.monotonic(), asyncio.create_task(super().shutdown(sockets))
+        started = time.monotonic()
+        closing = asyncio.create_task(super().shutdown(sockets))
         while not closing.done() and time.monotonic() < started + self.grace:
             await asyncio.wait([closing], timeout=0.05)
         self._service.abort()
@@ -108,7 +111,8 @@ def serve(
         assert bound
         service = Service(engine, name, speculation, max_queue)
         server = _Server(service, replace(access, on_loopback=is_loopback(bound.getsockname()[0])), grace)
-        loop, ended = engine.loop, threading.Event()
+        loop = engine.loop
+        ended = threading.Event()
 
         def listen() -> None:
             try:
@@ -128,7 +132,9 @@ def serve(
                     ended.wait(SIGNAL_INTERVAL)
                 raise
             finally:
-                asked, server.should_exit, server.grace = server.should_exit, True, 0
+                asked = server.should_exit
+                server.should_exit = True
+                server.grace = 0
                 thread.join()
         if not asked:
             raise SpecfastError("the server has stopped by itself; see the log above")

@@ -16,17 +16,18 @@ _MOST_DETOKENIZED = 1 << 18  # A token's text can be a hundred times as long as 
 class Tokenization:
     def __init__(self, engine: EngineCore, most: int) -> None:
         """A text may have up to `most` tokens, so that a client can see by how much it is too long."""
-        self._engine, self._most = engine, most
+        self._engine = engine
+        self._most = most
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
-        engine, tokens = self._engine, list[int]()
+        tokens: list[int] = []
         if (body.prompt is None) != bool(body.messages):
             raise ApiError(400, "give either a prompt or messages", "prompt")
         if body.messages:
             tokens = self._factory.encode(body.conversation(), Settings.of(body.template_settings()))
         elif body.prompt:
             tokens = self._factory.encoder.tokenize(body.prompt, body.add_special_tokens)
-        return {"count": len(tokens), "max_model_len": engine.max_context, "tokens": tokens}
+        return {"count": len(tokens), "max_model_len": self._engine.max_context, "tokens": tokens}
 
     @cached_property
     def _factory(self) -> RequestFactory:
