@@ -25,7 +25,7 @@ Key = TypeVar("Key")
 
 def run(app: typer.Typer) -> None:
     # Python puts a script's folder first on the path. There kernels.py would hide the PyPI package
-    # `kernels`, which transformers imports when the first tokenizer is loaded.
+    # `kernels`, which transformers imports on demand.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _FOLDER]
     terminal.run(app)
 

@@ -28,12 +28,12 @@ FORMATS: dict[str, dict[str, Any]] = {
 
 def cut(engine: EngineCore, text: str, count: int, length: int) -> torch.Tensor:
     """Cuts the text into [windows, length] tokens. Each window starts as a text does."""
-    if engine.tokenizer is None:
+    if engine.text_tokenizer is None:
         raise PromptError("this model has no tokenizer to read the text with")
     if length > engine.max_context:
         raise SettingError(f"--window is {length}, but the context is {engine.max_context}")
-    start = engine.tokenizer.encode("")
-    ids = engine.tokenizer.encode(text, add_special_tokens=False)
+    start = engine.text_tokenizer.encode("")
+    ids = engine.text_tokenizer.encode(text, add_special_tokens=False)
     room = length - len(start)
     if len(ids) < room:
         raise PromptError(f"the text has {len(ids)} tokens, too few for a --window of {length}")

@@ -44,9 +44,8 @@ def run_turns(
     The engine should have no prefix cache, so that no answer helps another. Each setting gets
     plain decoding's answers as its earlier ones.
     """
-    target = engine.target
     names = list(modes)
-    bandwidth = Bandwidth(target.decoder.backend)
+    bandwidth = Bandwidth(engine.target.backend)
     for mode in modes.values():
         engine.warmup(**mode)
     done = 0
@@ -55,7 +54,7 @@ def run_turns(
     ):
         answers: list[str] = []
         while len(answers) < len(conversation.turns):
-            prompt = conversation.prompt(answers, engine.tokenizer)
+            prompt = conversation.prompt(answers, engine.text_tokenizer)
             shift = done % len(names)
             first, *others = names[shift:] + names[:shift]
             try:
@@ -72,7 +71,7 @@ def run_turns(
             answers.append(plain.text)
             stats = {name: found[name].stats for name in names}
             changed = [name for name in names if found[name].token_ids != plain.token_ids]
-            read = bytes_per_pass(target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
+            read = bytes_per_pass(engine.target, plain.stats.prompt_tokens + len(plain.token_ids) / 2)
             yield Turn(
                 conversation.category, conversation.place, len(answers), stats, changed, read, rate, peers
             )
@@ -83,7 +82,7 @@ def run_turns(
 
 def timed(turns: list[Turn]) -> list[Turn]:
     """Returns the turns that have a speed under every setting."""
-    if found := [turn for turn in turns if all(each.round_lengths for each in turn.stats.values())]:
+    if found := [turn for turn in turns if all(stats.round_lengths for stats in turn.stats.values())]:
         return found
     raise SpecfastError("no answer had a second token, so there is nothing to time")
 
@@ -107,10 +106,6 @@ def _whole_seconds(stats: Stats) -> float:
     return stats.time_to_first_token + _seconds(stats)
 
 
-def _pooled_speed(answers: list[Stats]) -> float:
-    return sum(map(_gained, answers)) / sum(map(_seconds, answers))
-
-
 class Group:
     """Some turns under one setting. Pooled figures divide totals; the others average over answers."""
 
@@ -118,13 +113,13 @@ class Group:
         self.stats = [turn.stats[setting] for turn in turns]
         self.plain = [turn.stats[PLAIN] for turn in turns]
         self.rounds = [length for stats in self.stats for length in stats.round_lengths]
-        self.speed = _pooled_speed(self.stats)
-        self.plain_speed = _pooled_speed(self.plain)
+        self.speed = sum(map(_gained, self.stats)) / sum(map(_seconds, self.stats))
+        self.plain_speed = sum(map(_gained, self.plain)) / sum(map(_seconds, self.plain))
         self.speed_up = self.speed / self.plain_speed
 
     def per_token(self, amount: Callable[[Stats], float], plain: bool = False) -> float:
         stats = self.plain if plain else self.stats
-        return sum(map(amount, stats)) / sum(_gained(each) + 1 for each in stats)
+        return sum(map(amount, stats)) / (sum(map(_gained, stats)) + len(stats))
 
     def whole_speed_up(self) -> float:
         """This includes the time to the first token."""
@@ -133,7 +128,7 @@ class Group:
     def summary(self) -> dict[str, str]:
         speeds = [stats.tokens_per_second for stats in self.stats]
         plain = [stats.tokens_per_second for stats in self.plain]
-        first = median(each.time_to_first_token for each in self.stats)
+        first = median(stats.time_to_first_token for stats in self.stats)
         return {
             "tokens/s": f"{self.speed:.1f}",
             "speed-up, pooled": f"{self.speed_up:.2f}x",
@@ -141,7 +136,7 @@ class Group:
             "  ratio of medians": f"{median(speeds) / median(plain):.2f}x",
             "  whole requests": f"{self.whole_speed_up():.2f}x",
             "tokens/round, pooled": f"{fmean(self.rounds):.2f}",
-            "  mean per answer ": f"{fmean(fmean(each.round_lengths) for each in self.stats):.2f}",
+            "  mean per answer ": f"{fmean(fmean(stats.round_lengths) for stats in self.stats):.2f}",
             "drafts thrown away/token": f"{self.per_token(lambda s: s.drafted - s.accepted):.2f}",
             "target calls/token": f"{self.per_token(lambda s: s.target_calls):.2f}",
             "median time to first token": f"{first * 1e3:.0f} ms",

@@ -16,7 +16,7 @@ _HELP = "/reset forgets the conversation, /exit or Ctrl-D ends it, and Ctrl-C st
 
 
 def chat(engine: "EngineCore", system: str | None, settings: dict[str, Any]) -> None:
-    if engine.tokenizer is None or not engine.tokenizer.chat_template:
+    if engine.text_tokenizer is None or not engine.text_tokenizer.chat_template:
         raise ModelError(
             "this model has no chat template: take its instruct version, or use `specfast generate`"
         )
@@ -54,7 +54,9 @@ def _turn(
     engine: "EngineCore", earlier: list[dict[str, str]], line: str, settings: dict[str, Any]
 ) -> list[dict[str, str]]:
     """Answers one line, and returns the conversation with as much of the answer as was given."""
-    messages, printer, answer = [*earlier, {"role": "user", "content": line}], Printer(sys.stdout), ""
+    messages = [*earlier, {"role": "user", "content": line}]
+    printer = Printer(sys.stdout)
+    answer = ""
     try:
         with contextlib.closing(engine.stream(messages, **settings)) as chunks:
             for chunk in chunks:

@@ -103,7 +103,8 @@ def generate(
         raise SettingError("--logprobs are only shown with --json")
     if raw and system:
         raise SettingError("--system needs the chat template, which --raw leaves out")
-    text, is_driver = prompt, launch.is_driver(shared["tensor_parallel"])
+    text = prompt
+    is_driver = launch.is_driver(shared["tensor_parallel"])
     if prompt == STDIN and is_driver:
         text = read_text(STDIN)
     if not text:
@@ -117,7 +118,7 @@ def generate(
         printer = Printer(sys.stdout)
         try:
             for chunk in engine.stream(
-                conversation.prompt([], None if raw else engine.tokenizer), **settings
+                conversation.prompt([], None if raw else engine.text_tokenizer), **settings
             ):
                 if is_driver and not as_json:
                     printer.show(chunk)
@@ -180,7 +181,7 @@ def batch(
     job = batching.Batch(read_conversations(prompts), system, settings, engine_flags, out)
     if job.left:
         with flags.open_engine(context.params) as engine:
-            engine.executor.call(lambda: job.run(engine, None if raw else engine.tokenizer))
+            engine.executor.call(lambda: job.run(engine, None if raw else engine.text_tokenizer))
     if launch.is_driver(shared["tensor_parallel"]):
         job.report()
 
@@ -278,7 +279,8 @@ def bench(
         from specfast.bench import diagnosis, hardware, turns
 
         modes = {turns.PLAIN: {**common, "speculate": 0}, diagnosis.AUTO: common}
-        found, deadline = [], time.monotonic() + seconds
+        found = []
+        deadline = time.monotonic() + seconds
         with closing(turns.run_turns(engine, conversations, modes)) as running:
             for turn in running:
                 found.append(turn)

@@ -59,7 +59,7 @@ def train(
     context = draft.decoder.context
     for conversation in conversations:
         try:
-            prompts.append(engine.encoder.encode(conversation.prompt([], engine.tokenizer), {}, room=1))
+            prompts.append(engine.encoder.encode(conversation.prompt([], engine.text_tokenizer), {}, room=1))
         except PromptError as error:
             raise PromptError(f"{conversation.place}: {error}") from error
         if len(prompts[-1]) >= context:

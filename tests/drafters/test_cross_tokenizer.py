@@ -60,7 +60,7 @@ def renumbered(target, folder):
 
 def letters(engine, which=string.ascii_lowercase):
     """Returns a logit_bias under which the target writes only these."""
-    return dict.fromkeys(map(engine.tokenizer.token_to_id, which), 50.0)
+    return dict.fromkeys(map(engine.text_tokenizer.token_to_id, which), 50.0)
 
 
 def token_set(make):
@@ -117,7 +117,7 @@ def test_a_token_that_straddles_two_nodes_becomes_their_sibling():
         )
     tree["size"], tree["selected"] = 5, 4
     translator.translate(tree, 0, Bounds(9, 9, 0.25 * np.arange(64)))
-    assert list(map(target.tokenizer.id_to_token, tree["tokens"][1:5].tolist())) == [".Ċ", "x", ".", "y"]
+    assert list(map(target.text_tokenizer.id_to_token, tree["tokens"][1:5].tolist())) == [".Ċ", "x", ".", "y"]
     assert tree["chances"][:6] == pytest.approx([1, 0.6, 0.4, 0.3, 0.2, 0])
     assert tree["ancestors"][:5].tolist() == [0b1, 0b11, 0b111, 0b1001, 0b11001] and tree["selected"] == 3
 
@@ -175,11 +175,11 @@ def test_it_ranks_as_if_it_had_read_the_text_at_once(target, merging, monkeypatc
         )
         assert result.stats.accepted > 10
         assert ("cabab" + result.text).startswith(
-            alone.tokenizer.decode(passes[-1][0], skip_special_tokens=True)
+            alone.text_tokenizer.decode(passes[-1][0], skip_special_tokens=True)
         )
     for tokens, rows, logits in passes:
-        assert rows < 20 and tokens == alone.tokenizer.encode(
-            alone.tokenizer.decode(tokens, skip_special_tokens=True)
+        assert rows < 20 and tokens == alone.text_tokenizer.encode(
+            alone.text_tokenizer.decode(tokens, skip_special_tokens=True)
         )
         alone.generate(tokens, max_new_tokens=1)
         assert torch.equal(logits, alone.target.decoder.logits[0])

@@ -151,9 +151,9 @@ def test_bad_prompts(engine, prompt, cause):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_huge_prompt_is_refused_unread(engine, monkeypatch, chat):
-    read, encode, text = [], engine.tokenizer.encode, "b" * 100_000_000
+    read, encode, text = [], engine.text_tokenizer.encode, "b" * 100_000_000
     monkeypatch.setattr(
-        engine.tokenizer, "encode", lambda text, **more: read.append(len(text)) or encode(text, **more)
+        engine.text_tokenizer, "encode", lambda text, **more: read.append(len(text)) or encode(text, **more)
     )
     with pytest.raises(PromptError, match=r"about (9999\d{4}|10000\d{4}) tokens.*320"):
         engine.stream([{"role": "user", "content": text}] if chat else text)
@@ -273,7 +273,7 @@ def test_a_slow_reader_does_not_count_in_the_statistics(engine, monkeypatch):
         now[0] += 1
         return now[0]
 
-    monkeypatch.setattr("specfast.engine.request.time", SimpleNamespace(perf_counter=tick))
+    monkeypatch.setattr("specfast.engine.clock.time", SimpleNamespace(perf_counter=tick))
     for chunk in engine.stream("a", speculate=0, max_new_tokens=5, ignore_eos=True):
         now[0] += 100
         result = chunk.result

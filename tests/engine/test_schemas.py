@@ -31,7 +31,9 @@ def write(agent, monkeypatch):
     def run(text, **settings):
         pieces = re.split("(</?tool_call>)", text)
         wanted = [
-            token for piece in pieces for token in agent.tokenizer.encode(piece, add_special_tokens=False)
+            token
+            for piece in pieces
+            for token in agent.text_tokenizer.encode(piece, add_special_tokens=False)
         ]
         wanted.append(tiny.EOS)
         start = len(agent.factory.encode(agents.CHAT, agent.check_settings(settings)))

@@ -57,7 +57,7 @@ def test_a_named_call_and_a_single_one(agent, signs):
 
 def test_of_several_templates_the_one_for_tools_gives_the_format(agent, monkeypatch):
     templates = {"default": agents.template(SIGNS[1]), "tool_use": agents.template(SIGNS[2])}
-    monkeypatch.setattr(agent.tokenizer, "chat_template", templates)
+    monkeypatch.setattr(agent.text_tokenizer, "chat_template", templates)
     found = agent.generate(CHAT, tools=TOOLS, tool_choice=NAMED, max_new_tokens=20)
     assert found.text.startswith("[TOOL_CALLS]")
 
@@ -74,7 +74,7 @@ def test_none_leaves_the_tools_out_of_the_prompt(agent):
         agent.generate(CHAT, max_new_tokens=1, **each).prompt_token_ids
         for each in ({"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "none"}, {})
     )
-    assert "[tools]weather,roll" in agent.tokenizer.decode(with_tools) and without == never
+    assert "[tools]weather,roll" in agent.text_tokenizer.decode(with_tools) and without == never
 
 
 def test_a_history_takes_calls_in_either_form(agent):
@@ -90,7 +90,7 @@ def test_a_history_takes_calls_in_either_form(agent):
             {"role": "assistant", "content": None, "tool_calls": [form]},
             {"role": "tool", "content": "4", "tool_call_id": call.id},
         ]
-        prompt = agent.tokenizer.decode(
+        prompt = agent.text_tokenizer.decode(
             agent.generate(CHAT + turns, **asking(max_new_tokens=1)).prompt_token_ids
         )
         assert f'({call.id} roll {{"sides": {sides}}})[tool]4{call.id}' in prompt

@@ -100,7 +100,7 @@ def test_a_call_that_is_cut_off_comes_as_text(server):
 
 
 def test_reasoning_leaves_the_content_only_on_request_or_under_a_constraint(server, agent):
-    bias, variables = {agent.tokenizer.token_to_id("</think>"): 4}, {"thinks": True}
+    bias, variables = {agent.text_tokenizer.token_to_id("</think>"): 4}, {"thinks": True}
     expected = agent.generate(
         CHAT, temperature=1, seed=1, max_new_tokens=200, logit_bias=bias, chat_template_kwargs=variables
     )
@@ -129,7 +129,7 @@ def test_echo_scores_the_prompts(server, agent, tokens):
     ask = {"model": "tiny", "max_tokens": tokens, "echo": True, "logprobs": 1, "logit_bias": {tiny.EOS: 100}}
     answer = server.client.completions.create(prompt=texts, **ask)
     for choice, text in zip(answer.choices, texts, strict=True):
-        found, ids = choice.logprobs, agent.tokenizer.encode(text)
+        found, ids = choice.logprobs, agent.text_tokenizer.encode(text)
         assert found.token_logprobs == [None, *agent.score(ids + [tiny.EOS] * tokens)] and choice.text == text
         assert found.top_logprobs[0] is None and found.text_offset[:5] == [0, 0, 0, 1, 2]
         best = agent.generate(ids[:2], max_new_tokens=1, logprobs=0).logprobs[0].logprob
@@ -145,7 +145,7 @@ def test_echo_scores_the_prompts(server, agent, tokens):
 
 
 def test_tokenize_and_detokenize(server, agent):
-    ids = agent.tokenizer.encode("中 a")
+    ids = agent.text_tokenizer.encode("中 a")
     assert server.ask({"prompt": "中 a"}, "/tokenize") == (
         200,
         {"count": 6, "max_model_len": 2000, "tokens": ids},
@@ -164,7 +164,7 @@ def test_vllms_further_parameters(server, agent):
     begun = [*CHAT, {"role": "assistant", "content": "Once"}]
     tokens = server.ask({"messages": begun, "continue_final_message": True}, "/tokenize")[1]["tokens"]
     expected = agent.generate(tokens, temperature=1, seed=1, max_new_tokens=200).text
-    assert agent.tokenizer.decode(tokens).endswith("]Once")
+    assert agent.text_tokenizer.decode(tokens).endswith("]Once")
     assert (
         content(server, messages=begun, continue_final_message=True, add_generation_prompt=False) == expected
     )
