@@ -14,6 +14,6 @@
 #include "read.h"
 #include "recur.h"
 
-constexpr Kernels kKernels = {pack,       embed,   add_norm, linear,      gate,     recur,
-                              rope_store, attend,  commit,   move_hidden, convolve, gather_logits,
-                              rescore,    propose, accept,   logprobs,    read};
+constexpr Kernels kKernels = {pack,          embed,      add_norm, norm_columns, linear,      gate,
+                              recur,         rope_store, attend,   commit,       move_hidden, convolve,
+                              gather_logits, rescore,    propose,  accept,       logprobs,    read};

@@ -120,6 +120,17 @@ Op add_norm(Object residual, Object delta, Object norm, Object out, Object count
           }};
 }
 
+Op norm_columns(Object x, int64_t first, Object norm, Object count) {
+  Arguments in;
+  int64_t width = in.matrix<const float>(norm.attr("gain"), 1).cols;
+  NormColumns op = {in.matrix<float>(x), first, width, in.norm(norm, 1, width), in.scalar(count)};
+  require(first >= 0 && first <= op.x.cols - width, "the norm reaches beyond the columns");
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, op.x.rows);
+            kernels.norm_columns(pool, op);
+          }};
+}
+
 Op linear(Object x, Object weight, Format format, Object out, int64_t first, Object count,
           Activation activation, bool may_round) {
   Arguments in;
@@ -443,6 +454,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("add_norm", add_norm);
   m.def("linear", linear);
   m.def("experts", experts);
+  m.def("norm_columns", norm_columns);
   m.def("gate", gate);
   m.def("recur", recur);
   m.def("rope_store", rope_store);

@@ -39,6 +39,13 @@ inline void add_norm(Pool& pool, const AddNorm& op) {
   });
 }
 
+inline void norm_columns(Pool& pool, const NormColumns& op) {
+  pool.run(*op.count, 2, [&](int64_t r, int) {
+    float* columns = op.x[r] + op.first;
+    normalize(columns, op.norm, columns, op.width);
+  });
+}
+
 INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
 
 inline void gate(Pool& pool, const Gate& op) {

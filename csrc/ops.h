@@ -259,6 +259,12 @@ struct Experts {
   Activation activation;
   bool may_round;
 };
+struct NormColumns {
+  Matrix<float> x;
+  int64_t first, width;
+  Norm norm;
+  const int64_t* count;
+};
 struct Gate {
   Matrix<float> x;
   Matrix<const float> gates;
@@ -365,6 +371,7 @@ struct Kernels {
   void (*pack)(Pool&, const Pack&);
   void (*embed)(Pool&, const Embed&);
   void (*add_norm)(Pool&, const AddNorm&);
+  void (*norm_columns)(Pool&, const NormColumns&);
   void (*linear)(Pool&, const Linear&);
   void (*gate)(Pool&, const Gate&);
   void (*recur)(Pool&, const Recur&);

@@ -145,6 +145,9 @@ class Backend(Protocol):
         `out` may be the residual. Several deltas, stacked, are added in their order.
         """
 
+    def norm_columns(self, x: Tensor, first: int, norm: Norm, count: Tensor) -> None:
+        """Applies an RMS norm in place to the columns of x from `first` on, as many as it has gains."""
+
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:

@@ -201,6 +201,9 @@ class CpuBackend:
     ) -> None:
         self._submit(_native.add_norm(residual, delta, norm, out, count))
 
+    def norm_columns(self, x: Tensor, first: int, norm: Norm, count: Tensor) -> None:
+        self._submit(_native.norm_columns(x, first, norm, count))
+
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:

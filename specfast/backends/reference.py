@@ -115,6 +115,10 @@ class ReferenceBackend:
             x = F.rms_norm(x, x.shape[1:], norm.gain, norm.eps)
         out[:n] = x
 
+    def norm_columns(self, x: Tensor, first: int, norm: Norm, count: Tensor) -> None:
+        columns = x[: int(count), first : first + len(norm.gain)]
+        columns[:] = F.rms_norm(columns.float(), norm.gain.shape, norm.gain, norm.eps)
+
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:

@@ -25,6 +25,7 @@ from specfast.kernels import (
     linear,
     logprobs,
     node_logits,
+    norm_columns,
     propose,
     recur,
     rope_store,
@@ -157,6 +158,7 @@ class TritonBackend:
 
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)
+    norm_columns = staticmethod(norm_columns.norm_columns)
     gate = staticmethod(gate.gate)
     recur = staticmethod(recur.recur)
     rope_store = staticmethod(rope_store.rope_store)

@@ -1,4 +1,4 @@
-"""experts, gate and recur against the reference, which test_decoder.py holds against transformers."""
+"""The ops of special layers against the reference, which test_decoder.py holds against transformers."""
 
 import random
 
@@ -73,6 +73,17 @@ def test_gate(backend):
     x, gates = activations(backend, 3, 1100), activations(backend, 3, 1100)
     expected = torch.cat([x[:2] * gates[:2].sigmoid(), x[2:]])
     backend.gate(x, gates, count(2))
+    assert_close(x, expected, **one_rounding(backend))
+
+
+@pytest.mark.parametrize(("first", "width"), [(0, 1100), (37, 45), (1059, 41)])
+def test_norm_columns(backend, first, width):
+    x = activations(backend, 3, 1100)
+    norm = Norm(torch.randn(width), 0.01)
+    expected = x.clone()
+    columns = expected[:2, first : first + width]
+    columns *= (columns.square().mean(1, keepdim=True) + norm.eps).rsqrt() * norm.gain
+    backend.norm_columns(x, first, norm, count(2))
     assert_close(x, expected, **one_rounding(backend))
 
 

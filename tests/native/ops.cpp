@@ -192,6 +192,9 @@ class Run {
                 {view<const float>(x, hidden), view<const float>(router, experts), 2, Scoring::all, up, down,
                  view<float>(mixed, hidden), &rows, Activation::silu, false});
     for (Weight* weight : {&up, &down}) operator delete(weight->blocks, kAligned);
+    auto gains = noise(hidden - 3);
+    kernels_.norm_columns(pool_, {view<float>(results["a norm of some columns"] = noise(x.size()), hidden), 3,
+                                  hidden - 3, Norm{gains.data(), nullptr, 1e-5f}, &rows});
     kernels_.gate(pool_, {view<float>(results["a gate"] = noise(x.size()), hidden),
                           view<const float>(x, hidden), &rows});
 
