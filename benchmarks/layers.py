@@ -16,6 +16,7 @@ from specfast.backends.state import write
 from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
+from specfast.models.layers.delta_net import DeltaNetConfig
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.tree import root_row, tree_rows
@@ -40,7 +41,7 @@ def _pass_times(engine: EngineCore, prompt: list[int], rows: int) -> tuple[float
         decoder.forward(cache, bucket)
         decoder.commit(cache)
 
-    name = "recur" if cache.recurrent else "experts"
+    name = "recur" if engine.config.is_recurrent else "experts"
     with patch.object(backend, name, wraps=getattr(backend, name)) as op:
         whole = backend.capture(everything)
         whole()
@@ -60,7 +61,7 @@ def _run_all(calls: list[partial[None]]) -> None:
 
 
 def _calls_in_a_pass(engine: EngineCore) -> int:
-    return 2 * len(engine.config.recurrences) or len(engine.config.layers)
+    return 2 * len(engine.config.of_kind(DeltaNetConfig)) or len(engine.config.layers)
 
 
 def figures(
@@ -94,7 +95,7 @@ def figures(
             times[rows].append(_pass_times(engine, prompt[:64], rows))
     for rows, found in times.items():
         share = median(own / whole for whole, own in found)
-        kind = "the recurrence" if engine.config.recurrences else "the experts"
+        kind = "the recurrence" if engine.config.is_recurrent else "the experts"
         yield [
             f"a pass of {rows}, ms",
             f"{median(whole for whole, _ in found) * 1e3:.2f}, {share:.0%} in {kind}",

@@ -40,11 +40,14 @@ class TimedPass:
     """Runs the target over a chain of rows, behind a cache that is filled with noise instead of a prefill."""
 
     def __init__(self, target: Target, longest: int) -> None:
-        self._target, self._block_table = target, BlockTable()
+        self._target = target
+        self._block_table = BlockTable()
         target.pool.reserve(self._block_table, longest)
-        for pool in (target.pool.cache.keys, target.pool.cache.values):
-            noise = torch.randn_like(pool[0, :, : len(self._block_table.pages)])
-            pool[:, :, self._block_table.pages] = noise
+        for cache in target.pool.cache.paged:
+            for entries in (cache.keys, cache.values):
+                # The pool of sliding layers has fewer pages.
+                pages = [page for page in self._block_table.pages if page < entries.shape[2]]
+                entries[:, :, pages] = torch.randn_like(entries[0, :, : len(pages)])
 
     def run(self, rows: int, context: int) -> None:
         self._block_table.num_computed = context

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from measure import TimedPass, medians
 
 from specfast.bench.hardware import Bandwidth, Work, bytes_per_pass, seconds
+from specfast.models.layers.attention import Attention, AttentionConfig
+from specfast.models.layers.mlp import MlpConfig
 from specfast.runtime.target import Target
 from specfast.settings import MAX_LOGPROBS
 
@@ -26,14 +29,18 @@ def each_layer(op: Callable[[int], object], layers: int, times: int = 1) -> Call
 
 
 def our_ops(target: Target, count: int) -> dict[str, Work]:
-    decoder, cache, sampler = target.decoder, target.pool.cache, target.sampler
-    ops, batch, weights, config = decoder.backend, decoder.batch, decoder.weights, decoder.config
-    bucket, layers = (
-        next(rows for rows in ops.buckets if rows >= count),
-        partial(each_layer, layers=len(config.layers)),
-    )
-
-    mlp, head = config.layers[0].mlp, weights.head
+    decoder = target.decoder
+    caches = target.pool.cache.layers
+    sampler = target.sampler
+    ops = decoder.backend
+    batch = decoder.batch
+    weights = decoder.weights
+    config = decoder.config
+    bucket = next(rows for rows in ops.buckets if rows >= count)
+    layers = partial(each_layer, layers=len(config.layers))
+    attention = config.of_kind(AttentionConfig)[0]
+    mlp = config.of_kind(MlpConfig)[0]
+    head = weights.head
     assert head
 
     def noise(width: int) -> torch.Tensor:
@@ -41,24 +48,27 @@ def our_ops(target: Target, count: int) -> dict[str, Work]:
 
     x, y, residual, wide, gated = map(noise, [config.hidden] * 3 + [mlp.width] * 2)
     token = noise(config.embedding_width or config.hidden)
-    qkv = noise((config.heads + 2 * config.kv_heads) * config.head_dim)
-    attended, logits = noise(config.heads * config.head_dim), decoder.logits[:bucket]
-    rope, layer, rows = decoder.rope_tables, weights.layers, batch.count
+    qkv = noise(attention.qkv_width)
+    attended = noise(attention.query_width)
+    logits = decoder.logits[:bucket]
+    mixers = [cast(Attention, layer.mixer) for layer in decoder.layers]
+    layer = weights.layers
+    rows = batch.count
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
     scores, values = (torch.zeros(len(logits), MAX_LOGPROBS + n, device=ops.device) for n in (0, 1))
     work: dict[str, Callable[[], None]] = {
         "embed": lambda: ops.embed(weights.embedding, batch, token),
         "add_norm": layers(lambda i: ops.add_norm(residual, x, layer[i].mlp_norm, y, rows), times=2),
         "linear: qkv": layers(lambda i: ops.linear(x, layer[i].mixer.qkv, qkv, rows)),
-        "rope_store": layers(lambda i: ops.rope_store(qkv, rope[i], cache, i, batch)),
-        "attend": layers(lambda i: ops.attend(qkv, cache, i, batch, attended)),
+        "rope_store": layers(lambda i: mixers[i].store(qkv, caches[i], batch)),
+        "attend": layers(lambda i: ops.attend(qkv, *caches[i], batch, attended)),
         "linear: attention out": layers(lambda i: ops.linear(attended, layer[i].mixer.out, y, rows)),
         "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].mlp.up, gated, rows, mlp.activation)),
         "linear: down": layers(lambda i: ops.linear(wide, layer[i].mlp.down, y, rows)),
         "linear: head": lambda: ops.linear(token, head, logits, batch.outputs),
         "propose": lambda: ops.propose(logits, batch, sampler, ids, scores),
         "accept": lambda: ops.accept(logits, batch, sampler),
-        "commit": lambda: ops.commit(cache, batch),
+        "commit": lambda: decoder.commit(target.pool.cache),
         "logprobs": lambda: ops.logprobs(logits, batch, ids, values),
     }
     return {name: ops.capture(op) for name, op in work.items()}
@@ -68,7 +78,10 @@ class PyTorchOps:
     """Runs PyTorch's matmul and fused attention on 16-bit numbers, with no pages, mask or activation."""
 
     def __init__(self, target: Target, context: int) -> None:
-        self._backend, self._config = backend, config = target.decoder.backend, target.decoder.config
+        self._backend = backend = target.decoder.backend
+        self._config = config = target.decoder.config
+        self._attention = attention = config.of_kind(AttentionConfig)[0]
+        mlp = config.of_kind(MlpConfig)[0]
         dtype = torch.bfloat16 if backend.name == "cpu" else backend.dtype
         self._noise = partial(torch.randn, dtype=dtype, device=backend.device)
 
@@ -76,19 +89,20 @@ class PyTorchOps:
             first = self._noise(shape)
             return [first.clone() for _ in range(min(_UNCACHED // first.nbytes + 1, most))]
 
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        up_parts = 2 if mlp.fused else len(mlp.up_names)
         self._matrices = {
-            "linear: qkv": copies(queries + 2 * keys, config.hidden),
-            "linear: attention out": copies(config.hidden, queries),
-            "linear: gate and up": copies(len(config.names.up) * config.layers[0].mlp.width, config.hidden),
-            "linear: down": copies(config.hidden, config.layers[0].mlp.width),
+            "linear: qkv": copies(attention.qkv_width, config.hidden),
+            "linear: attention out": copies(config.hidden, attention.query_width),
+            "linear: gate and up": copies(up_parts * mlp.width, config.hidden),
+            "linear: down": copies(config.hidden, mlp.width),
             "linear: head": copies(config.vocabulary, config.embedding_width or config.hidden, most=1),
         }
-        self._caches = copies(2, 1, config.kv_heads, context, config.head_dim)
+        self._caches = copies(2, 1, attention.kv_heads, context, attention.head_dim)
 
     def ops(self, count: int) -> dict[str, Work]:
-        config, caches = self._config, self._caches
-        q = self._noise(1, config.heads, count, config.head_dim)
+        config = self._config
+        caches = self._caches
+        q = self._noise(1, self._attention.heads, count, self._attention.head_dim)
 
         def attend(index: int) -> None:
             keys, values = caches[index % len(caches)]

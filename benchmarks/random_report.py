@@ -18,6 +18,7 @@ from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
 from specfast.engine.core import EngineCore
 from specfast.engine.loop import EngineLoop
 from specfast.engine.scheduler import Scheduler
+from specfast.models.decoder import Decoder
 from specfast.models.shapes import tensor_shapes
 from specfast.runtime.target import Target
 from specfast.utils import machine
@@ -31,9 +32,11 @@ def _without_graphs(engine: EngineCore) -> EngineCore:
     """Returns an engine with the same weights and cache, which launches each kernel from Python."""
     from specfast.backends.triton import TritonBackend
 
-    target, twin = engine.target, copy.copy(engine)
-    decoder = copy.copy(target.decoder)
-    decoder.backend = TritonBackend(decoder.backend.device, decoder.backend.dtype, None)
+    target = engine.target
+    twin = copy.copy(engine)
+    graphed = target.decoder
+    backend = TritonBackend(graphed.backend.device, graphed.backend.dtype, None)
+    decoder = Decoder(graphed.config, graphed.weights, backend, graphed.batch, graphed.context)
     twin.loop = EngineLoop(Scheduler(Target(decoder, target.pool), None))
     return twin
 

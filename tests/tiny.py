@@ -69,6 +69,12 @@ RECURRENT = {  # These cannot draft.
         **_EXPERTS,
     },
 }
+MULTIPLIERS = {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.3,
+}
 FAMILIES = {  # arguments of save_model
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
@@ -91,6 +97,9 @@ FAMILIES = {  # arguments of save_model
     },
     "mixtral": {"family": "mixtral", "num_local_experts": 4},
     "qwen3-moe": {"family": "qwen3_moe", "mlp_only_layers": [0], **_EXPERTS},
+    "granite": {"family": "granite", **MULTIPLIERS},
+    "granite-moe": {"family": "granitemoe", "num_local_experts": 5, **MULTIPLIERS},
+    "olmo2": {"family": "olmo2", **_TOKENS},
     "gpt2": {"family": "gpt2"},
     "opt": {"family": "opt"},
     "opt-350m": {"family": "opt", "do_layer_norm_before": False, "word_embed_proj_dim": 38},
@@ -239,7 +248,9 @@ def pools(engine):
 
 
 def pages_in_use(engine):
-    return sum(int(pool.held().sum()) + sum(len(each.held) for each in pool.others) for pool in pools(engine))
+    return sum(
+        int(pool.held().sum()) + sum(len(each.held) for each in pool.side_pools) for pool in pools(engine)
+    )
 
 
 def assert_no_retry(stderr):

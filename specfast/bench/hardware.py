@@ -20,10 +20,9 @@ Work = Callable[[], object]
 
 def bytes_per_pass(target: Target, context: float) -> float:
     """Returns the bytes that plain decoding has to read for a token: the weights and the cache."""
-    decoder, config = target.decoder, target.decoder.config
-    entries = sum(min(context, mixer.window or context) for mixer in config.mixers) * config.kv_heads
-    states = sum(4 * each.value_heads * each.state_size for each in config.recurrences)
-    return decoder.weights.bytes_per_pass + entries * decoder.backend.cache_bytes(config.head_dim) + states
+    decoder = target.decoder
+    caches = sum(spec.bytes_read(decoder.backend, context) for spec in decoder.config.cache_specs)
+    return decoder.weights.bytes_per_pass + caches
 
 
 def seconds(work: Work, device: torch.device) -> float:

@@ -6,22 +6,19 @@ from specfast.errors import ModelError
 from specfast.settings import is_integer
 
 
-def unsupported(model: str, what: str) -> ModelError:
-    return ModelError(
-        f"{model}: {what} is not supported; take a Llama, Qwen2 or 2.5, Qwen3, Qwen3-MoE, Qwen3.5,"
-        " Qwen3.5-MoE, Gemma 3, Phi-3 or 4, Mistral, Ministral, Mixtral, SmolLM3, GPT-2 or OPT model"
-    )
-
-
 class Fields:
     """Wraps a config. A key that is absent or null takes the default, and without one is an error."""
 
     def __init__(self, values: dict[str, Any], model: str) -> None:
-        self.values, self.model = values, model
+        self.values = values
+        self.model = model
 
     def with_defaults(self, **defaults: Any) -> "Fields":
         """Returns the config with these values for the keys that it lacks."""
         return Fields({**defaults, **self.values}, self.model)
+
+    def with_values(self, **values: Any) -> "Fields":
+        return Fields({**self.values, **values}, self.model)
 
     def refuse(self, what: str) -> ModelError:
         return ModelError(f"{self.model}: {what}")

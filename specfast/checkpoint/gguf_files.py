@@ -1,6 +1,7 @@
 """Presents a GGUF file as the checkpoint that it was converted from: a config and named tensors."""
 
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,7 @@ import numpy as np
 
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_architectures import architecture, make_config
-from specfast.checkpoint.gguf_conversion import original_tensors
+from specfast.checkpoint.gguf_architectures import Architecture, find_model_type
 from specfast.checkpoint.gguf_tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor, read_tensors
 from specfast.errors import ModelError, one_line
@@ -41,16 +41,20 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
     class Reader(gguf.GGUFReader):
         def _get_field_parts(self, start: int, kind: int) -> Any:
             """Reads a list in one go. The package makes arrays for each token, which takes seconds."""
-            kinds, data = gguf.GGUFValueType, np.asarray(self.data)
+            kinds = gguf.GGUFValueType
+            data = np.asarray(self.data)
             if kind == kinds.ARRAY and self.byte_order == "I":
-                (inner, count), at = struct.unpack_from("<IQ", data.data, start), start + 12
+                inner, count = struct.unpack_from("<IQ", data.data, start)
+                at = start + 12
                 if dtype := self.gguf_scalar_to_np.get(inner):
                     numbers = np.frombuffer(data.data, dtype, count, at)
                     return 12 + numbers.nbytes, [numbers], [0], [kinds.ARRAY, kinds(inner)]
                 if inner == kinds.STRING:
-                    texts, view = [], data.data
+                    texts = []
+                    view = data.data
                     for _ in range(count):
-                        first, at = at + 8, at + 8 + struct.unpack_from("<Q", view, at)[0]
+                        first = at + 8
+                        at = first + struct.unpack_from("<Q", view, at)[0]
                         texts.append(data[first:at])
                     return at - start, texts, range(count), [kinds.ARRAY, kinds.STRING]
             return super()._get_field_parts(start, kind)
@@ -73,10 +77,14 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
 
 
 class GgufFiles(ModelFiles):
-    def __init__(self, name: str, shards: list[Path]) -> None:
-        self.name, self.folder, self.cached = name, shards[0].parent, True
+    def __init__(self, name: str, shards: list[Path], architectures: Mapping[str, Architecture]) -> None:
+        """`architectures` has those that are supported, by the model_type of their checkpoints."""
+        self.name = name
+        self.folder = shards[0].parent
+        self.cached = True
         self._shards = shards
-        (values, first), others = _read(shards[0]), [_read(path)[1] for path in shards[1:]]
+        values, entries = _read(shards[0])
+        entries_by_shard = [entries, *(_read(path)[1] for path in shards[1:])]
         self.metadata = metadata = Fields(values, name)
         if metadata.get("general.type", "model") != "model":
             raise metadata.refuse(
@@ -86,25 +94,28 @@ class GgufFiles(ModelFiles):
             raise metadata.refuse(
                 f"it is one of {count} shards: their names must end like -00001-of-{count:05}.gguf"
             )
-        prefix = f"{metadata.get('general.architecture')}."
-        own = Fields(
+        stated = metadata.get("general.architecture")
+        prefix = f"{stated}."
+        settings = Fields(
             {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}, name
         )
-        kind = architecture(name, metadata.get("general.architecture"), bool(own.get("expert_count")))
+        model_type = find_model_type(architectures, name, stated, bool(settings.get("expert_count")))
+        architecture = architectures[model_type]
         if any(key.startswith("prism.hadamard.") for key in values):
             raise metadata.refuse("its weights are rotated, which is not supported: take a file like Q4_K_M")
         found = {
             entry.name: GgufTensor.of(path, entry)
-            for path, entries in zip(shards, [first, *others], strict=True)
+            for path, entries in zip(shards, entries_by_shard, strict=True)
             for entry in entries
         }
-        self.tensors = original_tensors(kind, own, found)
-        if (embedding := self.tensors.get(kind.name("token_embd.weight", own))) is None:
+        self.tensors = architecture.tensors(settings, found)
+        if (embedding := self.tensors.get(architecture.original_name(settings, "token_embd.weight"))) is None:
             raise metadata.refuse("it has no token_embd.weight, so it is no whole model")
         tokens = self.listed("tokens")
         self.spelled_ends = [index for index, token in enumerate(tokens) if token in _END_SPELLINGS]
         ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in _END_ROLES] + self.spelled_ends
-        self._config = make_config(kind, own, self.tensors) | {
+        self._config = architecture.config(settings, self.tensors) | {
+            "model_type": model_type,
             "vocab_size": embedding.shape[0],
             "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
             "eos_token_id": [token for token in ends if token is not None],

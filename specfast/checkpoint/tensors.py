@@ -89,6 +89,11 @@ class StoredTensor:
 
         return [replace(self, read=partial(read, entry), spans=self.spans[1:]) for entry in self.spans[0]]
 
+    def mapped(self, change: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> "StoredTensor":
+        """Returns a small tensor whose values are `change` of these, by default in the same shape."""
+        shape = shape or self.shape
+        return StoredTensor.whole(lambda index: change(self[:]).reshape(shape)[index], self.dtype, shape)
+
     def transpose(self) -> "StoredTensor":
         return replace(self, spans=self.spans[::-1], transposed=not self.transposed)
 

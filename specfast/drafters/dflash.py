@@ -6,7 +6,8 @@ recomputed together with the target's.
 """
 
 from dataclasses import dataclass
-from typing import Any, Generic
+from itertools import compress
+from typing import Any, Generic, cast
 
 import numpy as np
 import torch
@@ -23,10 +24,13 @@ from specfast.drafters.registry import DrafterSpec, register
 from specfast.drafters.trained import TrainedSpec, activations, fuse, propose
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes
-from specfast.loader.stored import StoredMatrix, StoredNorm
+from specfast.models.cache import ModelCache
 from specfast.models.decoder import Decoder
-from specfast.models.shapes import HEAD, Shapes, layer_shapes
-from specfast.models.weights import LayerWeights, M, ModelWeights, N
+from specfast.models.layers.attention import Attention, AttentionConfig
+from specfast.models.layers.base import Shapes
+from specfast.models.shapes import HEAD, layer_shapes
+from specfast.models.stored import M, N, StoredMatrix, StoredNorm
+from specfast.models.weights import LayerWeights, ModelWeights, layer_reader
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.graph_runner import GraphRunner
 from specfast.runtime.model_runner import SequenceInput
@@ -34,7 +38,8 @@ from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import AuxHiddenStates, Target
 from specfast.runtime.tree import tree_rows
 
-_ROOT, _ANCESTORS = Row(0, 0, 0, 0), Row._fields.index("ancestors")
+_ROOT = Row(0, 0, 0, 0)
+_ANCESTORS = Row._fields.index("ancestors")
 # Added to a root's row, row i gives that of the node at depth i in a chain below it.
 _CHAIN = table_of(tree_rows(_ROOT, range(NODES - 1)))[2:].reshape(NODES, -1) - _ROOT
 
@@ -46,7 +51,7 @@ class DFlashWeights(Generic[M, N]):
     features: list[M]  # Each multiplies one auxiliary hidden state, and the products are added up.
     feature_norm: N
     context_kv: list[M]  # Each projects that sum to one layer's keys and values.
-    layers: list[LayerWeights[M, N]]
+    layers: list[LayerWeights[N]]
     norm: N
     head: M | None  # Without a reduced vocabulary, it uses the target's.
 
@@ -54,27 +59,30 @@ class DFlashWeights(Generic[M, N]):
 @dataclass(frozen=True)
 class DFlashSpec(TrainedSpec[DFlashConfig]):
     def shapes(self) -> Shapes:
-        own = self.config.decoder
-        shapes: Shapes = dict.fromkeys(("hidden_norm.weight", "norm.weight"), (own.hidden,))
-        shapes |= {HEAD: (own.vocabulary, own.hidden)} if self.config.reduced else {}
-        return (
-            {"fc.weight": (own.hidden, len(self.config.aux_layers) * own.hidden)} | shapes | layer_shapes(own)
-        )
+        decoder = self.config.decoder
+        shapes: Shapes = {"fc.weight": (decoder.hidden, len(self.config.aux_layers) * decoder.hidden)}
+        shapes |= dict.fromkeys(("hidden_norm.weight", "norm.weight"), (decoder.hidden,))
+        shapes |= {HEAD: (decoder.vocabulary, decoder.hidden)} if self.config.reduced else {}
+        return shapes | layer_shapes(decoder)
 
     def select(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Leaves out the frozen copies of the target's embedding and head."""
         refuse_unsupported(Fields({}, self.name), list(tensors))
         copies = {"embed_tokens.weight", *([] if self.config.reduced else [HEAD])}
-        return {name: each for name, each in tensors.items() if name not in copies}
+        return {name: tensor for name, tensor in tensors.items() if name not in copies}
 
     def stored(self) -> DFlashWeights[StoredMatrix, StoredNorm]:
-        layers, mapper = self.config.decoder.layers, self.mapper
+        decoder = self.config.decoder
+        context_kv = [
+            attention.qkv_matrix(layer_reader(decoder, self.reader, index), heads=())
+            for index, attention in enumerate(decoder.of_kind(AttentionConfig))
+        ]
         return DFlashWeights(
             self.features(),
-            mapper.norm("hidden_norm", layers[0].mixer_norm),
-            [mapper.qkv(index, queries=False) for index in range(len(layers))],
-            mapper.layers(),
-            mapper.norm("norm", layers[0].mixer_norm),
+            self.norm("hidden_norm"),
+            context_kv,
+            self.layers(),
+            self.norm("norm"),
             self.matrix(HEAD) if self.config.reduced else None,
         )
 
@@ -91,46 +99,56 @@ class DFlash(Speculator):
     samples = True
 
     def __init__(self, spec: DFlashSpec, weights: DFlashWeights[Weight, Norm], target: Target) -> None:
-        backend, batch, shared = target.decoder.backend, target.decoder.batch, target.decoder.weights
+        self._backend = backend = target.decoder.backend
+        self._queue = backend.queue
+        self._weights = weights
+        self._target = target
         self.config = config = spec.config
-        self.block_size, own = config.size - (not config.from_anchor), config.decoder
+        self.block_size = config.size if config.from_anchor else config.size - 1
         self.bytes_per_pass = weight_bytes(spec.stored().layers, backend) + spec.head_bytes(backend)
-        self._weights, self._target, self._backend, self._queue = weights, target, backend, backend.queue
+        batch = target.decoder.batch
         self._whole, self._causal, self._ranked = (
             ForwardBatch(batch.max_rows, batch.max_batch, backend.device) for _ in range(3)
         )
         self._whole.drafts.fill_(config.mask_token)
         self._ranked.drafts.fill_(config.mask_token)  # Penalties count these as the tokens in between.
-        masks = [self._causal if causal else self._whole for causal in config.causal]
+        shared = target.decoder.weights
         model = ModelWeights(weights.layers, weights.norm, shared.embedding, weights.head or shared.head)
-        self.decoder = self._new_decoder(
-            own, model, backend, self._whole, target.decoder.context + NODES, masks
+        self.decoder = Decoder(config.decoder, model, backend, self._whole, target.decoder.context + NODES)
+        self._attentions = [cast(Attention, layer.mixer) for layer in self.decoder.layers]
+        for attention in compress(self._attentions, config.causal):
+            attention.mask = self._causal
+        self._adapt_decoder()
+        tables = target.pool.cache.block_tables
+        self._cache = ModelCache(
+            config.decoder.cache_specs,
+            lambda kv_spec, layers: kv_spec.allocate(backend, layers, target.pool.size, tables),
+            tables,
         )
-        self._cache = backend.new_cache(
-            len(own.layers), own.kv_heads, own.head_dim, target.pool.size, target.pool.cache.block_tables
-        )
-        *self._sums, self._entries = (
-            activations(target, width) for width in (own.hidden, own.hidden, 2 * own.kv_heads * own.head_dim)
-        )
+        self._sums = [activations(target, config.decoder.hidden) for _ in range(2)]
+        self._entries = activations(target, 2 * self._attentions[0].config.key_width)
         self._columns = spec.columns(backend.device)
         self._graphs = GraphRunner(backend, self._block_pass, batch.max_outputs + batch.max_batch)
         target.keep_aux_hidden_states(config.aux_layers, self._store_context)
 
-    def _new_decoder(self, *arguments: Any) -> Decoder:
-        return Decoder(*arguments)
+    def _adapt_decoder(self) -> None:
+        """Lets a subclass change the layers before their pass is captured."""
 
     def _store_context(self, aux: AuxHiddenStates) -> None:
         """Turns the target's hidden states into the drafter's keys and values, within the target's pass."""
-        ops, batch, weights = self._backend, self._target.decoder.batch, self._weights
+        ops = self._backend
+        batch = self._target.decoder.batch
+        weights = self._weights
         states = [aux[number] for number in self.config.aux_layers]
         context = fuse(ops, states, weights.features, weights.feature_norm, self._sums, batch.count)
         entries = self._entries[: len(context)]
-        for index, (weight, layer) in enumerate(zip(weights.context_kv, weights.layers, strict=True)):
+        for weight, attention, cache in zip(
+            weights.context_kv, self._attentions, self._cache.layers, strict=True
+        ):
             ops.linear(context, weight, entries, batch.count)
-            ops.rope_store(
-                entries, self.decoder.rope_tables[index], self._cache, index, batch, layer.mixer.qk_norm
-            )
-        ops.commit(self._cache, batch)
+            attention.store(entries, cache, batch)
+        for paged in self._cache.paged:
+            ops.commit(paged, batch)
 
     def _block_pass(self, rows: int) -> None:
         propose(self._target, self.decoder.forward(self._cache, rows), self._columns, self._ranked)
@@ -144,10 +162,11 @@ class DFlash(Speculator):
         Unless the anchors predict too, node j of a block predicts its own token. The anchors then go
         last, without logits, and the others' logits serve as those of a chain's nodes 0, 1, ...
         """
-        for each in inputs:
-            self._target.pool.reserve(each.block_table, each.stop + len(each.outputs) + 1, each.req_index)
-        lengths = np.array([len(each.outputs) for each in inputs])
-        roots, shift = np.array([each.outputs[0] for each in inputs]), int(not self.config.from_anchor)
+        for block in inputs:
+            self._target.pool.reserve(block.block_table, block.stop + len(block.outputs) + 1, block.req_index)
+        lengths = np.array([len(block.outputs) for block in inputs])
+        roots = np.array([block.outputs[0] for block in inputs])
+        shift = 0 if self.config.from_anchor else 1
         owners = np.repeat(np.arange(len(inputs)), lengths)
         depths = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
         ranked = roots[owners] + _CHAIN[depths]
@@ -193,11 +212,13 @@ class SemiAutoregressive(DFlash):
         self._target.propose(logits, self._batch)
 
     def run(self, inputs: list[SequenceInput]) -> int:
-        starts, first = [0] * self._batch.max_batch, 0
-        for each in inputs:
-            starts[each.req_index], first = first, first + len(each.outputs)
+        starts = [0] * self._batch.max_batch
+        first = 0
+        for block in inputs:
+            starts[block.req_index] = first
+            first += len(block.outputs)
         self._queue.upload(self._starts, starts)
-        self._queue.upload(self._batch.table, table_of([each.outputs[0] for each in inputs]))
+        self._queue.upload(self._batch.table, table_of([block.outputs[0] for block in inputs]))
         rows = super().run(inputs)
         self.expand(len(inputs))
         return rows
@@ -216,7 +237,8 @@ class DFlashProposer(Proposer):
 
     def __init__(self, request: RequestState, model: DFlash, block_table: BlockTable) -> None:
         super().__init__(request)
-        self._block_table, self.first_pass_rows = block_table, model.config.size
+        self._block_table = block_table
+        self.first_pass_rows = model.config.size
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         return SequenceInput.of(self._block_table, self.request.tokens, [self.request.root] * depth)

@@ -11,9 +11,10 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.trained import NEUTRAL, TrainedConfig, check_target, flattened, hidden_state_ids
 from specfast.loader.loader import Loader
-from specfast.models.config import Attention, ModelConfig
+from specfast.models.config import ModelConfig
 from specfast.models.families.common import sliding_layers
 from specfast.models.families.llama import llama_like
+from specfast.models.layers.attention import AttentionConfig
 from specfast.settings import is_integer
 
 _KEYS = {
@@ -58,8 +59,8 @@ def has_sign(names: list[str], *wanted: str) -> bool:
 
 
 def refuse_unsupported(config: Fields, names: list[str]) -> None:
-    for variant, own in _UNSUPPORTED.items():
-        if has_sign(names, *own):
+    for variant, variant_signs in _UNSUPPORTED.items():
+        if has_sign(names, *variant_signs):
             raise config.refuse(
                 f"{variant} drafters are not supported: take DFlash, DFlash2, DSpark or JetSpec"
             )
@@ -68,7 +69,7 @@ def refuse_unsupported(config: Fields, names: list[str]) -> None:
 def looks_like_dflash(config: Fields) -> bool:
     """Accepts the unsupported variants too, so that they are refused by name."""
     return has_sign(
-        signs(config), "DFlash", "dflash", *(sign for own in _UNSUPPORTED.values() for sign in own)
+        signs(config), "DFlash", "dflash", *(sign for variant in _UNSUPPORTED.values() for sign in variant)
     )
 
 
@@ -80,10 +81,12 @@ def read_config(
     from_anchor: bool = False,
 ) -> tuple[DFlashConfig, Fields]:
     """Returns what all block drafters share, and the flattened config for a kind's own keys."""
-    stored, target = Fields(files.json("config.json"), files.name), loader.config
+    stored = Fields(files.json("config.json"), files.name)
+    target = loader.config
     refuse_unsupported(stored, signs(stored))
-    config, speculators = flattened(stored), bool(stored.get("speculators_model_type"))
-    if not speculators and stored.get("architectures") not in [[each] for each in architectures]:
+    config = flattened(stored)
+    speculators = bool(stored.get("speculators_model_type"))
+    if not speculators and stored.get("architectures") not in [[name] for name in architectures]:
         raise config.refuse(
             f"the architecture {stored.get('architectures')} is not {' or '.join(architectures)}"
         )
@@ -100,20 +103,24 @@ def read_config(
         decoder, vocabulary=config.size("draft_vocab_size", target.vocabulary, target.vocabulary)
     )
     from_anchor = config.flag("sample_from_anchor", from_anchor)
-    size = config.size("block_size", least=2 - from_anchor, most=NODES - from_anchor)
+    least, most = (1, NODES - 1) if from_anchor else (2, NODES)
+    size = config.size("block_size", least=least, most=most)
     if speculators:
         aux_layers = hidden_state_ids(config, "aux_hidden_state_layer_ids", [], target, shift=0)
     else:
         spread = default_layers(len(decoder.layers), len(target.layers))
         aux_layers = hidden_state_ids(config, "target_layer_ids", spread, target, shift=1)
     mixers, causal = _attention(config, decoder, size)
-    own = size, _mask_token(config, loader), causal, from_anchor
-    return DFlashConfig(decoder.with_mixers(mixers), target, aux_layers, *own), config
+    mask_token = _mask_token(config, loader)
+    return DFlashConfig(
+        decoder.with_mixers(mixers), target, aux_layers, size, mask_token, causal, from_anchor
+    ), config
 
 
-def _attention(config: Fields, model: ModelConfig, size: int) -> tuple[list[Attention], list[bool]]:
+def _attention(config: Fields, model: ModelConfig, size: int) -> tuple[list[AttentionConfig], list[bool]]:
     """Returns each layer's attention and whether it is causal, which by default only sliding layers are."""
-    sliding, mixers = sliding_layers(config, [False] * len(model.layers)), model.mixers
+    sliding = sliding_layers(config, [False] * len(model.layers))
+    mixers = model.of_kind(AttentionConfig)
     both_ways = config.flag("sliding_window_non_causal", config.get("speculators_model_type") == "dflash2")
     causal = [
         config.flag("causal_head")
@@ -131,13 +138,17 @@ def _attention(config: Fields, model: ModelConfig, size: int) -> tuple[list[Atte
     return mixers, causal
 
 
-def default_layers(own: int, targets: int) -> list[int]:
-    return [round(1 + i * (targets - 4) / (own - 1)) for i in range(own)] if own > 1 else [targets // 2]
+def default_layers(layers: int, targets: int) -> list[int]:
+    return (
+        [round(1 + i * (targets - 4) / (layers - 1)) for i in range(layers)] if layers > 1 else [targets // 2]
+    )
 
 
 def _mask_token(config: Fields, loader: Loader) -> int:
     """Returns the mask token's id. The earliest drafters name none, and add one to the tokenizer."""
-    token, tokenizer, vocabulary = config.get("mask_token_id"), loader.tokenizer, loader.config.vocabulary
+    token = config.get("mask_token_id")
+    tokenizer = loader.tokenizer
+    vocabulary = loader.config.vocabulary
     if token is None and tokenizer is not None:
         token = tokenizer.get_added_vocab().get("<|MASK|>", len(tokenizer))
     if not is_integer(token) or not 0 <= token < vocabulary:

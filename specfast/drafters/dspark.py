@@ -17,9 +17,8 @@ from specfast.drafters.dflash_config import DFlashConfig, has_sign, read_config,
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.drafters.trained import activations
 from specfast.loader.loader import Loader
-from specfast.loader.stored import StoredMatrix, StoredNorm
-from specfast.models.shapes import Shapes
-from specfast.models.weights import M, N
+from specfast.models.layers.base import Shapes
+from specfast.models.stored import M, N, StoredMatrix, StoredNorm
 from specfast.runtime.target import Target
 
 _KEYS = (
@@ -49,24 +48,25 @@ class DSparkSpec(DFlashSpec):
     unused: ClassVar[tuple[str, ...]] = (*DFlashSpec.unused, "confidence_head.")
 
     def shapes(self) -> Shapes:
-        config, rank = self.config, self.config.rank
-        own: Shapes = {
-            _EMBEDDING: (config.target.vocabulary, rank),
-            _PROJECTION: (config.decoder.vocabulary, rank),
+        rank = self.config.rank
+        markov: Shapes = {
+            _EMBEDDING: (self.config.target.vocabulary, rank),
+            _PROJECTION: (self.config.decoder.vocabulary, rank),
         }
-        return super().shapes() | (own if rank else {})
+        return super().shapes() | (markov if rank else {})
 
     def stored(self) -> DFlashWeights[StoredMatrix, StoredNorm]:
         if not self.config.rank:
             return super().stored()
-        embedding, projection = self.matrix(_EMBEDDING), self.matrix(_PROJECTION)
         return DSparkWeights(
-            **vars(super().stored()), markov_embedding=embedding, markov_projection=projection
+            **vars(super().stored()),
+            markov_embedding=self.matrix(_EMBEDDING),
+            markov_projection=self.matrix(_PROJECTION),
         )
 
     def weight_bytes(self, backend: Backend) -> int:
         bias = 4 * min(backend.buckets[-1], MAX_OUTPUTS) * self.config.decoder.vocabulary
-        return super().weight_bytes(backend) + bias * bool(self.config.rank)
+        return super().weight_bytes(backend) + (bias if self.config.rank else 0)
 
     def build(self, weights: Any, target: Target, prefix_cache: bool) -> DFlash:
         return (DSpark if self.config.rank else DFlash)(self, weights, target)
@@ -84,16 +84,22 @@ def open_dspark(files: ModelFiles, loader: Loader) -> DrafterSpec:
 
 class DSpark(SemiAutoregressive):
     def __init__(self, spec: DSparkSpec, weights: DSparkWeights[Weight, Norm], target: Target) -> None:
-        backend, rank, vocabulary = target.decoder.backend, spec.config.rank, spec.config.decoder.vocabulary
+        backend = target.decoder.backend
+        rank = spec.config.rank
+        vocabulary = spec.config.decoder.vocabulary
         self.bytes_per_expansion = backend.weight_bytes(vocabulary, rank, spec.format)
-        self._markov, self._parents = weights, activations(target, rank)
+        self._markov = weights
+        self._parents = activations(target, rank)
         self._bias = torch.empty(
             len(target.decoder.logits), vocabulary, dtype=torch.float32, device=backend.device
         )
         super().__init__(spec, weights, target)
 
     def _child_logits(self, rows: int, out: Tensor) -> None:
-        ops, batch, parents, bias = self._backend, self._batch, self._parents[:rows], self._bias[:rows]
+        ops = self._backend
+        batch = self._batch
+        parents = self._parents[:rows]
+        bias = self._bias[:rows]
         ops.embed(self._markov.markov_embedding, batch, parents)
         ops.linear(parents, self._markov.markov_projection, bias, batch.outputs)
         ops.gather_logits(self.decoder.logits, self._starts, bias, self._columns, batch, out)

@@ -8,11 +8,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
-import torch
 from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Weight
-from specfast.backends.state import NODES, PAGE, HiddenCache, KVCache
+from specfast.backends.state import NODES, PAGE, HiddenCache
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor
@@ -32,13 +31,15 @@ from specfast.drafters.trained import (
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes
-from specfast.loader.stored import StoredMatrix, StoredNorm
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
 from specfast.models.families.common import with_windows
 from specfast.models.families.llama import llama_like
-from specfast.models.shapes import HEAD, Shapes, layer_shapes
-from specfast.models.weights import LayerWeights, M, ModelWeights, N
+from specfast.models.layers.attention import Attention, AttentionConfig
+from specfast.models.layers.base import Shapes, Workspace
+from specfast.models.shapes import HEAD, layer_shapes
+from specfast.models.stored import M, N, StoredMatrix, StoredNorm
+from specfast.models.weights import LayerWeights, ModelWeights, PackedWeights
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
@@ -46,7 +47,8 @@ from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import AuxHiddenStates, Target
 from specfast.runtime.tree import root_row
 
-_EMBEDDING, _LAYER_IDS = "embed_tokens.weight", "eagle_aux_hidden_state_layer_ids"
+_EMBEDDING = "embed_tokens.weight"
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,16 @@ class Eagle3Config(TrainedConfig):
     norm_output: bool = False  # A child gets its parent's output after the final norm.
     fc_norm: bool = False  # Each auxiliary hidden state has a norm of its own.
 
+    @property
+    def feature_norms(self) -> list[str]:
+        return [f"fc_norm.{index}" for index in range(len(self.aux_layers)) if self.fc_norm]
+
 
 @dataclass(frozen=True)
 class Eagle3Weights(Generic[M, N]):
     features: list[M]
     feature_norms: list[N]
-    layer: LayerWeights[M, N]  # Its queries, keys and values are the share that the token contributes.
+    layer: LayerWeights[N]  # Its queries, keys and values are the share that the token contributes.
     hidden_norm: N
     hidden_qkv: M  # This gives the feature's share.
     norm: N
@@ -71,42 +77,42 @@ class Eagle3Weights(Generic[M, N]):
 @dataclass(frozen=True)
 class Eagle3Spec(TrainedSpec[Eagle3Config]):
     def shapes(self) -> Shapes:
-        own, target, count = self.config.decoder, self.config.target, len(self.config.aux_layers)
-        shapes = layer_shapes(own) | dict.fromkeys(
-            ("layers.0.hidden_norm.weight", "norm.weight"), (own.hidden,)
-        )
-        for name in (f"layers.0.{projection}.weight" for projection in own.names.qkv):
-            shapes[name] = shapes[name][0], 2 * own.hidden
-        shapes |= {
-            f"fc_norm.{index}.weight": (target.hidden,) for index in range(count * self.config.fc_norm)
-        }
-        if _EMBEDDING in self.tensors or own.hidden != target.hidden:
-            shapes[_EMBEDDING] = target.vocabulary, own.hidden
-        return shapes | {"fc.weight": (own.hidden, count * target.hidden), HEAD: (own.vocabulary, own.hidden)}
+        decoder = self.config.decoder
+        target = self.config.target
+        shapes = layer_shapes(decoder)
+        shapes |= dict.fromkeys(("layers.0.hidden_norm.weight", "norm.weight"), (decoder.hidden,))
+        for projection in decoder.of_kind(AttentionConfig)[
+            0
+        ].qkv_names:  # It reads the token and the feature.
+            name = f"layers.0.{projection}.weight"
+            shapes[name] = shapes[name][0], 2 * decoder.hidden
+        shapes |= {f"{name}.weight": (target.hidden,) for name in self.config.feature_norms}
+        if _EMBEDDING in self.tensors or decoder.hidden != target.hidden:
+            shapes[_EMBEDDING] = target.vocabulary, decoder.hidden
+        features = len(self.config.aux_layers) * target.hidden
+        return shapes | {"fc.weight": (decoder.hidden, features), HEAD: (decoder.vocabulary, decoder.hidden)}
 
     def select(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         if "mask_hidden" in tensors:
             raise ModelError(f"{self.name}: P-EAGLE drafters are not supported: take an EAGLE-3 one")
-        return {name.replace("midlayer.", "layers.0."): each for name, each in tensors.items()}
+        return {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
 
     def stored(self) -> Eagle3Weights[StoredMatrix, StoredNorm]:
-        mapper, own = self.mapper, self.config.decoder
-        (layer,), norm = mapper.layers(), own.layers[0].mixer_norm
-        (joined,), bias = layer.mixer.qkv.parts, layer.mixer.qkv.bias
+        hidden = self.config.decoder.hidden
+        (layer,) = self.layers()
+        (joined,) = layer.mixer.qkv.parts
         of_token, of_feature = (
-            [StackedTensor(*(each.cut(1, slice(at, at + own.hidden)) for each in joined.parts))]
-            for at in (0, own.hidden)
+            [StackedTensor(*(part.cut(1, slice(first, first + hidden)) for part in joined.parts))]
+            for first in (0, hidden)
         )
+        attention = replace(layer.mixer, qkv=StoredMatrix(of_token, self.format, layer.mixer.qkv.bias))
         return Eagle3Weights(
             self.features(),
-            [
-                mapper.norm(f"fc_norm.{i}", norm)
-                for i in range(len(self.config.aux_layers) * self.config.fc_norm)
-            ],
-            replace(layer, mixer=replace(layer.mixer, qkv=StoredMatrix(of_token, self.format, bias))),
-            mapper.norm("layers.0.hidden_norm", norm),
+            [self.norm(name, self.config.target.hidden) for name in self.config.feature_norms],
+            replace(layer, mixer=attention),
+            self.norm("layers.0.hidden_norm"),
             StoredMatrix(of_feature, self.format),
-            mapper.norm("norm", norm),
+            self.norm("norm"),
             self.matrix(HEAD),
             self.matrix(_EMBEDDING) if _EMBEDDING in self.tensors else None,
         )
@@ -128,21 +134,24 @@ def _is_eagle(config: Fields) -> bool:
 
 def _aux_layers(config: Fields, target: ModelConfig) -> list[int]:
     """Each trainer has its own place for the layers, and most of them count outputs rather than inputs."""
-    section, count = Fields(config.section("eagle_config"), config.model), len(target.layers)
+    section = Fields(config.section("eagle_config"), config.model)
+    count = len(target.layers)
     if not section.flag("use_aux_hidden_state", True):
         raise config.refuse("use_aux_hidden_state = false in its config is not supported")
     if config.get("target_layer_ids") is not None:
         return hidden_state_ids(config, "target_layer_ids", [], target, shift=1)
     # Files that start at 2 have counted inputs after all.
     if isinstance(ids := section.get(_LAYER_IDS), list):
-        return hidden_state_ids(section, _LAYER_IDS, [], target, shift=int(ids[:1] != [2]))
+        return hidden_state_ids(section, _LAYER_IDS, [], target, shift=0 if ids[:1] == [2] else 1)
     return hidden_state_ids(config, _LAYER_IDS, [2, count // 2, count - 3], target, shift=0)
 
 
 @register(_is_eagle, priority=-1)
 def open_eagle3(files: ModelFiles, loader: Loader) -> DrafterSpec:
-    stored, target = Fields(files.json("config.json"), files.name), loader.config
-    kind, named = stored.get("speculators_model_type"), str(stored.get("architectures"))
+    stored = Fields(files.json("config.json"), files.name)
+    target = loader.config
+    kind = stored.get("speculators_model_type")
+    named = str(stored.get("architectures"))
     if kind not in (None, "eagle3") or not (
         kind or "eagle3" in named.lower() or stored.get("draft_vocab_size")
     ):
@@ -160,84 +169,104 @@ def open_eagle3(files: ModelFiles, loader: Loader) -> DrafterSpec:
     return Eagle3Spec.open(files, loader, Eagle3Config(decoder, target, _aux_layers(config, target), *flags))
 
 
-class _Eagle3Decoder(Decoder):
-    def __init__(self, config: Eagle3Config, weights: Eagle3Weights[Weight, Norm], target: Target) -> None:
-        own, shared = config.decoder, target.decoder
-        model = ModelWeights(
-            [weights.layer], weights.norm, weights.embedding or shared.weights.embedding, weights.head
-        )
-        super().__init__(own, model, shared.backend, shared.batch, shared.context)
-        states = torch.empty(
-            target.pool.size * PAGE, own.hidden, dtype=self.backend.dtype, device=self.backend.device
-        )
-        self.features = HiddenCache(states, target.pool.cache.block_tables)
-        self._options, self._own = config, weights
-        self._tokens, self._shares = activations(target, own.hidden), torch.empty_like(self._qkv)
+class FeatureDrafter(Speculator):
+    """A decoder of one layer, whose input at each position is a token and a feature of the target's."""
 
-    def forward(self, cache: KVCache, rows: int, aux: AuxHiddenStates | None = None) -> Tensor:
-        ops, batch, weights, outputs = self.backend, self.batch, self._own, self.batch.outputs
-        residual, x, delta, tokens = (
-            each[:rows] for each in (self._residual, self.hidden, self._delta, self._tokens)
-        )
-        ops.embed(self.weights.embedding, batch, tokens)
-        ops.add_norm(tokens, None, weights.layer.mixer_norm, tokens, batch.count)
-        ops.load_hidden(self.features, batch, residual)
-        normed = residual if self._options.norm_before_residual else x
-        ops.add_norm(residual, None, weights.hidden_norm, normed, batch.count)
-        self._attention(0, cache, normed, delta, outputs)
-        ops.add_norm(residual, delta, weights.layer.mlp_norm, x, outputs)
-        self._mlp(0, x, delta, outputs)
-        ops.add_norm(residual, delta, weights.norm, x, outputs)
-        ops.store_hidden(x if self._options.norm_output else residual, self.features, batch, drafted=True)
-        ops.linear(x, weights.head, self.logits[:rows], outputs)
-        return self.logits[:rows]
-
-    def _project(self, index: int, x: Tensor, qkv: Tensor) -> None:
-        share, count = self._shares[: len(x)], self.batch.count
-        super()._project(index, self._tokens[: len(x)], qkv)
-        self.backend.linear(x, self._own.hidden_qkv, share, count)
-        self.backend.add_norm(qkv, share, None, qkv, count)
-
-
-class Eagle3(Speculator):
     samples = True
 
     def __init__(
-        self, spec: Eagle3Spec, weights: Eagle3Weights[Weight, Norm], target: Target, prefix_cache: bool
+        self, config: ModelConfig, weights: PackedWeights, target: Target, prefix_cache: bool
     ) -> None:
-        backend, batch, config, stored = (
-            target.decoder.backend,
-            target.decoder.batch,
-            spec.config,
-            spec.stored(),
-        )
-        self.bytes_per_pass = weight_bytes([stored.layer, stored.hidden_qkv, stored.head], backend)
-        self.target, self.decoder = target, _Eagle3Decoder(config, weights, target)
+        backend = target.decoder.backend
+        batch = target.decoder.batch
+        self.target = target
+        self.decoder = Decoder(config, weights, backend, batch, target.decoder.context)
         self.pool = KVPool(
-            config.decoder, backend, target.pool.size, target.decoder.context, batch.max_batch, prefix_cache
+            config, backend, target.pool.size, target.decoder.context, batch.max_batch, prefix_cache
         )
-        columns = spec.columns(backend.device)
-        sums = [activations(target, config.decoder.hidden) for _ in range(2)]
-        normed = [activations(target, config.target.hidden) for _ in weights.feature_norms]
-
-        def store_features(aux: AuxHiddenStates) -> None:
-            states = [aux[number] for number in config.aux_layers]
-            for index, norm in enumerate(weights.feature_norms):
-                backend.add_norm(
-                    states[index], None, norm, out := normed[index][: len(states[index])], batch.count
-                )
-                states[index] = out
-            features = fuse(backend, states, weights.features, None, sums, batch.count)
-            backend.store_hidden(features, self.decoder.features, batch, drafted=False)
-
-        def ops(rows: int) -> None:
-            propose(target, self.decoder.forward(self.pool.cache, rows), columns, batch)
-
-        self.runner = ModelRunner(self.decoder, self.pool, ops)
-        target.keep_aux_hidden_states(config.aux_layers, store_features)
+        states = self.decoder.hidden.new_empty(target.pool.size * PAGE, config.hidden)
+        self.features = HiddenCache(states, target.pool.cache.block_tables)
+        self.embedded = activations(target, config.hidden)  # This has the embeddings of a pass's tokens.
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "Eagle3Proposer":
         return Eagle3Proposer(request, self.pool, self.target.pool, block_table)
+
+
+class _Eagle3Attention(Attention):
+    """Projects the token's embedding, and adds the feature's share of the queries, keys and values."""
+
+    def __init__(
+        self,
+        config: AttentionConfig,
+        weights: Eagle3Weights[Weight, Norm],
+        workspace: Workspace,
+        embedded: Tensor,
+    ) -> None:
+        super().__init__(config, weights.layer.mixer, workspace)
+        self._embedded = embedded
+        self._hidden_qkv = weights.hidden_qkv
+        self._share = workspace.buffer("the feature's share", config.qkv_width)
+
+    def project(self, x: Tensor, qkv: Tensor) -> None:
+        share = self._share[: len(x)]
+        super().project(self._embedded[: len(x)], qkv)
+        self.ops.linear(x, self._hidden_qkv, share, self.batch.count)
+        self.ops.add_norm(qkv, share, None, qkv, self.batch.count)
+
+
+class Eagle3(FeatureDrafter):
+    def __init__(
+        self, spec: Eagle3Spec, weights: Eagle3Weights[Weight, Norm], target: Target, prefix_cache: bool
+    ) -> None:
+        self._config = config = spec.config
+        self._weights = weights
+        # The residual stream is the feature's. The layer's own input norm is for the token.
+        layer = replace(
+            weights.layer, mixer_norm=None if config.norm_before_residual else weights.hidden_norm
+        )
+        embedding = weights.embedding or target.decoder.weights.embedding
+        super().__init__(
+            config.decoder, ModelWeights([layer], weights.norm, embedding, weights.head), target, prefix_cache
+        )
+        (attention,) = config.decoder.of_kind(AttentionConfig)
+        self.decoder.layers[0].mixer = _Eagle3Attention(
+            attention, weights, self.decoder.workspace, self.embedded
+        )
+        stored = spec.stored()
+        self.bytes_per_pass = weight_bytes(
+            [stored.layer, stored.hidden_qkv, stored.head], self.decoder.backend
+        )
+        self._columns = spec.columns(self.decoder.backend.device)
+        self._sums = [activations(target, config.decoder.hidden) for _ in range(2)]
+        self._normed = [activations(target, config.target.hidden) for _ in weights.feature_norms]
+        self.runner = ModelRunner(self.decoder, self.pool, self._draft_pass)
+        target.keep_aux_hidden_states(config.aux_layers, self._store_features)
+
+    def _store_features(self, aux: AuxHiddenStates) -> None:
+        ops = self.decoder.backend
+        batch = self.decoder.batch
+        states = [aux[number] for number in self._config.aux_layers]
+        for index, norm in enumerate(self._weights.feature_norms):
+            normed = self._normed[index][: len(states[index])]
+            ops.add_norm(states[index], None, norm, normed, batch.count)
+            states[index] = normed
+        features = fuse(ops, states, self._weights.features, None, self._sums, batch.count)
+        ops.store_hidden(features, self.features, batch, drafted=False)
+
+    def _draft_pass(self, rows: int) -> None:
+        ops = self.decoder.backend
+        batch = self.decoder.batch
+        embedded = self.embedded[:rows]
+        residual = self.decoder.residual[:rows]
+        ops.embed(self.decoder.weights.embedding, batch, embedded)
+        ops.add_norm(embedded, None, self._weights.layer.mixer_norm, embedded, batch.count)
+        ops.load_hidden(self.features, batch, residual)
+        if self._config.norm_before_residual:
+            ops.add_norm(residual, None, self._weights.hidden_norm, residual, batch.count)
+        logits = self.decoder.transform(self.pool.cache, rows)
+        output = self.decoder.hidden[:rows] if self._config.norm_output else residual
+        ops.store_hidden(output, self.features, batch, drafted=True)
+        propose(self.target, logits, self._columns, batch)
 
 
 class Eagle3Proposer(Proposer):
@@ -249,22 +278,25 @@ class Eagle3Proposer(Proposer):
         self, request: RequestState, pool: KVPool, targets_pool: KVPool, targets_table: BlockTable
     ) -> None:
         super().__init__(request)
-        self._pool, self._targets_pool, self._targets_table = pool, targets_pool, targets_table
+        self._pool = pool
+        self._targets_pool = targets_pool
+        self._targets_table = targets_table
         # Its tokens are the request's without the first, on which its cache still depends.
         self._tokens: list[int] = []
         self._block_table = BlockTable(salt=request.scope.pages + str(request.tokens[0]).encode())
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        pool, table, tokens = self._pool, self._block_table, self._tokens
+        tokens = self._tokens
         tokens += self.request.tokens[len(tokens) + 1 :]
-        pool.match_prefix(table, tokens, len(tokens) - 1)
-        if pool.try_reserve(table, len(tokens) + NODES, self.request.req_index):
+        self._pool.match_prefix(self._block_table, tokens, len(tokens) - 1)
+        if self._pool.try_reserve(self._block_table, len(tokens) + NODES, self.request.req_index):
             return depth
         self.release()
         return 0
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
-        request, tokens = self.request, self._tokens
+        request = self.request
+        tokens = self._tokens
         self._targets_pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
         root = root_row(tokens[-1], len(tokens) - 1, len(request.tokens), request.req_index)
         return SequenceInput.of(self._block_table, tokens, [root], nodes)

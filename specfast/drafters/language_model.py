@@ -20,7 +20,7 @@ _TOKENS_PER_SLOT = 2048
 @register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
 def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config, backend, tokenizer = read_config(files), loader.backend, loader.tokenizer
-    if config.recurrences:
+    if config.is_recurrent:
         raise ModelError(f"{files.name} has recurrent layers, so it cannot draft: take a model that has none")
     own = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))

@@ -20,10 +20,11 @@ from specfast.loader.loader import Loader
 from specfast.loader.packing import packing, weight_bytes
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
-from specfast.loader.stored import StoredMatrix
-from specfast.loader.weights import WeightMapper
 from specfast.models.config import ModelConfig
-from specfast.models.shapes import Shapes, placeholders
+from specfast.models.layers.base import Shapes
+from specfast.models.shapes import placeholders
+from specfast.models.stored import StoredMatrix, StoredNorm, WeightReader
+from specfast.models.weights import LayerWeights, read_layers
 from specfast.runtime.target import Target
 from specfast.settings import is_integer
 
@@ -44,7 +45,7 @@ def flattened(config: Fields, neutral: Mapping[str, Any] = NEUTRAL) -> Fields:
     """Returns the config with the keys of its sections at the top level, unless one changes the maths."""
     sections = map(config.section, ("transformer_layer_config", "dflash_config"))
     flat = Fields(
-        {key: value for each in (config.values, *sections) for key, value in each.items()}, config.model
+        {key: value for section in (config.values, *sections) for key, value in section.items()}, config.model
     )
     for key, plain in neutral.items():
         if flat.get(key, plain) != plain:
@@ -58,9 +59,11 @@ def check_target(config: Fields, target: ModelConfig, width_key: str = "hidden_s
         "num_target_layers": len(target.layers),
         "vocab_size": target.vocabulary,
     }
-    for key, own in sizes.items():
-        if config.size(key, own) != own:
-            raise config.refuse(f"it was made for another target: its {key} is {config.size(key)}, not {own}")
+    for key, size in sizes.items():
+        if config.size(key, size) != size:
+            raise config.refuse(
+                f"it was made for another target: its {key} is {config.size(key)}, not {size}"
+            )
     if target.embedding_width or target.scaled_residual:
         raise config.refuse("it cannot share the embedding of a target that projects or scales its own")
 
@@ -69,10 +72,11 @@ def hidden_state_ids(
     config: Fields, key: str, default: list[int], target: ModelConfig, shift: int
 ) -> list[int]:
     """Returns the hidden states that a key lists, numbered as `Decoder.forward` does after adding `shift`."""
-    ids, last = config.get(key, default), len(target.layers) - shift
+    ids = config.get(key, default)
+    last = len(target.layers) - shift
     if not isinstance(ids, list) or not ids or not all(is_integer(i) and -shift <= i <= last for i in ids):
         raise config.refuse(f"{key} must list layers from {-shift} to {last}, not {ids!r}")
-    return [each + shift for each in ids]
+    return [number + shift for number in ids]
 
 
 @dataclass(frozen=True)
@@ -126,15 +130,16 @@ class TrainedSpec(ModelSpec, Generic[Config]):
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
         buffers = self.config.decoder.names.buffers
         found = {
-            name: each
-            for name, each in self.select(read_tensors(files)).items()
+            name: tensor
+            for name, tensor in self.select(read_tensors(files)).items()
             if not name.endswith(buffers) and not name.startswith(self.unused)
         }
         offsets = found.pop("d2t", None)
         check_tensors(files.name, found, replace(self, tensors=found).shapes())
         if not self.config.reduced:
             return found
-        size, whole = self.config.decoder.vocabulary, self.config.target.vocabulary
+        size = self.config.decoder.vocabulary
+        whole = self.config.target.vocabulary
         if offsets is None or offsets.shape != (size,):
             raise ModelError(f"{files.name} lacks a tensor d2t that maps its {size} tokens to the target's")
         ids = torch.arange(size) + offsets[:]
@@ -152,15 +157,25 @@ class TrainedSpec(ModelSpec, Generic[Config]):
             return self.build(packer.all(stored), target, prefix_cache)
 
     @property
-    def mapper(self) -> WeightMapper:
-        return WeightMapper(self.tensors, self.shard, self.format)
+    def reader(self) -> WeightReader:
+        return WeightReader(self.tensors, self.format)
+
+    def layers(self) -> list[LayerWeights[StoredNorm]]:
+        return read_layers(self.config.decoder, self.reader)[0]
+
+    def norm(self, name: str, width: int = 0) -> StoredNorm:
+        """Returns a norm of the same kind as the final one, and by default of its width."""
+        decoder = self.config.decoder
+        assert decoder.final_norm
+        return decoder.final_norm.weights(self.reader, name, width or decoder.hidden)
 
     def matrix(self, name: str) -> StoredMatrix:
         return StoredMatrix([StackedTensor(self.tensors[name])], self.format)
 
     def features(self) -> list[StoredMatrix]:
         """Returns the slice of the projection `fc` for each auxiliary hidden state."""
-        joined, width = self.tensors["fc.weight"], self.config.target.hidden
+        joined = self.tensors["fc.weight"]
+        width = self.config.target.hidden
         slices = (joined.cut(1, slice(at, at + width)) for at in range(0, joined.shape[1], width))
         return [StoredMatrix([StackedTensor(each)], self.format) for each in slices]
 
@@ -171,9 +186,9 @@ class TrainedSpec(ModelSpec, Generic[Config]):
         """Returns what the op `gather_logits` needs to map a reduced vocabulary to the target's."""
         if not self.config.reduced:
             return None
-        own = torch.arange(self.config.decoder.vocabulary, dtype=torch.int32)
+        ids = torch.arange(self.config.decoder.vocabulary, dtype=torch.int32)
         columns = torch.full((self.config.target.vocabulary,), -1, dtype=torch.int32)
-        columns[own + self.tensors["d2t"][:]] = own
+        columns[ids + self.tensors["d2t"][:]] = ids
         return columns.to(device)
 
 
@@ -186,8 +201,9 @@ def activations(target: Target, width: int) -> Tensor:
 def propose(target: Target, logits: Tensor, columns: Tensor | None, batch: ForwardBatch) -> None:
     """Ends a pass whose logits may be those of a reduced vocabulary, with the `columns` of its spec."""
     if columns is not None:
-        own, logits = logits, target.decoder.logits[: len(logits)]
-        target.decoder.backend.gather_logits(own, None, None, columns, batch, logits)
+        reduced = logits
+        logits = target.decoder.logits[: len(reduced)]
+        target.decoder.backend.gather_logits(reduced, None, None, columns, batch, logits)
     target.propose(logits, batch)
 
 
@@ -199,7 +215,7 @@ def fuse(
     buffers: Sequence[Tensor],
     count: Tensor,
 ) -> Tensor:
-    """Returns the normed sum of the hidden states' projections, in one of the two buffers."""
+    """Returns the normed sum of the hidden states' projections, in the first of the two buffers."""
     total, term = (buffer[: len(states[0])] for buffer in buffers)
     for index, (state, weight) in enumerate(zip(states, weights, strict=True)):
         ops.linear(state, weight, term if index else total, count)

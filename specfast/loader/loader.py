@@ -22,8 +22,7 @@ from specfast.loader.shard import Shard, rank_counts
 from specfast.loader.spec import ModelSpec, Spec
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
-from specfast.runtime.hybrid import state_slots, window_pages
-from specfast.runtime.kv_pool import KVPool, pages_for
+from specfast.runtime.kv_pool import KVPool, pages_for, pool_bytes
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs
 from specfast.text.tokenizer import load_tokenizer
@@ -45,6 +44,10 @@ def _size(count: int) -> str:
     return f"{max(count, 0) / 1e9:,.2f} GB"
 
 
+def _widest_head(config: ModelConfig) -> int:
+    return max(spec.head_dim for spec in config.kv_specs)
+
+
 class Loader:
     """Holds the target's description and the memory budget, for the engine and for its drafter."""
 
@@ -56,11 +59,17 @@ class Loader:
         backend: Backend,
         group: TensorParallelGroup | None = None,
     ) -> None:
-        self.files, self.config, self.backend = files, config, backend
-        self._args, self._group, self._on_gpu = args, group, backend.device.type == "cuda"
+        self.files = files
+        self.config = config
+        self.backend = backend
+        self._args = args
+        self._group = group
+        self._on_gpu = backend.device.type == "cuda"
         self.is_driver = not (group and group.rank)
-        self.prefix_cache, self.max_batch = args.prefix_cache, args.max_batch
-        wanted, pool = args.max_context, args.cache_tokens
+        self.prefix_cache = args.prefix_cache
+        self.max_batch = args.max_batch
+        wanted = args.max_context
+        pool = args.cache_tokens
         if wanted and wanted > config.context:
             raise SettingError(f"max_context is {wanted}, but {files.name} has a context of {config.context}")
         if wanted and pool and pool < wanted:
@@ -85,14 +94,14 @@ class Loader:
         self.target = self._open(files, estimate, quantize or self._rounding, self._free, self._remedies)
 
     def _free_memory(self) -> int:
-        free, slots = machine.free_memory(self.backend.device), self._args.max_batch
+        free = machine.free_memory(self.backend.device)
         if self._on_gpu:
             free -= _GPU_HEADROOM
         else:
             free = free // (launch.local_world_size() if self._group else 1) - _HEADROOM
         # Beside the weights lie two models' logits, the scratch for sampling, and each slot's sampler state.
-        outputs = min(self.backend.buckets[-1], slots * NODES, MAX_OUTPUTS)
-        return free - 4 * self.config.vocabulary * (3 * outputs + 2 * slots)
+        outputs = min(self.backend.buckets[-1], self.max_batch * NODES, MAX_OUTPUTS)
+        return free - 4 * self.config.vocabulary * (3 * outputs + 2 * self.max_batch)
 
     def _open(
         self,
@@ -110,7 +119,7 @@ class Loader:
                 )
             return model
 
-        if (head_dim := estimate.shard.whole.head_dim) > self.backend.max_head_dim:
+        if (head_dim := _widest_head(estimate.shard.whole)) > self.backend.max_head_dim:
             raise ModelError(
                 f"{files.name} has a head_dim of {head_dim}, and the {self.backend.name} back end"
                 f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
@@ -125,10 +134,11 @@ class Loader:
         remedies = ["a smaller model"] if narrowest else ["quantize='int8' or 'int4'", "a smaller model"]
         if self._args.max_batch * 8 * self.config.vocabulary > _HEADROOM // 4:
             remedies.insert(0, "a lower max_batch")
-        if counts := [count for count in rank_counts(self.config) if count > model.shard.count]:
+        if counts := [count for count in rank_counts(self.config) if count > model.shard.rank.count]:
             enough = (n for n in counts if model.with_ranks(n).weight_bytes(self.backend) <= 0.9 * self._free)
-            count, here = next(enough, counts[-1]), max(torch.cuda.device_count(), 1) if self._on_gpu else 1
-            command = launch.command(model.name, count, here)
+            count = next(enough, counts[-1])
+            per_machine = max(torch.cuda.device_count(), 1) if self._on_gpu else 1
+            command = launch.command(model.name, count, per_machine)
             remedies.append(f"{count} {'GPUs' if self._on_gpu else 'machines'}: `{command}`")
         return remedies
 
@@ -139,30 +149,12 @@ class Loader:
             files, estimate, self.draft_format, free, lambda _: ["quantising the model", "a smaller drafter"]
         )
 
-    def _cache_bytes(self, pages: int) -> int:
-        """Returns the memory for the target's caches, if its pool has so many pages."""
-        config, backend, rows = self.target.shard.config, self.backend, self.backend.buckets[-1]
-        sliding, in_window = sum(config.windowed), min(pages, window_pages(config, self.max_batch, rows))
-        layers = (len(config.mixers) - sliding) * pages + sliding * in_window
-        rope = 4 * config.head_dim  # A position takes this much in the table of cosines and sines.
-        # A recurrent layer has its states, and keeps the inputs of the rows that get logits.
-        slots, outputs = (
-            state_slots(self.max_batch, self.prefix_cache),
-            min(rows, self.max_batch * NODES, MAX_OUTPUTS),
-        )
-        states = (
-            4 * slots * each.value_heads * each.state_size + outputs * each.inputs * backend.dtype.itemsize
-            for each in config.recurrences
-        )
-        return PAGE * (layers * config.kv_heads * backend.cache_bytes(config.head_dim) + pages * rope) + sum(
-            states
-        )
-
     def size_cache(
         self, draft_bytes: int = 0, draft_bytes_per_token: int = 0, most_draft_tokens: int = sys.maxsize
     ) -> CacheSize:
         """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""
-        args, longest = self._args, self.config.default_context or self.config.context
+        args = self._args
+        longest = self.config.default_context or self.config.context
         context = args.max_context or min(longest, args.cache_tokens or longest)
         tokens = args.cache_tokens or context
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
@@ -170,11 +162,14 @@ class Loader:
             # Under rejection sampling, each slot keeps the drafter's distribution for every node.
             free -= 4 * self.config.vocabulary * NODES * self.max_batch
 
+        shard = self.target.shard.config
+        max_rows = self.backend.buckets[-1]
+        rope_bytes = 4 * _widest_head(shard)  # A position takes this much in the table of cosines and sines.
+
         def needed(pages: int) -> int:
-            return (
-                self._cache_bytes(pages)
-                + min(pages, pages_for(most_draft_tokens)) * PAGE * draft_bytes_per_token
-            )
+            caches = pool_bytes(shard, self.backend, pages, self.max_batch, self.prefix_cache, max_rows)
+            draft_pages = min(pages, pages_for(most_draft_tokens))
+            return caches + PAGE * (pages * rope_bytes + draft_pages * draft_bytes_per_token)
 
         def held_by(size: int) -> int:
             return max((bisect_right(range(1 << 48), size, key=needed) - 1) * PAGE - NODES, 0)
@@ -193,11 +188,12 @@ class Loader:
             raise CapacityError(
                 f"a cache of {tokens} tokens needs {_size(needed(pages_for(tokens)))} of memory, but"
                 f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
-                f" max_context{', max_batch' * bool(self.config.recurrences)} or cache_tokens, or quantize"
+                f" max_context{', max_batch' if shard.is_recurrent else ''} or cache_tokens, or quantize"
                 + (", or set draft='lookup'" if draft_bytes else "")
             )
         remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
-        remedy += "; a lower max_batch leaves more" * bool(self.config.recurrences)
+        if shard.is_recurrent:
+            remedy += "; a lower max_batch leaves more"
         if self.is_driver:
             log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return CacheSize(fitting, fitting)
@@ -215,10 +211,8 @@ class Loader:
 
         Its pool is as large as the target's, up to `most_tokens`.
         """
-        context, pages = (
-            min(target.decoder.context, most_tokens),
-            min(target.pool.size, pages_for(most_tokens)),
-        )
+        context = min(target.decoder.context, most_tokens)
+        pages = min(target.pool.size, pages_for(most_tokens))
         return self._load(model, target.decoder.batch, vocabulary, context, pages, None)
 
     def _load(
@@ -230,16 +224,10 @@ class Loader:
         pages: int,
         group: TensorParallelGroup | None,
     ) -> tuple[Decoder, KVPool]:
-        config, backend = replace(model.shard.config, vocabulary=vocabulary), self.backend
+        config = replace(model.shard.config, vocabulary=vocabulary)
+        backend = self.backend
         weights = pack_model(model.name, model.weights(vocabulary), config, backend, group)
         context = min(config.context, context)
-        pool = KVPool(
-            config,
-            backend,
-            pages,
-            context,
-            batch.max_batch,
-            self.prefix_cache,
-            batch.max_rows * (model is self.target),
-        )
+        max_rows = batch.max_rows if model is self.target else 0  # A drafter's sliding layers keep all pages.
+        pool = KVPool(config, backend, pages, context, batch.max_batch, self.prefix_cache, max_rows)
         return Decoder(config, weights, backend, batch, context, group=group), pool

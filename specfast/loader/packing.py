@@ -22,10 +22,10 @@ from specfast.backends.base import Activation, Backend, Scoring, Weight
 from specfast.backends.formats import INT4, MAX_GROUP_SIZE
 from specfast.backends.state import ForwardBatch
 from specfast.distributed.group import TensorParallelGroup
-from specfast.loader.stored import StoredMatrix, StoredNorm, StoredWeights
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
-from specfast.models.weights import PackedWeights
+from specfast.models.stored import StoredArray, StoredMatrix, StoredNorm
+from specfast.models.weights import PackedWeights, StoredWeights
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.tree import committed_rows
@@ -33,23 +33,24 @@ from specfast.utils.logging import log
 
 # The same columns are large whatever is read: on SmolLM2, real text or more tokens gain nothing.
 _CALIBRATION_TOKENS = range(300, 3400, 100)
-_LEAST, _MOST = 0.1, 1e4  # A column's importance, in medians, is bounded since the sample is small.
+_IMPORTANCE_RANGE = 0.1, 1e4  # A column's importance, in medians, is bounded since the sample is small.
 
 
 def convert(
-    weights: Any, on_matrix: Callable[[StoredMatrix], object], on_norm: Callable[[StoredNorm], object]
+    weights: Any,
+    on_matrix: Callable[[StoredMatrix], object],
+    on_small: Callable[[StoredNorm | StoredArray], object],
 ) -> Any:
-    """Copies nested lists and dataclasses of weights, with each stored matrix and norm converted."""
+    """Copies nested lists and dataclasses of weights, with each stored matrix, norm and array converted."""
     if isinstance(weights, StoredMatrix):
         return on_matrix(weights)
-    if isinstance(weights, StoredNorm):
-        return on_norm(weights)
+    if isinstance(weights, StoredNorm | StoredArray):
+        return on_small(weights)
     if isinstance(weights, list):
-        return [convert(each, on_matrix, on_norm) for each in weights]
+        return [convert(entry, on_matrix, on_small) for entry in weights]
     if is_dataclass(weights) and not isinstance(weights, type):
-        return replace(
-            weights, **{key: convert(each, on_matrix, on_norm) for key, each in vars(weights).items()}
-        )
+        fields = {key: convert(value, on_matrix, on_small) for key, value in vars(weights).items()}
+        return replace(weights, **fields)
     return weights
 
 
@@ -72,7 +73,8 @@ class Packer:
     """Packs each matrix once, however often it is asked for, and reports each to `advance`."""
 
     def __init__(self, backend: Backend, advance: Callable[[], None]) -> None:
-        self._backend, self._advance = backend, advance
+        self._backend = backend
+        self._advance = advance
         self._packed: dict[StoredMatrix, Weight] = {}
 
     def matrix(self, matrix: StoredMatrix, importance: Tensor | None = None) -> Weight:
@@ -83,7 +85,7 @@ class Packer:
 
     def all(self, weights: object) -> Any:
         """Returns the weights with every matrix packed and every norm loaded."""
-        return convert(weights, self.matrix, lambda norm: norm.load(self._backend))
+        return convert(weights, self.matrix, lambda small: small.load(self._backend))
 
 
 @contextmanager
@@ -98,7 +100,8 @@ def packing(name: str, weights: object, backend: Backend, quiet: bool = False) -
 def pack_model(
     name: str, stored: StoredWeights, config: ModelConfig, backend: Backend, group: TensorParallelGroup | None
 ) -> PackedWeights:
-    every, quiet = matrices(stored), bool(group and group.rank)
+    every = matrices(stored)
+    quiet = bool(group and group.rank)
     pieces = [piece for matrix in every for piece in matrix.pieces]
     if not quiet and (lost := [piece for piece in pieces if piece.dequantized]):
         log.warning(
@@ -119,7 +122,8 @@ class _CalibratingBackend:
     """Stands in for a back end, takes stored matrices, and packs each on its first use."""
 
     def __init__(self, backend: Backend, packer: Packer) -> None:
-        self._backend, self._packer = backend, packer
+        self._backend = backend
+        self._packer = packer
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -157,15 +161,17 @@ def _importance(x: Tensor) -> Tensor:
     with np.errstate(all="ignore"):
         energy = np.square(x.cpu().float().numpy(), dtype=np.float64).mean(axis=0)
         relative = np.nan_to_num(energy / np.median(energy), nan=1)
-    return torch.from_numpy(relative.clip(_LEAST, _MOST).astype(np.float32))
+    return torch.from_numpy(relative.clip(*_IMPORTANCE_RANGE).astype(np.float32))
 
 
 def _calibrate(
     stored: StoredWeights, config: ModelConfig, backend: Backend, group: TensorParallelGroup | None
 ) -> None:
     tokens = [token % config.vocabulary for token in (*config.start_tokens, *_CALIBRATION_TOKENS)]
-    length, weights = len(tokens), convert(stored, lambda matrix: matrix, lambda norm: norm.load(backend))
-    batch, pool = ForwardBatch(length, 1, backend.device), KVPool(config, backend, pages_for(length), length)
+    length = len(tokens)
+    weights = convert(stored, lambda matrix: matrix, lambda small: small.load(backend))
+    batch = ForwardBatch(length, 1, backend.device)
+    pool = KVPool(config, backend, pages_for(length), length)
     pool.reserve(table := BlockTable(), length)
     pool.prepare(table, 0, range(length))
     backend.queue.flush()

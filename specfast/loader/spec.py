@@ -10,9 +10,9 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor, stored_format
 from specfast.loader.packing import weight_bytes
 from specfast.loader.shard import Shard
-from specfast.loader.stored import StoredWeights
-from specfast.loader.weights import WeightMapper
 from specfast.models.shapes import find_tensors, placeholders, tensor_shapes
+from specfast.models.stored import WeightReader
+from specfast.models.weights import StoredWeights, read_weights
 from specfast.runtime.kv_pool import bytes_per_token
 
 Spec = TypeVar("Spec", bound="ModelSpec")
@@ -41,17 +41,22 @@ class ModelSpec:
     def found_in(self: Spec, files: ModelFiles, format: WeightFormat | None) -> Spec:
         """Returns the model with its real tensors, by default in the format that they are stored in."""
         tensors = self.find_tensors(files)
-        names = self.shard.whole.names
-        routers = f".{names.router}.weight", f".{names.shared_router}.weight"  # Each keeps its own format.
-        usual = stored_format({name: each for name, each in tensors.items() if not name.endswith(routers)})
+        apart = tuple(
+            {f".{name}" for sublayer in self.shard.whole.sublayers for name in sublayer.unquantized}
+        )
+        usual = stored_format({name: tensor for name, tensor in tensors.items() if not name.endswith(apart)})
         return replace(self, tensors=tensors, format=format or usual)
 
     def with_ranks(self, count: int) -> "ModelSpec":
         """Returns the shard of the first of `count` ranks, which is the largest."""
         return replace(self, shard=Shard(self.shard.whole, 0, count))
 
+    @property
+    def reader(self) -> WeightReader:
+        return WeightReader(self.tensors, self.format, self.shard.rank, self.exact)
+
     def weights(self, vocabulary: int) -> StoredWeights:
-        return WeightMapper(self.tensors, self.shard, self.format, self.exact).weights(vocabulary)
+        return read_weights(self.shard.whole, self.reader, vocabulary)
 
     def weight_bytes(self, backend: Backend) -> int:
         return weight_bytes(self.weights(self.shard.whole.vocabulary), backend)

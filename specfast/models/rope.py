@@ -34,7 +34,8 @@ class Rope:
 
     def channel_order(self) -> list[range]:
         """Orders a head's channels so that a rotated pair lies half a head apart, as the kernels expect."""
-        half, rest = len(self.frequencies), 2 * len(self.frequencies) + self.unrotated
+        half = len(self.frequencies)
+        rest = 2 * half + self.unrotated
         if not self.unrotated:
             return [range(rest)]
         return [range(half), range(2 * half, rest), range(half, 2 * half), range(rest, rest + self.unrotated)]
@@ -51,7 +52,8 @@ def _rope_section(config: Fields, layer_type: str) -> Fields:
             raise config.refuse(f"{key} in its config has nothing for its {layer_type} layers")
         return found.section(layer_type)
 
-    scaling, parameters = section("rope_scaling"), section("rope_parameters")
+    scaling = section("rope_scaling")
+    parameters = section("rope_parameters")
     # A rope_scaling that was added to a newer config by hand leaves the base where it is.
     base = {key: value for key, value in parameters.items() if key in ("rope_theta", "partial_rotary_factor")}
     return Fields({**base, **scaling} if scaling else parameters, config.model)
@@ -80,7 +82,8 @@ def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:
     if kind == "linear":
         return Rope(plain / rope.number("factor"), stretched=int(trained * rope.number("factor")))
     if kind == "llama3":
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor")
         kept = ((trained * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         return Rope(kept * plain + (1 - kept) * plain / rope.number("factor"))
     if kind in ("longrope", "su"):
@@ -96,7 +99,7 @@ def _longrope(rope: Fields, plain: Tensor, trained: int, factor: float) -> Rope:
     def divided(key: str) -> Tensor:
         if not isinstance(values := rope.get(key), list) or len(values) != len(plain):
             raise rope.refuse(f"{key} in its config must list {len(plain)} numbers")
-        return plain / torch.tensor([Fields({key: each}, rope.model).number(key) for each in values])
+        return plain / torch.tensor([Fields({key: value}, rope.model).number(key) for value in values])
 
     usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
     return Rope(
@@ -119,8 +122,10 @@ def _yarn(rope: Fields, plain: Tensor, theta: float, trained: int, factor: float
     low = channel(rope.number("beta_fast", 0, least=0) or 32)
     high = channel(rope.number("beta_slow", 0, least=0) or 1)
     if rope.flag("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * len(plain) - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * len(plain) - 1)
     slowed = ((torch.arange(len(plain)) - low) / (high - low or 0.001)).clamp(0, 1)
     default = magnitude(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):

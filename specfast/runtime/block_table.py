@@ -24,5 +24,5 @@ class BlockTable:
 
     def next_hash(self, tokens: Sequence[int]) -> bytes:
         start = len(self.hashes) * PAGE
-        own = array("q", tokens[start : start + PAGE + self.lookahead]).tobytes()
-        return blake2b((self.hashes[-1] if self.hashes else self.salt) + own, digest_size=32).digest()
+        page = array("q", tokens[start : start + PAGE + self.lookahead]).tobytes()
+        return blake2b((self.hashes[-1] if self.hashes else self.salt) + page, digest_size=32).digest()

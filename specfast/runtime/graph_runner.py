@@ -38,7 +38,9 @@ class GraphRunner:
         buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
         self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
         self._buckets = buckets
-        self._queue, self._before_run, self._after_run = backend.queue, before_run, after_run
+        self._queue = backend.queue
+        self._before_run = before_run
+        self._after_run = after_run
 
     def run(self, rows: int) -> None:
         bucket = self._buckets[bisect_left(self._buckets, rows)]

@@ -35,12 +35,8 @@ class SequenceInput:
 
 def pass_inputs(decoder: Decoder, pool: KVPool) -> list[Tensor]:
     """Returns the tensors that another rank needs in order to run the same pass."""
-    cache = pool.cache
-    others = [
-        *([cache.windowed.block_tables] if cache.windowed else ()),
-        *([cache.recurrent.slots] if cache.recurrent else ()),
-    ]
-    return [decoder.batch.table, decoder.batch.drafts, cache.block_tables, *others]
+    side_tables = [side_pool.device_table for side_pool in pool.side_pools]
+    return [decoder.batch.table, decoder.batch.drafts, pool.cache.block_tables, *side_tables]
 
 
 class ModelRunner:
@@ -49,7 +45,10 @@ class ModelRunner:
 
         `number` tells the runners of one decoder apart, for the other ranks.
         """
-        self.decoder, self._batch, self._pool, group = decoder, decoder.batch, pool, decoder.group
+        self.decoder = decoder
+        self._batch = decoder.batch
+        self._pool = pool
+        group = decoder.group
         broadcast = partial(group.broadcast_inputs, pass_inputs(decoder, pool), number) if group else None
         self._graphs = GraphRunner(
             decoder.backend, ops, before_run=broadcast, after_run=group.end_pass if group else None
@@ -61,7 +60,9 @@ class ModelRunner:
 
         Returns the rows of all passes.
         """
-        total = sum(each.stop + len(each.outputs) - each.block_table.num_computed for each in inputs)
+        total = sum(
+            sequence.stop + len(sequence.outputs) - sequence.block_table.num_computed for sequence in inputs
+        )
         self.replay(self.stage(inputs, self._batch))
         self.mark_computed(inputs)
         return total
@@ -73,16 +74,19 @@ class ModelRunner:
         """
         outputs: list[Row] = []
         others: list[Row] = []
-        for each in inputs:
-            table, entries = each.block_table, each.stop
-            if table.num_computed < each.stop:
-                self._pool.match_prefix(table, each.tokens, each.stop)
-                others += committed_rows(each.tokens, table.num_computed, each.stop, each.req_index)
-            if each.outputs:
-                entries = each.outputs[-1].base + each.outputs[-1].node + 1
-            self._pool.reserve(table, entries + each.room, each.req_index)
-            each.first = len(outputs)
-            outputs += each.outputs
+        for sequence in inputs:
+            table = sequence.block_table
+            entries = sequence.stop
+            if table.num_computed < sequence.stop:
+                self._pool.match_prefix(table, sequence.tokens, sequence.stop)
+                others += committed_rows(
+                    sequence.tokens, table.num_computed, sequence.stop, sequence.req_index
+                )
+            if sequence.outputs:
+                entries = sequence.outputs[-1].base + sequence.outputs[-1].node + 1
+            self._pool.reserve(table, entries + sequence.room, sequence.req_index)
+            sequence.first = len(outputs)
+            outputs += sequence.outputs
         assert len(outputs) + added <= batch.max_outputs, "more outputs than logits"
         while len(outputs) + added + len(others) > batch.max_rows:
             self._prepare(inputs, others[: batch.max_rows])
@@ -94,15 +98,18 @@ class ModelRunner:
     def _prepare(
         self, inputs: Sequence[SequenceInput], others: Sequence[Row], outputs: Sequence[Row] = ()
     ) -> None:
-        """Tells a pool with sliding or recurrent layers which positions the next pass has."""
+        """Tells the side pools which positions of each request the next pass has."""
+        if not self._pool.side_pools:
+            return
         spans: dict[int, range] = {}
-        for row in (*others, *outputs) if self._pool.others else ():
-            spans[row.req_index] = range(
-                spans[row.req_index].start if row.req_index in spans else row.base, row.base + row.node + 1
-            )
-        for each in inputs if spans else ():
-            if rows := spans.get(each.req_index):
-                self._pool.prepare(each.block_table, each.req_index, rows, each.room, len(each.tokens))
+        for row in (*others, *outputs):
+            start = spans[row.req_index].start if row.req_index in spans else row.base
+            spans[row.req_index] = range(start, row.base + row.node + 1)
+        for sequence in inputs:
+            if rows := spans.get(sequence.req_index):
+                self._pool.prepare(
+                    sequence.block_table, sequence.req_index, rows, sequence.room, len(sequence.tokens)
+                )
 
     def upload(self, batch: ForwardBatch, outputs: Sequence[Row], others: Sequence[Row]) -> int:
         self._queue.upload(batch.table, table_of(outputs, others))
@@ -113,9 +120,9 @@ class ModelRunner:
         self._graphs.run(rows)
 
     def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
-        for each in inputs:
-            each.block_table.num_computed = each.stop + bool(each.outputs)
-            self._pool.cache_blocks(each.block_table, each.tokens)
+        for sequence in inputs:
+            sequence.block_table.num_computed = sequence.stop + 1 if sequence.outputs else sequence.stop
+            self._pool.cache_blocks(sequence.block_table, sequence.tokens)
 
     def run_committed(
         self, table: BlockTable, tokens: Sequence[int], positions: range, req_index: int = 0
@@ -131,7 +138,8 @@ class ModelRunner:
 
         After each pass, it yields the range of the positions whose logits the decoder holds.
         """
-        table, room = BlockTable(), self._batch.max_outputs
+        table = BlockTable()
+        room = self._batch.max_outputs
         try:
             for first in range(start, len(tokens), room):
                 stop = min(first + room, len(tokens))

@@ -30,6 +30,10 @@ _KEYS = {
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "sliding_window": "attention.sliding_window",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
@@ -116,19 +120,23 @@ def _name(config, architecture, name):
     for old, new in (
         (r"mtp\.layers\.0", f"model.layers.{count}"),
         (r"language_model\.", ""),
+        (r"block_sparse_moe\.input_linear", "mlp.experts.gate_up_proj"),
         ("dt_bias", "dt_proj.bias"),
         (r"experts\.\d\.", "experts."),
         (r"block_sparse_moe\.experts", "feed_forward.experts"),
     ):
         name = re.sub(old, new, name)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], count + 1)
+    known = {spelling: member for member, spelling in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], count + 1)
     return names.get_name(name, (".weight", ".bias")) or names.get_name(
         name.removeprefix("model."), (".weight",)
     )
 
 
 def _converted(config, architecture, name, data):
-    if architecture in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
+    if architecture in ("llama", "smollm3", "granite", "granitemoe") and (
+        "q_proj" in name or "k_proj" in name
+    ):
         return (
             data.reshape(-1, 2, config["head_dim"] // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
         )
@@ -164,17 +172,15 @@ def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None,
     for name, tensor in tensors.items():
         own = next((each for word, each in (others or {}).items() if word in name), kind)
         axis, order = _tiled(config, name, tensor.shape)
-        data, type = _encoded(
-            tensor.numpy().take(order, axis),
-            own if tensor.ndim == 2 and not name.endswith("gate.weight") else "F32",
-        )
+        is_matrix = tensor.ndim > 1 and not re.search(r"gate\.weight|router|conv1d", name)
+        data, type = _encoded(tensor.numpy().take(order, axis), own if is_matrix else "F32")
         decoded[name] = torch.from_numpy(gguf.dequantize(data, type).take(order.argsort(), axis))
         key = _name(config, architecture, name), type
         stored.setdefault(key, []).append(_converted(config, architecture, name, data))
     if fuse:
         _fuse(stored)
     for (name, type), parts in stored.items():
-        writer.add_tensor(name, np.stack(parts) if "exps" in name else parts[0], raw_dtype=type)
+        writer.add_tensor(name, np.stack(parts) if len(parts) > 1 else parts[0], raw_dtype=type)
     for name, values in (extra or {}).items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()

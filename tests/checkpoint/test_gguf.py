@@ -12,9 +12,9 @@ from transformers import Qwen3_5Tokenizer
 
 from specfast import CapacityError, Engine, ModelError
 from specfast.backends.formats import INT4, INT8
-from specfast.checkpoint.opening import open_model
 from specfast.checkpoint.tensors import read_tensors, text_model
 from specfast.models.families import read_config
+from specfast.models.opening import open_model
 from specfast.text.gguf_tokenizer import gguf_tokenizer
 from specfast.text.tokenizer import load_tokenizer
 from tests import tiny
@@ -26,6 +26,9 @@ from tests.models.test_decoder import scores, transformers_scores
 FAMILIES = {
     **{"qwen2": {}, "qwen3": {}, "smollm3": {"num_hidden_layers": 4}, "phi3": {"sliding_window": 21}},
     "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 21, "query_pre_attn_scalar": 64},
+    "granite": tiny.MULTIPLIERS,
+    "granitemoe": {"num_local_experts": 3, **tiny.MULTIPLIERS},
+    "olmo2": {},
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {
         "num_experts": 3,
@@ -160,7 +163,7 @@ def test_qwen3_5_keeps_combining_marks_in_their_words(source, tmp_path):
 
 def test_rope_scaling(source, tmp_path):
     def frequencies(model):
-        return read_config(open_model(model)).mixers[0].rope.frequencies
+        return read_config(open_model(model)).layers[0].mixer.rope.frequencies
 
     llama3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
     yarn, trained = {"rope_type": "yarn", "factor": 4.0}, {"original_max_position_embeddings": 64}
@@ -195,7 +198,7 @@ def test_yarns_magnitude_is_the_same_from_both_formats(source, tmp_path, key, gg
     metadata = {f"llama.rope.scaling.{name}": each for name, each in stored.items()}
     folder = tiny.variant(source, tmp_path / "yarn", rope_scaling=scaling)
     for model in (folder, convert(source, tmp_path / "a.gguf", "F16", metadata=metadata)[0]):
-        assert read_config(open_model(model)).mixers[0].rope.magnitude == pytest.approx(magnitude)
+        assert read_config(open_model(model)).layers[0].mixer.rope.magnitude == pytest.approx(magnitude)
 
 
 @pytest.mark.parametrize("spelling", ["<|im_end|>", "<|file_sep|>", "<EOT>"])

@@ -7,11 +7,11 @@ import torch
 from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
-from specfast.checkpoint.opening import open_model
 from specfast.loader.packing import matrices
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.families import read_config
+from specfast.models.opening import open_model
 from tests import tiny
 from tests.checkpoint import exports
 from tests.engine.test_exactness import assert_exact

@@ -1,4 +1,4 @@
-"""SmolLM2 and GPT-2 from the hub, against transformers and against plain decoding."""
+"""SmolLM2, GPT-2 and Granite MoE from the hub, against transformers and against plain decoding."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = [
     [{"role": "user", "content": "Write a Python function that merges two sorted lists."}],
     [{"role": "user", "content": "Repeat this three times: 你好，世界 🙂🚲"}],  # noqa: RUF001
@@ -35,6 +36,22 @@ def test_float32_equals_transformers(name, prompts):
             with torch.no_grad():
                 expected = model(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
             assert engine.score(ids) == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_real_experts_equal_transformers_and_keep_speculation_exact():
+    prompt = "The river rose, the river fell. The river rose, the river"
+    settings = {"max_new_tokens": 12, "logprobs": 1}
+    with Engine(EXPERTS, draft="lookup", dtype="float32", device="cpu", max_context=256) as engine:
+        plain = engine.generate(prompt, speculate=0, **settings)
+        drafted = engine.generate(prompt, speculate=4, **settings)
+        ids = plain.prompt_token_ids + plain.token_ids
+        scores = engine.score(ids)
+    assert outcome(drafted) == outcome(plain) and drafted.stats.accepted
+    model = AutoModelForCausalLM.from_pretrained(EXPERTS, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    assert plain.token_ids == expected[-len(plain.token_ids) :].argmax(-1).tolist()
+    assert scores == pytest.approx(expected[range(len(expected)), ids[1:]].tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

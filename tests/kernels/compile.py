@@ -38,7 +38,8 @@ from specfast.loader.packing import convert
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.decoder import Decoder
-from specfast.models.families import experts, gpt2, llama, qwen3_5
+from specfast.models.families import experts, gpt2, llama, olmo, qwen3_5
+from specfast.models.layers.moe import MoeConfig
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
 from tests.backends.test_imported import FORMATS as IMPORTED
@@ -92,6 +93,7 @@ SHAPES = {
         ("qwen3-8b", llama.qwen3, QWEN3),
         ("head-64", llama.mistral, {"head_dim": 64, "sliding_window": 2048}),
         ("head-256", llama.llama, {"head_dim": 256}),
+        ("olmo2", olmo.olmo2, {}),
         ("opt", gpt2.opt, OPT),
     ]
 }
@@ -141,9 +143,9 @@ def models(config, dtype, format):
     weights = packed(ModelSpec.estimate("", Shard(config), format).weights(config.vocabulary))
     decoder = Decoder(config, weights, backend, ForwardBatch(backend.buckets[-1], 1, META), config.context)
     target = Target(decoder, KVPool(config, backend, pages_for(config.context), config.context))
-    if config.recurrences or config.layers[0].mlp.experts:
+    if config.is_recurrent or config.of_kind(MoeConfig):
         return target, []
-    if not config.mixers[0].qk_norm:
+    if not config.layers[0].mixer.qk_norm:
         return target, [DraftModel(decoder, target.pool, target)]
     reduced, block = replace(config, vocabulary=32000), ([1, 2], 16, 0, [False, True])
     specs = [

@@ -26,7 +26,7 @@ def test_the_context_shrinks_where_memory_is_short(tmp_path, target, monkeypatch
     monkeypatch.setattr(machine, "free_memory", lambda _: RESERVED + 2_000_000)
     engine = tiny.core(tiny.variant(target, tmp_path / "long", max_position_embeddings=100_000), device="cpu")
     weights = engine.target.decoder.weights.bytes_per_pass
-    cache, rope = 2 * tiny.pools(engine)[0].cache.keys.nbytes, 4 * 20 * engine.max_context
+    cache, rope = 2 * tiny.pools(engine)[0].cache.paged[0].keys.nbytes, 4 * 20 * engine.max_context
     assert 1_700_000 < weights + cache + rope <= 2_000_000
     assert f"the context is {engine.max_context} tokens instead of 100000" in caplog.text
     assert Engine(target, cache_tokens=40).max_context == 40

@@ -11,20 +11,25 @@ from specfast.loader.packing import matrices
 from specfast.loader.shard import Shard, rank_counts
 from specfast.loader.spec import ModelSpec
 from specfast.models.families import read_config
+from specfast.models.stored import Rank
 from tests import tiny
 
 
 def test_shards_cover_the_model_once(target):
     whole = read_config(ModelFiles(target))
     for heads, kv_heads, width in [(12, 6, 139), (32, 8, 11008), (28, 4, 18944), (9, 3, 1536), (8, 1, 9)]:
-        mlp = replace(whole.layers[0].mlp, width=width)
-        config = replace(whole, heads=heads, kv_heads=kv_heads, layers=(replace(whole.layers[0], mlp=mlp),))
-        for count in rank_counts(config):
-            shards = [Shard(config, rank, count) for rank in range(count)]
-            assert [c for shard in shards for c in shard.channels(width)] == list(range(width))
-            met = [kv for s in shards for kv in s.kv_heads for _ in range(len(s.heads) // len(s.kv_heads))]
+        attention = replace(whole.layers[0].mixer, heads=heads, kv_heads=kv_heads)
+        counts = rank_counts(
+            whole.with_layers(mixer=attention, mlp=replace(whole.layers[0].mlp, width=width))
+        )
+        assert counts == [count for count in range(1, heads + 1) if heads % count == 0]
+        for count in counts:
+            ranks = [Rank(index, count) for index in range(count)]
+            assert [channel for rank in ranks for channel in rank.channels(width)] == list(range(width))
+            shares = [attention.kv_heads_of(rank) for rank in ranks]
+            met = [head for share in shares for head in share for _ in range(heads // count // len(share))]
             assert met == [head // (heads // kv_heads) for head in range(heads)]
-            assert all(shard.channels(width) for shard in shards)
+            assert all(rank.channels(width) for rank in ranks)
 
 
 def test_a_rank_reads_only_its_slices(tmp_path):

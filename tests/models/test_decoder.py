@@ -54,6 +54,11 @@ MODELS = {
         **{**tiny.FAMILIES["smollm3"], "num_hidden_layers": 3, "no_rope_layers": [0, 1, 0]},
         **{"use_sliding_window": True, "sliding_window": 16, "tie_word_embeddings": False},
     },
+    "granite, tied with a large eps": {
+        **tiny.FAMILIES["granite"],
+        "tie_word_embeddings": True,
+        "rms_norm_eps": 0.1,
+    },
     "gpt2, unscaled": {"family": "gpt2", "scale_attn_weights": False},
     "gpt2, scaled by layer": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "gpt2, untied": {

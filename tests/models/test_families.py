@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from specfast import Engine, ModelError
-from specfast.checkpoint.fields import unsupported
 from specfast.checkpoint.files import ModelFiles
 from specfast.models.families import FAMILIES, read_config
 from tests import tiny
@@ -24,8 +23,10 @@ def saved(tmp_path_factory):
     )
 
 
-def test_a_refusal_lists_every_family():
-    listed = str(unsupported("model", "it")).lower()
+def test_a_refusal_lists_every_family(tmp_path, target):
+    with pytest.raises(ModelError) as refusal:
+        Engine(tiny.variant(target, tmp_path / "model", model_type="mamba", architectures=None))
+    listed = str(refusal.value).partition("take a")[2].lower()
     assert [each for each in FAMILIES if each.replace("_", "") not in re.sub(r"[-. ]", "", listed)] == []
 
 
@@ -90,6 +91,8 @@ def test_a_tied_head_stands_in_for_the_embedding(saved, tmp_path):
         ("opt", {"architectures": ["OPTForQuestionAnswering"]}, "OPTForQuestionAnswering"),
         ("qwen2", {"use_sliding_window": False}, "use_sliding_window is off"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("olmo2", {"sliding_window": 21}, "OLMo 3 is not supported"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
     ],
 )
@@ -106,15 +109,15 @@ def test_the_defaults_of_absent_keys(tmp_path):
         return read_config(ModelFiles(tmp_path))
 
     def each_layer(field, family, **more):
-        return [getattr(mixer, field) for mixer in read(family, **more).mixers]
+        return [getattr(layer.mixer, field) for layer in read(family, **more).layers]
 
-    assert (read("mistral").kv_heads, each_layer("window", "mistral")) == (8, [4096] * 30)
-    assert (read("qwen3").head_dim, read("qwen2").head_dim) == (128, 4)
+    assert (each_layer("kv_heads", "mistral")[0], each_layer("window", "mistral")) == (8, [4096] * 30)
+    assert (each_layer("head_dim", "qwen3")[0], each_layer("head_dim", "qwen2")[0]) == (128, 4)
     assert each_layer("window", "qwen2", use_sliding_window=True) == [None] * 28 + [4096] * 2
     assert each_layer("window", "llama", sliding_window=4096) == [None] * 30  # It holds the whole context.
     ropes = each_layer("rope", "smollm3")
     assert [index for index, rope in enumerate(ropes) if rope is None] == list(range(3, 30, 4))
-    assert (read("smollm3").kv_heads, read("smollm3").tied) == (4, True)
+    assert (each_layer("kv_heads", "smollm3")[0], read("smollm3").tied) == (4, True)
     assert float(ropes[0].frequencies[1]) == pytest.approx(2e6**-0.5)
 
 
@@ -169,7 +172,7 @@ def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, family, prefix):
     assert torch.equal(scores(nested), scores(model)) and read_config(ModelFiles(nested)).end_tokens == {7, 8}
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3.5-moe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3.5-moe", "granite-moe"])
 def test_experts_that_are_stored_stacked(tmp_path, family):
     model = tiny.save_model(tmp_path / "apart", tokenizer=None, **(tiny.FAMILIES | tiny.RECURRENT)[family])
     AutoModelForCausalLM.from_pretrained(model).save_pretrained(

@@ -1,34 +1,22 @@
 """Picks a model's family by its config.json, and has that family describe the decoder."""
 
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from specfast.checkpoint.fields import Fields, unsupported
+from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import SAFETENSORS_INDEX, ModelFiles
 from specfast.checkpoint.quantized import read_quantization
+from specfast.errors import ModelError
 from specfast.models.config import ModelConfig
-from specfast.models.families import experts, gemma, gpt2, llama, qwen3_5
+from specfast.models.families import experts, gemma, gpt2, granite, llama, olmo, qwen3_5
+from specfast.models.families.common import Family
+from specfast.models.layers.moe import MoeConfig
 from specfast.settings import SAMPLING_DEFAULTS
 
-# Each model_type has the function that reads its config.
-FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
-    "llama": llama.llama,
-    "qwen2": llama.qwen2,
-    "qwen3": llama.qwen3,
-    "mistral": llama.mistral,
-    "ministral": llama.mistral,  # transformers saves a Mistral with layer_types under this name.
-    "smollm3": llama.smollm3,
-    "phi3": llama.phi3,
-    "gemma3": gemma.gemma3,
-    "mixtral": experts.mixtral,
-    "qwen3_moe": experts.qwen3_moe,
-    "qwen3_5": qwen3_5.qwen3_5,
-    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
-    "gpt2": gpt2.gpt2,
-    "opt": gpt2.opt,
-}
+_MODULES = llama, experts, qwen3_5, gemma, granite, olmo, gpt2
+FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
+GGUF_ARCHITECTURES = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
 # These keys change the maths in a way that no family here has, unless they have these values.
 _NEUTRAL = {
     "add_cross_attention": False,
@@ -46,6 +34,11 @@ _NEUTRAL = {
 # For these, the whole model's values come before the text model's.
 _OUTER = ("eos_token_id", "tie_word_embeddings")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def _unsupported(config: Fields, what: str) -> ModelError:
+    *titles, last = (family.title for family in FAMILIES.values())
+    return config.refuse(f"{what} is not supported; take a {', '.join(titles)} or {last} model")
 
 
 def _generates_text(architectures: object) -> bool:
@@ -74,23 +67,23 @@ def read_config(files: ModelFiles) -> ModelConfig:
         config = config.with_defaults(
             quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
         )
-    kind, named = str(config.get("model_type")).removesuffix("_text"), config.get("architectures")
+    kind = str(config.get("model_type")).removesuffix("_text")
+    named = config.get("architectures")
     # A multimodal checkpoint describes its text model in a section.
     text = {key: value for key, value in config.section("text_config").items() if value is not None}
-    config = Fields(
-        {**config.values, **text, **{key: config.get(key) for key in _OUTER if config.get(key)}}, files.name
-    )
-    if (read := FAMILIES.get(str(kind))) is None or not _generates_text(named):
-        raise unsupported(files.name, f"the architecture {named} (model_type {kind!r})")
+    outer = {key: config.get(key) for key in _OUTER if config.get(key)}
+    config = Fields(config.values | text | outer, files.name)
+    if kind not in FAMILIES or not _generates_text(named):
+        raise _unsupported(config, f"the architecture {named} (model_type {kind!r})")
     quantization = read_quantization(config)
     for key, neutral in _NEUTRAL.items():
         if config.get(key, neutral) != neutral:
             raise config.refuse(f"{key} = {config.get(key)!r} in its config is not supported")
     generation = Fields(files.json("generation_config.json"), files.name)
-    model = read(config)
-    if any(config.get(key) for key in _EXPERTS) and not any(layer.mlp.experts for layer in model.layers):
-        raise unsupported(files.name, f"a mixture of experts in a {kind} model")
-    if model.recurrences:  # Only the index tells of an MTP layer in a file of its own.
+    model = FAMILIES[kind].describe(config)
+    if any(config.get(key) for key in _EXPERTS) and not model.of_kind(MoeConfig):
+        raise _unsupported(config, f"a mixture of experts in a {kind} model")
+    if model.is_recurrent:  # Only the index tells of an MTP layer in a file of its own.
         files.find(SAFETENSORS_INDEX)
     return replace(
         model,
@@ -98,7 +91,7 @@ def read_config(files: ModelFiles) -> ModelConfig:
         start_tokens=config.token_ids("bos_token_id"),
         end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
         sampling=_sampling(generation),
-        model_type=str(kind),
+        model_type=kind,
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
         quantization=quantization,
     )

@@ -1,19 +1,32 @@
-"""Reads the config keys that several families share."""
+"""The record of a family, and the config keys that several families share."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import compress
+from typing import NamedTuple
 
-from specfast.backends.base import Activation
+from specfast.backends.base import Activation, Scoring
 from specfast.checkpoint.fields import Fields
+from specfast.checkpoint.gguf_architectures import Architecture
 from specfast.models.config import ModelConfig
+from specfast.models.layers.attention import AttentionConfig
+from specfast.models.layers.moe import MoeConfig
 from specfast.models.rope import LAYER_TYPES, read_rope
 
 _MAX_LAYERS = _MAX_HEADS = 4096
+_MAX_EXPERTS = 1024
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu"),
     "relu": "relu",
 }
+
+
+class Family(NamedTuple):
+    model_type: str
+    title: str  # The name that users know it by.
+    describe: Callable[[Fields], ModelConfig]
+    gguf: Architecture | None = None
 
 
 def layer_count(config: Fields, key: str = "num_hidden_layers") -> int:
@@ -35,7 +48,8 @@ def activation(config: Fields, key: str, default: str) -> Activation:
 
 def sliding_layers(config: Fields, default: list[bool]) -> list[bool]:
     """Returns whether each layer slides, by `layer_types` if the config has that."""
-    types, known = config.get("layer_types"), LAYER_TYPES
+    types = config.get("layer_types")
+    known = LAYER_TYPES
     if types is None:
         return default
     if not isinstance(types, list) or len(types) != len(default) or any(kind not in known for kind in types):
@@ -56,9 +70,18 @@ def with_windows(config: Fields, model: ModelConfig, default: list[bool]) -> Mod
 
     `default` says which they are if `layer_types` does not.
     """
-    mixers, window = model.mixers, sliding_window(config, model.context)
+    mixers = model.of_kind(AttentionConfig)
+    window = sliding_window(config, model.context)
     if any(sliding := sliding_layers(config, default)):
-        rope = read_rope(config, model.head_dim, model.default_context or model.context, "sliding_attention")
+        context = model.default_context or model.context
+        rope = read_rope(config, mixers[0].head_dim, context, "sliding_attention")
         for index in compress(range(len(mixers)), sliding):
             mixers[index] = replace(mixers[index], window=window, rope=mixers[index].rope and rope)
     return model.with_mixers(mixers)
+
+
+def read_experts(config: Fields, width_key: str, scoring: Scoring) -> MoeConfig:
+    count_key = "num_experts" if config.get("num_experts") else "num_local_experts"
+    count = config.size(count_key, most=_MAX_EXPERTS)
+    top_k = config.size("num_experts_per_tok", most=count)
+    return MoeConfig(count, top_k, scoring, config.size(width_key), activation(config, "hidden_act", "silu"))

@@ -2,59 +2,75 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from specfast.checkpoint.fields import Fields
-from specfast.models.config import Layer, ModelConfig, NormConfig, TensorNames
-from specfast.models.families.common import sliding_layers, sliding_window
+from specfast.checkpoint.gguf_architectures import Architecture, head_dim
+from specfast.checkpoint.tensors import StoredTensor
+from specfast.models.config import ModelConfig, TensorNames
+from specfast.models.families.common import Family, sliding_layers, sliding_window
 from specfast.models.families.llama import llama_like
+from specfast.models.layers.attention import AttentionConfig
+from specfast.models.layers.norm import NormConfig
 from specfast.models.rope import read_rope
 
 _DEFAULTS = {
-    **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
-    **{
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "sliding_window": 4096,
-        "tie_word_embeddings": True,
-    },
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_GGUF_KEYS = {
+    "sliding_window": "attention.sliding_window",
+    "sliding_window_pattern": "attention.sliding_window_pattern",
+    "rope_local_base_freq": "rope.freq_base_swa",
 }
 
 
 def gemma3(config: Fields) -> ModelConfig:
-    own = {
-        "hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh"),
-        "rope_theta": config.get("rope_theta", 1e6),
-    }
-    config = Fields({**_DEFAULTS, **config.values, **own}, config.model)
-    model, pattern = (
-        llama_like(config, head_dim=256, context=131072),
-        config.size("sliding_window_pattern", 6),
+    config = config.with_defaults(**_DEFAULTS).with_values(
+        hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"),
+        rope_theta=config.get("rope_theta", 1e6),
     )
-    unscaled = Fields(
-        {**config.values, "rope_scaling": None, "rope_theta": config.get("rope_local_base_freq", 1e4)},
-        config.model,
-    )
-    plain = NormConfig("rms", config.number("rms_norm_eps", 1e-6), offset=1)
-    full = replace(model.mixers[0], qk_norm=plain, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+    model = llama_like(config, head_dim=256, context=131072)
+    norm = NormConfig("rms", config.number("rms_norm_eps", 1e-6), offset=1)
+    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
+    full = replace(model.of_kind(AttentionConfig)[0], qk_norm=norm, scale=scale)
+    unscaled = config.with_values(rope_scaling=None, rope_theta=config.get("rope_local_base_freq", 1e4))
     local = replace(
         full,
-        rope=read_rope(unscaled, model.head_dim, model.context, "sliding_attention"),
+        rope=read_rope(unscaled, full.head_dim, model.context, "sliding_attention"),
         window=sliding_window(config, model.context),
     )
+    pattern = config.size("sliding_window_pattern", 6)
+    sliding = sliding_layers(config, [(index + 1) % pattern != 0 for index in range(len(model.layers))])
+    model = model.with_mixers([local if slides else full for slides in sliding])
 
     # Gemma multiplies its embeddings by the root of their width. Dividing all else in the residual by that
     # gives the same logits without a further op, and keeps the residual within float16.
-    before, after = (
-        replace(plain, eps=plain.eps / model.hidden),
-        replace(plain, factor=1 / math.sqrt(model.hidden)),
-    )
-    slides = sliding_layers(config, [(index + 1) % pattern != 0 for index in range(len(model.layers))])
-    layers = tuple(
-        Layer(before, local if each else full, before, model.layers[0].mlp, after) for each in slides
-    )
-    names = TensorNames(mlp_norm="pre_feedforward_layernorm")
-    # A factor of 8 in its RoPE scaling is already counted in its context.
-    context = model.default_context or model.context
+    input_norm = replace(norm, eps=norm.eps / model.hidden)
+    result_norm = replace(norm, factor=1 / math.sqrt(model.hidden))
     return replace(
-        model, layers=layers, final_norm=before, names=names, context=context, scaled_residual=True
+        model.with_layers(input_norm=input_norm, result_norm=result_norm),
+        final_norm=input_norm,
+        names=TensorNames(input_norms=("input_layernorm", "pre_feedforward_layernorm")),
+        context=model.default_context or model.context,  # This already counts its RoPE's factor of 8.
+        scaled_residual=True,
     )
+
+
+class _Gguf(Architecture):
+    def config(self, metadata: Fields, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
+        """The file lacks the scale of the scores. Only the 27B, of 62 layers, has an unusual one."""
+        scalar = head_dim(metadata)
+        if metadata.get("block_count") == 62:
+            scalar = metadata.size("embedding_length") // metadata.size("attention.head_count")
+        return super().config(metadata, tensors) | {"query_pre_attn_scalar": scalar}
+
+
+_GGUF = _Gguf("gemma3", {"ffn_norm": "pre_feedforward_layernorm"}, _GGUF_KEYS, norm_offset=1)
+FAMILIES = (Family("gemma3", "Gemma 3", gemma3, _GGUF),)

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from specfast.checkpoint.fields import Fields
-from specfast.models.config import Attention, Layer, Mlp, ModelConfig, NormConfig, TensorNames
+from specfast.checkpoint.gguf_architectures import Architecture
+from specfast.models.config import LayerConfig, ModelConfig
 from specfast.models.families.common import (
+    Family,
     activation,
     head_count,
     layer_count,
@@ -12,6 +14,9 @@ from specfast.models.families.common import (
     sliding_window,
     with_windows,
 )
+from specfast.models.layers.attention import AttentionConfig
+from specfast.models.layers.mlp import MlpConfig
+from specfast.models.layers.norm import NormConfig
 from specfast.models.rope import read_rope
 
 _LONGEST_CONTEXT = 1 << 24  # Beyond this, float32 cannot tell positions apart.
@@ -26,31 +31,30 @@ def llama_like(
     partial_rope: bool = False,
 ) -> ModelConfig:
     """Describes a decoder of Llama's layers. `head_dim` and `context` are the family's defaults."""
-    hidden, heads = config.size("hidden_size"), head_count(config)
+    hidden = config.size("hidden_size")
+    heads = head_count(config)
     kv_heads = config.size("num_key_value_heads", heads)
     head_dim = config.size("head_dim", head_dim or hidden // heads, most=4096)
     if heads % kv_heads:
         raise config.refuse(f"its {heads} attention heads cannot share {kv_heads} key-value heads evenly")
     if head_dim % 2:
         raise config.refuse(f"RoPE needs an even head_dim, not {head_dim}")
-    context, bias = config.size("max_position_embeddings", context), config.flag("attention_bias")
-    norm, rope = (
-        NormConfig("rms", config.number("rms_norm_eps", 1e-6)),
-        read_rope(config, head_dim, context, partial=partial_rope),
+    context = config.size("max_position_embeddings", context)
+    bias = config.flag("attention_bias")
+    norm = NormConfig("rms", config.number("rms_norm_eps", 1e-6))
+    rope = read_rope(config, head_dim, context, partial=partial_rope)
+    attention = AttentionConfig(
+        heads, kv_heads, head_dim, rope, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
     )
-    attention = Attention(rope, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias)
-    mlp = Mlp(
+    mlp = MlpConfig(
         config.size("intermediate_size"), activation(config, "hidden_act", "silu"), config.flag("mlp_bias")
     )
     return ModelConfig(
         vocabulary=config.size("vocab_size"),
         hidden=hidden,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
         context=min(max(context, rope.stretched), _LONGEST_CONTEXT),
         default_context=min(context, rope.long[0] if rope.long else _LONGEST_DEFAULT),
-        layers=(Layer(norm, attention, norm, mlp),) * layer_count(config),
+        layers=(LayerConfig(attention, mlp, norm),) * layer_count(config),
         final_norm=norm,
         tied=config.flag("tie_word_embeddings"),
     )
@@ -71,8 +75,8 @@ def mistral(config: Fields) -> ModelConfig:
 
 def qwen2(config: Fields) -> ModelConfig:
     model = llama_like(config, context=32768)
-    mixers = [replace(mixer, qkv_bias=True, out_bias=False) for mixer in model.mixers]
-    return _with_qwens_windows(config, model.with_mixers(mixers))
+    attention = replace(model.of_kind(AttentionConfig)[0], qkv_bias=True, out_bias=False)
+    return _with_qwens_windows(config, model.with_layers(mixer=attention))
 
 
 def qwen3(config: Fields) -> ModelConfig:
@@ -82,13 +86,14 @@ def qwen3(config: Fields) -> ModelConfig:
 def smollm3(config: Fields) -> ModelConfig:
     """Describes SmolLM3, which is Llama without RoPE in some layers. Those may slide instead."""
     config = config.with_defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
-    model, interval = llama_like(config, context=32768), config.size("no_rope_layer_interval", 4)
+    model = llama_like(config, context=32768)
+    interval = config.size("no_rope_layer_interval", 4)
     count = len(model.layers)
     # Despite the key's name, a 1 means that the layer has RoPE.
     flags = config.get("no_rope_layers", [(index + 1) % interval != 0 for index in range(count)])
     if not isinstance(flags, list) or len(flags) < count or any(flag not in (0, 1) for flag in flags):
         raise config.refuse(f"no_rope_layers must have a 0 or a 1 for each of its {count} layers")
-    pairs = zip(model.mixers, flags, strict=False)
+    pairs = zip(model.of_kind(AttentionConfig), flags, strict=False)
     model = model.with_mixers([mixer if flag else replace(mixer, rope=None) for mixer, flag in pairs])
     return _with_optional_windows(config, model, [not flag for flag in flags[:count]])
 
@@ -96,12 +101,12 @@ def smollm3(config: Fields) -> ModelConfig:
 def phi3(config: Fields) -> ModelConfig:
     config = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
     if (scaling := config.section("rope_scaling")).get("type") == "yarn":  # Early files misname it so.
-        config = Fields({**config.values, "rope_scaling": {**scaling, "type": "longrope"}}, config.model)
+        config = config.with_values(rope_scaling={**scaling, "type": "longrope"})
     model = llama_like(config, context=4096, partial_rope=True)
-    mixers = [replace(mixer, window=sliding_window(config, model.context)) for mixer in model.mixers]
-    return replace(
-        model.with_mixers(mixers), names=TensorNames(qkv=("self_attn.qkv_proj",), fused_up="mlp.gate_up_proj")
-    )
+    window = sliding_window(config, model.context)
+    attention = replace(model.of_kind(AttentionConfig)[0], window=window, qkv_names=("self_attn.qkv_proj",))
+    mlp = replace(model.of_kind(MlpConfig)[0], up_names=("mlp.gate_up_proj",), fused=True)
+    return model.with_layers(mixer=attention, mlp=mlp)
 
 
 def _with_qwens_windows(config: Fields, model: ModelConfig) -> ModelConfig:
@@ -117,3 +122,19 @@ def _with_optional_windows(config: Fields, model: ModelConfig, default: list[boo
     if any(sliding_layers(config, [False] * len(model.layers))):
         raise config.refuse("its layer_types has sliding layers, but use_sliding_window is off")
     return model
+
+
+_PHI3_GGUF = Architecture(
+    "phi3",
+    names={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    keys={"sliding_window": "attention.sliding_window"},
+)
+FAMILIES = (
+    Family("llama", "Llama", llama, Architecture("llama", paired=True)),
+    Family("qwen2", "Qwen2 or 2.5", qwen2, Architecture("qwen2")),
+    Family("qwen3", "Qwen3", qwen3, Architecture("qwen3")),
+    Family("mistral", "Mistral", mistral),  # Its GGUF files are Llama's.
+    Family("ministral", "Ministral", mistral),  # transformers saves a Mistral with layer_types so.
+    Family("smollm3", "SmolLM3", smollm3, Architecture("smollm3", paired=True)),
+    Family("phi3", "Phi-3 or 4", phi3, _PHI3_GGUF),
+)
