@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import huggingface_hub
@@ -18,7 +18,7 @@ from specfast.checkpoint.files import (
     is_hub_id,
     no_pointer,
 )
-from specfast.checkpoint.gguf_architectures import architecture
+from specfast.checkpoint.gguf_architectures import Architecture, find_model_type
 from specfast.errors import ModelError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -82,7 +82,7 @@ def _cached(repo: str, tag: str, revision: str | None) -> list[Path]:
     return []
 
 
-def _on_hub(repo: str, tag: str, revision: str | None) -> list[Path]:
+def _on_hub(repo: str, tag: str, revision: str | None, known: Mapping[str, Architecture]) -> list[Path]:
     info = from_hub(repo, revision, lambda: huggingface_hub.model_info(repo, revision=revision))
     names = [each.rfilename for each in info.siblings or ()] if info else [tag]
     if not tag and (not _models(names) or any(name.endswith((".safetensors", ".bin")) for name in names)):
@@ -93,7 +93,7 @@ def _on_hub(repo: str, tag: str, revision: str | None) -> list[Path]:
             f" like {repo}:model-{tag}.gguf"
         )
     if info and info.gguf and "architecture" in info.gguf:
-        architecture(repo, info.gguf["architecture"])
+        find_model_type(known, repo, info.gguf["architecture"])
     paths = []
     for name in _shards(_choose(repo, _models(names), tag)):
         if not (path := download(repo, name, revision)):
@@ -108,7 +108,9 @@ def _is_gguf(path: Path) -> bool:
     return False
 
 
-def find_gguf(model: str | os.PathLike[str], revision: str | None) -> list[Path]:
+def find_gguf(
+    model: str | os.PathLike[str], revision: str | None, known: Mapping[str, Architecture]
+) -> list[Path]:
     """Returns the files, downloaded if need be, or none if the name stands for a model of another kind."""
     name = os.fspath(model)
     path, (place, _, tag) = Path(os.path.expanduser(name)), name.rpartition(":")
@@ -120,11 +122,11 @@ def find_gguf(model: str | os.PathLike[str], revision: str | None) -> list[Path]
     if place and tag and os.path.isdir(folder := Path(os.path.expanduser(place))):
         return _local(folder / _choose(place, _within(folder), tag))
     if place and tag and is_hub_id(place):
-        return _cached(place, tag, revision) or _on_hub(place, tag, revision)
+        return _cached(place, tag, revision) or _on_hub(place, tag, revision, known)
     if name.lower().endswith(".gguf"):
         raise ModelError(f"there is no file {name}; one on the hub is named like owner/repo:Q4_K_M")
     if isinstance(model, str) and "gguf" in name.lower() and is_hub_id(name) and not is_at_hand(name):
         # Only the hub knows whether the one file in the cache is the repository's only one.
         cached = _cached(name, "", revision)
-        return cached if cached and not hub_answers(name) else _on_hub(name, "", revision)
+        return cached if cached and not hub_answers(name) else _on_hub(name, "", revision, known)
     return []

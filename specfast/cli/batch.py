@@ -66,8 +66,8 @@ class Batch:
 
     @cached_property
     def _job(self) -> dict[str, Any]:
-        from specfast.checkpoint.opening import open_model
         from specfast.loader.fingerprint import fingerprint
+        from specfast.models.opening import open_model
 
         flags = dict(self._model)
         files = open_model(flags.pop("model"), flags.pop("revision"), flags.pop("adapter"))

@@ -6,7 +6,6 @@ from functools import cache
 from typing import NamedTuple
 
 from specfast.checkpoint.files import hub_answers, is_at_hand
-from specfast.checkpoint.opening import open_model
 from specfast.drafters import catalog
 from specfast.drafters.custom import CustomDrafter
 from specfast.drafters.mtp import has_mtp, open_mtp
@@ -14,6 +13,7 @@ from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
 from specfast.loader.loader import CacheSize, Loader
+from specfast.models.opening import open_model
 from specfast.settings import Drafter
 from specfast.utils.logging import log
 

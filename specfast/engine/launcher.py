@@ -7,6 +7,7 @@ from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft, Drafting, PassEnd
 from specfast.engine.pass_times import PassTimes
 from specfast.engine.sequence import Sequence
+from specfast.models.layers.moe import MoeConfig
 from specfast.planning.fixed import FixedRule
 from specfast.planning.planner import Planner
 from specfast.planning.stats import Plan, PlannerStats
@@ -32,9 +33,7 @@ class Launcher:
     def __init__(self, target: Target, speculator: Speculator | None) -> None:
         backend, self._batch, weights = target.decoder.backend, target.decoder.batch, target.decoder.weights
         # With experts, each further row reads further weights. The planner goes on to learn how many.
-        cheap_rows = (
-            2 if any(layer.mlp.experts for layer in target.decoder.config.layers) else backend.cheap_rows
-        )
+        cheap_rows = 2 if target.decoder.config.of_kind(MoeConfig) else backend.cheap_rows
         stats = PlannerStats(speculator, backend.buckets, cheap_rows, weights.bytes_per_pass)
         self._target, self._queue, self.times = target, backend.queue, PassTimes(backend.queue, speculator)
         self.planner = Planner(stats, backend.queue, target.trees.prices)

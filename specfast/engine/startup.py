@@ -3,7 +3,6 @@
 import torch
 
 from specfast.backends import select
-from specfast.checkpoint.opening import open_model
 from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.drafters.auto import DrafterChoice, choose_drafter
@@ -11,6 +10,8 @@ from specfast.errors import SettingError
 from specfast.loader.loader import CacheSize, Loader
 from specfast.loader.shard import rank_counts
 from specfast.models.families import read_config
+from specfast.models.layers.attention import AttentionConfig
+from specfast.models.opening import open_model
 from specfast.settings import EngineArgs
 from specfast.utils.logging import log
 
@@ -27,7 +28,8 @@ def plan_models(
     def plan() -> tuple[Loader, DrafterChoice]:
         files = open_model(args.model, args.revision, args.adapter)
         config = read_config(files)
-        launch.check(files.name, config.heads, rank_counts(config), args.tensor_parallel)
+        heads = config.of_kind(AttentionConfig)[0].heads
+        launch.check(files.name, heads, rank_counts(config), args.tensor_parallel)
         backend = select.make_backend(args.backend, device, dtype, config.dtype, threads, args.cuda_graphs)
         loader = Loader(args, files, config, backend, group)
         return loader, choose_drafter(args.draft if loader.is_driver else None, loader)

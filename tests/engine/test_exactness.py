@@ -96,8 +96,9 @@ def test_free_pages_full_of_nan(engine):
     for mode in (0, 4, Tree(20)):
         expected = engine.generate(PROMPT, max_new_tokens=60, speculate=mode)
         for pool in tiny.pools(engine):
-            pool.cache.keys.fill_(math.nan)
-            pool.cache.values.fill_(math.nan)
+            for paged in pool.cache.paged:
+                paged.keys.fill_(math.nan)
+                paged.values.fill_(math.nan)
         result = engine.generate(PROMPT, max_new_tokens=60, speculate=mode)
         assert (outcome(result), result.stats.round_lengths) == (
             outcome(expected),

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from specfast import CapacityError, Engine, ModelError, Request, Tree
-from specfast.checkpoint.opening import open_model
 from specfast.models.families import read_config
+from specfast.models.opening import open_model
 from tests import tiny
 from tests.models.test_decoder import IDS
 from tests.tiny import outcome
@@ -34,7 +34,7 @@ def assert_trees_are_exact(engine, length=60):
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_speculation_is_exact(model, draft, quantize, overlapping):
     engine = tiny.core(model, draft=draft, device="cpu", quantize=quantize, max_batch=2)
-    assert engine.target.pool.others
+    assert engine.target.pool.side_pools
     assert_trees_are_exact(engine)
     assert tiny.pages_in_use(engine) == 0
 
@@ -48,7 +48,7 @@ def test_batches_preemption_and_shared_prefixes_change_no_bit(model, draft, pref
     engine = tiny.core(
         model, draft=draft, device="cpu", cache_tokens=720, max_batch=3, prefix_cache=prefix_cache
     )
-    assert engine.target.pool.others
+    assert engine.target.pool.side_pools
     texts, cached = [IDS[:length] for length in (3, 50, 210)], 0
     for _ in range(4):
         cases = [{"seed": seed, "max_new_tokens": rng.randrange(1, 70), **FEW} for seed in range(7)]
@@ -91,7 +91,7 @@ def test_a_system_prompt_is_reused_once_two_prompts_have_parted_behind_it(model)
 
 
 def test_a_long_shared_prompt_does_not_push_out_another_conversation(model):
-    recurrent = read_config(open_model(model)).recurrences
+    recurrent = read_config(open_model(model)).is_recurrent
     engine = Engine(model, draft=None, device="cpu", max_batch=2 if recurrent else 8)
     for prompt in ([9] * 60, IDS * 3 + [5] * 30, IDS * 3 + [6] * 30):
         engine.generate(prompt, max_new_tokens=1)
@@ -102,7 +102,7 @@ def test_sliding_layers_give_their_pages_back(tmp_path):
     engine = tiny.core(
         tiny.save_model(tmp_path, **MODELS["gemma3"], **LONG), draft=None, device="cpu", max_batch=1
     )
-    (windows,), held = engine.target.pool.others, []
+    (windows,), held = engine.target.pool.side_pools, []
     for _ in engine.stream(IDS * 9, max_new_tokens=50, ignore_eos=True):
         held += map(len, windows.held.values())
     assert max(held) == 3 and windows.cache.keys.shape[2] < engine.target.pool.size / 8

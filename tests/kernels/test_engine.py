@@ -90,8 +90,9 @@ def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, targ
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16")
     engine, accepted = open_engine(target, draft=draft, dtype="bfloat16"), 0
     for pool in tiny.pools(engine):
-        pool.cache.keys.fill_(math.nan)
-        pool.cache.values.fill_(math.nan)
+        for paged in pool.cache.paged:
+            paged.keys.fill_(math.nan)
+            paged.values.fill_(math.nan)
     holder = engine.stream(IDS[:3], **COMMON)
     next(holder)  # so that the next request gets other pages than the later ones
     for prompt, mode, settings in [
@@ -139,9 +140,9 @@ def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, targe
     engine = open_engine(target, draft=draft, dtype="bfloat16")
     stream = engine.stream(IDS[:9], speculate=2, logprobs=1, **COMMON)
     next(stream)
-    before = [pool.cache.keys.view(torch.int16).clone() for pool in tiny.pools(engine)]
+    before = [pool.cache.paged[0].keys.view(torch.int16).clone() for pool in tiny.pools(engine)]
     engine.loop.warm_up()
-    assert_close([pool.cache.keys.view(torch.int16) for pool in tiny.pools(engine)], before)
+    assert_close([pool.cache.paged[0].keys.view(torch.int16) for pool in tiny.pools(engine)], before)
     assert len(graphs_of(engine)) == (count := 3 + 3 + 4)  # also for logprobs, uploads and growing trees
     *_, last = stream
     assert outcome(last.result) == outcome(engine.generate(IDS[:9], speculate=0, logprobs=1, **COMMON))
@@ -255,7 +256,7 @@ def test_trees_and_prefixes_with_recurrent_or_sliding_layers(open_engine, tmp_pa
     assert outcome(fast) == outcome(plain) and fast.stats.accepted and fast.stats.cached_prompt_tokens == 32
     expected = transformers_scores(model, IDS[:40] + plain.token_ids)[39:]
     assert_close(torch.tensor([each.logprob for each in plain.logprobs]), expected, rtol=0, atol=2e-4)
-    assert engine.target.pool.others
+    assert engine.target.pool.side_pools
 
 
 def test_a_round_in_which_a_kernel_compiles_is_not_timed(open_engine, target, monkeypatch):

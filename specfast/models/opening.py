@@ -7,13 +7,14 @@ from specfast.checkpoint.gguf_files import GgufFiles
 from specfast.checkpoint.gguf_search import find_gguf
 from specfast.checkpoint.lora import Adapter
 from specfast.errors import ModelError
+from specfast.models.families import GGUF_ARCHITECTURES
 
 Name = str | os.PathLike[str]
 
 
 def _whole(model: Name, revision: str | None) -> ModelFiles:
-    shards = find_gguf(model, revision)
-    return GgufFiles(os.fspath(model), shards) if shards else ModelFiles(model, revision)
+    shards = find_gguf(model, revision, GGUF_ARCHITECTURES)
+    return GgufFiles(os.fspath(model), shards, GGUF_ARCHITECTURES) if shards else ModelFiles(model, revision)
 
 
 def open_model(model: Name, revision: str | None = None, adapter: Name | None = None) -> ModelFiles:
