@@ -120,7 +120,6 @@ def _name(config, architecture, name):
     for old, new in (
         (r"mtp\.layers\.0", f"model.layers.{count}"),
         (r"language_model\.", ""),
-        (r"block_sparse_moe\.input_linear", "mlp.experts.gate_up_proj"),
         ("dt_bias", "dt_proj.bias"),
         (r"experts\.\d\.", "experts."),
         (r"block_sparse_moe\.experts", "feed_forward.experts"),
@@ -175,6 +174,11 @@ def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None,
         is_matrix = tensor.ndim > 1 and not re.search(r"gate\.weight|router|conv1d", name)
         data, type = _encoded(tensor.numpy().take(order, axis), own if is_matrix else "F32")
         decoded[name] = torch.from_numpy(gguf.dequantize(data, type).take(order.argsort(), axis))
+        if "input_linear" in name:  # Granite stacks each expert's gate and up projection.
+            for part, half in zip(("gate", "up"), np.split(data, 2, axis=1), strict=True):
+                apart = name.replace("input_linear", f"experts.{part}_proj")
+                stored[_name(config, architecture, apart), type] = list(half)
+            continue
         key = _name(config, architecture, name), type
         stored.setdefault(key, []).append(_converted(config, architecture, name, data))
     if fuse:

@@ -2,13 +2,15 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from specfast import Engine, SettingError
+from specfast import Engine, SettingError, Tree
+from specfast.models import families
 from tests import tiny
 
 IDS = random.Random(0).choices(range(267), k=230)  # several chunks and pages
@@ -96,6 +98,27 @@ def test_scores_equal_transformers(tmp_path, name):
     expected = transformers_scores(tiny.save_model(tmp_path, tokenizer=None, **MODELS[name]))
     for backend in ("cpu", "reference"):
         assert_close(scores(tmp_path, dtype="float32", backend=backend), expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_layers_may_differ_in_their_heads(tmp_path, monkeypatch, backend):
+    """GPT-2's tensors fit any number of heads, so its second layer gets 11 of size 6 in place of 3 of 22."""
+
+    def describe(config):
+        model = families.gpt2.gpt2(config)
+        first, second = (layer.mixer for layer in model.layers)
+        return model.with_mixers([first, replace(second, heads=11, kv_heads=11, head_dim=6)])
+
+    monkeypatch.setitem(families.FAMILIES, "gpt2", families.FAMILIES["gpt2"]._replace(describe=describe))
+    model = transformers_model(tiny.save_model(tmp_path, tokenizer=None, family="gpt2"))
+    vars(model.transformer.h[1].attn).update(num_heads=11, head_dim=6, scaling=6**-0.5)
+    with torch.no_grad():
+        expected = model(torch.tensor([IDS])).logits[0].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
+    assert_close(scores(tmp_path, dtype="float32", backend=backend), expected, rtol=0, atol=2e-4)
+    with Engine(tmp_path, draft=tmp_path, device="cpu", dtype="float32", backend=backend) as engine:
+        settings = {"max_new_tokens": 30, "ignore_eos": True}
+        plain, drafted = (engine.generate(IDS[:9], speculate=mode, **settings) for mode in (0, Tree(9)))
+    assert drafted.token_ids == plain.token_ids and drafted.stats.accepted
 
 
 @pytest.mark.parametrize("name", ROPES)
