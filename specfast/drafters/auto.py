@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from specfast.checkpoint.folder import is_at_hand
 from specfast.checkpoint.hub import hub_answers
-from specfast.checkpoint.opening import open_model
 from specfast.drafters import catalog
 from specfast.drafters.custom import CustomDrafter
 from specfast.drafters.mtp import has_mtp, open_mtp
@@ -15,6 +14,7 @@ from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
 from specfast.loader.loader import CacheSize, Loader
+from specfast.models.opening import open_model
 from specfast.settings import Drafter
 from specfast.utils.logging import log
 

@@ -12,6 +12,7 @@ from specfast.backends.state import OFF_PATH, ForwardBatch, Sampler
 from specfast.backends.trees import TREE, DraftTrees
 from specfast.errors import ModelError
 from specfast.models.decoder import Decoder
+from specfast.models.layers.moe import MoeConfig
 from specfast.results import Logprob
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool
@@ -66,9 +67,7 @@ class Target:
         self.batch = batch = decoder.batch
         self.bytes_per_pass = decoder.weights.bytes_per_pass
         # The rows that cost little more than one. With experts, each further row reads further weights.
-        self.cheap_rows = (
-            2 if any(layer.mlp.experts for layer in decoder.config.layers) else backend.cheap_rows
-        )
+        self.cheap_rows = 2 if decoder.config.of_kind(MoeConfig) else backend.cheap_rows
         logits = decoder.logits
         self.sampler = SamplerState(decoder.config.vocabulary, batch.max_batch, backend.queue)
         self.trees = DraftTrees(batch)
