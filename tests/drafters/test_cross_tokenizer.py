@@ -117,7 +117,7 @@ def test_a_token_that_straddles_two_nodes_becomes_their_sibling():
         )
     tree["size"], tree["selected"] = 5, 4
     translator.translate(tree, 0, Bounds(9, 9, 0.25 * np.arange(64)))
-    assert list(map(target.text_tokenizer.id_to_token, tree["tokens"][1:5].tolist())) == [".Ċ", "x", ".", "y"]
+    assert list(map(target.tokenizer.id_to_token, tree["tokens"][1:5].tolist())) == [".Ċ", "x", ".", "y"]
     assert tree["chances"][:6] == pytest.approx([1, 0.6, 0.4, 0.3, 0.2, 0])
     assert tree["ancestors"][:5].tolist() == [0b1, 0b11, 0b111, 0b1001, 0b11001] and tree["selected"] == 3
 

@@ -11,6 +11,7 @@ from transformers import LlamaForCausalLM
 
 from specfast import Engine, PromptError, SettingError, Tree
 from specfast.settings import EngineArgs
+from specfast.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.tiny import outcome
 
@@ -151,13 +152,15 @@ def test_bad_prompts(engine, prompt, cause):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_huge_prompt_is_refused_unread(engine, monkeypatch, chat):
-    read, encode, text = [], engine.text_tokenizer.encode, "b" * 100_000_000
+    read = []
+    encode = Tokenizer.encode
+    text = "b" * 100_000_000
     monkeypatch.setattr(
-        engine.text_tokenizer, "encode", lambda text, **more: read.append(len(text)) or encode(text, **more)
+        Tokenizer, "encode", lambda self, text, **more: read.append(len(text)) or encode(self, text, **more)
     )
     with pytest.raises(PromptError, match=r"about (9999\d{4}|10000\d{4}) tokens.*320"):
         engine.stream([{"role": "user", "content": text}] if chat else text)
-    assert sum(read) < 1_000_000
+    assert 0 < sum(read) < 1_000_000
 
 
 BAD_SETTINGS = {
