@@ -27,8 +27,11 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 def _pass_times(engine: EngineCore, prompt: list[int], rows: int) -> tuple[float, float]:
     """Returns the seconds of a pass over a chain whose drafts are all accepted, and of its own kind of op."""
-    target, table = engine.target, BlockTable()
-    decoder, cache, backend = target.decoder, target.pool.cache, target.decoder.backend
+    target = engine.target
+    table = BlockTable()
+    decoder = target.decoder
+    cache = target.pool.cache
+    backend = target.decoder.backend
     write(decoder.batch.drafts[0], prompt[:rows])
     root = root_row(prompt[-1], len(prompt) - 1, len(prompt))
     target.runner.run([SequenceInput.of(table, prompt, [root])])
@@ -48,9 +51,9 @@ def _pass_times(engine: EngineCore, prompt: list[int], rows: int) -> tuple[float
     calls = [
         partial(getattr(backend, name), *call.args) for call in op.call_args_list[: _calls_in_a_pass(engine)]
     ]
-    own = backend.capture(partial(_run_all, calls))
-    own()
-    times = seconds(whole, backend.device), seconds(own, backend.device)
+    kind_only = backend.capture(partial(_run_all, calls))
+    kind_only()
+    times = seconds(whole, backend.device), seconds(kind_only, backend.device)
     target.pool.release(table)
     return times
 
@@ -72,8 +75,10 @@ def figures(
     counts: tuple[int, ...] = (1, 4, 16),
 ) -> Iterator[list[str]]:
     """Yields a table's header and its rows."""
-    target, prompt = engine.target, [3 + index * 7919 % 500 for index in range(context)]
-    bandwidth, read = Bandwidth(target.decoder.backend), bytes_per_pass(target, context)
+    target = engine.target
+    prompt = [3 + index * 7919 % 500 for index in range(context)]
+    bandwidth = Bandwidth(target.decoder.backend)
+    read = bytes_per_pass(target, context)
     engine.generate(prompt, max_new_tokens=2, ignore_eos=True, speculate=0)  # This compiles.
     runs = [
         (
@@ -94,7 +99,7 @@ def figures(
         for rows in counts:
             times[rows].append(_pass_times(engine, prompt[:64], rows))
     for rows, found in times.items():
-        share = median(own / whole for whole, own in found)
+        share = median(kind_only / whole for whole, kind_only in found)
         kind = "the recurrence" if engine.config.is_recurrent else "the experts"
         yield [
             f"a pass of {rows}, ms",

@@ -120,11 +120,9 @@ class PyTorchOps:
 
 
 def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> dict[tuple[str, int], float]:
-    passes, peer, device = (
-        TimedPass(target, context),
-        PyTorchOps(target, context),
-        target.decoder.backend.device,
-    )
+    passes = TimedPass(target, context)
+    peer = PyTorchOps(target, context)
+    device = target.decoder.backend.device
     ours: dict[tuple[str, int], Work] = {}
     theirs: dict[tuple[str, int], Work] = {}
     for count in counts:
@@ -133,5 +131,6 @@ def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> d
         theirs |= {(f"{name}, PyTorch", count): op for name, op in peer.ops(count).items()}
     # PyTorch's threads spin on after their work, so its ops follow ours rather than mix with them.
     timers = {key: partial(seconds, op, device) for key, op in (ours | theirs).items()}
-    bandwidth, size = Bandwidth(target.decoder.backend), bytes_per_pass(target, context)
+    bandwidth = Bandwidth(target.decoder.backend)
+    size = bytes_per_pass(target, context)
     return medians({READING: lambda: size / bandwidth.measure(), **timers}, repeats)

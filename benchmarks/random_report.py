@@ -45,7 +45,8 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
     """Returns a measure of transformers' speed, or None if there is no room for a second model."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    device, config = target.decoder.backend.device, target.decoder.config
+    device = target.decoder.backend.device
+    config = target.decoder.config
     dtype = torch.bfloat16 if device.type == "cpu" else target.decoder.backend.dtype
     numbers = sum(torch.Size(each).numel() for each in tensor_shapes(config).values())
     if machine.free_memory(device) < 1.2 * numbers * dtype.itemsize:
@@ -56,7 +57,8 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
 
 
 def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -> Table:
-    target, tokens = engine.target, options["max_new_tokens"]
+    target = engine.target
+    tokens = options["max_new_tokens"]
     settings = {name: options[name] for name in ("max_new_tokens", "temperature", "seed")}
 
     def speed(engine: EngineCore) -> float:
@@ -81,7 +83,8 @@ def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -
 def _passes(engine: EngineCore, repeats: int) -> Table:
     target = engine.target
     contexts = [context for context in _CONTEXTS if context + _ROWS[-1] <= engine.max_context]
-    passes, device = TimedPass(target, contexts[-1]), target.decoder.backend.device
+    passes = TimedPass(target, contexts[-1])
+    device = target.decoder.backend.device
     cases = [(rows, context) for context in contexts for rows in _ROWS]
     found = medians({case: partial(seconds, partial(passes.run, *case), device) for case in cases}, repeats)
     table = new_table("ms per pass", *(f"behind {context} tokens" for context in contexts))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -34,10 +34,12 @@ class Weight:
 
     def pieces(self) -> Iterator[tuple[int, "Weight"]]:
         """Yields this weight and its rest, each with the first channel of the output that it writes."""
-        first, piece = 0, cast(Weight | None, self)
+        first = 0
+        piece: Weight | None = self
         while piece:
             yield first, piece
-            first, piece = first + piece.channels, piece.rest
+            first += piece.channels
+            piece = piece.rest
 
 
 @dataclass(frozen=True)

@@ -87,10 +87,12 @@ class CpuBackend:
 
     def __init__(self, float32: bool, threads: int) -> None:
         """With `float32`, neither the cache nor any activation is rounded, but those of int8 and int4."""
-        self.threads, self.queue = threads, Queue(self.device)
+        self.threads = threads
+        self.queue = Queue(self.device)
         self.isa = _instruction_set()
         self.native = _native.Device(self.isa, threads)
-        self._cache_dtype, self._may_round = torch.float32 if float32 else torch.float16, not float32
+        self._cache_dtype = torch.float32 if float32 else torch.float16
+        self._may_round = not float32
         self._recording: list[_native.Op | Callable[[], None]] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._before_packing: list[Callable[[], None]] = []
@@ -105,7 +107,8 @@ class CpuBackend:
     def expect_weights(self, size: int) -> None:
         """Has a thread fault their memory in until packing starts. A virtual machine is slow at that."""
         self._arena = allocate(size + _SLAB, huge_pages=True)  # Alignment takes a little more.
-        memory, starts = self._arena.numpy(), deque(range(0, size, _SLAB))
+        memory = self._arena.numpy()
+        starts = deque(range(0, size, _SLAB))
 
         def touch() -> None:
             with contextlib.suppress(IndexError):
@@ -123,7 +126,8 @@ class CpuBackend:
         bias: Tensor | None = None,
         importance: Tensor | None = None,
     ) -> Weight:
-        (channels, columns), source = parts[0].shape, cast(QuantizedSource, parts[0])
+        channels, columns = parts[0].shape
+        source = cast(QuantizedSource, parts[0])
         table, order = (source.table, source.order) if format.imported else (None, None)
         columns = columns if order is None else len(order)
         if bias is not None:
@@ -139,9 +143,9 @@ class CpuBackend:
                     tiles = blocks.numpy().reshape(
                         -(-channels // _native.TILE), len(parts), -1, block_bytes(format)
                     )
-                    own = tiles[first // _native.TILE : (first + slab) // _native.TILE, index]
+                    slab_tiles = tiles[first // _native.TILE : (first + slab) // _native.TILE, index]
                     imported_blocks(
-                        format, *cast(QuantizedSource, part).codes(slice(first, first + slab)), own
+                        format, *cast(QuantizedSource, part).codes(slice(first, first + slab)), slab_tiles
                     )
                     continue
                 rows = part[first : first + slab]
@@ -157,7 +161,8 @@ class CpuBackend:
             self._before_packing.pop(0)()
         if size > len(self._arena):
             self._arena = allocate(max(size, _ARENA), huge_pages=True)
-        taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        taken = self._arena[:size]
+        self._arena = self._arena[size + -size % 64 :]
         return taken
 
     def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
@@ -225,10 +230,8 @@ class CpuBackend:
         count: Tensor,
         activation: Activation,
     ) -> None:
-        function, weights = (
-            _native.Activation.__members__[activation],
-            (up, _layout(up.format), down, _layout(down.format)),
-        )
+        function = _native.Activation.__members__[activation]
+        weights = (up, _layout(up.format), down, _layout(down.format))
         self._submit(
             _native.experts(
                 x,

@@ -48,7 +48,9 @@ class ReferenceBackend:
     compilations = 0
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.queue = device, dtype, Queue(device)
+        self.device = device
+        self.dtype = dtype
+        self.queue = Queue(device)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return channels * columns * self.dtype.itemsize
@@ -123,7 +125,9 @@ class ReferenceBackend:
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         for first, piece in weight.pieces():
-            y, *up = F.linear(x[: int(count)], piece.values, piece.bias).chunk(1 + piece.gated, dim=-1)
+            y, *up = F.linear(x[: int(count)], piece.values, piece.bias).chunk(
+                2 if piece.gated else 1, dim=-1
+            )
             y = _ACTIVATIONS[activation](y)
             out[: len(y), first : first + piece.channels] = y * up[0] if up else y
 
@@ -153,7 +157,8 @@ class ReferenceBackend:
         batch: ForwardBatch,
         norm: Norm | None = None,
     ) -> None:
-        rows, kv_heads = batch.read(), cache.keys.shape[1]
+        rows = batch.read()
+        kv_heads = cache.keys.shape[1]
         heads = qkv.unflatten(1, (-1, cache.head_dim))[: len(rows)]
         rotated = heads[:, :-kv_heads].float()
         if norm:

@@ -110,10 +110,10 @@ class KVCache:
 class StateSlots(NamedTuple):
     """One request's row of StateCache.slots."""
 
-    source: int  # The pass starts from this slot's state, or at position 0 from nothing,
-    own: int  # and leaves the new state in this one.
-    snapshot: int = 0  # This slot gets a copy of the state
-    snapshot_length: int = 0  # after this many tokens.
+    source: int  # The slot whose state the pass starts from. At position 0 it starts from nothing.
+    own: int  # The slot that gets the new state.
+    snapshot: int = 0  # The slot that gets a copy of the state after `snapshot_length` tokens.
+    snapshot_length: int = 0
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,9 @@ class TritonBackend:
     cheap_rows = 64
 
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
-        self.device, self.dtype, self.graphs = device, dtype, graphs
+        self.device = device
+        self.dtype = dtype
+        self.graphs = graphs
         self.scratch = Scratch(device)
         self.compilations = 0
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
@@ -94,12 +96,12 @@ class TritonBackend:
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         for first, piece in weight.pieces():
-            own = (
+            inputs = (
                 x
                 if piece.order is None
                 else linear.reordered(self.scratch, x, piece.order, count, self.buckets[-1])
             )
-            linear.linear(self.scratch, own, piece, out, first, count, activation)
+            linear.linear(self.scratch, inputs, piece, out, first, count, activation)
 
     def experts(
         self,

@@ -37,17 +37,21 @@ class Bandwidth:
     """Reads a buffer far larger than any cache, with the back end's threads."""
 
     def __init__(self, backend: Backend) -> None:
-        self._device, self._bytes = backend.device, 1 << 30
+        self._device = backend.device
+        self._bytes = 1 << 30
         self._ways: list[Work]
         if backend.name == "cpu":
             from specfast.backends.cpu import allocate
 
-            data, native = allocate(self._bytes, huge_pages=True).fill_(1), cast("CpuBackend", backend).native
+            data = allocate(self._bytes, huge_pages=True).fill_(1)
+            native = cast("CpuBackend", backend).native
             self._ways = [partial(native.read, data, ahead) for ahead in (0, 512, 2048, 8192)]
         else:
             # It reads several times, or a GPU's time to start and to report back would count as reading.
-            ones, times = torch.ones(self._bytes // 4, device=backend.device), 8
-            self._ways, self._bytes = [lambda: [ones.sum() for _ in range(times)]], times * self._bytes
+            ones = torch.ones(self._bytes // 4, device=backend.device)
+            times = 8
+            self._ways = [lambda: [ones.sum() for _ in range(times)]]
+            self._bytes = times * self._bytes
 
     def measure(self) -> float:
         """Returns bytes per second, with whichever prefetch distance is fastest just now."""

@@ -19,13 +19,16 @@ _TOKENS_PER_SLOT = 2048
 
 @register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
 def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
-    config, backend, tokenizer = read_config(files), loader.backend, loader.tokenizer
+    config = read_config(files)
+    backend = loader.backend
+    tokenizer = loader.tokenizer
     if config.is_recurrent:
         raise ModelError(f"{files.name} has recurrent layers, so it cannot draft: take a model that has none")
-    own = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
+    draft_tokenizer = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
-    weights, cache = spec.weight_bytes(backend), spec.bytes_per_token(backend)
-    if tokenizer is None or own is None or same_tokens(tokenizer, own):
+    weights = spec.weight_bytes(backend)
+    cache = spec.bytes_per_token(backend)
+    if tokenizer is None or draft_tokenizer is None or same_tokens(tokenizer, draft_tokenizer):
         # It must not propose ids that only the padding of its own vocabulary has.
         shared = min(config.vocabulary, loader.config.vocabulary)
         return DrafterSpec(
@@ -33,8 +36,8 @@ def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
         )
     most = max(config.default_context or config.context, _TOKENS_PER_SLOT * loader.max_batch)
     sets = [
-        TokenSet(each, of.vocabulary, of.end_tokens)
-        for each, of in ((own, config), (tokenizer, loader.config))
+        TokenSet(draft_tokenizer, config.vocabulary, config.end_tokens),
+        TokenSet(tokenizer, loader.config.vocabulary, loader.config.end_tokens),
     ]
     return DrafterSpec(
         lambda target: CrossTokenizerModel(

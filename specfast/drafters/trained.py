@@ -177,7 +177,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
         joined = self.tensors["fc.weight"]
         width = self.config.target.hidden
         slices = (joined.cut(1, slice(at, at + width)) for at in range(0, joined.shape[1], width))
-        return [StoredMatrix([StackedTensor(each)], self.format) for each in slices]
+        return [StoredMatrix([StackedTensor(part)], self.format) for part in slices]
 
     def head_bytes(self, backend: Backend) -> int:
         return backend.weight_bytes(self.config.decoder.vocabulary, self.config.decoder.hidden, self.format)

@@ -84,7 +84,7 @@ class Packer:
         return self._packed[matrix]
 
     def all(self, weights: object) -> Any:
-        """Returns the weights with every matrix packed and every norm loaded."""
+        """Returns the weights with every matrix packed, and every norm and array loaded."""
         return convert(weights, self.matrix, lambda small: small.load(self._backend))
 
 

@@ -69,6 +69,13 @@ def test_layer_norms_gelu_and_4_bit_checkpoints(chip):
     assert [k for k in compiled([f"{chip}:opt:bfloat16:table4:512"]) if k["spilled"]] == []
 
 
+def test_the_norm_across_heads_spills_nothing():
+    norms = [
+        kernel for kernel in compiled(["90:olmo2:bfloat16:bfloat16:16"]) if kernel["name"] == "_norm_columns"
+    ]
+    assert norms and not any(kernel["spilled"] for kernel in norms)
+
+
 def test_other_shapes_and_types_fit_the_chips_with_the_least_shared_memory():
     cases = ["89:head-256:bfloat16:bfloat16:16:512", "89:head-64:float32:float32:512"]
     cases.append("75:head-64:float16:float16:64:512")
