@@ -89,7 +89,7 @@ class Loader:
         # A GGUF's config does not tell its size, but its tensors are at hand.
         expected = estimate.found_in(files, quantize) if isinstance(files, GgufFiles) else estimate
         if (size := expected.weight_bytes(backend)) <= self._free:
-            backend.expect_weights(size)  # That goes on while transformers is imported, which takes a second.
+            backend.expect_weights(size)  # It gets the memory ready while the tokenizer loads.
         self.tokenizer = load_tokenizer(files)
         self.target = self._open(files, estimate, quantize or self._rounding, self._free, self._remedies)
 
