@@ -17,7 +17,7 @@ from specfast.backends.reference import ReferenceBackend
 from specfast.checkpoint.files import ModelFiles
 from specfast.loader.loader import Loader
 from specfast.models.families import read_config
-from specfast.runtime.kv_pool import bytes_per_token
+from specfast.runtime.kv_pool import bytes_per_token, pool_bytes
 from specfast.settings import EngineArgs
 from specfast.utils import machine
 from tests import tiny
@@ -193,7 +193,8 @@ def test_recurrent_states_leave_the_context_its_half_of_the_rest(tmp_path, monke
     files, backend = ModelFiles(model), ReferenceBackend(CUDA, torch.float16)
     monkeypatch.setattr(machine, "free_memory", lambda _: 1 << 32)
     loader = Loader(EngineArgs(files.name, max_batch=256), files, read_config(files), backend)
-    states, with_text = loader._cache_bytes(0), loader._cache_bytes(500)
+    states, with_text = (pool_bytes(loader.config, backend, pages, 256, True, 256) for pages in (0, 500))
+    with_text += 500 * 16 * 4 * 20  # the RoPE table
     assert states > with_text / 2
     loader._free = loader.target.weight_bytes(backend) + with_text
     assert loader.size_cache().context == pytest.approx(4000, rel=0.05)
