@@ -58,7 +58,7 @@ class Request(RequestState):
         self._limit = len(prompt) + self.max_new_tokens
         self._text, self._stops = text, StopStrings(settings.stop, text.skipped)
         self.answer = answer
-        # Raises if a result fails its constraint. It can take long, so it is the reader's work, not a round's.
+        # Raises if a result fails its constraint. That can take long, so the reader runs it, not a round.
         self.check_result: Callable[[Result], None] | None = None
         self._pieces: list[str] = []
         self.logprobs: list[Logprob] = []
