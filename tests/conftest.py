@@ -1,6 +1,8 @@
 import os
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ if not torch.cuda.is_available():
 
 from specfast import cli
 from specfast.engine.stepper import RETRY_WARNING
+from specfast.runtime.model_runner import ModelRunner
+from specfast.runtime.target import Target
 from specfast.utils.logging import log
 from tests import agents, tiny
 
@@ -58,18 +62,47 @@ def retries():
     assert not found, f"a round failed and was retried, after {found}"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def always_planning():
-    """Keeps "auto" drafting on tiny models, whose passes are too short to repay the planner's time."""
+    """Keeps "auto" drafting on tiny models, whose passes are too short to repay the planner's time.
+
+    A test needs this if it asserts that "auto" has drafted, which otherwise depends on the machine's speed.
+    """
     with patch("specfast.planning.host._ALLOWANCE", 1e9):
         yield
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_history():
     """Keeps lookup from copying the plain answer that a test has just made, which would idle the drafter."""
     with patch("specfast.drafters.ngram.History.add"):
         yield
+
+
+@pytest.fixture
+def simulated_clock(monkeypatch):
+    """Makes the planner's decisions repeatable, in the CPU engines that the test goes on to make.
+
+    Time passes only in a model's passes, and a draft model's take a fifth as long as the target's.
+    """
+    clock = SimpleNamespace(now=0.0)
+    clock.perf_counter = lambda: clock.now
+    replay = ModelRunner.replay
+    init = Target.__init__
+    targets = WeakSet()
+
+    def timed_replay(runner, rows):
+        replay(runner, rows)
+        clock.now += (1 + int(runner.decoder.batch.count) / 16) * (1 if runner.decoder in targets else 0.2)
+
+    def noting_init(target, decoder, pool):
+        init(target, decoder, pool)
+        targets.add(decoder)
+
+    monkeypatch.setattr(ModelRunner, "replay", timed_replay)
+    monkeypatch.setattr(Target, "__init__", noting_init)
+    monkeypatch.setattr("specfast.backends.queue.Queue.mark", lambda queue: clock.now)
+    monkeypatch.setattr("specfast.planning.planner.time", clock)
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])

@@ -45,7 +45,7 @@ class Launcher:
         nodes = self._launch_passes(work, drafts, timeline)
         if not drafts:
             return None
-        collect = target.collector(list(drafts), len(drafts) + nodes, drafted=nodes > 0)
+        collect = target.collector(list(drafts), len(drafts) + nodes, nodes > 0)
         if target.backend.compilations != self._compilations:
             self._compilations = target.backend.compilations
             timeline.timed = False  # A round in which a kernel compiled is no guide to the cost of another.

@@ -105,7 +105,7 @@ class EngineLoop:
                     self._step()
 
     def run_in_background(self, request: EngineRequest) -> None:
-        """Has the loop's thread run rounds until a submitted request ends. Cancelling it forgets it."""
+        """Has the loop's thread run rounds until a request ends. It is held until `cancel`."""
         self._unattended.add(request)
         self._background.submit(self.run_until, lambda: all(other.ended for other in self._unattended.copy()))
 

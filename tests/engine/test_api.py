@@ -233,6 +233,7 @@ def test_bad_engine_arguments(target, options):
 
 
 @pytest.mark.parametrize("speculate", [0, 3, "auto"])
+@pytest.mark.usefixtures("always_planning")
 def test_the_stats_share_out_the_time_and_the_accepted_tokens(engine, overlapping, speculate):
     for result in engine.generate(
         ["ababab" * 4, "b" * 200], speculate=speculate, max_new_tokens=60, ignore_eos=True
@@ -250,6 +251,7 @@ def test_the_stats_share_out_the_time_and_the_accepted_tokens(engine, overlappin
         }
 
 
+@pytest.mark.usefixtures("always_planning")
 def test_a_repetition_counts_for_lookup(engine):
     stats = engine.generate([7] * 30, logit_bias={7: 99}, max_new_tokens=60).stats
     assert [*stats.accepted_by] == ["lookup"]

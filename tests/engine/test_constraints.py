@@ -54,6 +54,7 @@ RULES = ["auto", 4, Tree(12), Tree(63), "heuristic"]
     "sampling", [{}, {"temperature": 0.9, "seed": 3, "top_k": 20, "logprobs": 1}], ids=str
 )
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("always_planning")
 def test_the_answer_is_valid_and_that_of_plain_decoding(engine, overlapping, case, sampling):
     settings, is_valid = CASES[case]
     plain = engine.generate("abc", speculate=0, **settings, **sampling)
@@ -78,6 +79,7 @@ def test_any_batch_gives_each_request_its_own_answer(engine, overlapping):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "another tokenizer"])
+@pytest.mark.usefixtures("always_planning")
 def test_other_drafters(engine, target, tmp_path, drafter):
     draft = drafter if drafter == "lookup" else tiny.save_model(tmp_path, tokenizer=tiny.piece_tokenizer)
     settings, other = (
@@ -173,7 +175,6 @@ def test_nothing_ends_an_answer_before_min_new_tokens(engine, rule):
     assert engine.generate("a", regex="x{7,20}", min_new_tokens=7, stop="x", speculate=rule).text == "x" * 7
 
 
-@pytest.mark.parametrize("no_history", [None])  # A prediction is kept as a history.
 def test_a_prediction_is_a_source_of_drafts(engine, target):
     settings = {"regex": "[a-z]{80}", "temperature": 2, "seed": 0}
     text = engine.generate("a", **settings).text

@@ -15,11 +15,6 @@ CHAT = [{"role": "user", "content": "hi"}]
 IDS = random.Random(0).choices(range(3, 267), k=300)
 
 
-@pytest.fixture
-def no_history():
-    """Overrides the other tests' fixture, so that lookup keeps earlier answers here."""
-
-
 def test_every_public_name_is_listed():
     assert set(specfast.__all__) <= set(dir(specfast))
 

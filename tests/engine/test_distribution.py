@@ -81,6 +81,7 @@ CASES = [(drafter, *rule) for drafter in ("model", "lookup") for rule in RULES]
     ("drafter", "acceptance", "speculate"),
     [case if case in EVERYDAY else tiny.slow(*case) for case in CASES],
 )
+@pytest.mark.usefixtures("always_planning", "no_history")
 def test_sequences_fit(models, expected, drafter, acceptance, speculate):
     engine = Engine(models[0], draft=models[1] if drafter == "model" else drafter, device="cpu", threads=1)
     assert p_value(engine, expected, 3000, acceptance=acceptance, speculate=speculate) > SIGNIFICANCE

@@ -1,5 +1,6 @@
 """Speculation never changes the output."""
 
+import itertools
 import math
 import random
 
@@ -43,6 +44,7 @@ def test_with_a_draft_model(target, draft, options):
     assert min(assert_exact(tiny.core(target, draft=draft, device="cpu", **options))) > 300
 
 
+@pytest.mark.usefixtures("always_planning", "no_history")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_as_target_and_as_drafter(tmp_path, family):
     target = tiny.save_model(tmp_path / "target", tokenizer=None, **tiny.FAMILIES[family])
@@ -54,8 +56,27 @@ def test_every_family_as_target_and_as_drafter(tmp_path, family):
     assert outcome(engine.generate(prompt, speculate=9)) == outcome(engine.generate(prompt, speculate=0))
 
 
+@pytest.mark.usefixtures("always_planning", "no_history")
 def test_with_lookup(target):
     assert min(assert_exact(tiny.core(target, draft="lookup", device="cpu"))) > 50
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_with_drafts_from_earlier_answers(target, draft, drafter, simulated_clock):
+    """Each plain answer is in the history by the time that it is asked for again."""
+    engine = tiny.core(target, draft=draft if drafter == "model" else drafter, device="cpu")
+    accepted, _ = assert_exact(engine, speculate=["auto"])
+    assert accepted > 300  # The answers have 350 tokens.
+
+
+def test_while_the_planner_runs_out_of_budget_now_and_then(target, draft, monkeypatch, simulated_clock):
+    engine = tiny.core(target, draft=draft, device="cpu")
+    budgets = itertools.cycle([False, False, True, False, True, True])
+    monkeypatch.setattr("specfast.planning.host.HostCosts.out_of_budget", lambda host, now: next(budgets))
+    settings = {"max_new_tokens": 60, "logit_bias": {7: 99}, "logprobs": 1}
+    result = engine.generate([7] * 30, **settings)
+    assert outcome(result) == outcome(engine.generate([7] * 30, speculate=0, **settings))
+    assert 1 in result.stats.round_lengths and result.stats.accepted
 
 
 @pytest.mark.parametrize("vocabulary", [260, 300])

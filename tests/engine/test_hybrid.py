@@ -1,6 +1,7 @@
 """Models with recurrent layers, and sliding layers in a pool of their own."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
@@ -22,6 +23,7 @@ def model(request, tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("hybrid"), **MODELS[request.param], **LONG)
 
 
+@patch("specfast.planning.host._ALLOWANCE", 1e9)  # Without the budget, "auto" might not draft.
 def assert_trees_are_exact(engine, length=60):
     for seed, rule in enumerate([3, Tree(20), Tree(63), "auto"]):
         settings = {"seed": seed, "max_new_tokens": length, **FEW}
@@ -32,6 +34,7 @@ def assert_trees_are_exact(engine, length=60):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.usefixtures("no_history")
 def test_speculation_is_exact(model, draft, quantize, overlapping):
     engine = tiny.core(model, draft=draft, device="cpu", quantize=quantize, max_batch=2)
     assert engine.target.pool.others

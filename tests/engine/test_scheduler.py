@@ -71,6 +71,7 @@ def churn(engine, solo, rng, modes, steps):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["model", "short model", "block", "lookup"])
+@pytest.mark.usefixtures("simulated_clock")
 def test_arrivals_cancellations_and_settings_on_a_pool_too_small(target, draft, block, tmp_path, kind, seed):
     modes = [{"speculate": each} for each in (0, 3, 40, "heuristic", "auto", "auto", Tree(12))]
     modes += [{"speculate": each, "acceptance": "rejection"} for each in (2, "heuristic")]

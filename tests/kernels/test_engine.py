@@ -85,6 +85,7 @@ def test_every_family(open_engine, tmp_path, family):
     assert result.stats.accepted == 2
 
 
+@pytest.mark.usefixtures("always_planning", "no_history")
 def test_speculation_with_graphs_equals_plain_decoding_without(open_engine, target, draft):
     """The same graphs serve requests of other lengths, pages, trees and settings, bit for bit."""
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16")
@@ -115,6 +116,7 @@ def test_speculation_equals_plain_decoding_with_quantised_weights(open_engine, t
     assert outcome(fast) == outcome(plain) and fast.stats.accepted
 
 
+@pytest.mark.usefixtures("always_planning", "no_history")
 def test_a_batch_with_a_shared_start_equals_each_alone(open_engine, target, draft):
     plain = open_engine(target, draft=None, cuda_graphs=False, dtype="bfloat16", prefix_cache=False)
     engine = open_engine(target, draft=draft, dtype="bfloat16", cache_tokens=400)
@@ -153,6 +155,7 @@ def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, targe
     [{"speculate": 3, **SAMPLED, "logprobs": 1, "acceptance": "rejection"}, {"speculate": Tree(5)}, SAMPLED],
     ids=["chain", "tree", "auto"],
 )
+@pytest.mark.usefixtures("always_planning", "no_history")
 def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, settings, monkeypatch):
     monkeypatch.setattr(TritonBackend, "buckets", (2, 16))
     engine = open_engine(target, draft=draft, dtype="bfloat16", max_context=64, cache_tokens=200)

@@ -16,11 +16,6 @@ from tests.planning.world import answer, cpu, engine, fresh, gpu, slow_cpu, spee
 MACHINES = [cpu, slow_cpu, gpu]
 
 
-@pytest.fixture
-def always_planning():
-    """Overrides the other tests' fixture, so that the planner pays for its own time here."""
-
-
 def useless(position):
     return 0
 

@@ -20,11 +20,6 @@ CHAT = [{"role": "user", "content": "a secret"}]
 JSON = {"Content-Type": "application/json"}
 
 
-@pytest.fixture
-def no_history():
-    """Overrides the other tests' fixture, so that lookup keeps earlier answers here."""
-
-
 @pytest.fixture(scope="module")
 def port(tmp_path_factory, target):
     from specfast.server.access import Access
