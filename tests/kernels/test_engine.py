@@ -167,7 +167,8 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
             1e3, np.ones(512), np.ones(512), np.full(512, 1e-3), np.full(25, -7.0)
         )
     for prompt in (IDS[:14], IDS[20:22]):
-        engine.loop.submit(engine.factory.make(prompt, engine.check_settings(settings)), calls.append)
+        request = engine.factory.make(prompt, engine.check_settings({**settings, "ignore_eos": True}))
+        engine.loop.submit(request, calls.append)
     while len(calls) < 4:  # By then the drafter has read both prompts.
         engine.loop._step()
     for name in ("_scatter", "download"):
