@@ -116,7 +116,10 @@ def plain(format: str, sizes: Sizes) -> Iterator[Rows]:
 
         times = time_ops(target, list(sizes.rows), sizes.context, 3 * sizes.repeats - 2)
         names = dict.fromkeys(name for name, rows in times if (name, rows) != READING)
-        header = [f"ms per pass in {format}", *(f"{rows} row{'s' * (rows > 1)}" for rows in sizes.rows)]
+        header = [
+            f"ms per pass in {format}",
+            *("1 row" if rows == 1 else f"{rows} rows" for rows in sizes.rows),
+        ]
         yield [
             header,
             *([name, *(f"{times[name, rows] * 1e3:.3f}" for rows in sizes.rows)] for name in sorted(names)),

@@ -90,7 +90,7 @@ def _passes(engine: EngineCore, repeats: int) -> Table:
     table = new_table("ms per pass", *(f"behind {context} tokens" for context in contexts))
     for rows in _ROWS:
         cells = (f"{found[rows, at] * 1e3:.2f} ({found[rows, at] / found[1, at]:.2f}x)" for at in contexts)
-        table.add_row(f"{rows} row{'s' * (rows > 1)}", *cells)
+        table.add_row("1 row" if rows == 1 else f"{rows} rows", *cells)
     return table
 
 

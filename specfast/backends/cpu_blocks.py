@@ -35,12 +35,10 @@ def imported_blocks(format: WeightFormat, codes: Tensor, planes: Sequence[Tensor
         words = words.view(np.uint32)[:, ::2] | words.view(np.uint32)[:, 1::2] << 4
     else:
         words = words.view(np.uint32)
+    sections = [words] + [whole(plane, span) for plane, (_, span) in zip(planes, format.planes, strict=True)]
     start = 0
-    for each in (
-        words,
-        *(whole(plane, span) for plane, (_, span) in zip(planes, format.planes, strict=True)),
-    ):
-        turned = each.reshape(tiles, TILE, blocks, -1).transpose(0, 2, 3, 1)
-        out[:, :, start : (start := start + turned[0, 0].nbytes)].view(each.dtype).reshape(turned.shape)[
-            :
-        ] = turned
+    for section in sections:
+        turned = section.reshape(tiles, TILE, blocks, -1).transpose(0, 2, 3, 1)
+        stop = start + turned[0, 0].nbytes
+        out[:, :, start:stop].view(section.dtype).reshape(turned.shape)[:] = turned
+        start = stop

@@ -32,7 +32,8 @@ class WeightFormat:
     @property
     def planes(self) -> list[tuple[torch.dtype, int]]:
         """The type of each kind of number beside the codes, and how many columns share one."""
-        scales, small = (self.dtype, self.group_size), (torch.uint8, self.group_size)
+        scales = (self.dtype, self.group_size)
+        small = (torch.uint8, self.group_size)
         if self.scheme == "nested":
             return [(self.dtype, MAX_GROUP_SIZE)] * 2 + [small] * 2
         return (

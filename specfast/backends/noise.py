@@ -30,7 +30,9 @@ def _scramble(x: _Bits) -> _Bits:
 
 def uniform(seed: int, position: int, stream: Stream, size: int, device: torch.device) -> Tensor:
     """Returns a number strictly between 0 and 1 for each token id below `size`."""
-    low, high, counter = seed & _WORD, seed >> 32 & _WORD, position * 4 + stream
+    low = seed & _WORD
+    high = seed >> 32 & _WORD
+    counter = position * 4 + stream
     first = _scramble(_scramble(_scramble(low ^ 0x9E3779B9) + high) ^ counter)
     second = _scramble(_scramble(_scramble(high ^ 0x85EBCA6B) + counter) ^ low)
     bits = _scramble(_scramble(torch.arange(size, device=device) ^ first) + second)

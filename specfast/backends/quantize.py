@@ -21,7 +21,8 @@ class Codes(NamedTuple):
 
 
 def quantize(weight: Tensor, format: WeightFormat, importance: Tensor | None = None) -> Codes:
-    size, columns = format.group_size, weight.shape[1]
+    size = format.group_size
+    columns = weight.shape[1]
 
     def grouped(x: Tensor, fill: float) -> Tensor:
         padded = torch.nn.functional.pad(x.to(weight.device, torch.float32), (0, -columns % size), value=fill)
@@ -59,13 +60,18 @@ def _int4(w: Tensor, importance: Tensor) -> Codes:
     def mean(x: Tensor) -> Tensor:
         return (x * shares).sum(-1, keepdim=True)
 
-    low, high = w.amin(-1, keepdim=True).clamp(max=0), w.amax(-1, keepdim=True).clamp(min=0)
-    centre, span = mean(w), (high - low).clamp(min=_TINY)
-    scale, middle, best = span / 15, (low + high) / 2, torch.zeros_like(span)
+    low = w.amin(-1, keepdim=True).clamp(max=0)
+    high = w.amax(-1, keepdim=True).clamp(min=0)
+    centre = mean(w)
+    span = (high - low).clamp(min=_TINY)
+    scale = span / 15
+    middle = (low + high) / 2
+    best = torch.zeros_like(span)
     for steps, shift in itertools.product((15, 16), (-0.3, 0, 0.3)):
         codes = ((w - (low + high) / 2) * (steps / span) + 7.5 + shift).clamp(0, 15).round()
         centred = codes - mean(codes)
-        covariance, variance = mean(centred * (w - centre)), mean(centred.square())
+        covariance = mean(centred * (w - centre))
+        variance = mean(centred.square())
         fitted = covariance / variance
         better = (variance > _LEAST_VARIANCE) & (fitted * covariance > best)
         best = torch.where(better, fitted * covariance, best)

@@ -31,11 +31,14 @@ def convolve(
 ) -> None:
     _, taps, channels = static.shape
     for r in range(int(count)):
-        own = dynamic[r].view(2, taps, -1)[side]
-        kernel, total, source = static[side] + own.repeat_interleave(channels // own.shape[1], 1), 0, r
+        by_group = dynamic[r].view(2, taps, -1)[side]
+        kernel = static[side] + by_group.repeat_interleave(channels // by_group.shape[1], 1)
+        total = 0
+        source = r
         for tap in kernel:
             if source >= 0:
-                total, source = total + tap * x[source], int(previous[source])
+                total = total + tap * x[source]
+                source = int(previous[source])
         out[r] = total
 
 
@@ -54,8 +57,8 @@ def gather_logits(
     out: Tensor,
 ) -> None:
     for r, source in _sources(starts, batch):
-        own = logits[source] if bias is None else logits[source] + bias[r]
-        out[r] = own if columns is None else own[columns].masked_fill(columns < 0, -math.inf)
+        biased = logits[source] if bias is None else logits[source] + bias[r]
+        out[r] = biased if columns is None else biased[columns].masked_fill(columns < 0, -math.inf)
 
 
 def rescore(

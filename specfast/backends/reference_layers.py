@@ -19,12 +19,14 @@ def experts(
     down: Weight,
     activation: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    count, total = router.shape[1], torch.zeros_like(x, dtype=torch.float32)
+    count = router.shape[1]
+    total = torch.zeros_like(x, dtype=torch.float32)
     chosen = router.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     shares = (router.sigmoid() if scoring == "sigmoid" else router.softmax(1)).gather(1, chosen)
     if scoring == "chosen":
         shares = shares / shares.sum(1, keepdim=True)
-    (gates, ups), downs = up.values.unflatten(0, (2, count, -1)), down.values.unflatten(0, (count, -1))
+    gates, ups = up.values.unflatten(0, (2, count, -1))
+    downs = down.values.unflatten(0, (count, -1))
     for expert in chosen.unique().tolist():
         rows, places = (chosen == expert).nonzero(as_tuple=True)
         inner = activation(F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
@@ -38,21 +40,22 @@ def gate(x: Tensor, gates: Tensor, count: Tensor) -> None:
 
 def _step(x: Tensor, position: int, state: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
     """Returns the state after one token, and that token's output."""
-    heads, keys, values, (taps, channels) = len(state), rule.key_dim, len(rule.norm.gain), rule.taps.shape
+    heads = len(state)
+    keys = rule.key_dim
+    values = len(rule.norm.gain)
+    taps, channels = rule.taps.shape
 
-    def by_head(each: Tensor) -> Tensor:
-        *shared, own = each.split([rule.key_heads * keys] * 2 + [heads * values], dim=-1)
+    def by_head(tensor: Tensor) -> Tensor:
+        *shared, value = tensor.split([rule.key_heads * keys] * 2 + [heads * values], dim=-1)
         shared = [
             part.unflatten(-1, (-1, keys)).repeat_interleave(heads // rule.key_heads, dim=-2)
             for part in shared
         ]
-        return torch.cat([*shared, own.unflatten(-1, (heads, values))], dim=-1)
+        return torch.cat([*shared, value.unflatten(-1, (heads, values))], dim=-1)
 
     mixed, gates, strength, step = x.float().split([channels, heads * values, heads, heads])
-    matrix, recent = (
-        state[:, : keys * values].unflatten(1, (keys, values)),
-        state[:, keys * values :].unflatten(1, (taps, -1)).clone(),
-    )
+    matrix = state[:, : keys * values].unflatten(1, (keys, values))
+    recent = state[:, keys * values :].unflatten(1, (taps, -1)).clone()
     recent[:, position % taps] = by_head(mixed)
     weights = by_head(rule.taps).roll(position + 1, dims=0).transpose(0, 1)
     query, key, value = F.silu((recent * weights).sum(1)).split([keys, keys, values], dim=1)
@@ -73,15 +76,17 @@ def recur(
     out: Tensor,
     commit: bool = False,
 ) -> None:
-    states, rows, chosen = cache.states[layer], batch.read(), batch.chosen.tolist()
+    states = cache.states[layer]
+    rows = batch.read()
+    chosen = batch.chosen.tolist()
     for req_index in {row.req_index for row in rows}:
         slots = StateSlots(*cache.slots[req_index].tolist())
-        own = sorted((row.base, row.node, r) for r, row in enumerate(rows) if row.req_index == req_index)
+        in_order = sorted((row.base, row.node, r) for r, row in enumerate(rows) if row.req_index == req_index)
         state = states[slots.own if commit else slots.source].clone()
-        if not commit and own[0][0] == 0:
+        if not commit and in_order[0][0] == 0:
             state.zero_()
         by_path = {1: state}
-        for _, node, r in own:
+        for _, node, r in in_order:
             row = rows[r]
             if commit and (not node or chosen[r] == OFF_PATH):
                 continue

@@ -35,7 +35,9 @@ class _Node(NamedTuple):
 
 class _Tree:
     def __init__(self, state: Any, shape: Shape, guesses: list[int], prices: Any) -> None:
-        self._state, self._shape, self._prices = state, shape, prices
+        self._state = state
+        self._shape = shape
+        self._prices = prices
         self._guess = guesses[shape.guess_start :][: min(shape.guess_length, shape.depth)]
         self._priced = shape.growth == Growth.PRICED
 
@@ -49,7 +51,8 @@ class _Tree:
 
     def _children(self, node: _Node) -> list[tuple[float, int, int]]:
         """Returns each child's chance given its parent, its place among equals, and its token."""
-        children, copies = dict[int, tuple[float, int]](), self._guess_chance(node)
+        children = dict[int, tuple[float, int]]()
+        copies = self._guess_chance(node)
         if node.ranking >= 0 and node.depth < self._shape.depth:
             tokens, logits = (self._state[name][node.ranking] for name in ("candidates", "logits"))
             sharpness = self._prices["sharpness"] if self._priced else SHARPNESS
@@ -68,11 +71,13 @@ class _Tree:
         return [(chance, place, token) for token, (chance, place) in children.items()]
 
     def _child(self, parent: _Node, index: int, token: int, chance: float) -> _Node:
-        shape, depth = self._shape, parent.depth + 1
+        shape = self._shape
+        depth = parent.depth + 1
         if shape.block:
             ranking = depth if depth < shape.ranked else -1
         else:
-            keys, key = self._state["keys"][1 : shape.ranked].tolist(), token * NODES + parent.ranking
+            keys = self._state["keys"][1 : shape.ranked].tolist()
+            key = token * NODES + parent.ranking
             ranking = 1 + keys.index(key) if parent.ranking >= 0 and key in keys else -1
         on_guess = parent.on_guess and self._guess[parent.depth : depth] == [token]
         return _Node(chance, token, depth, parent.ancestors | 1 << index, ranking, parent.ranking, on_guess)
@@ -93,7 +98,10 @@ class _Tree:
         return nodes
 
     def grow(self) -> None:
-        state, shape, prices, nodes = self._state, self._shape, self._prices, self._likeliest()
+        state = self._state
+        shape = self._shape
+        prices = self._prices
+        nodes = self._likeliest()
         totals = np.cumsum([node.chance for node in nodes[: shape.nodes + 1]])
         net = totals - prices["nodes"][: len(totals)]
         selected = int(net.argmax()) if self._priced else len(totals) - 1
@@ -101,8 +109,11 @@ class _Tree:
             index
             for index, node in enumerate(nodes[: selected + 1 if self._priced else shape.nodes])
             if node.ranking < 0 <= node.parent_ranking and node.depth < shape.ranked_depth
-        ][: min(shape.width, NODES - shape.ranked) * (shape.passes + 1 < shape.most_passes)]
-        wanted, surplus = len(frontier), math.inf if frontier else 0
+        ]
+        another_pass = shape.passes + 1 < shape.most_passes
+        frontier = frontier[: min(shape.width, NODES - shape.ranked)] if another_pass else []
+        wanted = len(frontier)
+        surplus = math.inf if frontier else 0
         if self._priced and frontier:
             # One more node would have to beat this chance, to pay for a row or to take another's.
             one_more = totals[: shape.nodes] - prices["nodes"][1 : len(totals[: shape.nodes]) + 1]
@@ -114,21 +125,27 @@ class _Tree:
                 for index in frontier
             ]
             net = np.cumsum([0, *gains]) - prices["expansions"][: wanted + 1]
-            wanted, surplus = int(net.argmax()), net.max()
+            wanted = int(net.argmax())
+            surplus = net.max()
 
-        state["chances"], state["queued"] = 0, -1
+        state["chances"] = 0
+        state["queued"] = -1
         state["queued"][frontier] = range(len(frontier))
         names = "chances", "tokens", "depths", "ancestors", "rankings", "parent_rankings"
         for name, values in zip(names, zip(*nodes, strict=True), strict=False):
             state[name][: len(nodes)] = values
-        state["size"], state["selected"], state["expected"] = len(nodes), selected, totals[selected]
-        state["wanted"], state["surplus"] = wanted, surplus
+        state["size"] = len(nodes)
+        state["selected"] = selected
+        state["expected"] = totals[selected]
+        state["wanted"] = wanted
+        state["surplus"] = surplus
 
 
 def _target_rows(state: Any, root: Row, drafts: Any) -> list[Row]:
     rows = [root]
     for node in range(1, state["selected"] + 1):
-        depth, drafts[node] = int(state["depths"][node]), state["tokens"][node]
+        depth = int(state["depths"][node])
+        drafts[node] = state["tokens"][node]
         place = root.position + depth, root.base, node, int(state["ancestors"][node])
         rows.append(Row(0, root.req_index, *place, root.noise_position + depth))
     return rows
@@ -141,27 +158,32 @@ def _draft_rows(state: Any, shape: Shape, root: Row, drafts: Any) -> list[Row]:
     ):
         depth, token, parent = (int(state[name][node]) for name in ("depths", "tokens", "parent_rankings"))
         ancestors = (int(state["draft_ancestors"][parent]) if parent else 1) | 1 << index
-        state["keys"][index], state["draft_ancestors"][index] = token * NODES + parent, ancestors
-        drafts[index], base = token, shape.draft_base
+        state["keys"][index] = token * NODES + parent
+        state["draft_ancestors"][index] = ancestors
+        drafts[index] = token
+        base = shape.draft_base
         rows.append(Row(0, root.req_index, base + depth, base, index, ancestors, root.noise_position + depth))
     return rows
 
 
 def grow(trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
-    plain, count = trees.plain.read(), int(trees.plain.outputs)
+    plain = trees.plain.read()
+    count = int(trees.plain.outputs)
     words, drafts, tokens, scores, table = (
         each.cpu().numpy() for each in (trees.state, batch.drafts, trees.tokens, trees.scores, trees.prices)
     )
-    states, prices, guesses = words.view(TREE)[:count, 0], table.view(PRICES)[0], trees.guesses.tolist()
+    states = words.view(TREE)[:count, 0]
+    prices = table.view(PRICES)[0]
+    guesses = trees.guesses.tolist()
     shapes = [Shape(*each) for each in trees.shapes[:count].tolist()]
     for state, shape, root in zip(states, shapes, plain, strict=False):
         state["wanted"] = state["surplus"] = 0
         if shape.fresh or not shape.passes:
             source = slice(shape.first, shape.first + shape.fresh)
-            own = slice(shape.ranked - shape.fresh, shape.ranked)
+            fresh = slice(shape.ranked - shape.fresh, shape.ranked)
             temperature = SamplingParams(*sampler.settings[root.req_index].tolist()).temperature or 1
-            state["candidates"][own] = tokens[source]
-            state["logits"][own] = (scores[source] - scores[source, :1]) * temperature
+            state["candidates"][fresh] = tokens[source]
+            state["logits"][fresh] = (scores[source] - scores[source, :1]) * temperature
             _Tree(state, shape, guesses, prices).grow()
 
     pays = states["surplus"].sum() > prices["draft_pass"]

@@ -30,7 +30,8 @@ class StagedQueue(Queue):
     ) -> None:
         super().__init__(device)
         self._out, self._in = (self._host_buffer() for _ in range(2))
-        self._out_words, self._in_bytes = self._out.numpy().view(np.int32), self._in.numpy()
+        self._out_words = self._out.numpy().view(np.int32)
+        self._in_bytes = self._in.numpy()
         self._staged = torch.zeros(_BYTES, dtype=torch.uint8, device=device)
         self._scatter = capture(partial(scatter, self._staged.view(torch.int64)))
         # Each upload has its tensor, its offset in bytes, and its words.
@@ -47,7 +48,8 @@ class StagedQueue(Queue):
     def upload(self, tensor: Tensor, values: Values, start: int = 0) -> None:
         array = np.array(values, dtype=_NUMPY[tensor.dtype])
         assert start + len(array) <= tensor.numel(), "an upload lies outside its tensor"
-        words, most = array.view(np.int32), _BYTES // 8
+        words = array.view(np.int32)
+        most = _BYTES // 8
         for first in range(0, len(words), most):
             piece = words[first : first + most]
             if self._bytes + 16 + piece.nbytes > _BYTES:
@@ -68,7 +70,8 @@ class StagedQueue(Queue):
         self._staged[:size].copy_(self._out[:size], non_blocking=True)
         self._sent = self.mark()
         self._scatter()
-        self._pending, self._bytes = [], 8
+        self._pending = []
+        self._bytes = 8
 
     def download(self, *tensors: Tensor) -> Callable[[], list[np.ndarray]]:
         starts = list(accumulate((-(-tensor.nbytes // 8) * 8 for tensor in tensors), initial=0))

@@ -40,10 +40,12 @@ class ForwardBatch:
     """
 
     def __init__(self, max_rows: int, max_batch: int, device: torch.device) -> None:
-        self.max_rows, self.max_batch = max_rows, max_batch
+        self.max_rows = max_rows
+        self.max_batch = max_batch
         self.max_outputs = min(max_rows, max_batch * NODES, MAX_OUTPUTS)
         self.table = torch.zeros(2 + max_rows * len(Row._fields), dtype=torch.int64, device=device)
-        self.count, self.outputs = self.table[0:1], self.table[1:2]
+        self.count = self.table[0:1]
+        self.outputs = self.table[1:2]
         self.rows = self.table[2:].view(max_rows, -1)
         self.drafts = torch.zeros(max_batch, NODES, dtype=torch.int64, device=device)
         self.chosen = torch.full((self.max_outputs,), OFF_PATH, device=device)

@@ -12,7 +12,8 @@ BRANCHES = 8  # A drafter offers this many children for a node.
 LONGEST_MATCH = 21  # Longer n-gram matches count as this long.
 MIN_CHANCE = 0.01  # A priced tree has no less likely node.
 # The trees that are not priced turn logits into chances with these, and so does a new planner.
-SHARPNESS, MISS_LOGIT = 1.0, -3.0
+SHARPNESS = 1.0
+MISS_LOGIT = -3.0
 MISS_STEPS = 256  # A Shape has whole numbers, of which so many make a logit of 1.
 MISS = round(MISS_LOGIT * MISS_STEPS)
 
@@ -89,7 +90,8 @@ class DraftTrees:
     """Has a tree for each output row of `plain`, which is the target's batch as it would be with no draft."""
 
     def __init__(self, batch: ForwardBatch) -> None:
-        device, slots = batch.table.device, batch.max_batch
+        device = batch.table.device
+        slots = batch.max_batch
         self.plain = ForwardBatch(batch.max_rows, slots, device)
         self.shapes = torch.zeros(slots, len(Shape._fields), dtype=torch.int32, device=device)
         self.guesses = torch.zeros(slots * NODES, dtype=torch.int32, device=device)

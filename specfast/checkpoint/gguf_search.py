@@ -25,13 +25,13 @@ def _shards(name: str) -> list[str]:
 
 def _models(names: Iterable[str]) -> list[str]:
     """Returns each model's first file, without vision encoders, lone MTP layers and importance matrices."""
-    own = (
+    files = (
         name
         for name in names
         if name.lower().endswith(".gguf")
         and not re.search(r"mmproj|(^|/)mtp-|(^|[./_-])imatrix\.gguf", name.lower())
     )
-    return sorted({_shards(name)[0] for name in own})
+    return sorted({_shards(name)[0] for name in files})
 
 
 def _matching(models: list[str], tag: str) -> list[str]:
@@ -45,8 +45,10 @@ def _choose(place: str, models: list[str], tag: str) -> str:
     if not models:
         raise ModelError(f"{place} has no GGUF file: leave ':{tag}' out")
     problem = "several GGUF files" if matching else "no GGUF file"
+    if tag:
+        problem += f" of the kind {tag}"
     raise ModelError(
-        f"{place} has {problem}{f' of the kind {tag}' * bool(tag)}: add a colon and a kind like Q4_K_M or one"
+        f"{place} has {problem}: add a colon and a kind like Q4_K_M or one"
         f" of the names {', '.join((matching or models)[:30])}"
     )
 
@@ -59,9 +61,8 @@ def _local(first: Path) -> list[Path]:
     paths = [first.with_name(name) for name in _shards(first.name)]
     for path in paths:
         if not path.is_file():
-            raise ModelError(
-                f"there is no file {path}" + ": all shards must lie in one folder" * (len(paths) > 1)
-            )
+            hint = ": all shards must lie in one folder" if len(paths) > 1 else ""
+            raise ModelError(f"there is no file {path}{hint}")
     return [no_pointer(path) for path in paths]
 
 
@@ -106,7 +107,8 @@ def find_gguf(
 ) -> list[Path]:
     """Returns the files, downloaded if need be, or none if the name stands for a model of another kind."""
     name = os.fspath(model)
-    path, (place, _, tag) = Path(os.path.expanduser(name)), name.rpartition(":")
+    path = Path(os.path.expanduser(name))
+    (place, _, tag) = name.rpartition(":")
     if name and os.path.isdir(path):
         models = [] if has_weights(path) or (path / "adapter_config.json").exists() else _within(path, "*")
         return _local(path / _choose(name, models, "")) if models else []

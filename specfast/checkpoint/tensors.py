@@ -126,7 +126,8 @@ class StackedTensor:
         for part in self.parts:
             if start < part.shape[0] and stop > 0:
                 yield part, slice(max(start, 0), stop)
-            start, stop = start - part.shape[0], stop - part.shape[0]
+            start -= part.shape[0]
+            stop -= part.shape[0]
 
     def __getitem__(self, rows: slice) -> Tensor:
         return _joined([part[some] for part, some in self._pieces(rows)])
@@ -162,7 +163,8 @@ class _Safetensors:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._read = path, 0
+        self._path = path
+        self._read = 0
         self._file: Any = None
 
     @contextmanager
@@ -180,7 +182,8 @@ class _Safetensors:
             values: Tensor = file.get_slice(name)[index]
         self._read += values.nbytes
         if self._read > _MAPPED:
-            self._file, self._read = None, 0
+            self._file = None
+            self._read = 0
         return values
 
     def tensors(self) -> dict[str, StoredTensor]:
@@ -219,8 +222,8 @@ def read_tensors(files: Folder) -> dict[str, StoredTensor]:
 
 def text_model(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
     """Returns a multimodal checkpoint's text model, under the names that it would have alone."""
-    own = (name for name in tensors if not _OTHER_MODALITIES.match(name))
-    return {TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensors[name] for name in own}
+    names = (name for name in tensors if not _OTHER_MODALITIES.match(name))
+    return {TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensors[name] for name in names}
 
 
 def check_tensors(

@@ -60,8 +60,11 @@ class HeadRunner:
 
     def run(self, setting: AcceptanceHead, row: int) -> Tensor:
         """Returns the logits of rejection and acceptance for a row, and overwrites its hidden state."""
-        decoder, head = self._decoder, setting._head
-        ops, x, count = decoder.backend, decoder.hidden[row : row + 1], self._one
+        decoder = self._decoder
+        head = setting._head
+        ops = decoder.backend
+        x = decoder.hidden[row : row + 1]
+        count = self._one
         if head not in self._packed:
             layers = filter(None, (head.block, head.output))
             self._packed[head] = [ops.pack([weight], FLOAT32, bias[None]) for weight, bias in layers]

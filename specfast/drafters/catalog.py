@@ -66,7 +66,8 @@ _FAMILIES = [
     _Family("OPT", "opt", 50272, 5, 0.3, ("facebook/opt-125m",)),
 ]
 # Each list is in the order of the acceptance lengths that have been published for few rows.
-_QWEN3, _LLAMA_3 = ("enable_thinking", 0), ("start_header_id", 131072)
+_QWEN3 = ("enable_thinking", 0)
+_LLAMA_3 = ("start_header_id", 131072)
 _TRAINED = [
     _Trained("Qwen3-1.7B", "Qwen3", 2048, 28, *_QWEN3, ("AngelSlim/Qwen3-1.7B_eagle3",)),
     _Trained(
@@ -132,12 +133,14 @@ def candidates(config: ModelConfig, tokenizer: Tokenizer, own_name: str) -> Iter
 
     Its name only orders those of one family, since nothing else tells Qwen2.5-Coder from Qwen2.5.
     """
-    size, chats = _billions(config), _chats(config, tokenizer)
+    size = _billions(config)
+    chats = _chats(config, tokenizer)
     probe = config.model_type.removesuffix("_moe"), tokenizer.encode("of the", add_special_tokens=False)[-1:]
     families = [
-        each
-        for each in _FAMILIES
-        if (each.model_type, [each.the]) == probe and abs(each.vocabulary - config.vocabulary) < _PADDING
+        family
+        for family in _FAMILIES
+        if (family.model_type, [family.the]) == probe
+        and abs(family.vocabulary - config.vocabulary) < _PADDING
     ]
     for trained in _TRAINED if families and chats else ():
         if (

@@ -27,14 +27,15 @@ class CrossTokenizerModel(DraftModel):
     samples = False
 
     def __init__(
-        self, decoder: Decoder, pool: KVPool, target: Target, own: TokenSet, targets: TokenSet
+        self, decoder: Decoder, pool: KVPool, target: Target, draft_tokens: TokenSet, target_tokens: TokenSet
     ) -> None:
-        self.to_target, self.to_drafter = Retokenizer(own, targets), Retokenizer(targets, own)
+        self.to_target = Retokenizer(draft_tokens, target_tokens)
+        self.to_drafter = Retokenizer(target_tokens, draft_tokens)
         ids = torch.tensor(self.to_target.first_tokens(), dtype=torch.int32, device=decoder.backend.device)
         super().__init__(decoder, pool, target, ids)
         self.draft_model = None
-        self._encoder = PromptEncoder(own.tokenizer, own.size, sys.maxsize)
-        self._start: list[int] = own.tokenizer.encode("")
+        self._encoder = PromptEncoder(draft_tokens.tokenizer, draft_tokens.size, sys.maxsize)
+        self._start: list[int] = draft_tokens.tokenizer.encode("")
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "CrossTokenizerProposer":
         return CrossTokenizerProposer(request, self)
@@ -53,12 +54,15 @@ class CrossTokenizerProposer(DraftModelProposer):
     def __init__(self, request: RequestState, model: CrossTokenizerModel) -> None:
         super().__init__(request, model)
         self.translator = TreeTranslator(model.to_target, model.to_drafter)
-        self._own_prompt, self._text, self._block_table.lookahead = model.own_prompt, [], RECUT
+        self._own_prompt = model.own_prompt
+        self._text = []
+        self._block_table.lookahead = RECUT
         self._translated = 0  # The text covers this many of the request's tokens.
 
     def sync(self) -> None:
         if not self._translated:
-            self._text, self._translated = self._own_prompt(self.request.prompt), len(self.request.prompt)
+            self._text = self._own_prompt(self.request.prompt)
+            self._translated = len(self.request.prompt)
             super().sync()
         if new := self.request.tokens[self._translated :]:
             self._translated += len(new)
@@ -66,9 +70,11 @@ class CrossTokenizerProposer(DraftModelProposer):
         super().sync()
 
     def _append(self, tokens: list[int]) -> None:
-        """Cuts the end of the text anew with these tokens of the target's, and keeps what is cached of it."""
-        table, seen, text = self._block_table, self._seen, self._text
-        # Hashed pages are shared.
+        """Retokenizes the end of the text with these target tokens added. Unchanged tokens stay cached."""
+        table = self._block_table
+        seen = self._seen
+        text = self._text
+        # Pages in the prefix cache are shared with other requests, so their tokens must not change.
         count = min(RECUT, len(seen) - 1 - len(table.hashes) * PAGE, len(text) - 1)
         old = text[len(text) - count :]
         new = list(self.translator.to_drafter.convert(tokens, old))
@@ -78,7 +84,8 @@ class CrossTokenizerProposer(DraftModelProposer):
         kept = len(seen) - count + common_start(cached, new)
         seen[len(seen) - count :] = text[len(text) - count :] = new
         table.num_computed = min(kept, len(seen) - 1, kept if cached else table.num_computed)
-        self._synced, self.translator.keys = len(text), []
+        self._synced = len(text)
+        self.translator.keys = []
 
     def _drafted_in_place(self) -> list[int]:
         """Returns the tokens of the last tree whose cache entries lie at their positions."""

@@ -26,15 +26,15 @@ def open_model(model: Name, revision: str | None = None, adapter: Name | None = 
     try:
         return _whole(model, revision)
     except IsAdapter:
-        own = Adapter(AdapterFiles(model, revision))
-    remedy = f"name the base as the model, and {own.files.name} as its adapter (--adapter)"
-    if not own.base:
-        raise ModelError(f"{own.files.name} does not say which model it adapts: {remedy}")
+        lora = Adapter(AdapterFiles(model, revision))
+    remedy = f"name the base as the model, and {lora.files.name} as its adapter (--adapter)"
+    if not lora.base:
+        raise ModelError(f"{lora.files.name} does not say which model it adapts: {remedy}")
     try:
-        files = _whole(own.base, own.revision)
+        files = _whole(lora.base, lora.revision)
     except ModelError as error:
         raise ModelError(
-            f"the base of {own.files.name} cannot be opened ({error}); for another, {remedy}"
+            f"the base of {lora.files.name} cannot be opened ({error}); for another, {remedy}"
         ) from error
-    files.adapter = own
+    files.adapter = lora
     return files
