@@ -17,12 +17,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-import gpu_stages
-import gpu_tuning
 import measure
 import torch
 import typer
-from gpu_stages import FULL, SHALLOW, TINY
+from gpu import stages as gpu_stages
+from gpu import tuning as gpu_tuning
+from gpu.stages import FULL, SHALLOW, TINY
 from rich.console import Console
 from tables import new_table
 

@@ -27,7 +27,7 @@ from tables import new_table
 from tokenizers import Tokenizer, models
 
 from specfast import Tree
-from specfast.backends.cpu import CpuBackend
+from specfast.backends.cpu.backend import CpuBackend
 from specfast.checkpoint.files import ModelFiles
 from specfast.engine.core import EngineCore
 from specfast.models.families import read_config

@@ -6,7 +6,7 @@ import typer
 from random_model import config_of
 
 from specfast.backends.formats import INT4, INT8
-from specfast.backends.triton import TritonBackend
+from specfast.backends.triton.backend import TritonBackend
 from specfast.checkpoint.fields import Fields
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import measure
-import peer_llama
 import torch
 import typer
 from measure import DEFAULT_MODEL
+from peers.llama_cpp import Build, Folder
 
 from specfast import PromptError, SettingError
 from specfast.engine.core import EngineCore
@@ -58,7 +58,7 @@ def main(
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
     windows: Annotated[int, typer.Option(help="Stretches of text, each scored from a fresh start.")] = 8,
     window: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
-    llama_cpp: peer_llama.Folder = None,
+    llama_cpp: Folder = None,
     gguf: Annotated[
         list[Path] | None, typer.Option(help="The model, for us and llama.cpp. Can be repeated.", exists=True)
     ] = None,
@@ -95,7 +95,7 @@ def main(
             math.exp(-predicted.gather(1, ids[:, window // 2 + 1 :].reshape(-1, 1)).mean()),
         )
     if llama_cpp and gguf:
-        build = peer_llama.Build(llama_cpp, machine.cores())
+        build = Build(llama_cpp, machine.cores())
         for file in gguf:
             show(f"{file.name} in the peer", file.stat().st_size, *build.divergence(file, ids, exact))
 

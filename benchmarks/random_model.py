@@ -125,7 +125,7 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
         tempfile.TemporaryDirectory() as folder,
         patch("specfast.loader.spec.find_tensors", tensors),
         patch("specfast.drafters.auto.has_mtp", return_value=False),
-        patch("specfast.drafters.dflash.DFlashSpec.find_tensors", block_tensors),
+        patch("specfast.drafters.kinds.dflash.DFlashSpec.find_tensors", block_tensors),
     ):
         for name, config in configs.items():
             Path(folder, name).mkdir()

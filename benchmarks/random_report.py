@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import peer_transformers
 import torch
 from measure import TimedPass, medians
+from peers import hugging_face
 from random_model import config_of
 from rich.console import Console
 from rich.table import Table
@@ -30,7 +30,7 @@ _CONTEXTS = (128, 4096, 32768)
 
 def _without_graphs(engine: EngineCore) -> EngineCore:
     """Returns an engine with the same weights and cache, which launches each kernel from Python."""
-    from specfast.backends.triton import TritonBackend
+    from specfast.backends.triton.backend import TritonBackend
 
     target = engine.target
     twin = copy.copy(engine)
@@ -53,7 +53,7 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
         return None
     with device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**config_of(shape)), dtype=dtype).eval()
-    return lambda: peer_transformers.generate(model, _PROMPT, tokens, temperature).answer
+    return lambda: hugging_face.generate(model, _PROMPT, tokens, temperature).answer
 
 
 def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -> Table:

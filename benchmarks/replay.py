@@ -20,7 +20,7 @@ import numpy as np
 from specfast.backends.queue import Queue
 from specfast.backends.state import ForwardBatch, table_of
 from specfast.backends.trees import TREE, DraftTrees
-from specfast.drafters.draft_model import DraftModel
+from specfast.drafters.kinds.draft_model import DraftModel
 from specfast.drafters.ngram import History
 from specfast.engine.request import EngineRequest, Output
 from specfast.engine.stepper import Stepper
@@ -84,7 +84,7 @@ class Replay:
     """Is an engine with recorded models. It keeps what its planner learns from one request to the next."""
 
     def __init__(self, machine: Machine, seed: int = 0) -> None:
-        from specfast.backends.cpu import CpuBackend  # A plain checkout must still collect the tests.
+        from specfast.backends.cpu.backend import CpuBackend  # A plain checkout must still collect the tests.
 
         self.machine = machine
         self.draft_sizes: dict[int, list[float]] = defaultdict(

@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
-import comparison_report
 import measure
 import typer
+from peers import comparison_report
 from results import Results
 from rich.console import Console
 from tables import new_table

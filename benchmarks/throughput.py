@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import measure
 import named_sets
-import peer_llama
 import random_model
 import random_report
 import report
 import typer
-from comparison import Comparison
 from measure import DEFAULT_MODEL
+from peers.comparison import Comparison
+from peers.llama_cpp import Folder, IkFolder
 from results import Results
 
 from specfast import SettingError, SpecfastError
@@ -63,8 +63,8 @@ def main(
     against: Annotated[
         str, typer.Option(help="Peers, joined by commas: ik_llama.cpp, llama.cpp, transformers.")
     ] = "",
-    llama_cpp: peer_llama.Folder = None,
-    ik_llama_cpp: peer_llama.IkFolder = None,
+    llama_cpp: Folder = None,
+    ik_llama_cpp: IkFolder = None,
     gguf: Annotated[Path | None, typer.Option(help="The model, for those two.", exists=True)] = None,
     draft_gguf: Annotated[Path | None, typer.Option(help="Its draft model.", exists=True)] = None,
     max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,

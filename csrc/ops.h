@@ -59,7 +59,7 @@ struct Int4Block {  // weight = scale * (code - zero / 16)
   uint8_t zeros[kBlock / kGroup][kTile];
 };
 
-// The following hold a checkpoint's own codes, and specfast/backends/cpu_blocks.py fills them.
+// The following hold a checkpoint's own codes, and specfast/backends/cpu/blocks.py fills them.
 struct Table4Block {  // weight = scale * table[code]
   uint32_t codes[kBlock / 8][kTile];
   float scales[kTile];

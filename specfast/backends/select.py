@@ -3,8 +3,8 @@
 import torch
 
 from specfast.backends.base import Backend
-from specfast.backends.cuda_graphs import CudaGraphs
-from specfast.backends.reference import ReferenceBackend
+from specfast.backends.reference.backend import ReferenceBackend
+from specfast.backends.triton.cuda_graphs import CudaGraphs
 from specfast.distributed import launch
 from specfast.errors import SettingError, SpecfastError, one_line
 from specfast.settings import choice, integer
@@ -88,7 +88,7 @@ def _activations(device: torch.device, asked: torch.dtype | None, claimed: str) 
 
 def _cpu(dtype: torch.dtype | None, threads: int) -> Backend:
     try:
-        from specfast.backends.cpu import CpuBackend
+        from specfast.backends.cpu.backend import CpuBackend
     except ImportError as error:
         raise SpecfastError(
             f"the C++ kernels are not built ({one_line(error)}): run `pip install -e .` in the checkout,"
@@ -128,7 +128,7 @@ def _triton(device: torch.device, dtype: torch.dtype, cuda_graphs: bool) -> Back
             triton.__version__,
         )
 
-    from specfast.backends.triton import TritonBackend
+    from specfast.backends.triton.backend import TritonBackend
 
     if interpreted:
         log.warning("TRITON_INTERPRET is set: the kernels run in Triton's interpreter, very slowly")

@@ -13,7 +13,7 @@ from specfast.backends.base import Backend
 from specfast.runtime.target import Target
 
 if TYPE_CHECKING:
-    from specfast.backends.cpu import CpuBackend
+    from specfast.backends.cpu.backend import CpuBackend
 
 Work = Callable[[], object]
 
@@ -41,7 +41,7 @@ class Bandwidth:
         self._bytes = 1 << 30
         self._ways: list[Work]
         if backend.name == "cpu":
-            from specfast.backends.cpu import allocate
+            from specfast.backends.cpu.backend import allocate
 
             data = allocate(self._bytes, huge_pages=True).fill_(1)
             native = cast("CpuBackend", backend).native

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from specfast.checkpoint.folder import is_at_hand
 from specfast.checkpoint.hub import hub_answers
-from specfast.drafters import catalog
-from specfast.drafters.custom import CustomDrafter
-from specfast.drafters.mtp import has_mtp, open_mtp
+from specfast.drafters import catalog, kinds
+from specfast.drafters.kinds.custom import CustomDrafter
+from specfast.drafters.kinds.mtp import has_mtp, open_mtp
 from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
@@ -54,6 +54,7 @@ def _sized(name: str, spec: DrafterSpec, loader: Loader) -> DrafterChoice:
 
 
 def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
+    kinds.register_all()
     return _sized(os.fspath(name), open_drafter(open_model(name), loader), loader)
 
 

@@ -1,12 +1,9 @@
-"""Picks the kind of a drafter by its config.json. Every module of this package can register one."""
+"""Picks the kind of a drafter by its config.json. Each file in kinds/ can register one."""
 
-import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 
-from specfast import drafters
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.base import Speculator
@@ -45,8 +42,6 @@ def register(matches: Matcher, priority: int = 0) -> Callable[[Opener], Opener]:
 
 
 def open_drafter(files: ModelFiles, loader: Loader) -> DrafterSpec:
-    for module in pkgutil.iter_modules(drafters.__path__):
-        import_module(f"{drafters.__name__}.{module.name}")
     config = Fields(files.json("config.json"), files.name)
     _, _, opener = max((kind for kind in _KINDS if kind[1](config)), key=lambda kind: kind[0])
     return opener(files, loader)

@@ -13,7 +13,7 @@ from specfast.backends.formats import FLOATS, INT8, QUANTIZED, WeightFormat
 from specfast.backends.select import pick_dtype
 from specfast.backends.state import MAX_OUTPUTS, NODES, PAGE, ForwardBatch
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_files import GgufFiles
+from specfast.checkpoint.gguf.files import GgufFiles
 from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.errors import CapacityError, ModelError, SettingError

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from specfast.checkpoint.quantized import Quantization
+from specfast.checkpoint.quantized.exports import Quantization
 from specfast.models.cache import CacheSpec, KVSpec, StateSpec
 from specfast.models.layers.base import MixerConfig, SublayerConfig
 from specfast.models.layers.norm import NormConfig

@@ -4,8 +4,8 @@ import os
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.folder import AdapterFiles, IsAdapter
-from specfast.checkpoint.gguf_files import GgufFiles
-from specfast.checkpoint.gguf_search import find_gguf
+from specfast.checkpoint.gguf.files import GgufFiles
+from specfast.checkpoint.gguf.search import find_gguf
 from specfast.checkpoint.lora import Adapter
 from specfast.errors import ModelError
 from specfast.models.families import GGUF_ARCHITECTURES

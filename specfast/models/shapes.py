@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_files import GgufFiles, model_tensors
-from specfast.checkpoint.quantized import merge_quantized
+from specfast.checkpoint.gguf.files import GgufFiles, model_tensors
+from specfast.checkpoint.quantized.exports import merge_quantized
 from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, text_model
 from specfast.models.config import ModelConfig
 from specfast.models.layers.base import Shapes, linear_shapes

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from specfast.checkpoint.gguf_files import GgufFiles
+from specfast.checkpoint.gguf.files import GgufFiles
 from specfast.text.tokenizer import Tokenizer
 
 

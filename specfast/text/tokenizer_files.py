@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.folder import Folder
-from specfast.checkpoint.gguf_files import GgufFiles
+from specfast.checkpoint.gguf.files import GgufFiles
 from specfast.errors import ModelError, one_line
 from specfast.text.gguf_tokenizer import gguf_tokenizer
 from specfast.text.reader import read_text

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from specfast.backends.reference import ReferenceBackend
+from specfast.backends.reference.backend import ReferenceBackend
 from tests.backends.guarded import Guarded
 from tests.backends.helpers import CPU, INSTRUCTION_SETS, TUNED
 from tests.kernels.interpreter import interpreting, watching_memory
@@ -27,7 +27,7 @@ def make(reference, monkeypatch):
         if name == "reference":
             return reference
         if name in INSTRUCTION_SETS:
-            from specfast.backends.cpu import CpuBackend
+            from specfast.backends.cpu.backend import CpuBackend
 
             monkeypatch.setenv("SPECFAST_ISA", name)
             return CpuBackend(float32=True, threads=2)
@@ -35,7 +35,7 @@ def make(reference, monkeypatch):
         if place == "interpreter":
             stack.enter_context(interpreting())
             stack.enter_context(watching_memory())
-        from specfast.backends.triton import TritonBackend
+        from specfast.backends.triton.backend import TritonBackend
 
         device = CPU if place == "interpreter" else torch.device("cuda", 0)
         return Guarded(TritonBackend(device, getattr(torch, dtype), None))

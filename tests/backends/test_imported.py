@@ -78,7 +78,7 @@ def sources(format, parts, channels, columns, order=None):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_keeps_its_values_and_a_row_its_bits(backend, name, monkeypatch):
-    if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
+    if module := {"cpu": "backends.cpu.backend", "triton": "kernels.weights"}.get(backend.name):
         monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
     format, x = FORMATS[name], activations(backend, 30, 160)
     parts = sources(format, 2, 75, 160)

@@ -68,7 +68,7 @@ def as_the_kernel_sees(x, backend, format):
 @pytest.mark.parametrize("source", FLOATS)
 @pytest.mark.parametrize("format", [*FLOATS.values(), INT8])
 def test_pack_keeps_the_values_of_its_format(backend, format, source, monkeypatch):
-    if module := {"cpu": "backends.cpu", "triton": "kernels.weights"}.get(backend.name):
+    if module := {"cpu": "backends.cpu.backend", "triton": "kernels.weights"}.get(backend.name):
         monkeypatch.setattr(f"specfast.{module}._SLAB", 100)  # several slabs
     w = (torch.randn(70, 150) * torch.logspace(-9, 3, 70)[:, None]).to(source)
     expected = values_of(w, backend, format)

@@ -156,12 +156,12 @@ def test_against_peers(tmp_path, target, draft):
 
 
 def test_a_comparison_is_a_ratio_of_medians_with_the_quartiles_of_the_ratios(benchmarks):
-    row = benchmarks("comparison_report")._row("", [2, 30, 8, 4, 5], [1, 10, 2, 4, 1])
+    row = benchmarks("peers.comparison_report")._row("", [2, 30, 8, 4, 5], [1, 10, 2, 4, 1])
     assert row[1:] == ["5.0", "2.0", "2.50x", "2.00 to 4.00"]
 
 
 def test_a_peers_best_setting_survives_one_bad_prompt(benchmarks):
-    peers = benchmarks("peers")
+    peers = benchmarks("peers.base")
     speeds = {"long": [10, 5, 5], "middling": [9, 6, 6], "short": [8, 8, 8], "useless": [3, 3, 3]}
     peer = SimpleNamespace(
         fixed=["plain"],
@@ -175,9 +175,9 @@ def test_a_peers_best_setting_survives_one_bad_prompt(benchmarks):
 def test_a_peer_without_the_processors_vectors_is_refused(benchmarks, tmp_path):
     fake_llama(tmp_path, "SSE3")
     with pytest.raises(SettingError, match="GGML_NATIVE=ON"):
-        benchmarks("peer_llama").Build(tmp_path, 1).check(Path(__file__))
+        benchmarks("peers.llama_cpp").Build(tmp_path, 1).check(Path(__file__))
     with pytest.raises(SettingError, match=r"there is no .*llama-completion"):
-        benchmarks("peer_llama").Build(tmp_path / "elsewhere", 1).check(Path(__file__))
+        benchmarks("peers.llama_cpp").Build(tmp_path / "elsewhere", 1).check(Path(__file__))
 
 
 def test_an_interrupted_run_keeps_and_reports_its_turns(benchmarks, tmp_path, target, monkeypatch):

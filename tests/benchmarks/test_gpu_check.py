@@ -40,7 +40,7 @@ def test_the_gpu_check_in_the_interpreter(tmp_path):
 
 
 def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, tmp_path, monkeypatch):
-    script, out, saved = benchmarks("gpu_check"), tmp_path / "check.json", []
+    script, out, saved = benchmarks("gpu.check"), tmp_path / "check.json", []
     programs, start = iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "pass"]), script._run
 
     def instead(command, seconds):
@@ -57,7 +57,7 @@ def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, 
 
 
 def test_the_gpu_check_names_tests_that_exist(benchmarks):
-    for test in benchmarks("gpu_check")._TESTS:
+    for test in benchmarks("gpu.check")._TESTS:
         file, _, name = test.partition("::")
         assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()
 
@@ -65,7 +65,7 @@ def test_the_gpu_check_names_tests_that_exist(benchmarks):
 def test_the_gpu_check_reports_a_failed_compilation_and_keeps_within_memory(
     benchmarks, tmp_path, monkeypatch
 ):
-    script = benchmarks("gpu_check")
+    script = benchmarks("gpu.check")
     running, most_at_once = set(), []
 
     def instead(command, seconds):
@@ -116,7 +116,7 @@ def launches(monkeypatch):
         return lambda: [torch.zeros_like(tensor, device="cpu").numpy() for tensor in tensors]
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
-    monkeypatch.setattr("specfast.backends.staging.StagedQueue.download", download)
+    monkeypatch.setattr("specfast.backends.triton.staging.StagedQueue.download", download)
     monkeypatch.setattr("specfast.backends.select.pick_device", lambda *_: META)
     monkeypatch.setattr("specfast.utils.machine.free_memory", lambda _: 78 << 30)
     monkeypatch.setattr("specfast.kernels.weights._SLAB", 1 << 40)  # There is nothing to read.
@@ -134,7 +134,7 @@ def launches(monkeypatch):
     ["bfloat16", "int4", "dflash", "draft-model", "recurrence", "experts", "tune-int4", "tune-passes"],
 )
 def test_a_stage_runs_at_full_width_on_a_device_that_is_not_the_host(benchmarks, launches, stage):
-    stages, tuning = benchmarks("gpu_stages"), benchmarks("gpu_tuning")
+    stages, tuning = benchmarks("gpu.stages"), benchmarks("gpu.tuning")
     tables = list((stages.STAGES | tuning.STAGES)[stage](stages.SHALLOW._replace(device="meta")))
     assert tables and all(len(table) > 1 for table in tables)
     assert any("linear" in name for name in launches)

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from specfast import ModelError, Tree
 from specfast.backends.formats import TABLE4
-from specfast.checkpoint.bitsandbytes import merge_quant_states
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.quantized.bitsandbytes import merge_quant_states
 from specfast.checkpoint.tensors import read_tensors
 from tests import tiny
 from tests.engine.test_exactness import assert_exact

@@ -120,7 +120,7 @@ def mistakes(model):
 
 
 def triton(folder):
-    from specfast.backends.cuda_graphs import CudaGraphs
+    from specfast.backends.triton.cuda_graphs import CudaGraphs
     from tests.kernels.capture import strict_graphs
     from tests.kernels.interpreter import interpreting
 
@@ -130,7 +130,7 @@ def triton(folder):
         expected = open_engine(model, dtype="float32").score(IDS[:9])
         assert_close(engine.score(IDS[:9]), expected, rtol=0, atol=2e-4)
         with pytest.MonkeyPatch.context() as patch:
-            from specfast.backends.triton import TritonBackend
+            from specfast.backends.triton.backend import TritonBackend
 
             patch.setattr(
                 "specfast.backends.select._triton",

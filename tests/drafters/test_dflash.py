@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specfast import ModelError, SettingError, Tree
-from specfast.drafters import dflash_config
+from specfast.drafters.kinds import dflash_config
 from tests import tiny
 from tests.drafters import eager_dflash
 from tests.engine.test_exactness import SPECULATE, assert_exact

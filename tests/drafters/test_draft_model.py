@@ -5,7 +5,7 @@ import math
 import pytest
 
 from specfast import Tree
-from specfast.drafters.draft_model import DraftModelProposer
+from specfast.drafters.kinds.draft_model import DraftModelProposer
 from specfast.engine.request import EngineRequest
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.request_state import RequestState

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from specfast import Tree, drafters
-from specfast.drafters import registry
+from specfast import Tree
+from specfast.drafters import kinds, registry
 from tests import tiny
 from tests.engine.test_exactness import PROMPT, assert_exact
 
@@ -25,10 +25,10 @@ def bigram(tmp_path, target, engine, monkeypatch):
     # The last key would get it refused, if no kind claimed it.
     config = {"model_type": "bigram", "next": dict(pairwise(tokens)), "speculators_model_type": "x"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr(drafters, "__path__", [*drafters.__path__, str(tmp_path)])
+    monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(tmp_path)])
     monkeypatch.setattr(registry, "_KINDS", [*registry._KINDS])
     yield tiny.core(target, draft=tmp_path, device="cpu")
-    del sys.modules["specfast.drafters.bigram"]
+    del sys.modules["specfast.drafters.kinds.bigram"]
 
 
 def test_it_drafts_by_every_rule_and_changes_nothing(bigram):

@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaForCausalLM, generation
 
 from specfast import AcceptanceHead, Engine, Tree
-from specfast.backends import reference_sampling
+from specfast.backends.reference import sampling
 from tests import tiny
 from tests.drafters import eager_dflash
 from tests.drafters.test_acceptance_head import save_head
@@ -102,18 +102,15 @@ def test_sequences_fit_with_a_block_or_a_head(tmp_path, models, expected, kind, 
 def redraw_from_p(target, q, token):
     """The classic slip: after a rejection, draw from p instead of max(0, p - q)."""
     p = target.scores.softmax(0)
-    if (
-        reference_sampling.uniform(*target.key, reference_sampling.Stream.TEST, 1, p.device) * q[token]
-        < p[token]
-    ):
+    if sampling.uniform(*target.key, sampling.Stream.TEST, 1, p.device) * q[token] < p[token]:
         return token
-    return int(target.with_noise(reference_sampling.Stream.REDRAW).argmax())
+    return int(target.with_noise(sampling.Stream.REDRAW).argmax())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_test_tells_a_wrong_rule_from_the_right_one(models, expected, monkeypatch, wrong):
     if wrong:
-        monkeypatch.setattr(reference_sampling, "_ratio_test", redraw_from_p)
+        monkeypatch.setattr(sampling, "_ratio_test", redraw_from_p)
     engine = Engine(models[0], draft=models[1], device="cpu", backend="reference")
     assert (p_value(engine, expected, 2000, acceptance="rejection", speculate=2) < SIGNIFICANCE) == wrong

@@ -124,7 +124,7 @@ def test_close_frees_the_models_even_under_an_open_stream(tmp_path, target, draf
 
 FORK_AND_DAEMON = """
 import os, signal, sys, threading, time, specfast, torch
-from specfast.backends.cpu import CpuBackend
+from specfast.backends.cpu.backend import CpuBackend
 from specfast.backends.formats import FLOAT32
 engine = specfast.Engine(sys.argv[1], device="cpu", threads=2)
 expected = engine.generate([1, 2]).token_ids

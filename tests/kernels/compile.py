@@ -23,15 +23,15 @@ from triton.backends.compiler import GPUTarget
 
 from specfast.backends import formats
 from specfast.backends.state import ForwardBatch
-from specfast.backends.triton import TritonBackend
+from specfast.backends.triton.backend import TritonBackend
 from specfast.checkpoint.fields import Fields
-from specfast.drafters.dflash import DFlashSpec
-from specfast.drafters.dflash2 import DFlash2Config, DFlash2Spec
-from specfast.drafters.dflash_config import DFlashConfig
-from specfast.drafters.draft_model import DraftModel
 from specfast.drafters.drafting import Drafting
-from specfast.drafters.dspark import DSparkConfig, DSparkSpec
-from specfast.drafters.eagle3 import Eagle3Config, Eagle3Spec
+from specfast.drafters.kinds.dflash import DFlashSpec
+from specfast.drafters.kinds.dflash2 import DFlash2Config, DFlash2Spec
+from specfast.drafters.kinds.dflash_config import DFlashConfig
+from specfast.drafters.kinds.draft_model import DraftModel
+from specfast.drafters.kinds.dspark import DSparkConfig, DSparkSpec
+from specfast.drafters.kinds.eagle3 import Eagle3Config, Eagle3Spec
 from specfast.kernels import common
 from specfast.kernels import weights as layout
 from specfast.loader.packing import convert

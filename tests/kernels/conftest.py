@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from specfast.backends import select
-from specfast.backends.cuda_graphs import CudaGraphs
+from specfast.backends.triton.cuda_graphs import CudaGraphs
 from tests import tiny
 from tests.kernels.capture import strict_graphs
 from tests.kernels.interpreter import interpreting

@@ -12,8 +12,8 @@ import torch
 
 from specfast import CapacityError, Engine, SettingError, SpecfastError
 from specfast.backends import select
-from specfast.backends.cuda_graphs import CudaGraphs
-from specfast.backends.reference import ReferenceBackend
+from specfast.backends.reference.backend import ReferenceBackend
+from specfast.backends.triton.cuda_graphs import CudaGraphs
 from specfast.checkpoint.files import ModelFiles
 from specfast.loader.loader import Loader
 from specfast.models.families import read_config
@@ -31,7 +31,7 @@ def driver(monkeypatch):
     triton, driver = pytest.importorskip("triton"), Mock()
     monkeypatch.setattr(triton.runtime, "driver", Mock(active=driver))
     monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
-    monkeypatch.setattr("specfast.backends.triton.CudaQueue", Mock())
+    monkeypatch.setattr("specfast.backends.triton.backend.CudaQueue", Mock())
     return driver
 
 
@@ -55,7 +55,7 @@ def test_a_b300_with_a_triton_that_miscompiles_gets_a_warning(
 
 def test_the_cuda_queue_keeps_to_pytorchs_signatures_and_to_one_stream(monkeypatch):
     pytest.importorskip("triton")
-    from specfast.backends.staging import CudaQueue
+    from specfast.backends.triton.staging import CudaQueue
 
     for name in ("Event", "current_stream", "stream"):
         monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
@@ -73,9 +73,9 @@ def test_the_cuda_queue_keeps_to_pytorchs_signatures_and_to_one_stream(monkeypat
 
 
 def test_uploads_arrive_in_their_order_whatever_their_size(device, monkeypatch):
-    from specfast.backends.triton import TritonBackend
+    from specfast.backends.triton.backend import TritonBackend
 
-    monkeypatch.setattr("specfast.backends.staging._BYTES", 4096)
+    monkeypatch.setattr("specfast.backends.triton.staging._BYTES", 4096)
     queue, rng = TritonBackend(torch.device(device), torch.float16, None).queue, random.Random(0)
     tensors = [
         torch.zeros(3, 700, dtype=dtype, device=device) for dtype in (torch.int32, torch.int64, torch.float32)

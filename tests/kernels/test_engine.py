@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
-from specfast.backends.triton import TritonBackend
+from specfast.backends.triton.backend import TritonBackend
 from specfast.planning.costs import CostModel, PassCosts
 from tests import tiny
 from tests.drafters import eager_dflash, oracle, test_cross_tokenizer, test_trained

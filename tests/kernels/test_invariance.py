@@ -31,7 +31,7 @@ FORMATS = {
 @pytest.mark.parametrize(("columns", "parts"), [(4096, 1), (14336, 1), (4096, 2), (14336, 2)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_rows_sums_are_the_same_bits_in_any_company_every_time(device, name, columns, parts):
-    from specfast.backends.triton import TritonBackend
+    from specfast.backends.triton.backend import TritonBackend
 
     size, format = SIZES[device], FORMATS[name]
     channels, columns = size["channels"], columns // size["shrink"] // 64 * 64

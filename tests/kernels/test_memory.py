@@ -13,7 +13,7 @@ from tests.kernels.interpreter import interpreting, watching_memory
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from specfast.backends.triton import TritonBackend  # noqa: E402
+from specfast.backends.triton.backend import TritonBackend  # noqa: E402
 
 
 def test_a_pool_of_more_than_two_billion_numbers(device):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from specfast.backends.reference import ReferenceBackend
+from specfast.backends.reference.backend import ReferenceBackend
 from specfast.checkpoint.files import ModelFiles
 from specfast.loader.packing import matrices
 from specfast.loader.shard import Shard, rank_counts

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from specfast.backends.reference import ReferenceBackend
+from specfast.backends.reference.backend import ReferenceBackend
 from specfast.checkpoint.files import ModelFiles
 from specfast.models.families import read_config
 from specfast.runtime.block_table import BlockTable

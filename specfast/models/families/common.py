@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from specfast.backends.base import Activation, Scoring
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf_architectures import Architecture
+from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import ModelConfig
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.moe import MoeConfig

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf_architectures import Architecture, head_dim
+from specfast.checkpoint.gguf.architectures import Architecture, head_dim
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import ModelConfig, TensorNames
 from specfast.models.families.common import Family, sliding_layers, sliding_window

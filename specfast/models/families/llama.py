@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf_architectures import Architecture
+from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import LayerConfig, ModelConfig
 from specfast.models.families.common import (
     Family,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf_architectures import Architecture
+from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import ModelConfig
 from specfast.models.families.common import Family, sliding_window
 from specfast.models.families.llama import llama_like

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf_architectures import Architecture
-from specfast.checkpoint.gguf_tensors import GgufTensor
+from specfast.checkpoint.gguf.architectures import Architecture
+from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import ModelConfig
 from specfast.models.families.common import Family, activation, head_count, read_experts

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf_tensors import GgufTensor
+from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.errors import ModelError
 

@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from specfast.checkpoint.folder import has_weights, is_at_hand, no_pointer
-from specfast.checkpoint.gguf_architectures import Architecture, find_model_type
+from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
 from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id
 from specfast.errors import ModelError
 

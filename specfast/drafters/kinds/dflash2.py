@@ -14,10 +14,10 @@ from specfast.backends.base import Backend, Norm, Weight
 from specfast.backends.state import NODES
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor
-from specfast.drafters.dflash import DFlashSpec, DFlashWeights, SemiAutoregressive
-from specfast.drafters.dflash_config import DFlashConfig, has_sign, read_config, signs
+from specfast.drafters.kinds.dflash import DFlashSpec, DFlashWeights, SemiAutoregressive
+from specfast.drafters.kinds.dflash_config import DFlashConfig, has_sign, read_config, signs
+from specfast.drafters.kinds.trained import activations
 from specfast.drafters.registry import DrafterSpec, register
-from specfast.drafters.trained import activations
 from specfast.loader.loader import Loader
 from specfast.models.cache import LayerCache
 from specfast.models.layers.base import Shapes, Sublayer, Workspace

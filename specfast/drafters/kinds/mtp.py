@@ -10,12 +10,12 @@ from typing import Any, Generic
 
 from specfast.backends.base import Backend, Norm, Weight
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_files import model_tensors
-from specfast.checkpoint.quantized import merge_quantized
+from specfast.checkpoint.gguf.files import model_tensors
+from specfast.checkpoint.quantized.exports import merge_quantized
 from specfast.checkpoint.tensors import StoredTensor, check_tensors
-from specfast.drafters.eagle3 import FeatureDrafter
+from specfast.drafters.kinds.eagle3 import FeatureDrafter
+from specfast.drafters.kinds.trained import TrainedConfig, TrainedSpec, activations, fuse
 from specfast.drafters.registry import DrafterSpec
-from specfast.drafters.trained import TrainedConfig, TrainedSpec, activations, fuse
 from specfast.loader.loader import Loader
 from specfast.loader.packing import bytes_read
 from specfast.models.layers.attention import AttentionConfig

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from specfast.backends.state import NODES
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.drafters.trained import NEUTRAL, TrainedConfig, check_target, flattened, hidden_state_ids
+from specfast.drafters.kinds.trained import NEUTRAL, TrainedConfig, check_target, flattened, hidden_state_ids
 from specfast.loader.loader import Loader
 from specfast.models.config import ModelConfig
 from specfast.models.families.common import sliding_layers

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from specfast.backends.formats import FLOAT8, Scheme, WeightFormat
-from specfast.checkpoint import bitsandbytes
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.grouped import GroupedState, Rows, bytes_of, nibbles
+from specfast.checkpoint.quantized import bitsandbytes
+from specfast.checkpoint.quantized.grouped import GroupedState, Rows, bytes_of, nibbles
 from specfast.checkpoint.tensors import FORMATS, StoredTensor
 from specfast.errors import ModelError
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specfast import _native
 from specfast.backends.base import Activation, DeltaRule, Norm, QuantizedSource, Scoring, Source, Weight
-from specfast.backends.cpu_blocks import block_bytes, imported_blocks
+from specfast.backends.cpu.blocks import block_bytes, imported_blocks
 from specfast.backends.formats import (
     BFLOAT16,
     FLOAT8,

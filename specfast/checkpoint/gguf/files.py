@@ -9,8 +9,8 @@ import numpy as np
 
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.gguf_architectures import Architecture, find_model_type
-from specfast.checkpoint.gguf_tensors import GgufTensor
+from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
+from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor, read_tensors
 from specfast.errors import ModelError, one_line
 

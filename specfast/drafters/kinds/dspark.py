@@ -12,10 +12,10 @@ from torch import Tensor
 from specfast.backends.base import Backend, Norm, Weight
 from specfast.backends.state import MAX_OUTPUTS
 from specfast.checkpoint.files import ModelFiles
-from specfast.drafters.dflash import DFlash, DFlashSpec, DFlashWeights, SemiAutoregressive
-from specfast.drafters.dflash_config import DFlashConfig, has_sign, read_config, signs
+from specfast.drafters.kinds.dflash import DFlash, DFlashSpec, DFlashWeights, SemiAutoregressive
+from specfast.drafters.kinds.dflash_config import DFlashConfig, has_sign, read_config, signs
+from specfast.drafters.kinds.trained import activations
 from specfast.drafters.registry import DrafterSpec, register
-from specfast.drafters.trained import activations
 from specfast.loader.loader import Loader
 from specfast.models.layers.base import Shapes
 from specfast.models.stored import M, N, StoredMatrix, StoredNorm

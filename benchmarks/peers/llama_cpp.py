@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from peers import Speeds
 
+from peers.base import Speeds
 from specfast import SettingError, SpecfastError
 
 Folder = Annotated[

@@ -7,10 +7,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from gpu_stages import Rows, Sizes, open_engine
 from measure import TimedPass, medians
 from op_times import each_layer
 
+from gpu.stages import Rows, Sizes, open_engine
 from specfast.backends.base import Backend, Weight
 from specfast.bench.hardware import seconds
 from specfast.runtime.target import Target, verification_ops

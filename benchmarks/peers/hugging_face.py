@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peers import Speeds
+
+from peers.base import Speeds
 
 
 class _Clock(list[tuple[float, int]]):

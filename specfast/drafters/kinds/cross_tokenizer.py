@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 
 from specfast.backends.state import NODES, PAGE
-from specfast.drafters.draft_model import DraftModel, DraftModelProposer
+from specfast.drafters.kinds.draft_model import DraftModel, DraftModelProposer
 from specfast.drafters.translation import TreeTranslator
 from specfast.errors import PromptError
 from specfast.models.decoder import Decoder

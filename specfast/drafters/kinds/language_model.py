@@ -1,8 +1,8 @@
 """Opens a language model as a drafter, with the target's tokenizer or with another."""
 
 from specfast.checkpoint.files import ModelFiles
-from specfast.drafters.cross_tokenizer import CrossTokenizerModel
-from specfast.drafters.draft_model import DraftModel
+from specfast.drafters.kinds.cross_tokenizer import CrossTokenizerModel
+from specfast.drafters.kinds.draft_model import DraftModel
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader

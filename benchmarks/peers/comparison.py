@@ -7,11 +7,11 @@ from statistics import median
 from typing import Any
 
 import torch
-from peer_llama import Build, IkBuild, IkLlamaCpp, LlamaCpp
-from peer_transformers import Transformers
-from peers import Peer, tune
 from results import OURS, PROMPT_TOKENS
 
+from peers.base import Peer, tune
+from peers.hugging_face import Transformers
+from peers.llama_cpp import Build, IkBuild, IkLlamaCpp, LlamaCpp
 from specfast import PromptError, SettingError
 from specfast.backends.select import pick_threads
 from specfast.engine.core import EngineCore

@@ -16,8 +16,7 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.registry import DrafterSpec, register
-from specfast.drafters.trained import (
+from specfast.drafters.kinds.trained import (
     NEUTRAL,
     TrainedConfig,
     TrainedSpec,
@@ -28,6 +27,7 @@ from specfast.drafters.trained import (
     hidden_state_ids,
     propose,
 )
+from specfast.drafters.registry import DrafterSpec, register
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes

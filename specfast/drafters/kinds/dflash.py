@@ -19,9 +19,14 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.dflash_config import DFlashConfig, looks_like_dflash, read_config, refuse_unsupported
+from specfast.drafters.kinds.dflash_config import (
+    DFlashConfig,
+    looks_like_dflash,
+    read_config,
+    refuse_unsupported,
+)
+from specfast.drafters.kinds.trained import TrainedSpec, activations, fuse, propose
 from specfast.drafters.registry import DrafterSpec, register
-from specfast.drafters.trained import TrainedSpec, activations, fuse, propose
 from specfast.loader.loader import Loader
 from specfast.loader.packing import weight_bytes
 from specfast.models.cache import ModelCache

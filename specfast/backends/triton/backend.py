@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from specfast.backends.base import Activation, Scoring, Source, Weight
-from specfast.backends.cuda_graphs import CudaGraphs
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
-from specfast.backends.staging import CudaQueue, StagedQueue
 from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
+from specfast.backends.triton.cuda_graphs import CudaGraphs
+from specfast.backends.triton.staging import CudaQueue, StagedQueue
 from specfast.kernels import (
     accept,
     add_norm,

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends import reference_drafting, reference_layers, reference_sampling, reference_trees
 from specfast.backends.base import Activation, Norm, Scoring, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantized
 from specfast.backends.queue import Queue
+from specfast.backends.reference import drafting, layers, sampling
+from specfast.backends.reference.trees import grow
 from specfast.backends.state import NODES, OFF_PATH, PAGE, ForwardBatch, KVCache, Row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -144,9 +145,7 @@ class ReferenceBackend:
         activation: Activation,
     ) -> None:
         n = int(count)
-        out[:n] = reference_layers.experts(
-            x[:n], router[:n], top_k, scoring, up, down, _ACTIVATIONS[activation]
-        )
+        out[:n] = layers.experts(x[:n], router[:n], top_k, scoring, up, down, _ACTIVATIONS[activation])
 
     def rope_store(
         self,
@@ -200,17 +199,17 @@ class ReferenceBackend:
                 scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
-    gate = staticmethod(reference_layers.gate)
-    recur = staticmethod(reference_layers.recur)
-    store_hidden = staticmethod(reference_drafting.store_hidden)
-    load_hidden = staticmethod(reference_drafting.load_hidden)
-    convolve = staticmethod(reference_drafting.convolve)
-    gather_logits = staticmethod(reference_drafting.gather_logits)
-    rescore = staticmethod(reference_drafting.rescore)
-    propose = staticmethod(reference_sampling.propose)
-    grow = staticmethod(reference_trees.grow)
-    accept = staticmethod(reference_sampling.accept)
-    logprobs = staticmethod(reference_sampling.logprobs)
+    gate = staticmethod(layers.gate)
+    recur = staticmethod(layers.recur)
+    store_hidden = staticmethod(drafting.store_hidden)
+    load_hidden = staticmethod(drafting.load_hidden)
+    convolve = staticmethod(drafting.convolve)
+    gather_logits = staticmethod(drafting.gather_logits)
+    rescore = staticmethod(drafting.rescore)
+    propose = staticmethod(sampling.propose)
+    grow = staticmethod(grow)
+    accept = staticmethod(sampling.accept)
+    logprobs = staticmethod(sampling.logprobs)
 
     def commit(self, cache: KVCache, batch: ForwardBatch) -> None:
         for row, token in zip(batch.read(), batch.chosen[: int(batch.outputs)].tolist(), strict=False):

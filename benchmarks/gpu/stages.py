@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import layers
-import peer_transformers
 import random_model
 import torch
 from measure import medians
 from op_times import READING, time_ops
+from peers import hugging_face
 
 from specfast import Tree
 from specfast.bench.hardware import Bandwidth, bytes_per_pass
@@ -133,7 +133,7 @@ def transformers(sizes: Sizes) -> Iterator[Rows]:
     config["num_hidden_layers"] = sizes.layers or config["num_hidden_layers"]
     with torch.device(sizes.device):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16).eval()
-    generate = partial(peer_transformers.generate, model, temperature=0)
+    generate = partial(hugging_face.generate, model, temperature=0)
     measures = {
         "plain": lambda: generate(_prompt(sizes.context), sizes.tokens).answer,
         "prefill": lambda: generate(_prompt(sizes.prompt), 1).prompt,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from specfast.backends.formats import TABLE4
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.grouped import nibbles
+from specfast.checkpoint.quantized.grouped import nibbles
 from specfast.checkpoint.tensors import Index, Layout, StoredTensor
 from specfast.errors import ModelError, one_line
 from specfast.settings import is_integer

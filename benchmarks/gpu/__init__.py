@@ -1,0 +1,1 @@
+"""The measurements and the tuning of gpu_check.py."""

@@ -1,0 +1,1 @@
+"""The back end that runs the C++ kernels in csrc/."""

@@ -1,0 +1,1 @@
+"""The back end in eager PyTorch, against which the others are tested."""

@@ -1,0 +1,1 @@
+"""Reads the quantised matrices of safetensors checkpoints."""
