@@ -7,9 +7,9 @@
 namespace specfast {
 
 constexpr int kBranches = 8, kLongestMatch = 21;
-constexpr float kMinChance = 0.01f, kFixedSharpness = 1, kMissSteps = 256;
+constexpr float kMinProbability = 0.01f, kFixedSharpness = 1, kMissSteps = 256;
 
-enum class Growth : int32_t { priced, likeliest, chain };
+enum class Growth : int32_t { planned, likeliest, chain };
 
 struct Shape {
   Growth growth;
@@ -21,7 +21,7 @@ struct Shape {
 struct Tree {
   uint64_t ancestors[kNodes];
   int32_t tokens[kNodes], depths[kNodes];
-  float chances[kNodes];
+  float probabilities[kNodes];
   int32_t rankings[kNodes], parent_rankings[kNodes], queued[kNodes];
   int64_t keys[kNodes];
   uint64_t draft_ancestors[kNodes];
@@ -35,8 +35,8 @@ struct Tree {
   int32_t first;
 };
 
-struct Prices {
-  float nodes[kNodes], expansions[kNodes], draft_pass, sharpness, yield_weight, yields[kNodes];
+struct CostTable {
+  float nodes[kNodes], expansions[kNodes], draft_pass, sharpness, child_weight, child_probabilities[kNodes];
   float continues[kLongestMatch + 1], copies[kLongestMatch + 1];
 };
 
@@ -44,7 +44,7 @@ struct Grow {
   Tree* trees;
   Shape* shapes;
   Matrix<const int32_t> guesses;
-  const Prices* prices;
+  const CostTable* costs;
   Matrix<const int64_t> tokens;
   Matrix<const float> scores;
   const SamplingParams* settings;
@@ -59,9 +59,9 @@ class TreeGrower {
   TreeGrower(const Grow& op, int64_t index)
       : tree_(op.trees[index]),
         shape_(op.shapes[index]),
-        prices_(*op.prices),
+        costs_(*op.costs),
         guess_(op.guesses.data + shape_.guess_start),
-        priced_(shape_.growth == Growth::priced) {}
+        planned_(shape_.growth == Growth::planned) {}
 
   void take_rankings(const Grow& op, float temperature) {
     for (int i = 0; i < shape_.fresh; i++) {
@@ -75,13 +75,13 @@ class TreeGrower {
   }
 
   void find_likeliest() {
-    std::fill_n(tree_.chances, kNodes, 0.f);
-    tree_.chances[0] = 1, tree_.ancestors[0] = 1, tree_.tokens[0] = tree_.depths[0] = 0;
+    std::fill_n(tree_.probabilities, kNodes, 0.f);
+    tree_.probabilities[0] = 1, tree_.ancestors[0] = 1, tree_.tokens[0] = tree_.depths[0] = 0;
     tree_.rankings[0] = shape_.ranked ? 0 : -1, tree_.parent_rankings[0] = -1;
-    int most = std::min(shape_.nodes * (priced_ ? 2 : 1), kNodes - 1);
+    int most = std::min(shape_.nodes * (planned_ ? 2 : 1), kNodes - 1);
     for (tree_.size = 1; tree_.size <= most; tree_.size++) {
       offer_children(tree_.size - 1);
-      if (waiting_.empty() || waiting_.front().chance <= (priced_ ? kMinChance : 0)) break;
+      if (waiting_.empty() || waiting_.front().probability <= (planned_ ? kMinProbability : 0)) break;
       std::pop_heap(waiting_.begin(), waiting_.end());
       add(waiting_.back());
       waiting_.pop_back();
@@ -92,14 +92,14 @@ class TreeGrower {
   void choose() {
     float total = 0, best = -INFINITY, one_more = -INFINITY;
     for (int node = 0; node < tree_.size && node <= shape_.nodes; node++) {
-      total += tree_.chances[node];
-      if (!priced_ || total - prices_.nodes[node] > best)
-        best = total - prices_.nodes[node], tree_.selected = node, tree_.expected = total;
-      if (node < shape_.nodes) one_more = std::max(one_more, total - prices_.nodes[node + 1]);
+      total += tree_.probabilities[node];
+      if (!planned_ || total - costs_.nodes[node] > best)
+        best = total - costs_.nodes[node], tree_.selected = node, tree_.expected = total;
+      if (node < shape_.nodes) one_more = std::max(one_more, total - costs_.nodes[node + 1]);
     }
-    // One more node would have to beat this chance, to pay for a row or to take another's.
-    float row_price = std::max(best - one_more, 0.f), gain = 0;
-    int end = priced_ ? tree_.selected + 1 : std::min(tree_.size, shape_.nodes), queued = 0;
+    // One more node would have to beat this probability, to pay for a row or to take another's.
+    float row_cost = std::max(best - one_more, 0.f), gain = 0;
+    int end = planned_ ? tree_.selected + 1 : std::min(tree_.size, shape_.nodes), queued = 0;
     std::fill_n(tree_.queued, kNodes, -1);
     int width = shape_.passes + 1 < shape_.most_passes ? std::min(shape_.width, kNodes - shape_.ranked) : 0;
     for (int node = 1; node < end && queued < width; node++) {
@@ -107,19 +107,20 @@ class TreeGrower {
       if (tree_.depths[node] >= shape_.ranked_depth) continue;
       tree_.queued[node] = queued++;
       float found = 0;
-      for (float chance : prices_.yields) found += std::max(tree_.chances[node] * chance - row_price, 0.f);
-      gain += found * prices_.yield_weight * (1 - guess_chance(node));
-      float surplus = priced_ ? gain - prices_.expansions[queued] : INFINITY;
-      if (!priced_ || surplus > tree_.surplus) tree_.wanted = queued, tree_.surplus = surplus;
+      for (float probability : costs_.child_probabilities)
+        found += std::max(tree_.probabilities[node] * probability - row_cost, 0.f);
+      gain += found * costs_.child_weight * (1 - guess_probability(node));
+      float surplus = planned_ ? gain - costs_.expansions[queued] : INFINITY;
+      if (!planned_ || surplus > tree_.surplus) tree_.wanted = queued, tree_.surplus = surplus;
     }
   }
 
  private:
   struct Child {
-    float chance;
+    float probability;
     int place, parent, token;  // Of equally likely children, the one with the lowest place goes first.
     bool operator<(const Child& other) const {
-      return chance != other.chance ? chance < other.chance : place > other.place;
+      return probability != other.probability ? probability < other.probability : place > other.place;
     }
   };
 
@@ -127,30 +128,30 @@ class TreeGrower {
     return on_guess_ >> node & 1 && tree_.depths[node] < std::min(shape_.guess_length, shape_.depth);
   }
 
-  float guess_chance(int node) const {
-    if (!has_guess(node) || !priced_) return has_guess(node);
+  float guess_probability(int node) const {
+    if (!has_guess(node) || !planned_) return has_guess(node);
     int match = shape_.match ? std::min(shape_.match + tree_.depths[node], kLongestMatch) : 0;
-    return (tree_.rankings[node] < 0 ? prices_.continues : prices_.copies)[match];
+    return (tree_.rankings[node] < 0 ? costs_.continues : costs_.copies)[match];
   }
 
-  void offer(int parent, int place, int token, float chance) {
-    waiting_.push_back({tree_.chances[parent] * chance, place, parent, token});
+  void offer(int parent, int place, int token, float probability) {
+    waiting_.push_back({tree_.probabilities[parent] * probability, place, parent, token});
     std::push_heap(waiting_.begin(), waiting_.end());
   }
 
   void offer_children(int node) {
     int ranking = tree_.rankings[node], guess = has_guess(node) ? guess_[tree_.depths[node]] : -1;
-    float copies = guess_chance(node);
+    float copies = guess_probability(node);
     if (ranking >= 0 && tree_.depths[node] < shape_.depth) {
-      float sharpness = priced_ ? prices_.sharpness : kFixedSharpness, weights[kBranches], total = 0;
+      float sharpness = planned_ ? costs_.sharpness : kFixedSharpness, weights[kBranches], total = 0;
       for (int k = 0; k < kBranches; k++)
         total += weights[k] = std::exp(sharpness * tree_.logits[ranking][k]);
       total += std::exp(shape_.miss / kMissSteps) * total * total;
       for (int k = 0; k < kBranches && tree_.logits[ranking][k] > -INFINITY; k++) {
         int token = tree_.candidates[ranking][k];
-        float chance = shape_.growth == Growth::chain ? k == 0 : weights[k] * (1 - copies) / total;
-        if (token == guess) chance += copies, guess = -1;
-        offer(node, node * kBranches + k, token, chance);
+        float probability = shape_.growth == Growth::chain ? k == 0 : weights[k] * (1 - copies) / total;
+        if (token == guess) probability += copies, guess = -1;
+        offer(node, node * kBranches + k, token, probability);
       }
     }
     if (guess >= 0) offer(node, kNodes * kBranches, guess, copies);
@@ -162,16 +163,17 @@ class TreeGrower {
     for (int i = 1; !shape_.block && above >= 0 && i < shape_.ranked; i++)
       if (tree_.keys[i] == int64_t(child.token) * kNodes + above) ranking = i;
     if (has_guess(parent) && guess_[depth - 1] == child.token) on_guess_ |= uint64_t(1) << node;
-    tree_.chances[node] = child.chance, tree_.tokens[node] = child.token, tree_.depths[node] = depth;
+    tree_.probabilities[node] = child.probability, tree_.tokens[node] = child.token,
+    tree_.depths[node] = depth;
     tree_.rankings[node] = ranking, tree_.parent_rankings[node] = above;
     tree_.ancestors[node] = tree_.ancestors[parent] | uint64_t(1) << node;
   }
 
   Tree& tree_;
   const Shape& shape_;
-  const Prices& prices_;
+  const CostTable& costs_;
   const int32_t* guess_;
-  const bool priced_;
+  const bool planned_;
   uint64_t on_guess_ = 1;  // The nodes whose path is the start of the guess have a bit each.
   std::vector<Child> waiting_;
 };
@@ -223,7 +225,7 @@ inline void grow(const Grow& op) {
       row = add_target_rows(tree, root, op.drafts[root.req_index], row);
     } else {
       shape.first = tree.first;
-      shape.fresh = tree.pass_rows[shape.passes++] = surplus > op.prices->draft_pass ? tree.wanted : 0;
+      shape.fresh = tree.pass_rows[shape.passes++] = surplus > op.costs->draft_pass ? tree.wanted : 0;
       row = add_draft_rows(tree, shape, root, op.drafts[root.req_index], row);
     }
   }

@@ -369,7 +369,7 @@ Op grow_trees(Object trees, Object batch, Object sampler, bool last) {
   Grow op = {in.records<Tree, int32_t>(trees.attr("state"), slots),
              in.records<Shape, int32_t>(trees.attr("shapes"), slots),
              in.matrix<const int32_t>(trees.attr("guesses"), 1),
-             in.records<Prices, float>(trees.attr("prices"), 1),
+             in.records<CostTable, float>(trees.attr("costs"), 1),
              in.matrix<const int64_t>(trees.attr("tokens"), plain.max_outputs, kBranches),
              in.matrix<const float>(trees.attr("scores"), plain.max_outputs, kBranches),
              in.sampler(sampler, plain).settings,

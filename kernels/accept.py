@@ -98,8 +98,8 @@ def _draw(
                 drafted = tl.load(drafts + req_index * NODES + child)
                 total = exp_sum(x, size, 0.0, BLOCK)
                 first, second = noise_key(seed, position, TEST)
-                chance = uniform(first, second, tl.full([], 0, tl.int32))
-                if chance * tl.load(q + drafted) < tl.exp(tl.load(x + drafted)) / total:
+                draw = uniform(first, second, tl.full([], 0, tl.int32))
+                if draw * tl.load(q + drafted) < tl.exp(tl.load(x + drafted)) / total:
                     token = drafted
                 else:
                     _keep_excess(x, q, total, size, BLOCK)

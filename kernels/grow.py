@@ -23,25 +23,34 @@ from specfast.kernels.distribution import SETTINGS, TEMPERATURE
 
 _BRANCHES = tl.constexpr(layout.BRANCHES)
 _LONGEST_MATCH = tl.constexpr(layout.LONGEST_MATCH)
-_MIN_CHANCE = tl.constexpr(layout.MIN_CHANCE)
+_MIN_PROBABILITY = tl.constexpr(layout.MIN_PROBABILITY)
 _FIXED_SHARPNESS = tl.constexpr(layout.SHARPNESS)
 _MISS_STEPS = tl.constexpr(layout.MISS_STEPS)
-_PRICED, _, _CHAIN = (tl.constexpr(growth.value) for growth in layout.Growth)
+_PLANNED, _, _CHAIN = (tl.constexpr(growth.value) for growth in layout.Growth)
 
-# These are the places of the fields of a Shape, a TREE and the PRICES, in 32-bit words.
+# These are the places of the fields of a Shape, a TREE and the COST_TABLE, in 32-bit words.
 _SHAPE = tl.constexpr(len(layout.Shape._fields))
 _TREE = tl.constexpr(layout.TREE.itemsize // 4)
 _GROWTH, _MOST, _DEPTH, _GUESS_START, _GUESS_LENGTH, _MATCH, _WIDTH = map(tl.constexpr, range(7))
 _DRAFT_BASE, _BLOCK, _RANKED_DEPTH, _MOST_PASSES, _MISS = map(tl.constexpr, range(7, 12))
 _RANKED, _FRESH, _FIRST, _PASSES = map(tl.constexpr, range(12, _SHAPE.value))
-_tree, _prices = (
+_tree, _costs = (
     [tl.constexpr(field[1] // 4) for field in (each.fields or {}).values()]
-    for each in (layout.TREE, layout.PRICES)
+    for each in (layout.TREE, layout.COST_TABLE)
 )
-_ANCESTORS, _TOKENS, _DEPTHS, _CHANCES, _RANKINGS, _PARENT_RANKINGS, _QUEUED = _tree[:7]
+_ANCESTORS, _TOKENS, _DEPTHS, _PROBABILITIES, _RANKINGS, _PARENT_RANKINGS, _QUEUED = _tree[:7]
 _KEYS, _DRAFT_ANCESTORS, _CANDIDATES, _LOGITS, _PASS_ROWS = _tree[7:12]
 _SIZE, _SELECTED, _EXPECTED, _WANTED, _SURPLUS, _FIRST_ROW = _tree[12:]
-_NODE_PRICES, _EXPANSIONS, _DRAFT_PASS, _SHARPNESS, _YIELD_WEIGHT, _YIELDS, _CONTINUES, _COPIES = _prices
+(
+    _NODE_COSTS,
+    _EXPANSIONS,
+    _DRAFT_PASS,
+    _SHARPNESS,
+    _CHILD_WEIGHT,
+    _CHILD_PROBABILITIES,
+    _CONTINUES,
+    _COPIES,
+) = _costs
 
 
 @triton.jit
@@ -66,7 +75,7 @@ def _first_largest(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _likeliest(
-    tree: tl.tensor, shape: tl.tensor, guesses: tl.tensor, prices: tl.tensor
+    tree: tl.tensor, shape: tl.tensor, guesses: tl.tensor, costs: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Stores the likeliest nodes, which it finds one by one. Row i of `waiting` has node i's children."""
     nodes = tl.arange(0, NODES)
@@ -77,30 +86,30 @@ def _likeliest(
     ranked = tl.load(shape + _RANKED)
     guess_length = tl.minimum(tl.load(shape + _GUESS_LENGTH), deepest)
     match = tl.load(shape + _MATCH)
-    priced = growth == _PRICED
+    planned = growth == _PLANNED
     block = tl.load(shape + _BLOCK) != 0
-    most = tl.minimum(tl.load(shape + _MOST) * tl.where(priced, 2, 1), NODES - 1)
-    floor = tl.where(priced, _MIN_CHANCE, 0.0)
-    sharpness = tl.where(priced, tl.load(prices + _SHARPNESS), _FIXED_SHARPNESS)
+    most = tl.minimum(tl.load(shape + _MOST) * tl.where(planned, 2, 1), NODES - 1)
+    floor = tl.where(planned, _MIN_PROBABILITY, 0.0)
+    sharpness = tl.where(planned, tl.load(costs + _SHARPNESS), _FIXED_SHARPNESS)
     miss = tl.exp(tl.load(shape + _MISS) / _MISS_STEPS)
     keys = tl.load(_longs(tree + _KEYS) + nodes, (nodes > 0) & (nodes < tl.where(block, 0, ranked)), other=-1)
     guesses += tl.load(shape + _GUESS_START)
 
-    chance = tl.full([], 1, tl.float32)
+    probability = tl.full([], 1, tl.float32)
     depth = tl.full([], 0, tl.int32)
     ranking = tl.where(ranked > 0, 0, -1)
     tokens = tl.full([NODES], 0, tl.int32)
     depths = tl.full([NODES], 0, tl.int32)
     rankings = tl.where(nodes == 0, ranking, -1)
     parent_rankings = tl.full([NODES], -1, tl.int32)
-    chances = tl.where(nodes == 0, 1.0, 0.0)
+    probabilities = tl.where(nodes == 0, 1.0, 0.0)
     ancestors = tl.full([NODES], 1, tl.int64)
     unguessed = tl.full([NODES], 1, tl.float32)
     waiting = tl.full([NODES, _BRANCHES], 0, tl.float32)
     # The guess has come as far as node `followed`. Its next token waits apart, unless it is a candidate too.
     followed = depth
     guess = depth
-    guess_chance = chance * 0
+    guess_probability = probability * 0
     node = depth
     size = depth + 1
     going = most > 0
@@ -111,8 +120,8 @@ def _likeliest(
         guessed = (node == followed) & (depth < guess_length)
         guess = tl.where(node == followed, tl.load(guesses + depth, guessed, other=-1), guess)
         length = tl.where(match > 0, tl.minimum(match + depth, _LONGEST_MATCH), 0)
-        copies = tl.load(prices + tl.where(ranking < 0, _CONTINUES, _COPIES) + length)
-        copies = tl.where(guessed, tl.where(priced, copies, 1.0), 0.0)
+        copies = tl.load(costs + tl.where(ranking < 0, _CONTINUES, _COPIES) + length)
+        copies = tl.where(guessed, tl.where(planned, copies, 1.0), 0.0)
         unguessed = tl.where(nodes == node, 1 - copies, unguessed)
         weights = tl.exp(sharpness * logits)
         total = tl.sum(weights)
@@ -121,21 +130,23 @@ def _likeliest(
         )
         same = guessed & (candidates == guess) & (logits > -INF)
         children = tl.where(offered, children, 0.0) + tl.where(same, copies, 0.0)
-        waiting = tl.where(nodes[:, None] == node, chance * children[None, :], waiting)
-        guess_chance = tl.where(guessed & (tl.max(same.to(tl.int32)) == 0), chance * copies, guess_chance)
+        waiting = tl.where(nodes[:, None] == node, probability * children[None, :], waiting)
+        guess_probability = tl.where(
+            guessed & (tl.max(same.to(tl.int32)) == 0), probability * copies, guess_probability
+        )
 
-        chance = tl.max(waiting)
-        apart = guess_chance > chance
-        place = tl.min(tl.where(waiting == chance, places, NODES * _BRANCHES - 1))
-        chance = tl.maximum(chance, guess_chance)
-        going = chance > floor
+        probability = tl.max(waiting)
+        apart = guess_probability > probability
+        place = tl.min(tl.where(waiting == probability, places, NODES * _BRANCHES - 1))
+        probability = tl.maximum(probability, guess_probability)
+        going = probability > floor
         if going:
             parent = tl.where(apart, followed, place // _BRANCHES)
             above = _of_node(rankings, parent)
             token = tl.load(tree + _CANDIDATES + above * _BRANCHES + place % _BRANCHES, ~apart, other=0)
             token = tl.where(apart, guess, token)
             waiting = tl.where(places == tl.where(apart, -1, place), 0.0, waiting)
-            guess_chance = tl.where(apart, 0.0, guess_chance)
+            guess_probability = tl.where(apart, 0.0, guess_probability)
             node = size
             depth = _of_node(depths, parent) + 1
             followed = tl.where((parent == followed) & (token == guess), node, followed)
@@ -146,7 +157,7 @@ def _likeliest(
             depths = tl.where(is_node, depth, depths)
             rankings = tl.where(is_node, ranking, rankings)
             parent_rankings = tl.where(is_node, above, parent_rankings)
-            chances = tl.where(is_node, chance, chances)
+            probabilities = tl.where(is_node, probability, probabilities)
             ancestors = tl.where(
                 is_node, _of_node(ancestors, parent) | (tl.full([], 1, tl.int64) << node), ancestors
             )
@@ -156,12 +167,12 @@ def _likeliest(
     tl.store(_longs(tree + _ANCESTORS) + nodes, ancestors)
     tl.store(tree + _TOKENS + nodes, tokens)
     tl.store(tree + _DEPTHS + nodes, depths)
-    tl.store(_floats(tree + _CHANCES) + nodes, chances)
+    tl.store(_floats(tree + _PROBABILITIES) + nodes, probabilities)
     tl.store(tree + _RANKINGS + nodes, rankings)
     tl.store(tree + _PARENT_RANKINGS + nodes, parent_rankings)
     tl.store(tree + _SIZE, size)
     expandable = (rankings < 0) & (parent_rankings >= 0) & (depths < tl.load(shape + _RANKED_DEPTH))
-    return size, chances, unguessed, expandable
+    return size, probabilities, unguessed, expandable
 
 
 @triton.jit
@@ -169,7 +180,7 @@ def _grow(
     state: tl.tensor,
     shapes: tl.tensor,
     guesses: tl.tensor,
-    prices: tl.tensor,
+    costs: tl.tensor,
     tokens: tl.tensor,  # [rows, BRANCHES], as are the scores
     scores: tl.tensor,
     settings: tl.tensor,
@@ -208,34 +219,32 @@ def _grow(
                 live,
             )
             tl.debug_barrier()
-            size, chances, unguessed, expandable = _likeliest(tree, shape, guesses, prices)
+            size, probabilities, unguessed, expandable = _likeliest(tree, shape, guesses, costs)
 
             most = tl.load(shape + _MOST)
-            priced = tl.load(shape + _GROWTH) == _PRICED
-            totals = tl.cumsum(chances, 0)
+            planned = tl.load(shape + _GROWTH) == _PLANNED
+            totals = tl.cumsum(probabilities, 0)
             usable = (nodes < size) & (nodes <= most)
-            net = tl.where(usable, totals - tl.load(prices + _NODE_PRICES + nodes), -INF)
-            selected = tl.where(priced, _first_largest(net), size - 1)
-            expandable &= nodes < tl.where(priced, selected + 1, most)
+            net = tl.where(usable, totals - tl.load(costs + _NODE_COSTS + nodes), -INF)
+            selected = tl.where(planned, _first_largest(net), size - 1)
+            expandable &= nodes < tl.where(planned, selected + 1, most)
             more = tl.load(shape + _PASSES) + 1 < tl.load(shape + _MOST_PASSES)
             counted = tl.cumsum(expandable.to(tl.int32), 0)
             expandable &= counted <= tl.where(more, tl.minimum(tl.load(shape + _WIDTH), NODES - ranked), 0)
             wanted = tl.sum(expandable.to(tl.int32))
             surplus = tl.where(wanted > 0, INF, 0.0)
-            if priced & (wanted > 0):
-                # One more node would have to beat this chance, to pay for a row or to take another's.
+            if planned & (wanted > 0):
+                # One more node would have to beat this probability, to pay for a row or to take another's.
                 usable &= nodes < most
-                one_more = tl.where(usable, totals - tl.load(prices + _NODE_PRICES + nodes + 1, usable), -INF)
-                row_price = tl.maximum(tl.max(net) - tl.max(one_more), 0.0)
-                found = chances[:, None] * tl.load(prices + _YIELDS + nodes)[None, :]
+                one_more = tl.where(usable, totals - tl.load(costs + _NODE_COSTS + nodes + 1, usable), -INF)
+                row_cost = tl.maximum(tl.max(net) - tl.max(one_more), 0.0)
+                found = probabilities[:, None] * tl.load(costs + _CHILD_PROBABILITIES + nodes)[None, :]
                 gains = (
-                    tl.sum(tl.maximum(found - row_price, 0.0), 1)
-                    * tl.load(prices + _YIELD_WEIGHT)
-                    * unguessed
+                    tl.sum(tl.maximum(found - row_cost, 0.0), 1) * tl.load(costs + _CHILD_WEIGHT) * unguessed
                 )
                 gains = tl.cumsum(tl.where(expandable, gains, 0.0), 0)
                 # The root is never queued, so its place stands for expanding nothing.
-                net = tl.where(expandable, gains - tl.load(prices + _EXPANSIONS + counted, expandable), 0.0)
+                net = tl.where(expandable, gains - tl.load(costs + _EXPANSIONS + counted, expandable), 0.0)
                 wanted = _of_node(counted, _first_largest(net))
                 surplus = tl.max(net)
             tl.store(tree + _QUEUED + nodes, tl.where(expandable, counted - 1, -1))
@@ -249,7 +258,7 @@ def _grow(
 def _lay_out(
     state: tl.tensor,
     shapes: tl.tensor,
-    prices: tl.tensor,
+    costs: tl.tensor,
     plain: tl.tensor,  # a batch's table: the count, the outputs and the rows
     table: tl.tensor,
     drafts: tl.tensor,
@@ -269,7 +278,7 @@ def _lay_out(
             sizes = tl.load(state + slots * _TREE + _SELECTED, slots < count, other=-1) + 1
         else:
             surplus = tl.sum(tl.load(_floats(state + _SURPLUS) + slots * _TREE, slots < count, other=0))
-            pays = surplus > tl.load(prices + _DRAFT_PASS)
+            pays = surplus > tl.load(costs + _DRAFT_PASS)
             sizes = tl.load(state + slots * _TREE + _WANTED, slots < tl.where(pays, count, 0), other=0)
         first = tl.sum(tl.where(slots < index, sizes, 0))
         size = tl.sum(tl.where(slots == index, sizes, 0))
@@ -327,7 +336,7 @@ def grow(trees: layout.DraftTrees, batch: ForwardBatch, sampler: Sampler, last: 
     plain = trees.plain
     inputs = (
         trees.guesses,
-        trees.prices,
+        trees.costs,
         trees.tokens,
         trees.scores,
         sampler.settings,
@@ -335,6 +344,6 @@ def grow(trees: layout.DraftTrees, batch: ForwardBatch, sampler: Sampler, last: 
         plain.rows,
     )
     launch(_grow, grid, trees.state, trees.shapes, *inputs, num_warps=1, num_stages=1)
-    arguments = trees.state, trees.shapes, trees.prices, plain.table, batch.table, batch.drafts
+    arguments = trees.state, trees.shapes, trees.costs, plain.table, batch.table, batch.drafts
     slots = triton.next_power_of_2(batch.max_batch)
     launch(_lay_out, grid, *arguments, SLOTS=slots, LAST=last, num_warps=2, num_stages=1)

@@ -302,7 +302,7 @@ class Backend(Protocol):
     def grow(self, trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -> None:
         """Adds the drafter's fresh candidates to the trees, and makes `batch` that of the next pass.
 
-        That is the target's if `last`, and else the drafter's, which may have no row. A node's chance
+        That is the target's if `last`, and else the drafter's, which may have no row. A node's probability
         is its parent's times a softmax over the candidates and "none of them". A share of it goes to
         the host's guess while the path follows that.
         """

@@ -21,7 +21,7 @@ class AcceptanceHead(HeadSettings):
 
     Args:
         path_or_hub_id: The head, which is read at once.
-        stop_threshold: Stop once the chance of a rejection so far exceeds this. With None, stop
+        stop_threshold: Stop once the probability of a rejection so far exceeds this. With None, stop
             once the last token judged is more likely rejected than not.
         bound: The fewest and the most tokens to draft.
     """

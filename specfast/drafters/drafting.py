@@ -6,7 +6,7 @@ from functools import partial
 
 from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
-from specfast.backends.trees import MISS_LOGIT, MISS_STEPS, PRICES, TREE, DraftTrees, Growth, Shape
+from specfast.backends.trees import COST_TABLE, MISS_LOGIT, MISS_STEPS, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.host_trees import Bounds, constrain
 from specfast.drafters.translation import TreeTranslator, rankings_along
@@ -143,14 +143,14 @@ class Drafting:
         self, drafts: Sequence[Draft | None], constraints: Mapping[int, Constraint], passes: int
     ) -> dict[int, bytes]:
         """Has the host translate and constrain the finished trees, and then lays out the target's pass."""
-        words, table = self._queue.download(self._trees.state[: len(drafts)], self._trees.prices)()
-        node_costs = table.view(PRICES)[0]["nodes"]
+        words, table = self._queue.download(self._trees.state[: len(drafts)], self._trees.costs)()
+        node_costs = table.view(COST_TABLE)[0]["nodes"]
         masks: dict[int, bytes] = {}
         first = 0
         for index, (draft, tree) in enumerate(zip(drafts, words.view(TREE)[:, 0], strict=True)):
             if draft and draft.nodes:
                 bounds = Bounds(
-                    draft.nodes, draft.depth, node_costs if draft.growth == Growth.PRICED else None
+                    draft.nodes, draft.depth, node_costs if draft.growth == Growth.PLANNED else None
                 )
                 if draft.translator:
                     draft.translator.translate(tree, passes, bounds)

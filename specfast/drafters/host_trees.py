@@ -41,8 +41,8 @@ def write_tree(
     ancestors: dict[Path, int] = {}
     for node, path in enumerate(paths):
         ancestors[path] = ancestors.get(path[:-1], 0) | 1 << node
-    tree["chances"] = 0
-    tree["chances"][:size] = [probabilities[path] for path in paths]
+    tree["probabilities"] = 0
+    tree["probabilities"][:size] = [probabilities[path] for path in paths]
     tree["rankings"][:size] = [rankings.get(path, -1) for path in paths]
     tree["tokens"][1:size] = [path[-1] for path in paths[1:]]
     tree["depths"][:size] = [len(path) for path in paths]
@@ -60,7 +60,7 @@ def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[bytes]:
     """
     size = int(tree["size"])
     tokens = tree["tokens"][:size].tolist()
-    probabilities = tree["chances"][:size].tolist()
+    probabilities = tree["probabilities"][:size].tolist()
     paths = [Path()]
     children = defaultdict[Path, dict[int, float]](dict)
     for node, parent in enumerate(parents_of(tree, size)[1:], start=1):

@@ -32,7 +32,7 @@ class TreeTranslator:
         """
         size = worth_reading(tree)
         tokens = tree["tokens"][:size].tolist()
-        probabilities = tree["chances"][:size].tolist()
+        probabilities = tree["probabilities"][:size].tolist()
         paths = [Path()]
         ends_here = list(probabilities)
         for node, parent in enumerate(parents_of(tree, size)[1:], start=1):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specfast.backends.trees import LONGEST_MATCH, MIN_CHANCE, MISS_LOGIT, SHARPNESS
+from specfast.backends.trees import LONGEST_MATCH, MIN_PROBABILITY, MISS_LOGIT, SHARPNESS
 
 TopK = dict[int, float]  # A drafter's candidate tokens, best first, with their logits less the best one's.
 
@@ -75,7 +75,7 @@ class Calibration:
         """Returns G(n), the tokens expected of the first n nodes of such a guess, as far as any is likely."""
         expected = [0.0]
         probability = self.continues(match)
-        while len(expected) <= max_nodes and (probability > MIN_CHANCE or len(expected) == 1):
+        while len(expected) <= max_nodes and (probability > MIN_PROBABILITY or len(expected) == 1):
             expected.append(expected[-1] + probability)
             if 0 < match < LONGEST_MATCH:  # Each token that is right makes the match longer.
                 match += 1
@@ -83,7 +83,7 @@ class Calibration:
         return expected
 
     def fill(self, table: np.ndarray) -> None:
-        """Writes the fields of a PRICES record from which the device computes the same probabilities."""
+        """Writes the fields of a COST_TABLE record from which the device computes the same probabilities."""
         table["sharpness"] = self._sharpness
         table["continues"] = [self._continues[bucket] for bucket in self._buckets]
         table["copies"] = [self._copies[bucket] for bucket in self._buckets]

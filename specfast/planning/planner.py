@@ -15,7 +15,7 @@ from itertools import chain
 import numpy as np
 
 from specfast.backends.state import NODES
-from specfast.backends.trees import PRICES, Growth
+from specfast.backends.trees import COST_TABLE, Growth
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
 from specfast.planning.participation import choose_drafters
@@ -42,8 +42,8 @@ class Planner:
         )
         self.clock: Callable[[], float] = time.perf_counter  # A simulation puts its own here.
         self._queue = target.backend.queue
-        self._device_table = target.trees.prices  # The op `grow` reads the costs from this tensor.
-        self._table = np.zeros((), PRICES)
+        self._device_table = target.trees.costs  # The op `grow` reads the costs from this tensor.
+        self._table = np.zeros((), COST_TABLE)
         self._table_words = self._table.reshape(1).view(np.float32)
         self._uploads = 0
 
@@ -150,8 +150,8 @@ class Planner:
             stats.calibration.fill(table)
             if not stats.single_pass:
                 probabilities = [*chain(*stats.recent_expansions)]
-                table["yields"][: len(probabilities)] = probabilities
-                table["yield_weight"] = 1 / len(stats.recent_expansions)
+                table["child_probabilities"][: len(probabilities)] = probabilities
+                table["child_weight"] = 1 / len(stats.recent_expansions)
         self._uploads += 1
         self._queue.upload(self._device_table, self._table_words)
 
@@ -159,7 +159,7 @@ class Planner:
         """Bounds one request's tree. Even one with no nodes has its guess, for the calibration."""
         depth = min(request.max_draft, MAX_DRAFT)
         match = 0 if request.match == NO_GUESS else request.match
-        draft = Draft(Growth.PRICED, nodes, depth, request.guess(min(2 * nodes + 1, depth)), match)
+        draft = Draft(Growth.PLANNED, nodes, depth, request.guess(min(2 * nodes + 1, depth)), match)
         if (
             nodes
             and request in drafter_rows

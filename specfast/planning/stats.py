@@ -112,7 +112,7 @@ class PlannerStats:
         # time = V(drafted tokens) + the drafter's passes + the host's extra time for planning.
         time = costs.mean_verify.item(sum(result.drafted for result in results))
         if with_drafter:
-            probabilities = trees["chances"][with_drafter[self._rounds % len(with_drafter)]]
+            probabilities = trees["probabilities"][with_drafter[self._rounds % len(with_drafter)]]
             self.node_probabilities += _RATE * (probabilities - self.node_probabilities)
             passes = max(draft.passes for draft in plan.drafts if draft)
             time += costs.draft(plan.first_pass_rows) + self._learn_pass_limit(costs, trees, passes)
@@ -184,7 +184,7 @@ class PlannerStats:
             top_ks = [_top_k(tree, index) for index in path if index >= 0]
             if top_ks and self.block_size:
                 # The first pass is credited with the whole tree, since the later ones cost little.
-                self._record_pass(request, tree["chances"][1:].tolist())
+                self._record_pass(request, tree["probabilities"][1:].tolist())
 
         guess = draft.drafters_tokens(draft.guess)
         for depth, token in enumerate(tokens):

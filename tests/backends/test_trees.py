@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from specfast.backends.state import NODES, ForwardBatch, Row, Sampler, SamplingParams
-from specfast.backends.trees import BRANCHES, MISS_LOGIT, PRICES, TREE, DraftTrees, Growth, Shape
+from specfast.backends.trees import BRANCHES, COST_TABLE, MISS_LOGIT, TREE, DraftTrees, Growth, Shape
 from specfast.planning.calibration import Calibration
 from specfast.runtime.tree import committed_rows, root_row
 from tests.backends.helpers import CPU, GPU, INTERPRETED
@@ -22,7 +22,7 @@ everywhere = pytest.mark.parametrize("backend", [*KERNELS, "reference"], indirec
 class Round:
     """Drafts with a function from a request slot and a path to a ranking, as {token: score}."""
 
-    def __init__(self, backend, shapes, drafter, guesses=(), others=(), temperature=0, **prices):
+    def __init__(self, backend, shapes, drafter, guesses=(), others=(), temperature=0, **costs):
         self.backend, self.drafter, self.batch = (
             backend,
             drafter,
@@ -33,9 +33,9 @@ class Round:
         self.roots = [root_row(70 + i, 100 + i, 101 + i, SLOTS - 1 - i) for i in range(len(shapes))]
         self.trees.plain.write(self.roots, others)
         self.trees.guesses[: len(guesses)] = torch.tensor(guesses, dtype=torch.int32)
-        table = self.trees.prices.numpy().view(PRICES)
+        table = self.trees.costs.numpy().view(COST_TABLE)
         Calibration().fill(table)
-        for name, value in prices.items():
+        for name, value in costs.items():
             table[name] = value
         nodes = []
         for index, (shape, root) in enumerate(zip(shapes, self.roots, strict=True)):
@@ -92,20 +92,20 @@ def test_a_chain_takes_the_best_candidates_and_leaves_the_prefill_behind_it(back
 
 @everywhere
 def test_a_guess_and_a_drafter_share_one_tree(backend):
-    shape = ranked(Growth.PRICED, 63, 3, 2, guess_length=3, match=8)
+    shape = ranked(Growth.PLANNED, 63, 3, 2, guess_length=3, match=8)
     done = Round(
         backend,
         [shape],
         lambda _, path: {2: 0} if path else {1: 0, 7: -1},
         [7, 8, 9],
         yields=1,
-        yield_weight=1,
+        child_weight=1,
     )
     assert sorted(done.tree()) == [(), (1,), (1, 2), (7,), (7, 2), (7, 8), (7, 8, 9)]
     first, second = Calibration().probabilities({1: 0, 7: -1}, MISS_LOGIT)
-    chances = dict(zip(done.tree(), done.state["chances"][0].tolist(), strict=False))
-    assert [chances[1,], chances[7,]] == pytest.approx([0.65 * first, 0.65 * second + 0.35])
-    assert chances[7, 8, 9] == pytest.approx(chances[7,] * 0.5 * 0.8)
+    probabilities = dict(zip(done.tree(), done.state["probabilities"][0].tolist(), strict=False))
+    assert [probabilities[1,], probabilities[7,]] == pytest.approx([0.65 * first, 0.65 * second + 0.35])
+    assert probabilities[7, 8, 9] == pytest.approx(probabilities[7,] * 0.5 * 0.8)
 
 
 @everywhere
@@ -119,15 +119,15 @@ def test_a_block_gives_every_node_of_a_depth_the_same_children(backend):
 @pytest.mark.parametrize(
     ("row", "draft_pass", "tree"), [(0.5, 0, 3), (0.87, 0, 2), (0.5, 0.5, 1), (0.99, 0, 0)]
 )
-def test_a_priced_tree_takes_only_what_pays(backend, row, draft_pass, tree):
-    """Each node has 0.95 of its parent's chance, and the planner expects that."""
-    prices = {
+def test_a_planned_tree_takes_only_what_pays(backend, row, draft_pass, tree):
+    """Each node has 0.95 of its parent's probability, and the planner expects that."""
+    costs = {
         "nodes": row * np.arange(NODES),
         "draft_pass": draft_pass,
-        "yields": 0.95,
-        "yield_weight": 1 / NODES,
+        "child_probabilities": 0.95,
+        "child_weight": 1 / NODES,
     }
-    done = Round(backend, [ranked(Growth.PRICED, 9, 9, 3)], lambda *_: {5: 0}, **prices)
+    done = Round(backend, [ranked(Growth.PLANNED, 9, 9, 3)], lambda *_: {5: 0}, **costs)
     assert done.tree() == [(5,) * depth for depth in range(tree + 1)]
     assert [len(rows) for rows in done.passes] == [tree > 1, tree > 2]
 
@@ -146,7 +146,7 @@ def random_round(backend, seed):
         passes = rng.choice([1, 3, 6]) if kind == 1 else 1
         shapes.append(
             Shape(
-                rng.choice([*Growth, Growth.PRICED]),
+                rng.choice([*Growth, Growth.PLANNED]),
                 nodes,
                 depth,
                 *guess,
@@ -162,17 +162,17 @@ def random_round(backend, seed):
         scores = sorted((own.gauss(0, 3) for _ in range(own.choice([1, 3, BRANCHES]))), reverse=True)
         return dict(zip(own.sample(range(BRANCHES), len(scores)), scores, strict=True))
 
-    prices = {
+    costs = {
         name: np.cumsum([0] + [rng.random() * 0.1 for _ in range(1, NODES)])
         for name in ("nodes", "expansions")
     }
-    prices |= {
-        "yields": [rng.random() for _ in range(NODES)],
-        "yield_weight": 1 / 32,
+    costs |= {
+        "child_probabilities": [rng.random() for _ in range(NODES)],
+        "child_weight": 1 / 32,
         "draft_pass": rng.random() / 2,
     }
     guesses = rng.choices(range(BRANCHES), k=SLOTS * NODES)
-    return Round(backend, shapes, drafter, guesses, temperature=rng.choice([0, 0.7]), **prices)
+    return Round(backend, shapes, drafter, guesses, temperature=rng.choice([0, 0.7]), **costs)
 
 
 @pytest.mark.parametrize("backend", KERNELS, indirect=True)
@@ -190,7 +190,7 @@ def test_grow_equals_the_reference(backend, reference):
                 found["rankings"][: found["size"]].tolist()
                 == expected["rankings"][: expected["size"]].tolist()
             )
-            for name in ("chances", "expected", "pass_rows", "first"):
+            for name in ("probabilities", "expected", "pass_rows", "first"):
                 assert_close(torch.tensor(found[name]), torch.tensor(expected[name]))
         expanded += sum(map(len, one.passes))
     assert expanded > seed

@@ -48,6 +48,7 @@ def run(script, *arguments, expected, status=0):
         ("quality.py", [__file__, "--window=50"], ["int4", "KL divergence 0.000000", "over float32 1.0000"]),
     ],
 )
+@pytest.mark.slow
 def test_on_a_tiny_model(tmp_path, target, script, arguments, expected):
     model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
     run(script, "--model", model, *arguments, expected=expected)

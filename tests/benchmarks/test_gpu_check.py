@@ -40,7 +40,7 @@ def test_the_gpu_check_in_the_interpreter(tmp_path):
 
 
 def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, tmp_path, monkeypatch):
-    script, out, saved = benchmarks("gpu.check"), tmp_path / "check.json", []
+    script, out, saved = benchmarks("gpu_check"), tmp_path / "check.json", []
     programs, start = iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "pass"]), script._run
 
     def instead(command, seconds):
@@ -57,7 +57,7 @@ def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, 
 
 
 def test_the_gpu_check_names_tests_that_exist(benchmarks):
-    for test in benchmarks("gpu.check")._TESTS:
+    for test in benchmarks("gpu_check")._TESTS:
         file, _, name = test.partition("::")
         assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()
 
@@ -65,7 +65,7 @@ def test_the_gpu_check_names_tests_that_exist(benchmarks):
 def test_the_gpu_check_reports_a_failed_compilation_and_keeps_within_memory(
     benchmarks, tmp_path, monkeypatch
 ):
-    script = benchmarks("gpu.check")
+    script = benchmarks("gpu_check")
     running, most_at_once = set(), []
 
     def instead(command, seconds):

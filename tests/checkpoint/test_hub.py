@@ -129,6 +129,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, tmp_path, target, 
     assert out == expected and "owner/best is not in the cache" in warning and f"with {SMALL}" in err
 
 
+@pytest.mark.slow
 def test_a_cached_snapshot_that_lacks_a_file_is_completed(hub, tmp_path, target):
     hub.models, lost = {"owner/model": target}, {"chat_template.jinja", "generation_config.json"}
     expected, _ = hub.run("owner/model")
@@ -141,6 +142,7 @@ def test_a_cached_snapshot_that_lacks_a_file_is_completed(hub, tmp_path, target)
     assert out == expected and "going on" not in err and {name for _, name in hub.fetched} == lost
 
 
+@pytest.mark.slow
 def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
     adapter, _ = exports.lora(target, tmp_path / "lora", base_model_name_or_path="owner/old")
     (adapter / "config.json").write_text((target / "config.json").read_text())
@@ -155,6 +157,7 @@ def test_a_repo_of_pickles_and_an_adapter(hub, tmp_path, target, engine):
     assert hub.run("owner/lora")[0] == expected[1:] and hub.requests == before
 
 
+@pytest.mark.slow
 def test_gguf_files_by_their_kind(hub, tmp_path):
     model, repo = tiny.save_model(tmp_path / "model", **ggufs.SHAPE), tmp_path / "repo"
     for name, shards in (("m-Q8_0", 2), ("m-F16", 1), ("mmproj-F16", 1)):

@@ -80,8 +80,8 @@ def test_the_package_dflash_has_the_same_logits_and_rounds(tmp_path, monkeypatch
             own = outputs[:, len(path), None]
             if "2" not in kind:
                 return target.lm_head(own)[0, 0]
-            _, tokens, chances = model.propose(own, torch.tensor((text + path)[-1:]), target.lm_head, 1)
-            return only(tokens[0, 0], chances[0, 0].log())
+            _, tokens, probabilities = model.propose(own, torch.tensor((text + path)[-1:]), target.lm_head, 1)
+            return only(tokens[0, 0], probabilities[0, 0].log())
 
         return logits
 

@@ -109,16 +109,16 @@ def test_a_token_that_straddles_two_nodes_becomes_their_sibling():
         np.zeros(1, TREE)[0],
     )
     nodes = [("a", 1, 0b1), (".", 0.9, 0b11), ("Ċ", 0.6, 0b111), ("x", 0.4, 0b1111), ("y", 0.2, 0b10011)]
-    for index, (piece, chance, ancestors) in enumerate(nodes):
-        tree["tokens"][index], tree["chances"][index], tree["ancestors"][index] = (
+    for index, (piece, probability, ancestors) in enumerate(nodes):
+        tree["tokens"][index], tree["probabilities"][index], tree["ancestors"][index] = (
             drafter.find(piece),
-            chance,
+            probability,
             ancestors,
         )
     tree["size"], tree["selected"] = 5, 4
     translator.translate(tree, 0, Bounds(9, 9, 0.25 * np.arange(64)))
     assert list(map(target.tokenizer.id_to_token, tree["tokens"][1:5].tolist())) == [".Ċ", "x", ".", "y"]
-    assert tree["chances"][:6] == pytest.approx([1, 0.6, 0.4, 0.3, 0.2, 0])
+    assert tree["probabilities"][:6] == pytest.approx([1, 0.6, 0.4, 0.3, 0.2, 0])
     assert tree["ancestors"][:5].tolist() == [0b1, 0b11, 0b111, 0b1001, 0b11001] and tree["selected"] == 3
 
 

@@ -29,9 +29,10 @@ CUDA = torch.device("cuda", 0)
 def driver(monkeypatch):
     """Lets a back end be made for a GPU that is not there."""
     triton, driver = pytest.importorskip("triton"), Mock()
+    # This imports the kernels. It comes first, or they would stay uninterpreted for all later tests.
+    monkeypatch.setattr("specfast.backends.triton.backend.CudaQueue", Mock())
     monkeypatch.setattr(triton.runtime, "driver", Mock(active=driver))
     monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
-    monkeypatch.setattr("specfast.backends.triton.backend.CudaQueue", Mock())
     return driver
 
 

@@ -91,7 +91,7 @@ class Run {
       int64_t tiles = ceil_div(channels, kTile) * parts, blocks = tiles * ceil_div(columns, kBlock);
       Floats bias = noise(tiles * kTile), source = noise(channels * columns);
       Weight weight = {format, nullptr, bias.data(), channels, columns, parts, table.data(), grouping};
-      weight.blocks = operator new(blocks* weight.block_bytes(), kAligned);
+      weight.blocks = operator new(blocks * weight.block_bytes(), kAligned);
       // Imported blocks get any codes, and behind them bytes that are small numbers in every type.
       for (int64_t b = 0; b < blocks && format >= Format::table4; b++) {
         int64_t codes = format == Format::table4 || grouping.bits == 4 ? sizeof(Codes<4>) : sizeof(Codes<8>);
@@ -320,16 +320,16 @@ void crowd() {
 // Trees of every kind, grown as far as their buffers allow.
 void trees() {
   std::minstd_rand random;
-  for (Growth growth : {Growth::priced, Growth::likeliest, Growth::chain}) {
+  for (Growth growth : {Growth::planned, Growth::likeliest, Growth::chain}) {
     std::vector<Tree> tree(1);
     std::vector<int64_t> tokens(kNodes * kBranches), drafts(kNodes), table(2 + kNodes * sizeof(Row) / 8);
     std::vector<int32_t> guess(kNodes - 1, 3);
     Floats scores(tokens.size());
     for (size_t i = 0; i < tokens.size(); i++)
       tokens[i] = i % kBranches, scores[i] = -float(i % kBranches) - random() % 100 / 101.f;
-    Prices prices = {{}, {}, 0, 1, 1, {0.9f}, {}, {}};
-    std::fill_n(prices.continues, kLongestMatch + 1, 0.99f),
-        std::fill_n(prices.copies, kLongestMatch + 1, 0.9f);
+    CostTable costs = {{}, {}, 0, 1, 1, {0.9f}, {}, {}};
+    std::fill_n(costs.continues, kLongestMatch + 1, 0.99f),
+        std::fill_n(costs.copies, kLongestMatch + 1, 0.9f);
     Shape shape = {growth, kNodes - 1, kNodes - 1, 0,    kNodes - 1, 1, 16, 5,
                    0,      kNodes - 1, kNodes - 1, -768, 1,          1, 0,  0};
     const SamplingParams settings = {};
@@ -337,7 +337,7 @@ void trees() {
     const Row root = {7, 0, 9, 9, 0, 1, 10};
     ForwardBatch plain = {&one, &one, &root, {}, nullptr, kNodes, kNodes};
     for (int pass = 1; pass < kNodes; pass++)
-      grow({tree.data(), &shape, view<const int32_t>(guess, kNodes - 1), &prices,
+      grow({tree.data(), &shape, view<const int32_t>(guess, kNodes - 1), &costs,
             view<const int64_t>(tokens, kBranches), view<const float>(scores, kBranches), &settings, plain,
             table.data(), view<int64_t>(drafts, kNodes), pass == kNodes - 1});
     expect(table[1] == kNodes && shape.ranked > 16, "a tree grows to its full size");

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from specfast.backends.trees import PRICES
+from specfast.backends.trees import COST_TABLE
 from specfast.planning.calibration import Calibration, GuessedToken, Misses
 from specfast.planning.costs import CostModel
 from specfast.planning.host import HostCosts
@@ -98,10 +98,10 @@ def test_costs_follow_ratios_through_drift_and_interruptions():
         costs.observe(rows, pace * slow_cpu(rows) * (0.3 if drafter else 1), drafter)
     assert costs.current is None
     costs.update()
-    prices = costs.current
-    assert prices.verify[:8] == pytest.approx([slow_cpu(rows) for rows in range(1, 9)], rel=0.15)
-    assert prices.draft(4) == pytest.approx(0.3 * slow_cpu(4), rel=0.1)
-    assert prices.draft_rows(prices.draft(100) * 1.001) == 100
+    costs = costs.current
+    assert costs.verify[:8] == pytest.approx([slow_cpu(rows) for rows in range(1, 9)], rel=0.15)
+    assert costs.draft(4) == pytest.approx(0.3 * slow_cpu(4), rel=0.1)
+    assert costs.draft_rows(costs.draft(100) * 1.001) == 100
 
 
 def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
@@ -113,12 +113,12 @@ def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
 
 
 def test_confidence_is_calibrated_on_what_was_right():
-    calibration, rng, found, prices = Calibration(), Random(0), [], np.zeros((), PRICES)
+    calibration, rng, found, costs = Calibration(), Random(0), [], np.zeros((), COST_TABLE)
     ranking, guess, misses = {1: 0, 2: -3}, GuessedToken(9, 3), Misses(-3)  # It claims 95% for 1.
     for token in rng.choices([1, 2, 3, 9], [0.4, 0.2, 0.1, 0.3], k=3000):
         calibration.learn(token, ranking, guess, misses)
-        calibration.fill(prices)
-        copies = float(prices["copies"][3])
+        calibration.fill(costs)
+        copies = float(costs["copies"][3])
         found.append(
             [
                 *((1 - copies) * each for each in calibration.probabilities(ranking, misses.logit)),

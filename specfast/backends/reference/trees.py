@@ -11,10 +11,10 @@ import torch
 from specfast.backends.state import NODES, ForwardBatch, Row, Sampler, SamplingParams
 from specfast.backends.trees import (
     BRANCHES,
+    COST_TABLE,
     LONGEST_MATCH,
-    MIN_CHANCE,
+    MIN_PROBABILITY,
     MISS_STEPS,
-    PRICES,
     SHARPNESS,
     TREE,
     DraftTrees,
@@ -24,7 +24,7 @@ from specfast.backends.trees import (
 
 
 class _Node(NamedTuple):
-    chance: float
+    probability: float
     token: int
     depth: int
     ancestors: int
@@ -34,43 +34,44 @@ class _Node(NamedTuple):
 
 
 class _Tree:
-    def __init__(self, state: Any, shape: Shape, guesses: list[int], prices: Any) -> None:
+    def __init__(self, state: Any, shape: Shape, guesses: list[int], costs: Any) -> None:
         self._state = state
         self._shape = shape
-        self._prices = prices
+        self._costs = costs
         self._guess = guesses[shape.guess_start :][: min(shape.guess_length, shape.depth)]
-        self._priced = shape.growth == Growth.PRICED
+        self._planned = shape.growth == Growth.PLANNED
 
-    def _guess_chance(self, node: _Node) -> float:
+    def _guess_probability(self, node: _Node) -> float:
         if not node.on_guess or node.depth >= len(self._guess):
             return 0
         match = self._shape.match and min(self._shape.match + node.depth, LONGEST_MATCH)
         return (
-            float(self._prices["continues" if node.ranking < 0 else "copies"][match]) if self._priced else 1
+            float(self._costs["continues" if node.ranking < 0 else "copies"][match]) if self._planned else 1
         )
 
     def _children(self, node: _Node) -> list[tuple[float, int, int]]:
-        """Returns each child's chance given its parent, its place among equals, and its token."""
+        """Returns each child's probability given its parent, its place among equals, and its token."""
         children = dict[int, tuple[float, int]]()
-        copies = self._guess_chance(node)
+        copies = self._guess_probability(node)
         if node.ranking >= 0 and node.depth < self._shape.depth:
             tokens, logits = (self._state[name][node.ranking] for name in ("candidates", "logits"))
-            sharpness = self._prices["sharpness"] if self._priced else SHARPNESS
+            sharpness = self._costs["sharpness"] if self._planned else SHARPNESS
             miss = math.exp(self._shape.miss / MISS_STEPS)
             weights = np.exp(sharpness * logits)
-            chances = weights * (1 - copies) / (weights.sum() + miss * weights.sum() ** 2)
+            probabilities = weights * (1 - copies) / (weights.sum() + miss * weights.sum() ** 2)
             if self._shape.growth == Growth.CHAIN:
-                chances = np.eye(BRANCHES)[0]
+                probabilities = np.eye(BRANCHES)[0]
             first = (node.ancestors.bit_length() - 1) * BRANCHES
             children = {
-                int(tokens[k]): (float(chances[k]), first + int(k)) for k in np.flatnonzero(logits > -np.inf)
+                int(tokens[k]): (float(probabilities[k]), first + int(k))
+                for k in np.flatnonzero(logits > -np.inf)
             }
         if copies:
-            chance, place = children.get(self._guess[node.depth], (0, NODES * BRANCHES))
-            children[self._guess[node.depth]] = chance + copies, place
-        return [(chance, place, token) for token, (chance, place) in children.items()]
+            probability, place = children.get(self._guess[node.depth], (0, NODES * BRANCHES))
+            children[self._guess[node.depth]] = probability + copies, place
+        return [(probability, place, token) for token, (probability, place) in children.items()]
 
-    def _child(self, parent: _Node, index: int, token: int, chance: float) -> _Node:
+    def _child(self, parent: _Node, index: int, token: int, probability: float) -> _Node:
         shape = self._shape
         depth = parent.depth + 1
         if shape.block:
@@ -80,17 +81,21 @@ class _Tree:
             key = token * NODES + parent.ranking
             ranking = 1 + keys.index(key) if parent.ranking >= 0 and key in keys else -1
         on_guess = parent.on_guess and self._guess[parent.depth : depth] == [token]
-        return _Node(chance, token, depth, parent.ancestors | 1 << index, ranking, parent.ranking, on_guess)
+        return _Node(
+            probability, token, depth, parent.ancestors | 1 << index, ranking, parent.ranking, on_guess
+        )
 
     def _likeliest(self) -> list[_Node]:
         """Returns the root and the likeliest nodes. The planner gets more than may be used."""
         shape = self._shape
-        most, floor = (min(2 * shape.nodes, NODES - 1), MIN_CHANCE) if self._priced else (shape.nodes, 0)
+        most, floor = (
+            (min(2 * shape.nodes, NODES - 1), MIN_PROBABILITY) if self._planned else (shape.nodes, 0)
+        )
         nodes = [_Node(1, 0, 0, 1, 0 if shape.ranked else -1, -1, True)]
         heap: list[tuple[float, int, int, _Node]] = []
         while len(nodes) <= most:
-            for chance, place, token in self._children(parent := nodes[-1]):
-                heapq.heappush(heap, (-parent.chance * chance, place, token, parent))
+            for probability, place, token in self._children(parent := nodes[-1]):
+                heapq.heappush(heap, (-parent.probability * probability, place, token, parent))
             if not heap or -heap[0][0] <= floor:
                 break
             negated, _, token, parent = heapq.heappop(heap)
@@ -100,38 +105,38 @@ class _Tree:
     def grow(self) -> None:
         state = self._state
         shape = self._shape
-        prices = self._prices
+        costs = self._costs
         nodes = self._likeliest()
-        totals = np.cumsum([node.chance for node in nodes[: shape.nodes + 1]])
-        net = totals - prices["nodes"][: len(totals)]
-        selected = int(net.argmax()) if self._priced else len(totals) - 1
+        totals = np.cumsum([node.probability for node in nodes[: shape.nodes + 1]])
+        net = totals - costs["nodes"][: len(totals)]
+        selected = int(net.argmax()) if self._planned else len(totals) - 1
         frontier = [
             index
-            for index, node in enumerate(nodes[: selected + 1 if self._priced else shape.nodes])
+            for index, node in enumerate(nodes[: selected + 1 if self._planned else shape.nodes])
             if node.ranking < 0 <= node.parent_ranking and node.depth < shape.ranked_depth
         ]
         another_pass = shape.passes + 1 < shape.most_passes
         frontier = frontier[: min(shape.width, NODES - shape.ranked)] if another_pass else []
         wanted = len(frontier)
         surplus = math.inf if frontier else 0
-        if self._priced and frontier:
-            # One more node would have to beat this chance, to pay for a row or to take another's.
-            one_more = totals[: shape.nodes] - prices["nodes"][1 : len(totals[: shape.nodes]) + 1]
-            row_price = max(net.max() - one_more.max(), 0)
+        if self._planned and frontier:
+            # One more node would have to beat this probability, to pay for a row or to take another's.
+            one_more = totals[: shape.nodes] - costs["nodes"][1 : len(totals[: shape.nodes]) + 1]
+            row_cost = max(net.max() - one_more.max(), 0)
             gains = [
-                (nodes[index].chance * prices["yields"] - row_price).clip(min=0).sum()
-                * prices["yield_weight"]
-                * (1 - self._guess_chance(nodes[index]))
+                (nodes[index].probability * costs["child_probabilities"] - row_cost).clip(min=0).sum()
+                * costs["child_weight"]
+                * (1 - self._guess_probability(nodes[index]))
                 for index in frontier
             ]
-            net = np.cumsum([0, *gains]) - prices["expansions"][: wanted + 1]
+            net = np.cumsum([0, *gains]) - costs["expansions"][: wanted + 1]
             wanted = int(net.argmax())
             surplus = net.max()
 
-        state["chances"] = 0
+        state["probabilities"] = 0
         state["queued"] = -1
         state["queued"][frontier] = range(len(frontier))
-        names = "chances", "tokens", "depths", "ancestors", "rankings", "parent_rankings"
+        names = "probabilities", "tokens", "depths", "ancestors", "rankings", "parent_rankings"
         for name, values in zip(names, zip(*nodes, strict=True), strict=False):
             state[name][: len(nodes)] = values
         state["size"] = len(nodes)
@@ -170,10 +175,10 @@ def grow(trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -
     plain = trees.plain.read()
     count = int(trees.plain.outputs)
     words, drafts, tokens, scores, table = (
-        each.cpu().numpy() for each in (trees.state, batch.drafts, trees.tokens, trees.scores, trees.prices)
+        each.cpu().numpy() for each in (trees.state, batch.drafts, trees.tokens, trees.scores, trees.costs)
     )
     states = words.view(TREE)[:count, 0]
-    prices = table.view(PRICES)[0]
+    costs = table.view(COST_TABLE)[0]
     guesses = trees.guesses.tolist()
     shapes = [Shape(*each) for each in trees.shapes[:count].tolist()]
     for state, shape, root in zip(states, shapes, plain, strict=False):
@@ -184,9 +189,9 @@ def grow(trees: DraftTrees, batch: ForwardBatch, sampler: Sampler, last: bool) -
             temperature = SamplingParams(*sampler.settings[root.req_index].tolist()).temperature or 1
             state["candidates"][fresh] = tokens[source]
             state["logits"][fresh] = (scores[source] - scores[source, :1]) * temperature
-            _Tree(state, shape, guesses, prices).grow()
+            _Tree(state, shape, guesses, costs).grow()
 
-    pays = states["surplus"].sum() > prices["draft_pass"]
+    pays = states["surplus"].sum() > costs["draft_pass"]
     sizes = (states["selected"] + 1 if last else states["wanted"] * pays).tolist()
     rows: list[Row] = []
     for index, (state, shape, root, size, first) in enumerate(
