@@ -98,7 +98,7 @@ def test_a_guess_and_a_drafter_share_one_tree(backend):
         [shape],
         lambda _, path: {2: 0} if path else {1: 0, 7: -1},
         [7, 8, 9],
-        yields=1,
+        child_probabilities=1,
         child_weight=1,
     )
     assert sorted(done.tree()) == [(), (1,), (1, 2), (7,), (7, 2), (7, 8), (7, 8, 9)]
