@@ -8,7 +8,7 @@ import typer
 from measure import DEFAULT_MODEL
 from op_times import READING, time_ops
 from rich.console import Console
-from tables import new_table
+from tables import new_table, rows_label
 
 from specfast.backends.state import NODES, SamplingParams, write
 from specfast.bench.hardware import describe
@@ -43,7 +43,7 @@ def main(
         times = time_ops(target, counts, context, repeats)
 
     reading = times.pop(READING)
-    table = new_table("ms per pass", *("1 row" if count == 1 else f"{count} rows" for count in counts))
+    table = new_table("ms per pass", *(rows_label(count) for count in counts))
     whole, *names = dict.fromkeys(name for name, _ in times)
     for name in sorted(names, key=lambda name: names.index(name.removesuffix(", PyTorch"))):
         label = "  PyTorch" if name.endswith(", PyTorch") else name

@@ -11,7 +11,7 @@ from peers import hugging_face
 from random_model import config_of
 from rich.console import Console
 from rich.table import Table
-from tables import new_table
+from tables import new_table, rows_label
 
 from specfast import SettingError
 from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
@@ -90,7 +90,7 @@ def _passes(engine: EngineCore, repeats: int) -> Table:
     table = new_table("ms per pass", *(f"behind {context} tokens" for context in contexts))
     for rows in _ROWS:
         cells = (f"{found[rows, at] * 1e3:.2f} ({found[rows, at] / found[1, at]:.2f}x)" for at in contexts)
-        table.add_row("1 row" if rows == 1 else f"{rows} rows", *cells)
+        table.add_row(rows_label(rows), *cells)
     return table
 
 

@@ -14,6 +14,7 @@ import torch
 from measure import medians
 from op_times import READING, time_ops
 from peers import hugging_face
+from tables import rows_label
 
 from specfast import Tree
 from specfast.bench.hardware import Bandwidth, bytes_per_pass
@@ -118,7 +119,7 @@ def plain(format: str, sizes: Sizes) -> Iterator[Rows]:
         names = dict.fromkeys(name for name, rows in times if (name, rows) != READING)
         header = [
             f"ms per pass in {format}",
-            *("1 row" if rows == 1 else f"{rows} rows" for rows in sizes.rows),
+            *(rows_label(rows) for rows in sizes.rows),
         ]
         yield [
             header,

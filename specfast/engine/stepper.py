@@ -78,9 +78,8 @@ class Stepper:
             except BaseException as error:
                 self.scheduler.preempt_all()  # No request's cache can be trusted any more.
                 group = self.target.decoder.group
-                if not isinstance(error, Exception) or (
-                    group and group.mid_pass
-                ):  # The ranks are out of sync.
+                ranks_out_of_sync = group and group.mid_pass
+                if ranks_out_of_sync or not isinstance(error, Exception):
                     raise
                 self._recover(members, error)
 

@@ -102,16 +102,16 @@ def for_grammar(text: str) -> Schema:
     for schema in subschemas:
         if schema.get("not") in ({}, True):  # This is how zod says that no value fits.
             schema["enum"] = []
-        for (
-            bound
-        ) in _BOUNDS:  # llguidance holds a bound as a float, and would cut the digits of such numbers.
+        # llguidance holds a bound as a float, and would cut the digits of a larger number.
+        for bound in _BOUNDS:
             if isinstance(schema.get(bound), int | float) and abs(schema[bound]) > 2**53:
                 del schema[bound]
         if isinstance(reference := schema.get("$ref"), str):
             schema["$ref"] = quote(unquote(reference), safe="#/$:~")
-    if _compile_error(root):
-        for schema in subschemas:
-            _drop_unsupported(schema)
+    if not _compile_error(root):
+        return root
+    for schema in subschemas:
+        _drop_unsupported(schema)
     if "circular references with sibling keys" in _compile_error(root):
         for schema in subschemas:
             if "$ref" in schema:

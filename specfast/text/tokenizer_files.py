@@ -137,7 +137,8 @@ def _added_token(entry: str | dict[str, Any]) -> Any:
 def _tokens_of_the_model(files: Folder, backend: tokenizers.Tokenizer, roles: set[str]) -> dict[str, str]:
     """Returns the spellings of those added tokens that config.json names for these roles, as GPT-2's does."""
     added = backend.get_added_tokens_decoder()
-    tokens = {role: files.json("config.json").get(f"{role}_id") for role in roles}
+    config = files.json("config.json") if roles else {}
+    tokens = {role: config.get(f"{role}_id") for role in roles}
     return {
         role: added[token].content
         for role, token in tokens.items()
