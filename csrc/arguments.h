@@ -18,16 +18,38 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("specfast kernels: ") + what);
 }
 
-inline Grouping grouping(py::handle format) {
-  const std::string name = format.attr("scheme").cast<std::string>();
-  const std::string names[] = {"symmetric", "zero_point", "offset", "nested"};
-  int scheme = std::find(names, names + 4, name) - names;
-  int bits = format.attr("bits").cast<int>(), size = format.attr("group_size").cast<int>();
+// The value of an enum, given the names of all its values in their order.
+template <class Enum>
+Enum named(const std::string& name, std::initializer_list<const char*> names) {
+  auto found = std::find(names.begin(), names.end(), name);
+  require(found != names.end(), ("there is no kernel for " + name).c_str());
+  return Enum(found - names.begin());
+}
+
+inline Activation activation_named(const std::string& name) {
+  return named<Activation>(name, {"none", "silu", "gelu", "relu"});
+}
+
+// A weight without blocks, in the layout that holds a WeightFormat of specfast/backends/formats.py.
+inline Weight layout_of(py::handle format) {
   const std::string dtype = py::str(format.attr("dtype"));
-  require(scheme < 4 && (bits == 4 || bits == 8) && (size == kGroup || size == kBlock) &&
-              (dtype == "torch.float16" || dtype == "torch.float32"),
-          "the kernels lack this format");
-  return {bits, kBlock / size, dtype == "torch.float16", Scheme(scheme)};
+  const std::string scheme = format.attr("scheme").cast<std::string>();
+  const int bits = format.attr("bits").cast<int>();
+  const int size = format.attr("group_size").cast<int>();
+  if (size == 0) return {named<Format>(dtype, {"torch.float32", "torch.float16", "torch.bfloat16"})};
+  if (!format.attr("imported").cast<bool>()) return {bits == 8 ? Format::int8 : Format::int4};
+  if (size == kBlock && dtype == "torch.float32") {
+    if (scheme == "table") return {Format::table4};
+    if (scheme == "float8") return {Format::float8};
+  }
+  const bool half = dtype == "torch.float16";
+  require(
+      (bits == 4 || bits == 8) && (size == kGroup || size == kBlock) && (half || dtype == "torch.float32"),
+      "there is no kernel for this format");
+  Weight weight = {Format::grouped};
+  weight.grouping = {bits, kBlock / size, half,
+                     named<Scheme>(scheme, {"symmetric", "zero_point", "offset", "nested"})};
+  return weight;
 }
 
 // Tensors come in through their numpy() method, so nothing here links against PyTorch.
@@ -66,22 +88,18 @@ class Arguments {
 
   const int64_t* scalar(py::handle tensor) { return matrix<const int64_t>(tensor, 1, 1).data; }
 
-  Weight weight(py::handle packed, Format format) {
-    Weight w = {format,
-                nullptr,
-                nullptr,
-                packed.attr("channels").cast<int64_t>(),
-                packed.attr("columns").cast<int64_t>(),
-                packed.attr("gated").cast<bool>() ? 2 : 1,
-                nullptr};
+  Weight weight(py::handle packed) {
+    Weight w = layout_of(packed.attr("format"));
+    w.channels = packed.attr("channels").cast<int64_t>();
+    w.columns = packed.attr("columns").cast<int64_t>();
+    w.parts = packed.attr("gated").cast<bool>() ? 2 : 1;
     require(w.channels > 0 && w.columns > 0, "a weight is empty");
-    if (format == Format::grouped) w.grouping = grouping(packed.attr("format"));
     int64_t tiles = ceil_div(w.channels, kTile) * w.parts;
     w.blocks =
         matrix<uint8_t>(packed.attr("values"), 1, tiles * ceil_div(w.columns, kBlock) * w.block_bytes()).data;
     require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
     if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
-    if (format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;
+    if (w.format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;
     return w;
   }
 

@@ -80,10 +80,10 @@ class Device {
 
 using Object = py::handle;
 
-Op pack(Object source, Format source_format, Object importance, Object weight, Format format, int part,
-        int64_t first_channel) {
+Op pack(Object source, Object format, Object importance, Object weight, int part, int64_t first_channel) {
   Arguments in;
-  Weight w = in.weight(weight, format);
+  Weight w = in.weight(weight);
+  Format source_format = layout_of(format).format;
   require(source_format < Format::int8, "a source must hold floats");
   require(w.format < Format::table4, "floats cannot be packed into this format");
   auto bytes = in.matrix<uint8_t>(source, -1, w.columns * (source_format == Format::float32 ? 4 : 2));
@@ -96,9 +96,9 @@ Op pack(Object source, Format source_format, Object importance, Object weight, F
   return {in, [op](const Kernels& kernels, Pool& pool) { kernels.pack(pool, op); }};
 }
 
-Op embed(Object weight, Format format, Object batch, Object out, bool by_position) {
+Op embed(Object weight, Object batch, Object out, bool by_position) {
   Arguments in;
-  Weight w = in.weight(weight, format);
+  Weight w = in.weight(weight);
   require(w.parts == 1 && weight.attr("order").is_none(), "an embedding cannot be gated or reordered");
   ForwardBatch s = in.batch(batch);
   Embed op = {w, s, in.matrix<float>(out, s.max_rows, w.columns), by_position};
@@ -131,11 +131,12 @@ Op norm_columns(Object x, int64_t first, Object norm, Object count) {
           }};
 }
 
-Op linear(Object x, Object weight, Format format, Object out, int64_t first, Object count,
-          Activation activation, bool may_round) {
+Op linear(Object x, Object weight, Object out, int64_t first, Object count, const std::string& activation,
+          bool may_round) {
   Arguments in;
-  Weight w = in.weight(weight, format);
-  Linear op = {in.matrix<const float>(x), w, in.matrix<float>(out), in.scalar(count), activation, may_round};
+  Weight w = in.weight(weight);
+  Linear op = {in.matrix<const float>(x),    w,        in.matrix<float>(out), in.scalar(count),
+               activation_named(activation), may_round};
   op.weight.order = in.indices(weight.attr("order"), w.columns, -1, op.x.cols);
   int64_t end = first + w.channels;
   require((op.weight.order || op.x.cols == w.columns) && first >= 0 &&
@@ -148,19 +149,19 @@ Op linear(Object x, Object weight, Format format, Object out, int64_t first, Obj
           }};
 }
 
-Op experts(Object x, Object router, int64_t top_k, Scoring scoring, Object up, Format up_format, Object down,
-           Format down_format, Object out, Object count, Activation activation, bool may_round) {
+Op experts(Object x, Object router, int64_t top_k, const std::string& scoring, Object up, Object down,
+           Object out, Object count, const std::string& activation, bool may_round) {
   Arguments in;
   auto rows = in.matrix<const float>(x);
   Experts op = {rows,
                 in.matrix<const float>(router, rows.rows),
                 top_k,
-                scoring,
-                in.weight(up, up_format),
-                in.weight(down, down_format),
+                named<Scoring>(scoring, {"all", "chosen", "sigmoid"}),
+                in.weight(up),
+                in.weight(down),
                 in.matrix<float>(out, rows.rows, rows.cols),
                 in.scalar(count),
-                activation,
+                activation_named(activation),
                 may_round};
   require(top_k > 0 && top_k <= op.router.cols && op.up.columns == rows.cols &&
               op.up.channels == op.router.cols * op.down.columns &&
@@ -182,7 +183,7 @@ Op gate(Object x, Object gates, Object count) {
           }};
 }
 
-Op recur(Object x, Object rule, Object states, Object slots, Object batch, Object out, bool commit) {
+Op recur(Object x, Object rule, Object cache, int64_t layer, Object batch, Object out, bool commit) {
   Arguments in;
   ForwardBatch s = in.batch(batch);
   auto decay = in.matrix<const float>(rule.attr("decay"), 2);
@@ -199,8 +200,9 @@ Op recur(Object x, Object rule, Object states, Object slots, Object batch, Objec
               key_heads,
               keys,
               values,
-              in.matrix<float>(states, -1, keys * values + taps.rows * (2 * keys + values)),
-              in.records<StateSlots, int64_t>(slots, s.drafts.rows),
+              in.matrix<float>(cache.attr("states")[py::int_(layer)], -1,
+                               keys * values + taps.rows * (2 * keys + values)),
+              in.records<StateSlots, int64_t>(cache.attr("slots"), s.drafts.rows),
               s,
               outputs,
               commit};
@@ -237,9 +239,9 @@ Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object batch
           }};
 }
 
-Op attend(Object qkv, Object cache, int64_t layer, Object batch, Object out, int64_t window,
+Op attend(Object qkv, Object cache, int64_t layer, Object batch, Object out, std::optional<int64_t> window,
           std::optional<float> scale) {
-  require(window > 0, "a window must hold at least one position");
+  require(window.value_or(1) > 0, "a window must hold at least one position");
   Arguments in;
   ForwardBatch s = in.batch(batch);
   KVCache c = in.cache(cache);
@@ -249,7 +251,7 @@ Op attend(Object qkv, Object cache, int64_t layer, Object batch, Object out, int
                layer,
                s,
                in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer)),
-               window,
+               window.value_or(std::numeric_limits<int64_t>::max()),
                scale.value_or(1 / std::sqrt(float(c.head_dim)))};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.batch, op.cache);
@@ -417,25 +419,7 @@ Op logprobs(Object logits, Object batch, Object tokens, Object values) {
 PYBIND11_MODULE(_native, m) {
   m.attr("TILE") = kTile;
   m.attr("BLOCK") = kBlock;
-  py::enum_<Format>(m, "Format")
-      .value("float32", Format::float32)
-      .value("float16", Format::float16)
-      .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("table4", Format::table4)
-      .value("float8", Format::float8)
-      .value("grouped", Format::grouped);
-  py::enum_<Activation>(m, "Activation")
-      .value("none", Activation::none)
-      .value("silu", Activation::silu)
-      .value("gelu", Activation::gelu)
-      .value("relu", Activation::relu);
-  py::enum_<Scoring>(m, "Scoring")
-      .value("all", Scoring::all)
-      .value("chosen", Scoring::chosen)
-      .value("sigmoid", Scoring::sigmoid);
-  m.def("block_bytes", [](Format format) { return Weight{format}.block_bytes(); });
+  m.def("block_bytes", [](Object format) { return layout_of(format).block_bytes(); });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (auto& set : instruction_sets()) names.push_back(set.name);

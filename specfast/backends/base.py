@@ -108,9 +108,6 @@ class Backend(Protocol):
     def cache_bytes(self, head_dim: int) -> int:
         """Returns the memory that one token's key and value take in one head of one layer."""
 
-    def expect_weights(self, size: int) -> None:
-        """Hints that at least this many bytes of weights are soon to be packed."""
-
     def pack(
         self,
         parts: Sequence[Source],

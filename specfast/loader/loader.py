@@ -86,10 +86,6 @@ class Loader:
         shard = Shard(config, group.rank, group.count) if group else Shard(config)
         quantize = QUANTIZED.get(args.quantize or "")
         estimate = ModelSpec.estimate(files.name, shard, quantize)
-        # A GGUF's config does not tell its size, but its tensors are at hand.
-        expected = estimate.found_in(files, quantize) if isinstance(files, GgufFiles) else estimate
-        if (size := expected.weight_bytes(backend)) <= self._free:
-            backend.expect_weights(size)  # It gets the memory ready while the tokenizer loads.
         self.tokenizer = load_tokenizer(files)
         self.target = self._open(files, estimate, quantize or self._rounding, self._free, self._remedies)
 

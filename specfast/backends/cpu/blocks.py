@@ -9,12 +9,6 @@ from specfast._native import BLOCK, TILE
 from specfast.backends.formats import WeightFormat
 
 
-def block_bytes(format: WeightFormat) -> int:
-    return TILE * (
-        BLOCK * format.bits // 8 + sum(BLOCK // span * kind.itemsize for kind, span in format.planes)
-    )
-
-
 def imported_blocks(format: WeightFormat, codes: Tensor, planes: Sequence[Tensor], out: np.ndarray) -> None:
     """Fills `out`, which is bytes of the shape [tiles, blocks, block_bytes]."""
     tiles, blocks, _ = out.shape

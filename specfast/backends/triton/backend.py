@@ -54,9 +54,6 @@ class TritonBackend:
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * head_dim * self.dtype.itemsize
 
-    def expect_weights(self, size: int) -> None:
-        """Does nothing, since PyTorch allocates its weights."""
-
     def pack(
         self,
         parts: Sequence[Source],
