@@ -7,6 +7,7 @@ from weakref import WeakSet
 import pytest
 import torch
 
+os.environ["SPECFAST_CACHE_GB"] = "0"  # Tests leave nothing in the user's cache folder.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 

@@ -170,8 +170,8 @@ class _Safetensors:
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         try:
-            self._file = self._file or safe_open(self._path, framework="pt")
-            yield self._file
+            self._file = file = self._file or safe_open(self._path, framework="pt")
+            yield file  # Another thread may drop self._file meanwhile.
         except (SafetensorError, OSError) as error:
             raise ModelError(
                 f"{self._path} is truncated or damaged; get it again ({one_line(error)})"

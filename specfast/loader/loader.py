@@ -222,7 +222,8 @@ class Loader:
     ) -> tuple[Decoder, KVPool]:
         config = replace(model.shard.config, vocabulary=vocabulary)
         backend = self.backend
-        weights = pack_model(model.name, model.weights(vocabulary), config, backend, group)
+        assert model.files
+        weights = pack_model(model.files, model.weights(vocabulary), config, backend, group)
         context = min(config.context, context)
         max_rows = batch.max_rows if model is self.target else 0  # A drafter's sliding layers keep all pages.
         pool = KVPool(config, backend, pages, context, batch.max_batch, self.prefix_cache, max_rows)

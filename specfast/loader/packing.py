@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -18,10 +18,12 @@ from rich.markup import escape
 from rich.progress import Progress
 from torch import Tensor
 
-from specfast.backends.base import Activation, Backend, Scoring, Weight
-from specfast.backends.formats import INT4, MAX_GROUP_SIZE
+from specfast.backends.base import Activation, Backend, Scoring, Source, Weight
+from specfast.backends.formats import INT4, MAX_GROUP_SIZE, WeightFormat
 from specfast.backends.state import ForwardBatch
+from specfast.checkpoint.files import ModelFiles
 from specfast.distributed.group import TensorParallelGroup
+from specfast.loader.weight_cache import WeightCache
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
 from specfast.models.stored import StoredArray, StoredMatrix, StoredNorm
@@ -30,6 +32,9 @@ from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.tree import committed_rows
 from specfast.utils.logging import log
+
+if TYPE_CHECKING:
+    from specfast.backends.cpu.backend import CpuBackend
 
 # The same columns are large whatever is read: on SmolLM2, real text or more tokens gain nothing.
 _CALIBRATION_TOKENS = range(300, 3400, 100)
@@ -54,10 +59,11 @@ def convert(
     return weights
 
 
-def matrices(weights: object) -> set[StoredMatrix]:
-    found: set[StoredMatrix] = set()
-    convert(weights, found.add, lambda _: None)
-    return found
+def matrices(weights: object) -> list[StoredMatrix]:
+    """Lists each matrix once, in the order in which `convert` first meets it."""
+    found: list[StoredMatrix] = []
+    convert(weights, found.append, lambda _: None)
+    return list(dict.fromkeys(found))
 
 
 def weight_bytes(weights: object, backend: Backend) -> int:
@@ -98,8 +104,13 @@ def packing(name: str, weights: object, backend: Backend, quiet: bool = False) -
 
 
 def pack_model(
-    name: str, stored: StoredWeights, config: ModelConfig, backend: Backend, group: TensorParallelGroup | None
+    files: ModelFiles,
+    stored: StoredWeights,
+    config: ModelConfig,
+    backend: Backend,
+    group: TensorParallelGroup | None,
 ) -> PackedWeights:
+    name = files.name
     every = matrices(stored)
     quiet = bool(group and group.rank)
     pieces = [piece for matrix in every for piece in matrix.pieces]
@@ -110,12 +121,32 @@ def pack_model(
             *(len(lost), name, max(piece.format.bits for piece in lost), MAX_GROUP_SIZE),
         )
     looked_up = {stored.embedding, stored.positions} - {stored.head}
-    stored = replace(stored, bytes_per_pass=bytes_read(list(every - looked_up), backend))
+    stored = replace(stored, bytes_per_pass=bytes_read(list(set(every) - looked_up), backend))
+    # Ranks calibrate together, so none could skip that for a cache that only it has.
+    cpu = cast("CpuBackend", backend)
+    cache = WeightCache(files, pieces, cpu) if backend.name == "cpu" and not group else None
+    if cache and (blocks := cache.load()):
+        adopter = Packer(cast(Backend, _AdoptingBackend(cpu, blocks)), lambda: None)
+        return cast(PackedWeights, adopter.all(stored))
     with packing(name, stored, backend, quiet) as packer:
         if any(piece.format == INT4 for piece in pieces):
             _calibrate(stored, config, cast(Backend, _CalibratingBackend(backend, packer)), group)
         weights: PackedWeights = packer.all(stored)
+    if cache:
+        cache.save([piece.values for matrix in every for _, piece in packer.matrix(matrix).pieces()])
     return weights
+
+
+class _AdoptingBackend:
+    """Stands in for a back end, and gives each matrix the next of the cached blocks instead of packing it."""
+
+    def __init__(self, backend: "CpuBackend", blocks: list[Tensor]) -> None:
+        self.device = backend.device
+        self._backend = backend
+        self._blocks = iter(blocks)
+
+    def pack(self, parts: list[Source], format: WeightFormat, bias: Tensor | None, _: object) -> Weight:
+        return self._backend.adopt(parts, format, bias, next(self._blocks))
 
 
 class _CalibratingBackend:

@@ -27,6 +27,7 @@ class ModelSpec:
     tensors: Mapping[str, StoredTensor]
     format: WeightFormat
     exact: bool = field(default=False, kw_only=True)  # This is as in `StoredMatrix.of`.
+    files: ModelFiles | None = field(default=None, kw_only=True)  # An estimate has none.
 
     @classmethod
     def estimate(cls, name: str, shard: Shard, quantize: WeightFormat | None = None) -> "ModelSpec":
@@ -45,7 +46,7 @@ class ModelSpec:
             {f".{name}" for sublayer in self.shard.whole.sublayers for name in sublayer.unquantized}
         )
         usual = stored_format({name: tensor for name, tensor in tensors.items() if not name.endswith(apart)})
-        return replace(self, tensors=tensors, format=format or usual)
+        return replace(self, tensors=tensors, format=format or usual, files=files)
 
     def with_ranks(self, count: int) -> "ModelSpec":
         """Returns the shard of the first of `count` ranks, which is the largest."""

@@ -103,7 +103,7 @@ def test_the_bits_of_a_weight(cpu, name, bits):
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("nf4", "fp8")])
 def test_activations_of_8_bits(cpu, name):
     """These activations have 8 bits already, and are as large as a pair of them may be."""
-    cpu._may_round = True
+    cpu.may_round = True
     x = torch.randint(-63, 64, (27, 160)).float()
     x[0], x[1], x[:, ::32], x[:, 1::32] = 63, -63, 127, 0
     x *= 2.0 ** torch.randint(-9, -5, (27, 5)).repeat_interleave(32, 1)
@@ -119,7 +119,7 @@ def test_activations_of_8_bits(cpu, name):
 
 
 def test_fp8_rounds_the_activations_only_where_the_processor_multiplies_bfloat16(cpu):
-    cpu._may_round = True
+    cpu.may_round = True
     (source,), x = sources(FLOAT8, 1, 75, 160), torch.cat([torch.eye(160), torch.randn(9, 160)])
     cpu.linear(x, cpu.pack([source], FLOAT8), out := poisoned(169, 75), count(169))
     seen = x.bfloat16() if cpu.isa == "zen4" else x

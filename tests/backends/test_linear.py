@@ -243,7 +243,7 @@ def test_add_norm(backend, width, terms, kind):
 
 
 def test_bfloat16_activations_are_rounded_only_where_the_processor_multiplies_them(cpu):
-    cpu._may_round = True
+    cpu.may_round = True
     x, w = torch.randn(27, 150), torch.randn(75, 150).bfloat16()
     weight, whole = cpu.pack([w], BFLOAT16), poisoned(27, 75)
     cpu.linear(x, weight, whole, count(27))

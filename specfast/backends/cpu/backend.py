@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from typing import Any, Concatenate, ParamSpec, cast
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from specfast import _native
 from specfast.backends.base import Activation, Backend, QuantizedSource, Source, Weight
-from specfast.backends.cpu.blocks import imported_blocks
+from specfast.backends.cpu.blocks import import_rows
 from specfast.backends.formats import FLOATS, WeightFormat
 from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, KVCache
@@ -60,7 +61,7 @@ def _forwarded(
     def method(self: "CpuBackend", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         given = signature.bind(self, *args, **kwargs)
         given.apply_defaults()
-        self._submit(native(*given.args[1:], *([self._may_round] if rounds else [])))
+        self._submit(native(*given.args[1:], *([self.may_round] if rounds else [])))
 
     return method
 
@@ -86,7 +87,7 @@ class CpuBackend:
         self.isa = _instruction_set()
         self.native = _native.Device(self.isa, threads)
         self._cache_dtype = torch.float32 if float32 else torch.float16
-        self._may_round = not float32
+        self.may_round = not float32
         self._recording: list[_native.Op | Callable[[], None]] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
 
@@ -104,6 +105,26 @@ class CpuBackend:
         bias: Tensor | None = None,
         importance: Tensor | None = None,
     ) -> Weight:
+        weight = self.adopt(parts, format, bias)
+        importance = torch.ones(weight.columns, dtype=torch.float32) if importance is None else importance
+        slab = _whole_tiles(_SLAB // weight.columns + 1)
+        for index, part in enumerate(parts):
+            slabs = [slice(first, first + slab) for first in range(0, weight.channels, slab)]
+            if format.imported:
+                # NumPy lets go of the GIL while it reorders the codes.
+                with ThreadPoolExecutor(self.threads) as pool:
+                    list(pool.map(partial(import_rows, weight, index, cast(QuantizedSource, part)), slabs))
+                continue
+            for rows in slabs:
+                values = part[rows].to(format.dtype) if format.bits == 16 else part[rows]
+                stored = values.contiguous().view(torch.uint8), FLOATS[values.dtype]
+                self._submit(_native.pack(*stored, importance, weight, index, rows.start))
+        return weight
+
+    def adopt(
+        self, parts: Sequence[Source], format: WeightFormat, bias: Tensor | None, blocks: Tensor | None = None
+    ) -> Weight:
+        """Returns what `pack` does, around the `blocks` that it has once filled, or around empty ones."""
         channels, columns = parts[0].shape
         source = cast(QuantizedSource, parts[0])
         table, order = (source.table, source.order) if format.imported else (None, None)
@@ -111,27 +132,9 @@ class CpuBackend:
         if bias is not None:
             bias = torch.nn.functional.pad(bias.float(), (0, _whole_tiles(channels) - channels))
             bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
-        blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
-        weight = Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table, order=order)
-        importance = torch.ones(columns, dtype=torch.float32) if importance is None else importance
-        slab = _whole_tiles(_SLAB // columns + 1)
-        for index, part in enumerate(parts):
-            for first in range(0, channels, slab):
-                if format.imported:
-                    tiles = blocks.numpy().reshape(
-                        -(-channels // _native.TILE), len(parts), -1, _native.block_bytes(format)
-                    )
-                    slab_tiles = tiles[first // _native.TILE : (first + slab) // _native.TILE, index]
-                    imported_blocks(
-                        format, *cast(QuantizedSource, part).codes(slice(first, first + slab)), slab_tiles
-                    )
-                    continue
-                rows = part[first : first + slab]
-                if format.bits == 16:
-                    rows = rows.to(format.dtype)
-                stored = rows.contiguous().view(torch.uint8), FLOATS[rows.dtype]
-                self._submit(_native.pack(*stored, importance, weight, index, first))
-        return weight
+        if blocks is None:
+            blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
+        return Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table, order=order)
 
     def _take(self, size: int) -> Tensor:
         """Allocates a weight right behind the one before, so that prefetching runs on into it."""
@@ -178,7 +181,7 @@ class CpuBackend:
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         for first, piece in weight.pieces():
-            self._submit(_native.linear(x, piece, out, first, count, activation, self._may_round))
+            self._submit(_native.linear(x, piece, out, first, count, activation, self.may_round))
 
     experts = _forwarded(Backend.experts, rounds=True)
     embed = _forwarded(Backend.embed)

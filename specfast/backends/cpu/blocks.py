@@ -1,16 +1,18 @@
 """Lays a checkpoint's own codes out in the blocks that csrc/ops.h describes."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from torch import Tensor
 
-from specfast._native import BLOCK, TILE
-from specfast.backends.formats import WeightFormat
+from specfast._native import BLOCK, TILE, block_bytes
+from specfast.backends.base import QuantizedSource, Weight
 
 
-def imported_blocks(format: WeightFormat, codes: Tensor, planes: Sequence[Tensor], out: np.ndarray) -> None:
-    """Fills `out`, which is bytes of the shape [tiles, blocks, block_bytes]."""
+def import_rows(weight: Weight, part: int, source: QuantizedSource, rows: slice) -> None:
+    """Fills the blocks of some channels in one of the weight's parts. `rows` are whole tiles."""
+    format = weight.format
+    codes, planes = source.codes(rows)
+    shape = -(-weight.channels // TILE), 2 if weight.gated else 1, -1, block_bytes(format)
+    out = weight.values.numpy().reshape(shape)[rows.start // TILE : rows.stop // TILE, part]
     tiles, blocks, _ = out.shape
 
     def whole(matrix: Tensor, span: int) -> np.ndarray:

@@ -55,8 +55,11 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
                     for _ in range(count):
                         first = at + 8
                         at = first + struct.unpack_from("<Q", view, at)[0]
-                        texts.append(data[first:at])
-                    return at - start, texts, range(count), [kinds.ARRAY, kinds.STRING]
+                        texts.append(str(view[first:at], "utf-8"))
+                    if at > len(view):
+                        raise ValueError("a text runs past the end")
+                    # Labelled as numbers, the texts are handed out as they are, and not decoded one by one.
+                    return at - start, [np.array(texts, object)], [0], [kinds.ARRAY, kinds.UINT8]
             return super()._get_field_parts(start, kind)
 
     try:
