@@ -8,6 +8,7 @@
 #include "tile.h"
 
 constexpr int64_t kQueries = 24;  // queries that share one read of a head's cache
+constexpr int kValuePages = 4;    // pages of values that are added while the sums stay in registers
 
 // A run of one sequence's rows, and one KV head.
 template <class T>
@@ -23,7 +24,6 @@ class Attention {
         rows_(op.batch.rows + first),
         head_(head),
         first_(first),
-        span_(span),
         group_(op.out.cols / cache_.head_dim / cache_.heads),
         count_(rows * group_),
         queries_(scratch),
@@ -43,12 +43,11 @@ class Attention {
     int64_t d = cache_.head_dim, width = cache_.width;
     for (int64_t q = 0; q < count_; q++) {
       const float* query = op_.qkv[first_ + q / group_] + column(q);
-      for (int64_t i = 0; i < d; i++) queries_[q * width + i] = query[i] * op_.scale;
-      std::fill_n(scores_ + q * span_, round_up(end_, kPage), 0.f);
+      for (int64_t i = 0; i < d; i++) queries_[i * count_ + q] = query[i] * op_.scale;
     }
     std::fill_n(sums_, count_ * width, 0.f);
     score();
-    for (int64_t q = 0; q < count_; q++) totals_[q] = softmax(rows_[q / group_], scores_ + q * span_);
+    for (int64_t q = 0; q < count_; q++) totals_[q] = softmax(q);
     for (int64_t q = 0; q < count_; q += group_) {
       int64_t first = start(rows_[q / group_]);
       add_values(q, group_, first, common_, first);
@@ -76,47 +75,90 @@ class Attention {
     return std::max<int64_t>(own + 1 - op_.window, 0);
   }
   int64_t column(int64_t q) const { return (head_ * group_ + q % group_) * cache_.head_dim; }
+  float* score_at(int64_t q, int64_t index) const {
+    return scores_ + (index / kPage * count_ + q) * kPage + index % kPage;
+  }
   int64_t page(int64_t index) const { return cache_.page(op_.layer, head_, rows_->req_index, index); }
 
-  // Bytes from the page of `index` to the sequence's next one, or after the last to its first.
-  int64_t to_next_page(int64_t index) const {
-    int64_t next = round_up(index + 1, kPage);
-    return (page(next < end_ ? next : begin_) - page(index)) * int64_t(sizeof(T));
+  // Elements from the page of `index` to the one so many pages on, or past the end to the sequence's first.
+  int64_t to_later_page(int64_t index, int pages) const {
+    int64_t later = index - index % kPage + pages * kPage;
+    return page(later < end_ ? later : begin_) - page(index);
   }
 
+  // kTiles pages go side by side, and a lone last one beside itself.
   void score() {
-    for (int64_t index = begin_ - begin_ % kPage; index < end_; index += kPage) {
-      const T* keys = static_cast<const T*>(cache_.keys) + page(index);
-      int64_t ahead = to_next_page(index);
+    for (int64_t index = begin_ - begin_ % kPage; index < end_; index += kTiles * kPage) {
+      bool alone = index + kPage >= end_;
+      Strided<const T> keys = {static_cast<const T*>(cache_.keys) + page(index), kPage,
+                               alone ? 0 : to_later_page(index, 1)};
+      int64_t ahead[kTiles];
+      EACH(t, kTiles) ahead[t] = (to_later_page(index, kTiles + t) - t * keys.tile_stride) * sizeof(T);
       for_row_runs(count_, [&](int64_t q, auto length) {
-        accumulate<length>({queries_ + q * cache_.width, cache_.width}, Strided<const T>{keys, kPage},
-                           cache_.head_dim, {scores_ + q * span_ + index, span_}, ahead);
+        Sums<length> sums = {};
+        sums.template add<1>(queries_ + q, count_, keys, cache_.head_dim, ahead);
+        sums.write({score_at(q, index), kPage, alone ? 0 : count_ * kPage});
       });
     }
   }
 
-  // Leaves the row's weights in the order of their positions, and returns their sum.
-  float softmax(const Row& row, float* scores) const {
+  // Leaves the query's weights in the order of their positions, and returns their sum.
+  float softmax(int64_t q) const {
+    const Row& row = rows_[q / group_];
     int64_t n = row.base, first = start(row);
     for (uint64_t bits = row.ancestors; bits; bits &= bits - 1)
-      scores[n++] = scores[row.base + __builtin_ctzll(bits)];
-    while (n % kLanes) scores[n++] = -kInfinity;
-    while (first % kLanes) scores[--first] = -kInfinity;
-    return exponentiate(scores + first, largest(scores + first, n - first), scores + first, n - first);
+      *score_at(q, n++) = *score_at(q, row.base + __builtin_ctzll(bits));
+    while (n % kPage) *score_at(q, n++) = -kInfinity;
+    while (first % kPage) *score_at(q, --first) = -kInfinity;
+    float *const begin = score_at(q, first), *const end = begin + (n - first) * count_;
+    F32 peaks = splat(-kInfinity), total = {};
+    for (float* page = begin; page < end; page += count_ * kPage) {
+      F32 peak = splat(-kInfinity);
+      EACH_VECTOR(v) peak = max(peak, load<F32>(page + v * kLanes));
+      peaks = max(peaks, peak);
+    }
+    const float peak = largest(reinterpret_cast<const float*>(&peaks), kLanes);
+    for (float* page = begin; page < end; page += count_ * kPage)
+      EACH_VECTOR(v) {
+        F32 weights = bounded_exp(load<F32>(page + v * kLanes) - peak);
+        store(page + v * kLanes, weights);
+        total += weights;
+      }
+    return sum_lanes(total);
   }
 
+  // Entries of one page.
+  struct Values {
+    const T* first;
+    const float* weights;  // those of query 0
+    int64_t count, ahead;
+  };
+
   // Adds cache entries [begin, end) to `count` queries' sums, with the weights from `position` on.
+  // Only a single entry may lie elsewhere than at its position.
   void add_values(int64_t first, int64_t count, int64_t begin, int64_t end, int64_t position) {
-    int64_t width = cache_.width;
-    for (int64_t index = begin, n; index < end; index += n, position += n) {
-      n = std::min(end - index, kPage - index % kPage);
-      const T* values = static_cast<const T*>(cache_.values) + page(index) + index % kPage * width;
-      int64_t ahead = to_next_page(index);
-      for_row_runs(count, [&](int64_t q, auto length) {
-        for (int64_t i = 0; i < width; i += kTile)
-          accumulate<length>({scores_ + (first + q) * span_ + position, span_},
-                             Strided<const T>{values + i, width}, n, {sums_ + (first + q) * width + i, width},
-                             ahead);
+    const int64_t width = cache_.width;
+    for (int64_t index = begin; index < end;) {
+      Values pages[kValuePages];
+      int used = 0;
+      for (int64_t n; used < kValuePages && index < end; index += n, position += n) {
+        n = std::min(end - index, kPage - index % kPage);
+        pages[used++] = {static_cast<const T*>(cache_.values) + page(index) + index % kPage * width,
+                         score_at(0, position), n, to_later_page(index, kValuePages) * int64_t(sizeof(T))};
+      }
+      for_row_runs(count, [&](int64_t run, auto length) {
+        for (int64_t i = 0; i < width; i += kTiles * kTile) {
+          int64_t beside = i + kTile < width ? kTile : 0;  // A lone last tile goes beside itself.
+          Strided<float> stored = {sums_ + (first + run) * width + i, width, beside};
+          Sums<length> sums;
+          sums.read(stored);
+          for (const Values* page = pages; page < pages + used; page++) {
+            const int64_t ahead[] = {page->ahead, page->ahead};
+            sums.template add<kPage>(page->weights + (first + run) * kPage, 1,
+                                     Strided<const T>{page->first + i, width, beside}, page->count, ahead);
+          }
+          sums.write(stored);
+        }
       });
     }
   }
@@ -124,8 +166,11 @@ class Attention {
   const Attend& op_;
   const KVCache& cache_;
   const Row* rows_;
-  const int64_t head_, first_, span_, group_, count_;
-  float *const queries_, *const sums_, *const scores_, *const totals_;
+  const int64_t head_, first_, group_, count_;
+  float* const queries_;  // [head_dim][count_]
+  float* const sums_;     // [count_][width]
+  float* const scores_;   // [pages][count_][kPage]
+  float* const totals_;   // [count_]
   // Some row sees each of the entries [begin_, end_), and all rows see [common_, shared_).
   int64_t begin_ = std::numeric_limits<int64_t>::max(), end_ = 0;
   int64_t common_ = 0, shared_ = std::numeric_limits<int64_t>::max();

@@ -20,9 +20,9 @@ inline float decode(const Int8Block& block, const float*, int channel, int k) {
 }
 
 inline float decode(const Int4Block& block, const float*, int channel, int k) {
-  const Int4Block::Group& group = block.groups[k / kGroup];
-  int code = group.codes[k % kGroup / 8][channel][k % 4] >> (k & 4) & 15;
-  return lane_of(load_tile(group.scales), channel) * (code - block.zeros[k / kGroup][channel] / 16.f);
+  int code = block.codes[k / 8][channel][k % 4] >> (k & 4) & 15;
+  return lane_of(load_tile(block.scales[k / kGroup]), channel) *
+         (code - block.zeros[k / kGroup][channel] / 16.f);
 }
 
 inline float decode(const Table4Block& block, const float* table, int channel, int k) {

@@ -3,42 +3,30 @@
 
 #include "tile.h"
 
-// For each kGroup columns of a grouped block, weight = scale * code - offset.
-struct Grids {
-  Tile scales[kBlock / kGroup], offsets[kBlock / kGroup];
+// The values that the codes of one group stand for, in a vector of channels.
+struct Grid {
+  F32 scale, zero;
 };
 
-// With `in_codes`, a format with a zero point gives that in place of its product with the scale.
-INLINE Grids read_grids(const Grouping& format, const void* block, bool in_codes = false) {
-  const uint8_t* planes = static_cast<const uint8_t*>(block) + format.code_bytes();
+// Here weight = scale * code - zero. With `in_codes`, a format with a zero point has
+// weight = scale * (code - zero). Without `Offsets`, the format must be symmetric.
+template <int Bits, bool Offsets = true>
+INLINE Grid read_grid(const Grouping& format, const Codes<Bits>* block, int g, int v, bool in_codes = false) {
+  const uint8_t* planes = reinterpret_cast<const uint8_t*>(block + 1);
   const uint8_t* second = planes + format.scale_bytes();
   auto floats = [&](const uint8_t* plane, int at) __attribute__((always_inline)) {
     return format.half ? from_half(reinterpret_cast<const Half*>(plane) + at) : load<F32>(plane + 4 * at);
   };
-  Grids grids;
-  EACH(g, kBlock / kGroup) EACH_VECTOR(v) {
-    F32 &scale = grids.scales[g].vector[v], &offset = grids.offsets[g].vector[v];
-    if (g == format.groups) {
-      scale = grids.scales[0].vector[v], offset = grids.offsets[0].vector[v];
-      continue;
-    }
-    int at = g * kTile + v * kLanes;
-    if (format.scheme == Scheme::nested) {
-      const uint8_t* small = second + format.scale_bytes() + at;
-      scale = floats(planes, v * kLanes) * to_float(from_uint8(small));
-      offset = floats(second, v * kLanes) * to_float(from_uint8(small + format.groups * kTile));
-      continue;
-    }
-    scale = floats(planes, at);
-    F32 unit = in_codes ? splat(1.f) : scale;
-    if (format.scheme == Scheme::symmetric)
-      offset = unit * float(1 << (format.bits - 1));
-    else if (format.scheme == Scheme::zero_point)
-      offset = unit * (to_float(from_uint8(second + at)) * (format.bits == 4 ? 1 / 16.f : 1));
-    else
-      offset = floats(second, at);
+  int at = (g & (format.groups - 1)) * kTile + v * kLanes;
+  if (Offsets && format.scheme == Scheme::nested) {
+    const uint8_t* small = second + format.scale_bytes() + at;
+    return {floats(planes, v * kLanes) * to_float(from_uint8(small)),
+            floats(second, v * kLanes) * to_float(from_uint8(small + format.groups * kTile))};
   }
-  return grids;
+  F32 scale = floats(planes, at), unit = in_codes ? splat(1.f) : scale;
+  if (!Offsets || format.scheme == Scheme::symmetric) return {scale, unit * float(1 << (Bits - 1))};
+  if (format.scheme == Scheme::offset) return {scale, floats(second, at)};
+  return {scale, unit * (to_float(from_uint8(second + at)) * (Bits == 4 ? 1 / 16.f : 1))};
 }
 
 // Returns the codes of the columns from 4 * k on, one in each byte of a lane.
@@ -50,15 +38,16 @@ INLINE U32 four_codes(const Codes<Bits>& block, int k, int v) {
 
 template <int Bits>
 INLINE void widen(const Grouping& format, const Codes<Bits>& block, Float32Block& out) {
-  Grids grids = read_grids(format, &block, true);
-  for (int k = 0; k < kBlock; k += 4)
+  for (int g = 0; g < kBlock / kGroup; g++)
     EACH_VECTOR(v) {
-      U32 four = four_codes(block, k / 4, v);
-      F32 scale = grids.scales[k / kGroup].vector[v], offset = grids.offsets[k / kGroup].vector[v];
-      EACH(i, 4) {
-        F32 code = to_float((I32)(four >> 8 * i & 255));
-        store(out.values[k + i] + v * kLanes,
-              format.scheme < Scheme::offset ? (code - offset) * scale : code * scale - offset);
+      auto [scale, zero] = read_grid(format, &block, g, v, true);
+      for (int k = g * kGroup; k < (g + 1) * kGroup; k += 4) {
+        U32 four = four_codes(block, k / 4, v);
+        EACH(i, 4) {
+          F32 code = to_float((I32)(four >> 8 * i & 255));
+          store(out.values[k + i] + v * kLanes,
+                format.scheme < Scheme::offset ? (code - zero) * scale : code * scale - zero);
+        }
       }
     }
 }

@@ -4,44 +4,62 @@
 
 #include "hadamard.h"
 
+// Activations of 8 bits that share a scale.
+template <int Columns>
+struct Rounded {
+  int8_t codes[Columns];
+  float scale;        // NaN if any value is
+  int32_t start;      // of a dot product: the bits of kRounder, less what the weights' middle code adds
+  float negated_sum;  // of the codes
+};
+
+// Stands for grouped weights whose activations are rounded. Without `Offsets` they are symmetric.
+template <int Bits, bool Offsets>
+struct Rounding {};
+
 template <class Block>
 struct Input {
   float values[kBlock];
 };
 template <>
 struct Input<Int8Block> {
-  int8_t codes[kBlock];
-  float scale;
-  int32_t start;  // of the dot product, to make up for kByteOffset
+  Rounded<kBlock> groups[1];
 };
 template <>
 struct Input<Int4Block> {
-  int8_t codes[kBlock];
-  float scales[kBlock / kGroup], sums[kBlock / kGroup];
+  Rounded<kGroup> groups[kBlock / kGroup];
 };
+template <int Bits, bool Offsets>
+struct Input<Rounding<Bits, Offsets>> : Input<Int4Block> {};
 
-template <int Bits>
-struct Input<Codes<Bits>> {
-  int8_t codes[kBlock];
-  float scales[kBlock / kGroup], sums[kBlock / kGroup];  // a sum is that of the rounded values, negated
-};
+// The largest of the lanes, none of which is negative. It compares bits, so a NaN wins.
+template <int apart = kLanes / 2>
+INLINE float widest_lane(F32 x) {
+  I32 own = (I32)x, other = (I32)exchange<apart>(x);
+  x = (F32)(own > other ? own : other);
+  if constexpr (apart > 1) return widest_lane<apart / 2>(x);
+  return x[0];
+}
 
-struct Quantized {
-  float scale;  // NaN if any value is
-  int32_t sum;  // of the codes
-};
-
-// Rounds n floats to codes, on a scale where the largest of them and of `peaks` is 127.
+// Rounds floats to codes, on a scale where the largest is 127. With `pairs`, so are the sums of neighbours,
+// as add_bytes needs. The weights' code `middle` stands for zero.
 template <int n>
-INLINE Quantized quantize(const float* x, F32 peaks, int8_t* codes) {
-  for (int i = 0; i < n; i += kLanes) peaks = max_magnitude(peaks, load<F32>(x + i));
-  int32_t bits = 0, rounded[n];
-  uint32_t sum = 0;
-  for (int i = 0; i < kLanes; i++) bits = ((I32)peaks)[i] > bits ? ((I32)peaks)[i] : bits;
-  float peak = load<float>(&bits);
+INLINE void quantize(const float* x, bool pairs, int middle, Rounded<n>& out) {
+  F32 peaks = splat(1e-30f);
+  for (int i = 0; i < n; i += kLanes) {
+    F32 values = load<F32>(x + i);
+    peaks = max_magnitude(peaks, values);
+    if (pairs) peaks = max_magnitude(peaks, values + exchange<1>(values));
+  }
+  const float peak = widest_lane(peaks);
+  int32_t rounded[n];
+  uint32_t total = 0;
   for (int i = 0; i < n; i += kLanes) store(rounded + i, nearest_int(load<F32>(x + i) * (127 / peak)));
-  for (int i = 0; i < n; i++) codes[i] = int8_t(rounded[i]), sum += rounded[i];
-  return {peak / 127, int16_t(sum)};
+  for (int i = 0; i < n; i++) out.codes[i] = int8_t(rounded[i]), total += rounded[i];
+  int sum = int16_t(total);
+  out.scale = peak / 127;
+  out.start = load<int32_t>(&kRounder) - middle * sum;
+  out.negated_sum = -sum;
 }
 
 // The functions below may overwrite x.
@@ -52,28 +70,19 @@ INLINE void prepare(float* x, Input<Block>& input) {
 
 INLINE void prepare(float* x, Input<Int8Block>& input) {
   rotate_block(x);
-  F32 peaks = splat(1e-30f);  // of the sums of pairs, as add_bytes needs
-  for (int i = 0; i < kBlock; i += kLanes)
-    peaks = max_magnitude(peaks, load<F32>(x + i) + exchange<1>(load<F32>(x + i)));
-  Quantized found = quantize<kBlock>(x, peaks, input.codes);
-  input.scale = found.scale, input.start = -kByteOffset * found.sum;
+  quantize(x, true, kByteOffset, input.groups[0]);
 }
 
 INLINE void prepare(float* x, Input<Int4Block>& input) {
   for (int g = 0; g < kBlock / kGroup; g++) {
-    Quantized found = quantize<kGroup>(x + g * kGroup, splat(1e-30f), input.codes + g * kGroup);
-    input.scales[g] = found.scale;
-    input.sums[g] = found.sum / -16.f;  // what one unit of a stored zero point adds
+    quantize(x + g * kGroup, false, 0, input.groups[g]);
+    input.groups[g].negated_sum /= 16;  // A stored zero point counts in sixteenths.
   }
 }
 
-template <int Bits>
-INLINE void prepare(float* x, Input<Codes<Bits>>& input) {
-  for (int g = 0; g < kBlock / kGroup; g++, x += kGroup) {
-    F32 peaks = splat(1e-30f);
-    for (int i = 0; Bits == 8 && kNarrowPairs && i < kGroup; i += kLanes)
-      peaks = max_magnitude(peaks, load<F32>(x + i) + exchange<1>(load<F32>(x + i)));
-    Quantized found = quantize<kGroup>(x, peaks, input.codes + g * kGroup);
-    input.scales[g] = found.scale, input.sums[g] = -found.sum * found.scale;
-  }
+template <int Bits, bool Offsets>
+INLINE void prepare(float* x, Input<Rounding<Bits, Offsets>>& input) {
+  constexpr int middle = Offsets ? 0 : Bits == 4 ? 8 : kByteOffset;
+  for (int g = 0; g < kBlock / kGroup; g++)
+    quantize(x + g * kGroup, Bits == 8 && kNarrowPairs, middle, input.groups[g]);
 }

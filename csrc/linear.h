@@ -1,224 +1,92 @@
 // out = x * weight^T + bias, activated, and gated where the weight is. Threads share out the output channels.
 #pragma once
 
-#include "imported.h"
-#include "inputs.h"
-
-// Bytes of weights fetched before their turn. On Zen 3, 512 slows four rows by a fifth and 4096
-// slows one row by a twentieth. Into Zen 4's second cache, 2048 slows them by up to a fifth.
-constexpr int64_t kAhead = 2048 * kFetchLevel;
-
-// Where a tile is one vector, two go side by side. They share each activation's broadcast, and on Skylake
-// two streams of memory arrive a tenth faster than one. That changes no sum. Four side by side gain
-// under 5% there.
-constexpr int kTiles = kVectors == 1 ? 2 : 1;
-
-// What one call of `multiply` works on: the same block of columns in each of those tiles.
-template <class Block>
-struct Strip {
-  const Block* first;
-  int64_t stride;  // in blocks
-  const float* table;
-  Tile* sums;  // [tiles][rows]
-  int64_t rows;
-  int64_t ahead = 0;  // bytes to prefetch from, set for each block
-
-  const Block& operator[](int tile) const { return first[tile * stride]; }
-  // Vectors are numbered on through the tiles.
-  F32& sum(int row, int v) const { return sums[v / kVectors * rows + row].vector[v % kVectors]; }
-};
+#include "integer.h"
 
 template <int Rows, class Block>
 INLINE void multiply(Strip<Block> w, const Input<Block>* x) {
   using T = std::remove_all_extents_t<decltype(Block::values)>;
   constexpr int64_t size = sizeof(Block) / sizeof(T);
-  accumulate<Rows, kTiles>({x->values, kBlock},
-                           Strided<const T>{w[0].values[0], size / kBlock, w.stride * size}, kBlock,
-                           {reinterpret_cast<float*>(w.sums), kTile, w.rows * kTile}, w.ahead);
+  const int64_t ahead[] = {w.ahead, w.ahead};
+  Strided<const T> weights = {w[0].values[0], size / kBlock, w.stride / int64_t(sizeof(T))};
+  Strided<float> stored = {reinterpret_cast<float*>(w.sums), kTiles * kTile, kTile};
+  Sums<Rows> sums;
+  sums.read(stored);
+  sums.template add<kBlock>(x->values, 1, weights, kBlock, ahead);
+  sums.write(stored);
 }
 
 template <int Rows>
 INLINE void multiply(Strip<Bfloat16Block> w, const Input<Bfloat16Block>* x) {
-  constexpr int n = kTiles * kVectors;
-  F32 held[Rows][n];
-  EACH(r, Rows) EACH(v, n) held[r][v] = w.sum(r, v);
+  F32 held[Rows][kWidth];
+  EACH(r, Rows) EACH(v, kWidth) held[r][v] = w.sum(r, v);
   for (int k = 0; k < kBlock / 2; k++) {
     EACH(t, kTiles) prefetch(w[t].pairs[k], w.ahead);
     EACH(odd, 2) {
-      F32 weights[n];
-      EACH(v, n) weights[v] = half_of(load<U32>(w[v / kVectors].pairs[k] + v % kVectors * kLanes), odd);
-      EACH(r, Rows) EACH(v, n) held[r][v] = mul_add_from(x[r].values + 2 * k + odd, weights[v], held[r][v]);
+      F32 weights[kWidth];
+      EACH(v, kWidth) weights[v] = half_of(load<U32>(w[v / kVectors].pairs[k] + v % kVectors * kLanes), odd);
+      EACH(r, Rows)
+      EACH(v, kWidth) held[r][v] = mul_add_from(x[r].values + 2 * k + odd, weights[v], held[r][v]);
     }
   }
-  EACH(r, Rows) EACH(v, n) w.sum(r, v) = held[r][v];
-}
-
-template <int Rows>
-INLINE void multiply(Strip<Int8Block> w, const Input<Int8Block>* x) {
-  constexpr int n = kTiles * kVectors;
-  I32 dots[Rows][n];
-  EACH(r, Rows) EACH(v, n) dots[r][v] = splat(x[r].start);
-  _Pragma("GCC unroll kInt8Unroll") for (int k = 0; k < kBlock / 4; k++) {
-    EACH(t, kTiles) prefetch(w[t].codes[k], w.ahead);
-    U32 codes[n];
-    EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[k][v % kVectors * kLanes]);
-    EACH(r, Rows) {
-      I32 four = splat(load<int32_t>(x[r].codes + 4 * k));
-      EACH(v, n) dots[r][v] = add_bytes(dots[r][v], codes[v], four);
-    }
-  }
-  EACH(t, kTiles) prefetch(w[t].scales, w.ahead);
-  EACH(v, n) {
-    F32 scales = from_brain(w[v / kVectors].scales, v % kVectors);
-    EACH(r, Rows) w.sum(r, v) = mul_add(to_float(dots[r][v]), scales * x[r].scale, w.sum(r, v));
-  }
-}
-
-template <int Rows>
-INLINE void multiply(Strip<Int4Block> w, const Input<Int4Block>* x) {
-  constexpr int n = kTiles * kVectors;
-  for (int g = 0; g < kBlock / kGroup; g++) {
-    I32 dots[Rows][n];
-    EACH(k, kGroup / 4) {
-      if (k % 2 == 0) EACH(t, kTiles) prefetch(w[t].groups[g].codes[k / 2], w.ahead);
-      U32 codes[n];
-      EACH(v, n) {
-        U32 both = load<U32>(w[v / kVectors].groups[g].codes[k / 2][v % kVectors * kLanes]);
-        codes[v] = both >> (k % 2 * 4) & 0x0f0f0f0f;
-      }
-      EACH(r, Rows) {
-        I32 four = splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
-        EACH(v, n) dots[r][v] = k ? add_nibbles(dots[r][v], codes[v], four) : nibbles(codes[v], four);
-      }
-    }
-    EACH(t, kTiles) prefetch(w[t].groups[g].scales, w.ahead);
-    EACH(v, n) {
-      F32 scales = from_brain(w[v / kVectors].groups[g].scales, v % kVectors);
-      F32 zeros = to_float(from_uint8(w[v / kVectors].zeros[g] + v % kVectors * kLanes));
-      EACH(r, Rows) {
-        F32 dot = to_float(nibbles_total(dots[r][v]));
-        dot = mul_add(zeros, splat(x[r].sums[g]), dot);
-        w.sum(r, v) = mul_add(dot, scales * x[r].scales[g], w.sum(r, v));
-      }
-    }
-  }
+  EACH(r, Rows) EACH(v, kWidth) w.sum(r, v) = held[r][v];
 }
 
 template <int Rows>
 INLINE void multiply(Strip<Table4Block> w, const Input<Table4Block>* x) {
-  constexpr int n = kTiles * kVectors;
-  F32 dots[Rows][n] = {};
+  F32 dots[Rows][kWidth] = {};
   for (int word = 0; word < kBlock / 8; word++) {
     EACH(t, kTiles) prefetch(w[t].codes[word], w.ahead);
-    U32 codes[n];
-    EACH(v, n) codes[v] = load<U32>(w[v / kVectors].codes[word] + v % kVectors * kLanes);
-    EACH(k, 8) EACH(v, n) {
+    U32 codes[kWidth];
+    EACH(v, kWidth) codes[v] = load<U32>(w[v / kVectors].codes[word] + v % kVectors * kLanes);
+    EACH(k, 8) EACH(v, kWidth) {
       F32 weights = look_up(w.table, codes[v] >> Table4Block::shift(k));
       EACH(r, Rows) dots[r][v] = mul_add(splat(x[r].values[8 * word + k]), weights, dots[r][v]);
     }
   }
   EACH(t, kTiles) prefetch(w[t].scales, w.ahead);
-  EACH(v, n) {
+  EACH(v, kWidth) {
     F32 scales = load<F32>(w[v / kVectors].scales + v % kVectors * kLanes);
     EACH(r, Rows) w.sum(r, v) = mul_add(dots[r][v], scales, w.sum(r, v));
   }
 }
 
-template <int Rows, int Bits>
-INLINE void multiply(Strip<Codes<Bits>> w, const Codes<Bits>* const* blocks, const Grids* grids,
-                     const Input<Codes<Bits>>* x) {
-  constexpr int n = kTiles * kVectors;
-  constexpr bool make_signed = Bits == 8 && kByteOffset == 0;
-  for (int g = 0; g < kBlock / kGroup; g++) {
-    I32 dots[Rows][n] = {};
-    EACH(k, kGroup / 4) {
-      if (Bits == 8 || k % 2 == 0)
-        EACH(t, kTiles) prefetch(blocks[t]->words[(g * kGroup / 4 + k) * Bits / 8], w.ahead);
-      U32 codes[n];
-      EACH(v, n)
-      codes[v] = four_codes(*blocks[v / kVectors], g * kGroup / 4 + k, v % kVectors) ^
-                 (make_signed ? 0x80808080 : 0);
-      EACH(r, Rows) {
-        I32 four = splat(load<int32_t>(x[r].codes + g * kGroup + 4 * k));
-        EACH(v, n)
-        dots[r][v] = Bits == 8 ? add_bytes(dots[r][v], codes[v], four)
-                     : k       ? add_nibbles(dots[r][v], codes[v], four)
-                               : nibbles(codes[v], four);
-      }
-    }
-    EACH(v, n) {
-      F32 scales = grids[v / kVectors].scales[g].vector[v % kVectors];
-      F32 offsets = grids[v / kVectors].offsets[g].vector[v % kVectors];
-      if (make_signed) offsets -= 128 * scales;
-      EACH(r, Rows) {
-        F32 dot = to_float(Bits == 8 ? dots[r][v] : nibbles_total(dots[r][v]));
-        w.sum(r, v) =
-            mul_add(dot, scales * x[r].scales[g], mul_add(offsets, splat(x[r].sums[g]), w.sum(r, v)));
-      }
-    }
-  }
-}
-
-// Near its end, each tile fetches the start of the one that will take its place.
-INLINE int64_t fetch_ahead(int64_t b, int64_t blocks, int64_t size) {
-  return kAhead + (b * size + size / 2 + kAhead > blocks * size ? (kTiles - 1) * blocks * size : 0);
-}
-
 // All rows meet a block while it is in the nearest cache, so the weights are read once.
 template <class Block>
-__attribute__((noinline)) void multiply_tiles(Strip<Block> w, int64_t blocks, const Input<Block>* x) {
-  for (int64_t b = 0; b < blocks; b++, x += w.rows) {
-    int64_t ahead = fetch_ahead(b, blocks, sizeof(Block));
-    for_row_runs(
-        w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-          multiply<length>(Strip<Block>{w.first + b, w.stride, w.table, w.sums + first, w.rows, ahead},
-                           x + first);
-        });
+__attribute__((noinline)) void multiply_tiles(Strip<Block> strip, int64_t blocks, const Input<Block>* x) {
+  for (int64_t b = 0; b < blocks; b++, x += strip.rows) {
+    Strip<Block> w = strip.block(b, blocks);
+    for_row_runs(w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
+      multiply<length>(w.from_row(first), x + first);
+    });
   }
 }
 
-// Grouped weights multiply activations of 8 bits, or are widened a block at a time for those in float32.
-template <int Bits, class Like>
-void multiply_grouped(const Weight& weight, Strip<Codes<Bits>> w, int64_t blocks, const Input<Like>* x) {
-  const Grouping format = weight.grouping;
-  const int64_t size = format.bytes();
-  for (int64_t b = 0; b < blocks; b++, x += w.rows) {
-    const Codes<Bits>* own[kTiles];
-    EACH(t, kTiles)
-    own[t] = reinterpret_cast<const Codes<Bits>*>(reinterpret_cast<const char*>(w.first) +
-                                                  (t * w.stride + b) * size);
-    if constexpr (std::is_same_v<Like, Float32Block>) {
-      alignas(64) Float32Block wide[kTiles];
-      EACH(t, kTiles) widen(format, *own[t], wide[t]);
-      multiply_tiles<Float32Block>({wide, 1, nullptr, w.sums, w.rows}, 1, x);
-    } else {
-      int64_t ahead = fetch_ahead(b, blocks, size);
-      Grids grids[kTiles];
-      EACH(t, kTiles) {
-        for (int64_t at = sizeof(Codes<Bits>); at < size; at += 64) prefetch(own[t], at + ahead);
-        grids[t] = read_grids(format, own[t]);
-      }
-      for_row_runs(
-          w.rows, [&](int64_t first, auto length) __attribute__((always_inline)) {
-            multiply<length>(Strip<Codes<Bits>>{nullptr, 0, nullptr, w.sums + first, w.rows, ahead}, own,
-                             grids, x + first);
-          });
-    }
+// For activations in float32, grouped weights are widened a block at a time.
+template <int Bits>
+void multiply_grouped(const Grouping format, Strip<Codes<Bits>> strip, int64_t blocks,
+                      const Input<Float32Block>* x) {
+  for (int64_t b = 0; b < blocks; b++, x += strip.rows) {
+    Strip<Codes<Bits>> w = strip.block(b, blocks, format.bytes());
+    alignas(64) Float32Block wide[kTiles];
+    EACH(t, kTiles) widen(format, w[t], wide[t]);
+    multiply_tiles<Float32Block>({wide, sizeof *wide, nullptr, w.sums, w.rows}, 1, x);
   }
 }
 
 // FP8 is widened to float16 a block at a time. The block's sums go into `spare`, and are then scaled.
-inline void multiply_float8(Strip<Float8Block> w, int64_t blocks, const Input<Float16Block>* x, Tile* spare) {
-  for (int64_t b = 0; b < blocks; b++, x += w.rows, w.first++) {
+inline void multiply_float8(Strip<Float8Block> strip, int64_t blocks, const Input<Float16Block>* x,
+                            Tile* spare) {
+  for (int64_t b = 0; b < blocks; b++, x += strip.rows) {
+    Strip<Float8Block> w = strip.block(b, blocks);
     alignas(64) Float16Block wide[kTiles];
-    int64_t ahead = fetch_ahead(b, blocks, sizeof(Float8Block));
-    EACH(t, kTiles) widen(w[t], wide[t], ahead), prefetch(w[t].scales, ahead);
+    EACH(t, kTiles) widen(w[t], wide[t], w.ahead), prefetch(w[t].scales, w.ahead);
     std::fill_n(spare, kTiles * w.rows, Tile{});
-    multiply_tiles<Float16Block>({wide, 1, nullptr, spare, w.rows}, 1, x);
-    EACH(v, kTiles * kVectors) {
+    Strip<Float16Block> widened = {wide, sizeof *wide, nullptr, spare, w.rows};
+    multiply_tiles(widened, 1, x);
+    EACH(v, kWidth) {
       F32 scales = load<F32>(w[v / kVectors].scales + v % kVectors * kLanes) * kFloat8Scale;
-      for (int64_t r = 0; r < w.rows; r++)
-        w.sum(r, v) = mul_add(spare[v / kVectors * w.rows + r].vector[v % kVectors], scales, w.sum(r, v));
+      for (int64_t r = 0; r < w.rows; r++) w.sum(r, v) = mul_add(widened.sum(r, v), scales, w.sum(r, v));
     }
   }
 }
@@ -271,25 +139,27 @@ void linear_with(Pool& pool, const Linear& op) {
         std::min<int64_t>(ceil_div(group.first_channel + channels, kTile) * weight.parts - first, 2);
     const Input<Like>* own = inputs + group.first_row * blocks;
     Tile* sums = scratch[thread];
-    for (int64_t t = 0; t < 2; t++)
-      std::fill_n(sums + t * rows, rows,
-                  weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{});
-    int64_t stride = tiles == 2 ? blocks : 0;  // a lone last tile goes beside itself
+    auto sum = [&](int64_t t, int64_t r) -> Tile& { return sums[kTiles == 2 ? 2 * r + t : t * rows + r]; };
+    for (int64_t t = 0; t < 2; t++) {
+      Tile bias = weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{};
+      for (int64_t r = 0; r < rows; r++) sum(t, r) = bias;
+    }
+    int64_t stride = tiles == 2 ? blocks * weight.block_bytes() : 0;  // a lone last tile goes beside itself
     for (int64_t t = 0; t < tiles; t += kTiles) {
-      Strip<Block> w = {weight.block<const Block>((first + t) * blocks), stride, weight.table,
-                        sums + t * rows, rows};
+      Strip<Block> w = {weight.block<const Block>((first + t) * blocks), stride, weight.table, &sum(t, 0),
+                        rows};
       if constexpr (std::is_same_v<Block, Float8Block>)
         multiply_float8(w, blocks, own, sums + 2 * rows);
       else if constexpr (kGrouped<Block>)
-        multiply_grouped(weight, w, blocks, own);
+        multiply_grouped(weight.grouping, w, blocks, own);
       else
         multiply_tiles(w, blocks, own);
     }
     for (int64_t t = 0; t < tiles; t += weight.parts)
       for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < kVectors; v++) {
-          F32 y = activate(op.activation, sums[t * rows + r].vector[v]);
-          if (weight.parts == 2) y *= sums[rows + r].vector[v];
+          F32 y = activate(op.activation, sum(t, r).vector[v]);
+          if (weight.parts == 2) y *= sum(1, r).vector[v];
           float* out = op.out[group.first_row + r];
           int64_t channel = (first + t) / weight.parts * kTile + v * kLanes - group.first_channel;
           if (channel >= 0)
@@ -303,9 +173,16 @@ void linear_with(Pool& pool, const Linear& op) {
 inline void linear(Pool& pool, const Linear& op) {
   auto body = [&](auto* block) {
     using Block = std::remove_pointer_t<decltype(block)>;
-    if constexpr (kGrouped<Block>)
+    if constexpr (kGrouped<Block>) {
+      constexpr int bits = std::is_same_v<Block, Codes<4>> ? 4 : 8;
       if (!op.may_round) return linear_with<Block, Float32Block>(pool, op);
-    linear_with<Block, std::conditional_t<std::is_same_v<Block, Float8Block>, Float16Block, Block>>(pool, op);
+      if (op.weight.grouping.scheme == Scheme::symmetric)
+        return linear_with<Block, Rounding<bits, false>>(pool, op);
+      linear_with<Block, Rounding<bits, true>>(pool, op);
+    } else {
+      linear_with<Block, std::conditional_t<std::is_same_v<Block, Float8Block>, Float16Block, Block>>(pool,
+                                                                                                      op);
+    }
   };
   SPECFAST_WITH_BLOCK(op.weight, body)
 }

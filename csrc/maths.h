@@ -28,8 +28,6 @@ INLINE float sum_lanes(F32 x) {
 
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
-// Adding this leaves a small number's nearest integer in the low bits of the sum.
-constexpr float kRounder = 0x1.8p23f;
 INLINE F32 nearest(F32 x) { return (x + kRounder) - kRounder; }
 INLINE I32 nearest_int(F32 x) { return (I32)((U32)(x + kRounder) - (U32)splat(kRounder)); }
 
@@ -46,16 +44,18 @@ INLINE void store_some(float* to, int64_t left, F32 x) {
   for (int i = 0; i < left; i++) to[i] = x[i];
 }
 
-// Returns zero below -87, so that no result is subnormal.
-INLINE F32 exp(F32 x) {
-  F32 inside = clamp(x, -87.f, 88.f);
-  F32 n = nearest(inside * 1.44269504f);
-  F32 r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), inside));
-  F32 series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+// Takes x up to 88. Returns zero below -87, so that no result is subnormal.
+INLINE F32 bounded_exp(F32 x) {
+  // x = n * log(2) + r. The low bits of `rounded` are those of the exponent of 2 ** n.
+  F32 rounded = mul_add(x, splat(1.44269504f), splat(kRounder + 127)), n = rounded - (kRounder + 127);
+  F32 r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+  F32 series = splat(0.0082902295f);  // a minimax fit, with a relative error of 1e-7
+  for (float term : {0.0418983908f, 0.166676401f, 0.499991461f, 0.999999705f, 1.f})
     series = mul_add(series, r, splat(term));
-  return select(x < -87.f, F32{}, series * (F32)((U32)(nearest_int(n) + 127) << 23));
+  return x < -87.f ? F32{} : series * (F32)((U32)rounded << 23);
 }
+
+INLINE F32 exp(F32 x) { return bounded_exp(min(x, splat(88.f))); }
 
 // log((1 + s) / (1 - s)) for |s| up to 0.18.
 INLINE F32 log_ratio(F32 s) {

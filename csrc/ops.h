@@ -24,6 +24,9 @@ constexpr int kMostRescored = 64;  // the largest top_k of the op rescore
 constexpr int64_t kOffPath = -1;  // in ForwardBatch::chosen: the row was not accepted
 constexpr int64_t kInvalid = -2;  // in ForwardBatch::chosen: the row's logits are not numbers
 
+// Adding this leaves a small number's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
@@ -51,11 +54,9 @@ struct Int8Block {  // rotated weight = scale * (code - kByteOffset); see hadama
   uint8_t codes[kBlock / 4][kTile][4];
   Bf16x2 scales[kTile / 2];
 };
-struct Int4Block {  // weight = scale * (code - zero / 16)
-  struct Group {
-    uint8_t codes[kGroup / 8][kTile][4];  // four columns in the low nibbles, the next four above
-    Bf16x2 scales[kTile / 2];
-  } groups[kBlock / kGroup];
+struct Int4Block {                      // weight = scale * (code - zero / 16)
+  uint8_t codes[kBlock / 8][kTile][4];  // four columns in the low nibbles, the next four above
+  Bf16x2 scales[kBlock / kGroup][kTile / 2];
   uint8_t zeros[kBlock / kGroup][kTile];
 };
 

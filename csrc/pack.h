@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hadamard.h"
-#include "tile.h"
+#include "imported.h"
 
 // The nearest bfloat16 that is no smaller, for a scale.
 INLINE F32 brain_ceiling(F32 x) { return select(x != x, x, (F32)(((U32)x + 0xffff) & 0xffff0000)); }
@@ -38,11 +38,7 @@ inline void encode(const Tile* columns, const float*, Int8Block& block) {
   store_tile(block.scales, scales);
 }
 
-// An int4 grid for each channel of a vector: weight = scale * (code - zero).
-struct Grid {
-  F32 scale, zero;
-};
-
+// In int4, weight = scale * (code - zero).
 // The closest grid that a block can store, given the value of its middle.
 INLINE Grid storable(F32 scale, F32 middle) {
   scale = brain_ceiling(max(scale, splat(1e-30f)));
@@ -99,13 +95,13 @@ inline void encode(const Tile* columns, const float* importance, Int4Block& bloc
         U32 bytes = {};
         for (int i = 0; i < 8; i++)
           bytes |= ((U32)nearest_int(code_on(grid, inverse, w[k + i])) & 15) << (i % 4 * 8 + i / 4 * 4);
-        store(block.groups[g].codes[k / 8][v * kLanes], bytes);
+        store(block.codes[(g * kGroup + k) / 8][v * kLanes], bytes);
       }
       scales.vector[v] = grid.scale;
       I32 zeros = nearest_int(grid.zero * 16);
       for (int i = 0; i < kLanes; i++) block.zeros[g][v * kLanes + i] = uint8_t(zeros[i]);
     }
-    store_tile(block.groups[g].scales, scales);
+    store_tile(block.scales[g], scales);
   }
 }
 

@@ -9,6 +9,12 @@ struct Tile {
 };
 #define EACH_VECTOR(v) EACH(v, kVectors)
 
+// Where a tile is one vector, two go side by side. They share each activation's broadcast, and on Skylake
+// two streams of memory arrive a tenth faster than one. That changes no sum. Four side by side gain
+// under 5% there.
+constexpr int kTiles = kVectors == 1 ? 2 : 1;
+constexpr int kWidth = kTiles * kVectors;  // vectors side by side
+
 INLINE Tile load_tile(const float* from) {
   Tile x;
   EACH_VECTOR(v) x.vector[v] = load<F32>(from + v * kLanes);
@@ -58,37 +64,47 @@ struct Strided {
   T* at(int64_t row, int tile) const { return data + row * row_stride + tile * tile_stride; }
 };
 
-// In each tile, sums[r] += x[r][k] * w[k] for k = 0, 1, ... n - 1, in that order.
-// Memory `ahead` bytes past the weights is fetched on the way.
-template <int Rows, int Tiles = 1, class T>
-INLINE void accumulate(Strided<const float> x, Strided<const T> w, int64_t n, Strided<float> sums,
-                       int64_t ahead) {
-  Tile held[Rows][Tiles];
-  EACH(r, Rows) EACH(t, Tiles) held[r][t] = load_tile(sums.at(r, t));
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < n; k++) {
-    Tile weights[Tiles];
-    EACH(t, Tiles) prefetch(w.at(k, t), ahead), weights[t] = load_tile(w.at(k, t));
-    EACH(r, Rows) EACH(t, Tiles) EACH_VECTOR(v) {
-      held[r][t].vector[v] = mul_add_from(x.at(r, 0) + k, weights[t].vector[v], held[r][t].vector[v]);
+// The sums of a few rows in each of kTiles tiles, held in registers.
+template <int Rows>
+struct Sums {
+  Tile held[Rows][kTiles];
+
+  INLINE void read(Strided<float> from) {
+    EACH(r, Rows) EACH(t, kTiles) held[r][t] = load_tile(from.at(r, t));
+  }
+  INLINE void write(Strided<float> to) const {
+    EACH(r, Rows) EACH(t, kTiles) EACH_VECTOR(v) store(to.at(r, t) + v * kLanes, held[r][t].vector[v]);
+  }
+
+  // Row r adds x[r * RowStride + k * step] * w[k] for k = 0, 1, ... n - 1, in that order.
+  // Memory ahead[tile] bytes past the weights is fetched on the way.
+  template <int RowStride, class T>
+  INLINE void add(const float* x, int64_t step, Strided<const T> w, int64_t n, const int64_t* ahead) {
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < n; k++) {
+      Tile weights[kTiles];
+      EACH(t, kTiles) prefetch(w.at(k, t), ahead[t]), weights[t] = load_tile(w.at(k, t));
+      EACH(r, Rows) EACH(t, kTiles) EACH_VECTOR(v) {
+        F32& sum = held[r][t].vector[v];
+        sum = mul_add_from(x + r * RowStride + k * step, weights[t].vector[v], sum);
+      }
     }
   }
-  EACH(r, Rows) EACH(t, Tiles) EACH_VECTOR(v) store(sums.at(r, t) + v * kLanes, held[r][t].vector[v]);
-}
+};
 
-template <int Length = 1, class Body>
+template <int Most, int Length = 1, class Body>
 INLINE void with_length(int64_t first, int64_t length, const Body& body) {
-  if constexpr (Length < kTileRows)
-    if (length > Length) return with_length<Length + 1>(first, length, body);
+  if constexpr (Length < Most)
+    if (length > Length) return with_length<Most, Length + 1>(first, length, body);
   body(first, std::integral_constant<int, Length>());
 }
 
-// Cuts the rows into runs of at most kTileRows and calls body(first row, length) on each, the
+// Cuts the rows into runs of at most `Most` and calls body(first row, length) on each, the
 // length as a compile-time constant. The last two runs are evened out: a lone row runs poorly.
-template <class Body>
+template <int Most = kTileRows, class Body>
 INLINE void for_row_runs(int64_t rows, const Body& body) {
   for (int64_t first = 0, length; first < rows; first += length) {
     int64_t left = rows - first;
-    length = left <= kTileRows ? left : left < 2 * kTileRows ? (left + 1) / 2 : kTileRows;
-    with_length(first, length, body);
+    length = left <= Most ? left : left < 2 * Most ? (left + 1) / 2 : Most;
+    with_length<Most>(first, length, body);
   }
 }

@@ -10,6 +10,9 @@ constexpr int kFetchLevel = 1;
 // a * b + c; an instruction set may round once or twice.
 INLINE F32 mul_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
+// Returns (dot - kRounder) * scale. A set whose mul_add rounds once leaves this to integer.h.
+INLINE F32 scaled_dot(I32 dot, F32 scale) { return ((F32)dot - kRounder) * scale; }
+
 INLINE bool any(I32 mask) {
   int32_t bits = 0;
   for (int i = 0; i < kLanes; i++) bits |= mask[i];

@@ -33,5 +33,6 @@
 #define ADD_IN_PLACE(instruction, Vector, sum, term) sum = (I32)((Vector)sum + (Vector)(term))
 #else
 #define X86_HAS(feature) __builtin_cpu_supports(feature)
-#define ADD_IN_PLACE(instruction, Vector, sum, term) asm(instruction " %1, %0, %0" : "+v"(sum) : "v"(term))
+#define ADD_IN_PLACE(instruction, Vector, sum, term) \
+  asm volatile(instruction " %1, %0, %0" : "+v"(sum) : "v"(term))
 #endif
