@@ -1,6 +1,5 @@
 """Renders a chat template in a sandbox, with the dialect of Jinja that transformers has made the standard."""
 
-import dataclasses
 import json
 import secrets
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-_REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # Templates read it under any of these.
+from specfast.text.messages import REASONING_KEYS, as_data
 
 
 class _Generation(Extension):
@@ -72,37 +71,17 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _as_data(value: Any) -> Any:
-    """Returns a copy that is only data, since a template could call the methods of the caller's objects."""
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, str):
-        return str.__str__(value)  # For a member of an enum, this is its value.
-    if isinstance(value, Mapping):
-        return {_as_data(key): _as_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_data(item) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: _as_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if callable(value):
-        raise TypeError("it got a function or a class, and takes only data")
-    for method in ("model_dump", "tolist"):  # pydantic's models, and NumPy's arrays and numbers
-        if hasattr(value, method):
-            return _as_data(getattr(value, method)())
-    return str(value)
-
-
 def _prepared(message: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves null fields out, since templates ask whether a key is there."""
-    prepared = {key: _as_data(value) for key, value in message.items() if value is not None}
-    if given := [prepared[key] for key in _REASONING_KEYS if key in prepared]:
+    prepared = {key: as_data(value) for key, value in message.items() if value is not None}
+    if given := [prepared[key] for key in REASONING_KEYS if key in prepared]:
         prepared = {"thinking": given[0], **prepared, "reasoning_content": given[0]}
     return prepared
 
 
 def render(source: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
     """With the variable `continue_final_message`, the text ends within the last message."""
-    context = {"tools": None, "documents": None, "add_generation_prompt": False, **_as_data(variables)}
+    context = {"tools": None, "documents": None, "add_generation_prompt": False, **as_data(variables)}
     context["messages"] = chat = [_prepared(message) for message in messages]
     if not context.pop("continue_final_message", False):
         return _compile(source).render(context)

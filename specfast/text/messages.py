@@ -1,5 +1,6 @@
 """Brings chat messages into the form that chat templates expect, for the library and the server alike."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,31 @@ from specfast.errors import PromptError
 from specfast.results import ToolCall
 
 Message = dict[str, Any]
+
+RESULT_ROLES = "tool", "ipython"
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # Templates read it under any of these.
+_CALL_KEYS = "tool_calls", "function_call"
+_BODY_KEYS = {"content", *_CALL_KEYS, *REASONING_KEYS}
+
+
+def as_data(value: Any) -> Any:
+    """Returns a copy that is only data, since a template could call the methods of the caller's objects."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)  # For a member of an enum, this is its value.
+    if isinstance(value, Mapping):
+        return {as_data(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: as_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if callable(value):
+        raise TypeError("a template takes only data, not a function or a class")
+    for method in ("model_dump", "tolist"):  # pydantic's models, and NumPy's arrays and numbers
+        if hasattr(value, method):
+            return as_data(getattr(value, method)())
+    return str(value)
 
 
 def _part_text(part: object, index: int) -> str:
@@ -28,7 +54,7 @@ def _content(message: Mapping[str, Any], index: int) -> Any:
         return "" if content is None else content
     parts = content if isinstance(content, list | tuple) else None
     # A tool's result may be any JSON value, which some templates write out themselves.
-    if message["role"] in ("tool", "ipython") and not (
+    if message["role"] in RESULT_ROLES and not (
         parts and all(isinstance(part, Mapping) and "type" in part for part in parts)
     ):
         return content
@@ -40,38 +66,64 @@ def _content(message: Mapping[str, Any], index: int) -> Any:
     return "\n".join(_part_text(part, index) for part in parts)
 
 
-def _with_parsed_arguments(call: object, index: int) -> Message:
-    """OpenAI's clients send a call's arguments as a string, and templates expect an object."""
+def _arguments(given: object) -> Mapping[str, Any]:
+    """Returns a call's arguments as the object that templates expect. OpenAI's clients send its JSON text.
+
+    What a model once wrote may be no object, or no JSON at all. That is kept whole, as the only argument.
+    """
+    value = given
+    with suppress(ValueError, RecursionError):
+        while isinstance(value, str):  # Some clients encode it twice.
+            parsed = json.loads(value.strip() or "null")
+            json.dumps(parsed, ensure_ascii=False).encode()  # Half a surrogate pair cannot be tokenized.
+            value = parsed
+    if value is None:
+        return {}
+    return value if isinstance(value, Mapping) else {"arguments": given}
+
+
+def _call(call: object, index: int) -> Message:
+    """Returns a call in OpenAI's form. It may also be given as only its function, or as a `ToolCall`."""
     if isinstance(call, ToolCall):
-        return {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+        call = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
     if not isinstance(call, Mapping):
         raise PromptError(f"chat message {index}: each of its 'tool_calls' must be a dict or a ToolCall")
-    if isinstance(function := call.get("function"), Mapping) and isinstance(function.get("arguments"), str):
-        with suppress(ValueError, RecursionError):
-            return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    return dict(call)
+    function = call.get("function", call)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise PromptError(f"chat message {index}: each of its 'tool_calls' needs a function with a 'name'")
+    arguments = _arguments(function.get("arguments", function.get("parameters")))
+    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
+
+
+def _calls(message: Mapping[str, Any], index: int) -> list[Message]:
+    """OpenAI's first protocol had one `function_call` in place of the list."""
+    calls = message.get("tool_calls") or list(filter(None, [message.get("function_call")]))
+    if not isinstance(calls, list | tuple):
+        raise PromptError(f"chat message {index}: its 'tool_calls' must be a list")
+    return [_call(call, index) for call in calls]
 
 
 def plain_messages(messages: Sequence[Any], template: object = None) -> list[Message]:
-    """Returns copies of the messages with a text as each one's content.
+    """Returns copies of the messages in which each content is a text, and each call's arguments an object.
 
-    OpenAI's role "developer" becomes "system", unless the chat template knows it.
+    OpenAI's roles "developer" and "function" become "system" and "tool". A template that knows
+    "developer" gets it.
     """
+    roles = {"function": "tool"}
+    if not re.search("['\"]developer['\"]", str(template)):
+        roles["developer"] = "system"
     plain = []
-    developer = "developer" if re.search("['\"]developer['\"]", str(template)) else "system"
-    for index, message in enumerate(messages):
-        if not (
-            isinstance(message, Mapping)
-            and isinstance(message.get("role"), str)
-            and {"content", "tool_calls"} & {*message}
-        ):
+    for index, given in enumerate(messages):
+        if not (isinstance(given, Mapping) and isinstance(given.get("role"), str) and _BODY_KEYS & {*given}):
             raise PromptError(f"chat message {index} must be a dict with a 'role' and a 'content'")
-        role = developer if message["role"] == "developer" else message["role"]
-        plain.append({**message, "role": role, "content": _content(message, index)})
-        if isinstance(calls := message.get("tool_calls"), list | tuple):
-            plain[-1]["tool_calls"] = [_with_parsed_arguments(call, index) for call in calls]
+        # Templates take a message for a call if it has the key, even with an empty list.
+        message = {key: value for key, value in given.items() if key not in _CALL_KEYS}
+        message["role"] = roles.get(given["role"], given["role"])
+        message["content"] = _content(message, index)
+        if calls := _calls(given, index):
+            message["tool_calls"] = calls
+        try:
+            plain.append(as_data(message))
+        except (TypeError, RecursionError) as error:
+            raise PromptError(f"chat message {index}: {error}") from None
     return plain
