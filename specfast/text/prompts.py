@@ -9,6 +9,7 @@ from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import Request, is_integer
 from specfast.text.answers import END_THINK, THINK
 from specfast.text.chat_template import render
+from specfast.text.history import fit_to_template
 from specfast.text.messages import Message, plain_messages
 from specfast.text.quoting import MarkedTemplate
 from specfast.text.tokenizer import Tokenizer
@@ -133,7 +134,8 @@ class PromptEncoder:
         finished = not generating and messages[-1]["role"] == "assistant"
         continued = bool(template_kwargs.get("continue_final_message"))
         variables = {"add_generation_prompt": not finished and not continued, **template_kwargs}
-        rendered = self._render(marked, list(_for_template(messages, template, marked)), variables)
+        render_chat = partial(self._render, marked, variables=variables)
+        rendered = render_chat(fit_to_template(list(_for_template(messages, template, marked)), render_chat))
         ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
         return ChatTokens(ids, [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages, continued)
 

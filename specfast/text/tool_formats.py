@@ -146,7 +146,7 @@ class ToolFormat:
         start = trust("<tool_call>")
         end = trust("</tool_call>")
         parts = [message["content"], *(f"{start}\n{call}\n{end}" for call in calls)]
-        return {**message, "content": "\n".join(filter(None, parts))}
+        return {**message, "content": "\n".join(filter(None, parts)), "tool_calls": None}
 
 
 def _options(schema: Any, root: Mapping[str, Any], depth: int = 4) -> Iterator[Mapping[str, Any]]:
