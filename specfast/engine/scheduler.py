@@ -1,16 +1,36 @@
-"""Continuous batching: decides which requests hold slots and pages, and which rows each gets in a round."""
+"""Continuous batching: decides which requests hold slots and pages, and which rows each gets in a round.
+
+Admission is first come, first served, as far as pages allow. The request admitted last is preempted first,
+and recomputed later. Decoding gets its rows first. Chunked prefill gets the rest, shortest remainder first.
+"""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
+from specfast.backends.state import ForwardBatch
 from specfast.engine.request import EngineRequest, ScoreRequest
 from specfast.engine.throttle import GrammarThrottle
 from specfast.planning.fixed import FixedRule
-from specfast.runtime.kv_pool import pages_for
+from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.model_runner import SequenceInput
-from specfast.runtime.target import Target
+
+_Work = TypeVar("_Work")
 
 _PREFILL_CHUNK = 8  # Beside running requests, a prefill chunk has this many times the rows that are cheap.
+_FCFS_PERIOD = 4  # One round in this many serves the oldest prompt first, so that no long prompt starves.
+
+
+class SchedulerConfig(NamedTuple):
+    max_batch: int  # The most running requests.
+    max_rows: int  # The token budget of a pass.
+    max_outputs: int  # The most rows of a pass that get logits.
+    prefill_chunk: int  # The budget for prefill in a round in which other requests decode.
+
+    @classmethod
+    def of(cls, batch: ForwardBatch, cheap_rows: int) -> "SchedulerConfig":
+        prefill_chunk = min(_PREFILL_CHUNK * cheap_rows, batch.max_rows)
+        return cls(batch.max_batch, batch.max_rows, batch.max_outputs, prefill_chunk)
 
 
 class SchedulerOutput(NamedTuple):
@@ -24,16 +44,15 @@ class SchedulerOutput(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, target: Target) -> None:
-        self._pool = target.pool
-        self._sampler = target.sampler
-        self._limits = target.batch  # The sizes of the forward batch bound the slots, rows and output rows.
-        self._chunk = min(_PREFILL_CHUNK * target.backend.cheap_rows, target.batch.max_rows)
+    def __init__(self, config: SchedulerConfig, pool: KVPool, on_release: Callable[[int], None]) -> None:
+        """`on_release` is called with the slot of each request that ends or is preempted."""
+        self._config = config
+        self._pool = pool
+        self._on_release = on_release
         self._rounds = 0
         self.throttle = GrammarThrottle()
-        # Both are in the order of arrival, and every running request arrived before every waiting one.
-        self.running: list[EngineRequest] = []
-        self.waiting: OrderedDict[EngineRequest, None] = OrderedDict()
+        self.running: list[EngineRequest] = []  # In the order of admission.
+        self.waiting: OrderedDict[EngineRequest, None] = OrderedDict()  # Preempted requests come first.
 
     def add(self, request: EngineRequest) -> None:
         self.waiting[request] = None
@@ -51,14 +70,12 @@ class Scheduler:
 
     def admit(self) -> list[EngineRequest]:
         """Preempts and admits as pages and slots allow. Returns the requests that take part in the round."""
-        while self.running and not self._fits(0):
+        self._rounds += 1
+        while self.running and not self._has_free_pages(0):
             self._preempt_latest()
-        while self.waiting and len(self.running) < self._limits.max_batch:
-            request = next(iter(self.waiting))
-            if not self._has_room_for(request):
-                break
+        while len(self.running) < self._config.max_batch and (request := self._next_to_admit()):
             taken = {other.req_index for other in self.running}
-            request.req_index = min(set(range(self._limits.max_batch)) - taken)
+            request.req_index = min(set(range(self._config.max_batch)) - taken)
             del self.waiting[request]
             self.running.append(request)
             self._match_prefix(request)
@@ -66,62 +83,53 @@ class Scheduler:
         return self.throttle.members(retried[:1] or self.running)
 
     def schedule_scoring(self, members: list[EngineRequest]) -> tuple[ScoreRequest, range] | None:
-        """Returns the first prompt that is ready to be scored, and the positions for a pass of its own."""
+        """Returns a prompt that is ready to be scored, and the positions for a pass of its own."""
         ready = [
             request for request in members if isinstance(request, ScoreRequest) and not request.num_uncomputed
         ]
         if not ready:
             return None
-        rows = min(ready[0].num_unscored, self._limits.max_outputs)
+        request = self._by_priority(ready, lambda request: request.num_unscored)[0]
+        rows = min(request.num_unscored, self._config.max_outputs)
         if len(members) > len(ready):
-            rows = min(rows, self._chunk)
-        return ready[0], range(ready[0].next_position, ready[0].next_position + rows)
+            rows = min(rows, self._config.prefill_chunk)
+        return request, range(request.next_position, request.next_position + rows)
 
     def schedule(self, members: list[EngineRequest]) -> SchedulerOutput:
         """Shares out the rows of the target's pass: first to decoding, and then to prefill."""
-        self._rounds += 1
-        ready = []
-        draft_prefill = None
         for request in members:
             self._match_prefix(request)
-            if chunk := self._draft_prefill(request):
-                draft_prefill = draft_prefill or chunk
-            else:
-                ready.append(request)
-
-        decodes = []
-        free_outputs = self._limits.max_outputs
-        # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
-        for request in sorted(ready, key=lambda request: request.last_round):
-            rows = request.rule.reserved_rows(request.max_draft)
-            if rows <= free_outputs and not request.num_uncomputed and not isinstance(request, ScoreRequest):
-                decodes.append(request)
-                request.last_round = self._rounds
-                free_outputs -= rows
+        lagging = {request: chunk for request in members if (chunk := self._draft_prefill(request))}
+        ready = [request for request in members if request not in lagging]
+        decodes, free_outputs = self._schedule_decodes(ready)
 
         prefills = []
-        free_rows = budget = self._chunk if decodes else self._limits.max_rows
-        for request in ready:
-            if not (rows := min(request.num_uncomputed, free_rows)):
+        budget = self._config.prefill_chunk if decodes else self._config.max_rows
+        free_rows = budget
+        for request in self._by_priority(ready, lambda request: request.num_uncomputed):
+            rows = min(request.num_uncomputed, free_rows)
+            if not rows:
                 continue
             free_rows -= rows
             # The last chunk of a prompt gives the first token. After a preemption it gives none.
-            if (
-                free_rows
-                and free_outputs
-                and not request.has_output
-                and not isinstance(request, ScoreRequest)
-            ):
+            needs_first_token = not request.has_output and not isinstance(request, ScoreRequest)
+            if needs_first_token and free_rows and free_outputs:
                 decodes.append(request)
                 free_outputs -= 1
                 free_rows -= 1
             else:
-                stop = request.block_table.num_computed + rows
-                prefills.append(
-                    SequenceInput(request.block_table, request.tokens, [], request.req_index, stop)
-                )
-        speculates = any(request.proposer for request in members)
-        return SchedulerOutput(decodes, prefills, budget - free_rows, draft_prefill, speculates)
+                table = request.block_table
+                stop = table.num_computed + rows
+                prefills.append(SequenceInput(table, request.tokens, [], request.req_index, stop))
+
+        draft_prefills = self._by_priority(lagging.values(), _unread_tokens)
+        return SchedulerOutput(
+            decodes,
+            prefills,
+            prefill_rows=budget - free_rows,
+            draft_prefill=draft_prefills[0] if draft_prefills else None,
+            speculates=any(request.proposer for request in members),
+        )
 
     def keep_accepted(self, request: EngineRequest, accepted: int) -> None:
         """Counts a round's accepted draft tokens as computed, and offers full pages to the prefix cache."""
@@ -131,6 +139,37 @@ class Scheduler:
     def preempt_all(self) -> None:
         while self.running:
             self._preempt_latest()
+
+    def _next_to_admit(self) -> EngineRequest | None:
+        """Returns the first waiting request if its pages fit, or else a short one that may overtake it.
+
+        That one must be shorter than what a running request has left to prefill. This bound only falls,
+        so the first request is not overtaken for ever.
+        """
+        longest_prefill = max((request.num_uncomputed for request in self.running), default=0)
+        for place, request in enumerate(self.waiting):
+            if (place == 0 or len(request.tokens) < longest_prefill) and self._can_allocate(request):
+                return request
+        return None
+
+    def _schedule_decodes(self, ready: list[EngineRequest]) -> tuple[list[EngineRequest], int]:
+        """Returns the prefilled requests that decode in this round, and the output rows that they leave."""
+        decodes = []
+        free_outputs = self._config.max_outputs
+        # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
+        for request in sorted(ready, key=lambda request: request.last_round):
+            if request.num_uncomputed or isinstance(request, ScoreRequest):
+                continue
+            rows = request.rule.reserved_rows(request.max_draft)
+            if rows <= free_outputs:
+                decodes.append(request)
+                request.last_round = self._rounds
+                free_outputs -= rows
+        return decodes, free_outputs
+
+    def _by_priority(self, work: Iterable[_Work], rows_left: Callable[[_Work], int]) -> list[_Work]:
+        """Takes work in the order of admission, and returns it in the order in which it gets rows."""
+        return sorted(work, key=rows_left) if self._rounds % _FCFS_PERIOD else list(work)
 
     def _preempt_latest(self) -> None:
         self._release(self.running[-1])
@@ -142,18 +181,19 @@ class Scheduler:
         """Frees a request's pages and its slot. It can go on afterwards, by computing its cache again."""
         request.most_computed = max(request.most_computed, request.block_table.num_computed)
         self._pool.release(request.block_table)
-        self._sampler.forget(request.req_index)
+        self._on_release(request.req_index)
         if request.proposer:
             request.proposer.release()
 
-    def _has_room_for(self, request: EngineRequest) -> bool:
+    def _can_allocate(self, request: EngineRequest) -> bool:
         # Each running request keeps a page to grow by, or the new one would soon be preempted.
         pages = pages_for(len(request.tokens)) + len(self.running)
-        return self._fits(pages) or self._fits(
-            pages - self._pool.shared_pages(request.block_table.salt, request.tokens, request.next_position)
-        )
+        if self._has_free_pages(pages):
+            return True
+        shared = self._pool.shared_pages(request.block_table.salt, request.tokens, request.next_position)
+        return self._has_free_pages(pages - shared)
 
-    def _fits(self, pages: int) -> bool:
+    def _has_free_pages(self, pages: int) -> bool:
         """Says whether this many pages are free beside all that the running requests may need in a round."""
         spare = self._pool.size - pages - sum(pages_for(len(request.tokens)) for request in self.running)
         if spare >= 0:
@@ -164,14 +204,13 @@ class Scheduler:
 
     def _match_prefix(self, request: EngineRequest) -> None:
         """Takes the pages that the prefix cache has for the request's uncomputed tokens."""
-        if request.num_uncomputed:
-            table = request.block_table
-            request.most_computed = max(request.most_computed, table.num_computed)
-            self._pool.match_prefix(table, request.tokens, request.next_position)
-            if not request.has_output:
-                request.output.stats.cached_prompt_tokens += max(
-                    table.num_computed - request.most_computed, 0
-                )
+        if not request.num_uncomputed:
+            return
+        table = request.block_table
+        request.most_computed = max(request.most_computed, table.num_computed)
+        self._pool.match_prefix(table, request.tokens, request.next_position)
+        if not request.has_output:
+            request.output.stats.cached_prompt_tokens += max(table.num_computed - request.most_computed, 0)
 
     def _draft_prefill(self, request: EngineRequest) -> SequenceInput | None:
         """Returns a chunk that the drafter must read before the request can draft by a fixed rule.
@@ -181,4 +220,8 @@ class Scheduler:
         if not (request.proposer and isinstance(request.rule, FixedRule) and request.max_draft):
             return None
         request.proposer.sync()
-        return request.proposer.prefill_chunk(self._limits.max_rows)
+        return request.proposer.prefill_chunk(self._config.max_rows)
+
+
+def _unread_tokens(chunk: SequenceInput) -> int:
+    return len(chunk.tokens) - chunk.block_table.num_computed

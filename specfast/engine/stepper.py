@@ -10,7 +10,7 @@ from specfast.engine.clock import EngineClock
 from specfast.engine.launcher import LaunchedRound, Launcher
 from specfast.engine.output import NewTokens
 from specfast.engine.request import EngineRequest, ScoreRequest
-from specfast.engine.scheduler import Scheduler
+from specfast.engine.scheduler import Scheduler, SchedulerConfig
 from specfast.errors import SpecfastError, one_line
 from specfast.planning.planner import Planner
 from specfast.planning.round import Plan
@@ -35,7 +35,8 @@ class Stepper:
         self.target = target
         self.queue = target.backend.queue
         self.clock = EngineClock(speculator)
-        self.scheduler = Scheduler(target)
+        config = SchedulerConfig.of(target.batch, target.backend.cheap_rows)
+        self.scheduler = Scheduler(config, target.pool, on_release=target.sampler.forget)
         self.planner = Planner(target, speculator)
         self._launcher = Launcher(target, speculator, self.planner)
         self._history = history

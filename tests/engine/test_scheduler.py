@@ -10,6 +10,7 @@ import pytest
 from specfast import AcceptanceHead, ModelError, Tree
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import ModelRunner
+from specfast.runtime.request_state import CacheScope
 from specfast.runtime.target import Target
 from tests import tiny
 from tests.drafters import eager_dflash
@@ -141,6 +142,60 @@ def test_a_stream_flows_while_a_long_prompt_is_prefilled(target, passes):
     next(stream), passes.clear()
     engine.generate(IDS, max_new_tokens=1)
     assert len(passes) == 10 and all(0 in outputs and len(others) <= 32 for _, outputs, others in passes)
+
+
+@pytest.fixture(scope="module")
+def long_context(tmp_path_factory, target, draft):
+    """Gives a target and a draft model that hold 2,000 tokens."""
+    folder = tmp_path_factory.mktemp("long")
+    return [
+        tiny.variant(model, folder / name, max_position_embeddings=2000)
+        for name, model in (("target", target), ("draft", draft))
+    ]
+
+
+@pytest.mark.parametrize("work", ["prefill", "draft prefill", "scoring"])
+def test_a_short_request_does_not_wait_out_a_long_prompt(long_context, work):
+    engine = tiny.core(long_context[0], draft=long_context[1], cache_tokens=3000, device="cpu")
+    settings = engine.check_settings({"max_new_tokens": 3, "speculate": 2 * (work == "draft prefill")})
+
+    def submit(prompt):
+        if work == "scoring":
+            request = engine.factory.make_scoring(prompt, 0, CacheScope())
+        else:
+            request = engine.factory.make(prompt, settings)
+        engine.loop.submit(request, lambda _: None)
+        return request
+
+    long = submit(IDS * 6)
+    engine.loop.stepper.step()
+    if work == "draft prefill":
+        engine.loop.run_until(lambda: long.has_output)
+    short = submit(IDS[100:])
+    engine.loop.run_until(lambda: short.ended)
+    assert not long.ended
+    engine.loop.run_until(lambda: long.ended)
+
+
+def test_a_short_request_overtakes_a_long_one_that_waits_for_pages(long_context):
+    engine = tiny.core(long_context[0], draft=None, prefix_cache=False, device="cpu")
+    settings = engine.check_settings({"max_new_tokens": 1})
+    first, second, short = (engine.factory.make(prompt, settings) for prompt in (IDS * 4, IDS * 4, IDS[:9]))
+    for request in (first, second, short):
+        engine.loop.submit(request, lambda _: None)
+    engine.loop.run_until(lambda: short.ended)
+    assert not first.ended and list(engine.loop.stepper.scheduler.waiting) == [second]
+    engine.loop.run_until(lambda: second.ended)
+
+
+def test_short_prompts_do_not_starve_a_long_one(long_context):
+    engine = tiny.core(long_context[0], draft=None, cache_tokens=4000, prefix_cache=False, device="cpu")
+    settings = engine.check_settings({"max_new_tokens": 1})
+    long, *short = (engine.factory.make(prompt, settings) for prompt in (IDS * 2, *[IDS[:100]] * 60))
+    for request in (long, *short):
+        engine.loop.submit(request, lambda _: None)
+    engine.loop.run_until(lambda: long.ended)
+    assert 5 < sum(request.ended for request in short) < 30
 
 
 @pytest.mark.parametrize("kind", ["model", "block"])
