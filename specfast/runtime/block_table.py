@@ -14,6 +14,7 @@ class BlockTable:
 
     salt: bytes = b""  # Only tables with the same salt share pages.
     lookahead: int = 0  # A page is shared only once this many tokens follow it, and its hash covers them.
+    in_tool_loop: bool = False  # Whether its prompt is a chat that ends with a tool's result.
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0  # The keys and values of this many leading tokens are in place.
     hashes: list[bytes] = field(default_factory=list)  # The leading pages, which are full, have one each.

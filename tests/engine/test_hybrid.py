@@ -101,6 +101,45 @@ def test_a_long_shared_prompt_does_not_push_out_another_conversation(model):
     assert engine.generate([9] * 70, max_new_tokens=1).stats.cached_prompt_tokens == 48
 
 
+# Like Qwen3.5's, it shows only the reasoning behind the user's last message.
+FORGETFUL = (
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if 'user' not in messages[loop.index0:] | map(attribute='role') %}"
+    "{{ m.reasoning_content }}{% endif %}{{ m.content }}{% endfor %}[next]"
+)
+
+
+@pytest.mark.parametrize(("max_batch", "keeps_others"), [(1, False), (5, True)])
+def test_a_recurrent_model_keeps_its_prefix_over_tool_loops(tmp_path, max_batch, keeps_others):
+    model = tiny.save_model(tmp_path, **MODELS["qwen3.5"], **LONG)
+    engine = Engine(model, draft=None, device="cpu", max_batch=max_batch, cache_tokens=9000)
+    alone = Engine(model, draft=None, device="cpu", prefix_cache=False)
+    settings = {"chat_template_kwargs": {"chat_template": FORGETFUL}, "max_new_tokens": 36, "seed": 0, **FEW}
+
+    def ask(chat, known):
+        """Checks that the first `known` tokens are reused, and returns the length of the prompt."""
+        result = engine.generate(chat, **settings)
+        assert result.stats.cached_prompt_tokens > known - 24
+        if chat[-1]["role"] == "user":
+            assert outcome(result) == outcome(alone.generate(chat, **settings))
+        return result.stats.prompt_tokens
+
+    other = [{"role": "user", "content": "Another conversation. " * 4}]
+    other_length = ask(other, 0)
+    chat = [{"role": "system", "content": "Be careful. " * 9}]
+    start_of_turn = 0
+    for request in ("Fix it, and explain what was wrong.", "Go", "Now test it, and show me the results."):
+        chat.append({"role": "user", "content": request})
+        start_of_turn = length = ask(chat, start_of_turn)
+        for step in range(10):
+            chat.append({"role": "assistant", "reasoning_content": "I need more.", "content": "read"})
+            chat.append({"role": "tool", "content": f"file {step}"})
+            length = ask(chat, length)
+        ask(chat, length)  # A client retries the last step.
+        if keeps_others:
+            ask(other, other_length)
+
+
 def test_sliding_layers_give_their_pages_back(tmp_path):
     engine = tiny.core(
         tiny.save_model(tmp_path, **MODELS["gemma3"], **LONG), draft=None, device="cpu", max_batch=1

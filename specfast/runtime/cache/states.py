@@ -2,10 +2,14 @@
 
 A snapshot is taken where a prompt's shared prefix ends, near the end of a prompt, and at the latest page
 boundary of an answer.
+
+A template may render a finished tool loop anew, without its reasoning. The next user turn then resumes from
+where the loop began. So that snapshot is kept, while each step of the loop gives up those of the step before.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -18,11 +22,14 @@ from specfast.runtime.cache.base import Slots
 
 # A chat template may end a prompt with this many tokens that the next turn's prompt does not have.
 _GENERATION_PROMPT = 8
+# A tool loop needs a snapshot where it began, one in its last prompt, and one in its last answer.
+_FEWEST_SNAPSHOTS = 3
 
 
 def state_slots(max_batch: int, prefix_cache: bool) -> int:
     """There is a state for each request and one more, and as many snapshots for the prefix cache."""
-    return (max_batch + 1) * (2 if prefix_cache else 1)
+    states = max_batch + 1
+    return states + max(states, _FEWEST_SNAPSHOTS) if prefix_cache else states
 
 
 class _Snapshot(NamedTuple):
@@ -32,12 +39,14 @@ class _Snapshot(NamedTuple):
 
 @dataclass
 class _Request:
+    number: int = field(default_factory=count(1).__next__)
     slot: int | None = None  # This has the request's current state.
     source: _Snapshot | None = None  # The cached snapshot that the request resumes from.
     pending: _Snapshot | None = None  # A snapshot that a pass is to write, and that is not yet cached.
     shared_length: int = 0  # The length of the prefix that it has in common with a cached text.
     prompt_length: int = 0
     answer_key: bytes = b""  # The hash of the latest snapshot within its answer.
+    previous_step: int | None = None  # In a tool loop, the number of the request that it resumed from.
 
     @property
     def snapshots(self) -> list[int]:
@@ -69,6 +78,8 @@ class StatePool:
         self.cache = StateCache(states, self.device_table)
         self.held: dict[BlockTable, _Request] = {}
         self._slots = Slots(slots)
+        # For the slot of each snapshot, its request's number, or None if a user's turn starts there.
+        self._taken_by: dict[int, int | None] = {}
         self._queue = backend.queue
         self._max_snapshots = slots - max_batch - 1
 
@@ -84,8 +95,27 @@ class StatePool:
 
     def resume(self, table: BlockTable) -> None:
         request = self.held[table]
-        request.source = _Snapshot(self._slots.use(table.hashes[-1]), table.num_computed)
+        slot = self._slots.use(table.hashes[-1])
+        request.source = _Snapshot(slot, table.num_computed)
         request.pending = None
+        if table.in_tool_loop:
+            request.previous_step = self._taken_by[slot]
+            self._keep_start_of_turn(table)
+        else:
+            self._taken_by[slot] = None
+
+    def _keep_start_of_turn(self, table: BlockTable) -> None:
+        """Counts the snapshot where the table's tool loop began as recently used."""
+        for key in reversed(table.hashes):
+            if key in self._slots.cached and self._taken_by[self._slots.cached[key]] is None:
+                self._slots.use(key)
+                return
+
+    def _evict_first(self, number: int) -> None:
+        """Counts the snapshots of the request with this number as the least recently used."""
+        for key, slot in list(self._slots.cached.items()):
+            if self._taken_by[slot] == number:
+                self._slots.cached.move_to_end(key, last=False)
 
     def _allocate(self) -> int:
         held = (slot for request in self.held.values() for slot in (request.slot, *request.snapshots))
@@ -113,11 +143,17 @@ class StatePool:
             return
         slot, length = request.pending
         request.pending = None
-        if (key := table.hashes[length // PAGE - 1]) not in self._slots.cached:
-            self._slots.cached[key] = slot
-            if length >= request.prompt_length:  # Only the latest snapshot of an answer is worth its slot.
-                self._slots.cached.pop(request.answer_key, None)
-                request.answer_key = key
+        key = table.hashes[length // PAGE - 1]
+        if key in self._slots.cached:
+            return
+        in_answer = length >= request.prompt_length
+        self._slots.cached[key] = slot
+        self._taken_by[slot] = request.number if in_answer or table.in_tool_loop else None
+        if in_answer:  # Only the latest snapshot of an answer is worth its slot.
+            self._slots.cached.pop(request.answer_key, None)
+            request.answer_key = key
+        elif request.previous_step:
+            self._evict_first(request.previous_step)
 
     def release(self, table: BlockTable) -> None:
         self.held.pop(table, None)
