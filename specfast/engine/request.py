@@ -46,7 +46,7 @@ class EngineRequest(RequestState):
         self.check_result: Callable[[Result], None] | None = None
 
         # The scheduler's state.
-        self.block_table = BlockTable()
+        self.block_table = BlockTable(in_tool_loop=isinstance(prompt, ChatTokens) and prompt.in_tool_loop)
         self.most_computed = 0  # The most tokens that the cache has held. Recomputing those is no cache hit.
         self.last_round = 0  # The last round in which it was scheduled to decode.
         self.runs_alone = False  # Whether it was in a round that failed, and has gained nothing since.

@@ -10,7 +10,7 @@ from specfast.settings import Request, is_integer
 from specfast.text.answers import END_THINK, THINK
 from specfast.text.chat_template import render
 from specfast.text.history import fit_to_template
-from specfast.text.messages import Message, plain_messages
+from specfast.text.messages import RESULT_ROLES, Message, plain_messages
 from specfast.text.quoting import MarkedTemplate
 from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import tool_format
@@ -27,10 +27,13 @@ class ChatTokens(list[int]):
     It keeps none if there are tools or documents, which another template would leave out.
     """
 
-    def __init__(self, ids: Iterable[int], messages: Sequence[Any], continued: bool) -> None:
+    def __init__(
+        self, ids: Iterable[int], messages: Sequence[Any], continued: bool, in_tool_loop: bool
+    ) -> None:
         super().__init__(ids)
         self.messages = messages
         self.continued = continued
+        self.in_tool_loop = in_tool_loop  # Whether the last message is a tool's result.
 
 
 def _as_list(prompt: Any) -> Any:
@@ -137,7 +140,8 @@ class PromptEncoder:
         render_chat = partial(self._render, marked, variables=variables)
         rendered = render_chat(fit_to_template(list(_for_template(messages, template, marked)), render_chat))
         ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
-        return ChatTokens(ids, [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages, continued)
+        kept = [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages
+        return ChatTokens(ids, kept, continued, in_tool_loop=messages[-1]["role"] in RESULT_ROLES)
 
     def _render(self, marked: MarkedTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
