@@ -19,6 +19,7 @@ from specfast.results import Chunk, Result
 from specfast.runtime.request_state import CacheScope
 from specfast.settings import Drafter, EngineArgs, Request, Settings, choice
 from specfast.text.prompts import Prompt, is_batch
+from specfast.utils.foreign_names import SETTINGS, check_keywords, with_checked_keywords
 from specfast.utils.progress import with_progress
 
 _Maker = Callable[[], EngineRequest]  # Makes the request for a prompt that has been checked and tokenized.
@@ -51,6 +52,7 @@ class Engine:
         adapter: The folder or hub id of a LoRA adapter, which is merged into the model while loading.
     """
 
+    @with_checked_keywords
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -149,19 +151,48 @@ class Engine:
                 yield chunk
 
     @overload
-    def score(self, prompt: Prompt, *, cache_salt: str | None = None) -> list[float]: ...  # type: ignore[overload-overlap]
+    def score(  # type: ignore[overload-overlap]
+        self,
+        prompt: Prompt,
+        *,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> list[float]: ...
     @overload
-    def score(self, prompt: Sequence[Prompt], *, cache_salt: str | None = None) -> list[list[float]]: ...
-    def score(self, prompt: Any, *, cache_salt: str | None = None) -> list[float] | list[list[float]]:
-        """Returns the log-probability of each token after the first. A list of prompts gives a list."""
+    def score(
+        self,
+        prompt: Sequence[Prompt],
+        *,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> list[list[float]]: ...
+    @with_checked_keywords
+    def score(
+        self,
+        prompt: Any,
+        *,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> list[float] | list[list[float]]:
+        """Returns the log-probability of each token after the first. A list of prompts gives a list.
+
+        A chat is rendered as `generate` renders it with the same settings. If it ends with the
+        assistant's message, it gets no generation prompt.
+        """
 
         def work() -> list[list[float]]:
             prompts = prompt if is_batch(prompt) else [prompt]
-            scope = CacheScope.of(Settings(cache_salt=cache_salt).cache_salt)
+            settings = self._check_settings(
+                {"cache_salt": cache_salt, "chat_template_kwargs": chat_template_kwargs, "tools": tools}
+            )
+            scope = CacheScope.of(settings.cache_salt)
             makers: list[_Maker] = []
-            for index, text in enumerate(prompts):
+            for index, item in enumerate(prompts):
                 with naming_prompt(index, len(prompts)):
-                    tokens = self._factory.encoder.encode(text, {}, room=0)
+                    tokens = self._factory.encode(item, settings, room=0)
                 makers.append(partial(self._factory.make_scoring, tokens, 0, scope))
             return [[token.logprob for token in result.logprobs or ()] for result in self._run(makers)]
 
@@ -193,6 +224,7 @@ class Engine:
         self.close()
 
     def _check_settings(self, given: Mapping[str, Any]) -> Settings:
+        check_keywords(given, SETTINGS)
         return self._factory.check_settings(given, self._loop.stepper.speculator)
 
     def _makers(self, prompt: Any, given: Mapping[str, Any]) -> list[_Maker]:

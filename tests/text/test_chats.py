@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from specfast import PromptError
+from specfast import Engine, PromptError
 from specfast.text.prompts import PromptEncoder
-from tests import tiny
+from tests import agents, tiny
 from tests.text.helpers import ours
 
 TURNS = (
@@ -151,3 +151,10 @@ def test_a_finished_chat_is_scored_without_a_generation_prompt(engine):
     chat = [*user("a"), {"role": "assistant", "content": "b"}]
     assert engine.score(chat) == engine.score("<s>[user]a[assistant]b")
     assert engine.score(chat[:1]) == engine.score("<s>[user]a[assistant]")
+
+
+def test_a_chat_is_scored_as_it_is_rendered_for_generating(tmp_path):
+    engine = Engine(agents.save_model(tmp_path), draft=None, device="cpu")
+    for settings in ({"tools": agents.TOOLS}, {"chat_template_kwargs": {"thinks": True}}):
+        prompt = engine.generate(agents.CHAT, max_new_tokens=1, **settings).prompt_token_ids
+        assert engine.score(agents.CHAT, **settings) == engine.score(prompt) != engine.score(agents.CHAT)
