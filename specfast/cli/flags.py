@@ -121,7 +121,7 @@ def open_engine(flags: dict[str, Any]) -> "EngineCore":
 
 
 def parse_speculate(texts: Sequence[str], flags: dict[str, Any]) -> list[Speculate]:
-    for_heads = {name: flags[name] for name in ("stop_threshold", "bound") if flags[name] is not None}
+    for_heads = {name: flags[name] for name in ("stop_threshold", "bound") if flags.get(name) is not None}
     if for_heads and not any(text.startswith(_HEAD) for text in texts):
         raise SettingError("--stop-threshold and --bound go with --speculate head:PATH")
 

@@ -13,6 +13,8 @@ from specfast.engine.core import EngineCore
 from specfast.engine.factory import RequestFactory
 from tests import tiny
 
+EACH_SOURCE = pytest.mark.parametrize("chat", ["terminal", "utf-8-sig", "utf-16"], indirect=True)
+
 
 @pytest.fixture
 def keyboard():
@@ -24,9 +26,11 @@ def keyboard():
         yield keys
 
 
-@pytest.fixture(params=["terminal", "utf-8-sig", "utf-16"])
+@pytest.fixture
 def chat(request, keyboard, monkeypatch, specfast_command, target):
     """Types or pipes the lines, and returns the conversations that the engine got and stderr."""
+
+    source = getattr(request, "param", "terminal")
 
     def run(*lines, flags=(), model=target, status=0):
         left, asked, stream = list(lines), [], EngineCore.stream
@@ -36,11 +40,11 @@ def chat(request, keyboard, monkeypatch, specfast_command, target):
                 raise EOFError
             return left.pop(0)
 
-        if request.param == "terminal":
+        if source == "terminal":
             monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
             monkeypatch.setattr("prompt_toolkit.PromptSession.prompt", typed)
         else:
-            piped = "\r\n".join(lines).encode(request.param)
+            piped = "\r\n".join(lines).encode(source)
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
         monkeypatch.setattr(
             EngineCore, "stream", lambda e, prompt, **more: asked.append(prompt) or stream(e, prompt, **more)
@@ -50,6 +54,7 @@ def chat(request, keyboard, monkeypatch, specfast_command, target):
     return run
 
 
+@EACH_SOURCE
 def test_turns_a_system_prompt_and_reset(chat, engine):
     (first, second, third), err = chat(
         "hello there", "", "/what", "more", "/reset", "anew", flags=["--system=be brief"]
@@ -61,6 +66,7 @@ def test_turns_a_system_prompt_and_reset(chat, engine):
     assert err.count("tokens/s") == 3 and "prompt tokens cached" in err
 
 
+@EACH_SOURCE
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
     shown = []
 
@@ -75,12 +81,64 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
     assert err.count("stopped") == err.count("tokens/s") == 1
 
 
-def test_a_line_that_is_too_long_is_left_out(chat):
-    (first, _, third), err = chat("one", "x" * 400, "three", "/exit", "unread")
-    assert "shorten it, or /reset" in err and [m["content"] for m in third[::2]] == [
-        first[0]["content"],
-        "three",
-    ]
+def said(messages):
+    return [message["content"] for message in messages if message["role"] != "assistant"]
+
+
+def test_a_line_that_is_too_long_is_left_out_and_costs_no_turn(chat):
+    (_, last), err = chat("one", "x" * 400, "three", "/exit", "unread")
+    assert "shorten it" in err and "forgetting" not in err
+    assert said(last) == ["one", "three"]
+
+
+def test_the_oldest_turns_go_when_the_context_is_full(chat):
+    lines = [f"message {number:02}" for number in range(12)]
+    asked, err = chat(*lines, flags=["--system=be brief", "--max-context=300"])
+    assert err.count("tokens/s") == 12 and "error" not in err and "filled" not in err
+    drops = 0
+    for turn, messages in enumerate(asked):
+        system, *kept = said(messages)
+        assert system == "be brief" and kept == lines[turn + 1 - len(kept) : turn + 1]
+        assert len(kept) > 1 or turn == 0
+        drops += turn > 0 and len(messages) <= len(asked[turn - 1])
+    assert 0 < drops <= 4 and err.count("the context is full: forgetting the oldest") == drops
+
+
+def test_retry_makes_room_for_an_answer_that_filled_the_context(chat):
+    (_, cut, again), err = chat("one", "/set max_new_tokens None", "/set ignore_eos true", "two", "/retry")
+    assert (said(cut), said(again)) == (["one", "two"], ["two"])
+    assert err.count("has filled the context") == 2 and err.count("/retry makes more room") == 1
+
+
+def test_retry_replaces_the_last_answer(chat, engine):
+    asked, err = chat("/retry", "one", "/retry", "/set max-new-tokens=2", "/retry", "two")
+    assert asked[0] == asked[1] == asked[2]
+    shorter = {"role": "assistant", "content": engine.generate(asked[0], max_new_tokens=2).text}
+    assert asked[3] == [*asked[0], shorter, {"role": "user", "content": "two"}]
+    assert "no message to answer again" in err and err.count("the answer is the same") == 1
+
+
+def test_retry_after_an_error_sends_the_message_that_met_it(chat):
+    asked, err = chat("one", f"/set system {'x' * 400}", "two", "/set system 42", "/retry")
+    assert "shorten it" in err and said(asked[-1]) == ["42", "one", "two"]
+
+
+def test_a_setting_is_checked_at_once_and_a_wrong_one_changes_nothing(chat):
+    _, err = chat(
+        *("/set temperature 0.5", "/set seed 3", "/set speculate tree:4"),
+        *("/set temperature warm", "/set repeat_penalty 1.1", "/set top_k", "/set", "one"),
+    )
+    assert "temperature must be a number" in err and "calls it repetition_penalty" in err
+    assert "takes a name and a value" in err and "\ntemperature 0.5\n" in err and err.endswith("seed 3\n")
+
+
+@EACH_SOURCE
+def test_no_command_reaches_the_model(chat):
+    commands = "/", "/what now", "/set parameter temperature 0.8", "/reset it", "/exit now", "/Help", "/bye!"
+    texts = "/etc/hosts is what?", "// a comment", "/* another */", " /no_think hello"
+    asked, err = chat("/help", "/?", *commands, *texts)
+    assert said(asked[-1]) == [text.strip() for text in texts]
+    assert err.count("error: ") == len(commands) and err.count("lists the settings") == 2
 
 
 def test_a_model_without_a_template(chat, target, tmp_path):
