@@ -19,6 +19,7 @@ from specfast.cli import batch as batching
 from specfast.cli import chat as chatting
 from specfast.cli import flags, terminal
 from specfast.cli.flags import option
+from specfast.cli.foreign_flags import Commands
 from specfast.cli.terminal import Printer, say, summary
 from specfast.distributed import launch
 from specfast.errors import ConstraintError, PromptError, SettingError, SpecfastError
@@ -29,6 +30,7 @@ from specfast.text.reader import STDIN, display_name, read_text
 from specfast.utils.saving import staged
 
 app = typer.Typer(
+    cls=Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -154,7 +156,7 @@ def chat(
     system: System = None,
     **shared: Any,
 ) -> None:
-    """Talk to a model. /reset starts afresh, and Ctrl-C stops an answer."""
+    """Talk to a model. /help lists the commands, and Ctrl-C stops an answer."""
     settings = flags.request_settings(context.params)
     with flags.open_engine({**context.params, "max_batch": 1}) as engine:
         chatting.chat(engine, system, settings)
