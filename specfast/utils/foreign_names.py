@@ -37,10 +37,13 @@ _SYNONYMS = {
     "grammar": "guided_grammar grammar_file",
     "chat_template_kwargs": "default_chat_template_kwargs",
     "chat_template": "chat_template_file",
-    "system": "system_prompt -sys",
+    "system": "system_prompt system_prompt_file -sys -sysf",
     "raw": "no_conversation -no-cnv",
     "progress": "use_tqdm",
-    "draft": "assistant_model draft_model speculative_model model_draft hf_repo_draft -md -hfd",
+    "draft": (
+        "assistant_model draft_model speculative_model model_draft hf_repo_draft spec_draft_model"
+        " spec_draft_hf -md -hfd"
+    ),
     "speculate": "num_assistant_tokens num_speculative_tokens draft_max draft_n spec_draft_n_max",
     "dtype": "torch_dtype",
     "device": "device_map -dev",
