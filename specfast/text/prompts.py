@@ -9,7 +9,8 @@ from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import Request, is_integer
 from specfast.text.answers import END_THINK, THINK
 from specfast.text.chat_template import render
-from specfast.text.messages import Message, plain_messages
+from specfast.text.history import fit_to_template
+from specfast.text.messages import RESULT_ROLES, Message, plain_messages
 from specfast.text.quoting import MarkedTemplate
 from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import tool_format
@@ -26,10 +27,13 @@ class ChatTokens(list[int]):
     It keeps none if there are tools or documents, which another template would leave out.
     """
 
-    def __init__(self, ids: Iterable[int], messages: Sequence[Any], continued: bool) -> None:
+    def __init__(
+        self, ids: Iterable[int], messages: Sequence[Any], continued: bool, in_tool_loop: bool
+    ) -> None:
         super().__init__(ids)
         self.messages = messages
         self.continued = continued
+        self.in_tool_loop = in_tool_loop  # Whether the last message is a tool's result.
 
 
 def _as_list(prompt: Any) -> Any:
@@ -133,9 +137,11 @@ class PromptEncoder:
         finished = not generating and messages[-1]["role"] == "assistant"
         continued = bool(template_kwargs.get("continue_final_message"))
         variables = {"add_generation_prompt": not finished and not continued, **template_kwargs}
-        rendered = self._render(marked, list(_for_template(messages, template, marked)), variables)
+        render_chat = partial(self._render, marked, variables=variables)
+        rendered = render_chat(fit_to_template(list(_for_template(messages, template, marked)), render_chat))
         ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
-        return ChatTokens(ids, [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages, continued)
+        kept = [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages
+        return ChatTokens(ids, kept, continued, in_tool_loop=messages[-1]["role"] in RESULT_ROLES)
 
     def _render(self, marked: MarkedTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
