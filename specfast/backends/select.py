@@ -91,8 +91,9 @@ def _cpu(dtype: torch.dtype | None, threads: int) -> Backend:
         from specfast.backends.cpu.backend import CpuBackend
     except ImportError as error:
         raise SpecfastError(
-            f"the C++ kernels are not built ({one_line(error)}): run `pip install -e .` in the checkout,"
-            f" {_SLOW_WAY}"
+            f"the C++ kernels for CPUs are not built ({one_line(error)}). They need a C++17 compiler and"
+            " Python.h: get those (`apt install g++ python3-dev`, and on Windows WSL 2) and run"
+            f" `pip install -e .` in the checkout, {_SLOW_WAY}"
         ) from error
     return CpuBackend(float32=dtype == torch.float32, threads=threads)
 

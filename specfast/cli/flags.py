@@ -1,7 +1,9 @@
 """Declares once the flags that several commands and benchmarks share, and turns them into settings."""
 
+import gc
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 import typer
 
 import specfast
+from specfast.cli import terminal
+from specfast.distributed import launch
 from specfast.errors import SettingError
 from specfast.settings import NAMED_RULES, EngineArgs, Settings, Speculate, parse_rule
 from specfast.text.reader import read_text
@@ -112,8 +116,17 @@ def shared(*names: str, without: Iterable[str] = (), **defaults: Any) -> Callabl
 
 
 def open_engine(flags: dict[str, Any]) -> "EngineCore":
+    if sys.stderr and sys.stderr.isatty() and launch.rank() == 0:
+        terminal.say(f"loading {flags['model']}")
+    # The modules' objects live to the end. Searching them for garbage would slow the start and the exit.
+    first_import = "torch" not in sys.modules
+    if first_import:
+        gc.disable()
     from specfast.engine.core import EngineCore
 
+    if first_import:
+        gc.freeze()
+        gc.enable()
     given = {field.name: flags[field.name] for field in fields(EngineArgs) if field.name in flags}
     if flags["draft"] == "auto" and flags.get("speculate") == "0":
         given["draft"] = None
