@@ -11,7 +11,7 @@ from specfast.errors import one_line
 
 _VERSION = 1
 OURS = "specfast"  # This is our name among the peers'.
-PROMPT_TOKENS = 512  # The prompt whose prefill is compared has this many.
+PROMPT_TOKENS = 512  # Unless the options say otherwise, the prompt whose prefill is compared has this many.
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ import report
 import typer
 from measure import DEFAULT_MODEL
 from peers.comparison import Comparison
-from peers.llama_cpp import Folder, IkFolder
-from results import Results
+from peers.llama_cpp import Folder, IkFolder, PeerSettings
+from results import PROMPT_TOKENS, Results
 
 from specfast import SettingError, SpecfastError
 from specfast.bench.hardware import describe
@@ -67,6 +67,8 @@ def main(
     ik_llama_cpp: IkFolder = None,
     gguf: Annotated[Path | None, typer.Option(help="The model, for those two.", exists=True)] = None,
     draft_gguf: Annotated[Path | None, typer.Option(help="Its draft model.", exists=True)] = None,
+    peer_setting: PeerSettings = None,
+    prompt_tokens: Annotated[int, typer.Option(help="For the prefill against peers.", min=1)] = PROMPT_TOKENS,
     max_samples: Annotated[int, typer.Option(help="The most prompts; with random weights, timings.")] = 24,
     seed: Annotated[int, typer.Option(help="For the order of the prompts, and for sampling.")] = 0,
     speculate: Annotated[

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from results import OURS, PROMPT_TOKENS
+from results import OURS
 
 from peers.base import Peer, tune
 from peers.hugging_face import Transformers
@@ -18,8 +18,8 @@ from specfast.engine.core import EngineCore
 from specfast.text.prompt_files import Conversation
 
 # Each of these peers has the option that names its folder, and its classes.
-_BUILT = {"ik_llama.cpp": ("ik_llama_cpp", IkBuild, IkLlamaCpp), "llama.cpp": ("llama_cpp", Build, LlamaCpp)}
-_NAMES = (*_BUILT, "transformers")
+BUILT = {"ik_llama.cpp": ("ik_llama_cpp", IkBuild, IkLlamaCpp), "llama.cpp": ("llama_cpp", Build, LlamaCpp)}
+_NAMES = (*BUILT, "transformers")
 _TUNING_TOKENS = 32
 
 
@@ -37,7 +37,7 @@ class Comparison:
         self._builds: dict[str, Build] = {}
         if unknown := [name for name in self._names if name not in _NAMES]:
             raise SettingError(f"--against takes {', '.join(_NAMES)}, not {unknown[0]!r}")
-        for name, (option, build, _) in _BUILT.items():
+        for name, (option, build, _) in BUILT.items():
             flag = "--" + option.replace("_", "-")
             if name in self._names:
                 if not (options[option] and options["gguf"]):
@@ -61,7 +61,7 @@ class Comparison:
         if not self._names:
             return
         for name, build in self._builds.items():
-            self.peers[name] = _BUILT[name][2](build, engine.text_tokenizer, self._options)
+            self.peers[name] = BUILT[name][2](build, engine.text_tokenizer, self._options)
         if "transformers" in self._names:
             torch.set_num_threads(self._threads)
             drafts = engine.speculator and engine.speculator.draft_model
@@ -85,13 +85,14 @@ class Comparison:
 
     def prefill(self, engine: EngineCore, repeats: int) -> dict[str, list[float]]:
         """Returns each engine's prefill speeds. Only greedy runs time them, as sampling changes nothing."""
-        if not self.peers or self._options["temperature"] or engine.max_context < PROMPT_TOKENS + 2:
+        length = self._options["prompt_tokens"]
+        if not self.peers or self._options["temperature"] or engine.max_context < length + 2:
             return {}
-        prompt = list(islice(cycle(token for tokens in self._prompts for token in tokens), PROMPT_TOKENS))
+        prompt = list(islice(cycle(token for tokens in self._prompts for token in tokens), length))
         speeds: dict[str, list[float]] = {name: [] for name in (OURS, *self.peers)}
         for _ in range(repeats):
             stats = engine.generate(prompt, max_new_tokens=1, speculate=0).stats
-            speeds[OURS].append(PROMPT_TOKENS / stats.time_to_first_token)
+            speeds[OURS].append(length / stats.time_to_first_token)
             for name, peer in self.peers.items():
                 speeds[name].append(peer.run("plain", prompt, 2).prompt)
         return speeds

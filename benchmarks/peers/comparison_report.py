@@ -50,7 +50,8 @@ def tables(results: Results) -> Iterator[Table]:
                 best = " (its best)" if other == _best(theirs) else ""
                 table.add_row(*_row(f"{our_setting} over {other}{best}", ours[our_setting], theirs[other]))
         if prefill := results.prompt_speeds:
-            table.add_row(*_row(f"a prompt of {PROMPT_TOKENS} tokens", prefill[OURS], prefill[peer]))
+            length = results.options.get("prompt_tokens", PROMPT_TOKENS)
+            table.add_row(*_row(f"a prompt of {length} tokens", prefill[OURS], prefill[peer]))
         yield table
 
 

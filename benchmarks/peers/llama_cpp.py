@@ -21,6 +21,10 @@ Folder = Annotated[
 IkFolder = Annotated[
     Path | None, typer.Option("--ik-llama-cpp", help="The folder of an ik_llama.cpp build.", file_okay=False)
 ]
+PeerSettings = Annotated[
+    list[str] | None,
+    typer.Option(help="Let only this setting of a peer, such as 'drafting 3', compete. Can be repeated."),
+]
 
 # What its system_info calls the instructions of each of our sets.
 _FEATURES = {
@@ -99,7 +103,7 @@ class IkBuild(Build):
 
 class LlamaCpp:
     fixed: Sequence[str] = ("plain",)
-    _loading = "--load-mode none"  # It decodes faster from memory of its own than from a mapped file.
+    loading = "--load-mode none"  # It decodes faster from memory of its own than from a mapped file.
 
     def __init__(self, build: Build, tokenizer: Any, options: dict[str, Any]) -> None:
         self._build = build
@@ -109,13 +113,15 @@ class LlamaCpp:
         temperature = options["temperature"]
         self.description = Path(gguf).name + (f", drafting by {Path(draft).name}" if draft else "")
         self._common = ["--model", gguf, "--temp", temperature, "--seed", options["seed"] % 2**31]
-        self._common += f"{self._loading} {_FLAGS}".split()
+        self._common += _FLAGS.split()
         self._drafting = {
             name: [*flags.split(), *(("--model-draft", draft) if "drafting" in name else ())]
             for name, flags in self._settings(temperature).items()
             if draft or "drafting" not in name
         }
-        self.candidates: Sequence[str] = list(self._drafting)
+        self.candidates: Sequence[str] = options["peer_setting"] or list(self._drafting)
+        if unknown := [name for name in self.candidates if name not in self._drafting]:
+            raise SettingError(f"{build.project} has no setting {unknown[0]!r}, only {list(self._drafting)}")
 
     def _settings(self, temperature: float) -> dict[str, str]:
         """Returns the flags of each setting. Those with "drafting" in their names need the draft model."""
@@ -135,7 +141,16 @@ class LlamaCpp:
         with tempfile.NamedTemporaryFile() as file:
             file.write(f"{text}\n".encode())  # It drops one line end.
             file.flush()
-            flags = *self._common, "--file", file.name, "--ctx-size", room, "--batch-size", room
+            flags = (
+                *self._common,
+                *self.loading.split(),
+                "--file",
+                file.name,
+                "--ctx-size",
+                room,
+                "--batch-size",
+                room,
+            )
             parts = self._timed(setting, flags, tokens)
         if parts[0][0] != len(prompt):
             message = f"{self._build.project} makes {parts[0][0]} tokens of a prompt of {len(prompt)}"
@@ -157,7 +172,7 @@ class LlamaCpp:
 
 
 class IkLlamaCpp(LlamaCpp):
-    _loading = "--run-time-repack"
+    loading = "--run-time-repack"
 
     def _settings(self, temperature: float) -> dict[str, str]:
         draft = "--spec-type draft:n_max={},p_min={}".format

@@ -79,8 +79,7 @@ class Loader:
         # Widening a stored weight changes no value, so float32 leaves the weights as they are.
         self._rounding = FLOATS[dtype] if dtype and dtype != torch.float32 else None
         self._exact = dtype == torch.float32
-        # Quantising a drafter cannot change the output. On SmolLM2, int4 would gain 6% fewer tokens a
-        # round than int8, and be 2% slower in all.
+        # Quantising a drafter cannot change the output.
         self.draft_format = INT8 if backend.name == "cpu" and dtype != torch.float32 else self._rounding
         self._free = self._free_memory()
         shard = Shard(config, group.rank, group.count) if group else Shard(config)
@@ -138,11 +137,11 @@ class Loader:
             remedies.append(f"{count} {'GPUs' if self._on_gpu else 'machines'}: `{command}`")
         return remedies
 
-    def open_beside(self, files: ModelFiles, estimate: Spec) -> Spec:
+    def open_beside(self, files: ModelFiles, estimate: Spec, format: WeightFormat | None) -> Spec:
         """Finds a drafter's tensors. It checks before and after their download that they fit."""
         free = self._free - self.target.weight_bytes(self.backend)
         return self._open(
-            files, estimate, self.draft_format, free, lambda _: ["quantising the model", "a smaller drafter"]
+            files, estimate, format, free, lambda _: ["quantising the model", "a smaller drafter"]
         )
 
     def size_cache(

@@ -156,6 +156,19 @@ def test_against_peers(tmp_path, target, draft):
     assert run("report.py", tmp_path / "out.json", expected=[]) == out
 
 
+@pytest.mark.slow
+def test_whole_commands_give_the_peer_each_way_to_load(tmp_path, target):
+    _, *flags = fake_llama(tmp_path, "AVX2 FMA F16C AVX512 AVX_VNNI AVX512_VNNI NEON DOTPROD")
+    model = tiny.variant(target, tmp_path / "model", max_position_embeddings=1000)
+    flags += f"--model={model}", "--tokens=5", "--repeats=1", "--peer-setting=drafting 3"
+    run("command.py", *flags, expected=["an answer of 1", "an answer of 5"])
+    runs = [
+        line for line in (tmp_path / "bin/llama-cli.log").read_text().splitlines() if "--predict 5" in line
+    ]
+    assert len({("--run-time-repack" in line, "n_max=3" in line) for line in runs}) == 4
+    assert len(runs) == 5
+
+
 def test_a_comparison_is_a_ratio_of_medians_with_the_quartiles_of_the_ratios(benchmarks):
     row = benchmarks("peers.comparison_report")._row("", [2, 30, 8, 4, 5], [1, 10, 2, 4, 1])
     assert row[1:] == ["5.0", "2.0", "2.50x", "2.00 to 4.00"]

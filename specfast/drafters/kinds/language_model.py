@@ -1,5 +1,6 @@
 """Opens a language model as a drafter, with the target's tokenizer or with another."""
 
+from specfast.backends.formats import INT4, INT8
 from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.kinds.cross_tokenizer import CrossTokenizerModel
 from specfast.drafters.kinds.draft_model import DraftModel
@@ -25,7 +26,9 @@ def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     if config.is_recurrent:
         raise ModelError(f"{files.name} has recurrent layers, so it cannot draft: take a model that has none")
     draft_tokenizer = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
-    spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
+    # A whole model can be calibrated, and then guesses about as well in int4 as in int8.
+    format = INT4 if loader.draft_format == INT8 else loader.draft_format
+    spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), format), format)
     weights = spec.weight_bytes(backend)
     cache = spec.bytes_per_token(backend)
     if tokenizer is None or draft_tokenizer is None or tokenizer.has_same_tokens(draft_tokenizer):

@@ -109,7 +109,9 @@ class TrainedSpec(ModelSpec, Generic[Config]):
 
     @classmethod
     def open(cls, files: ModelFiles, loader: Loader, config: Config) -> DrafterSpec:
-        spec = loader.open_beside(files, cls.of(files.name, config, loader.draft_format or BFLOAT16))
+        spec = loader.open_beside(
+            files, cls.of(files.name, config, loader.draft_format or BFLOAT16), loader.draft_format
+        )
         sizes = spec.weight_bytes(loader.backend), spec.bytes_per_token(loader.backend)
         return DrafterSpec(lambda target: spec.load(target, loader.prefix_cache), *sizes)
 
