@@ -8,7 +8,9 @@ import json
 import math
 import mmap
 import os
+import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +72,14 @@ def _checksum(blocks: Iterable[Tensor], threads: int) -> str:
         return xxh3_128_hexdigest(b"".join(pool.map(xxh3_128_digest, chunks)))
 
 
+def _huge_file_bytes() -> int:
+    """Returns how much of this process's files Linux has mapped in huge pages."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"FilePmdMapped: +(\d+) kB", Path("/proc/self/smaps_rollup").read_text()):
+            return 1024 * int(found[1])
+    return 0
+
+
 class WeightCache:
     """The file that holds these matrices of a model, in this order, as this back end packs them."""
 
@@ -83,7 +93,7 @@ class WeightCache:
         )
         self._name = files.name
         self._sizes = sizes
-        self._threads = backend.threads
+        self._backend = backend
         self._limit = _limit()
         self._padded = [size + -size % 64 for size in sizes]  # The kernels need whole cache lines.
         self._file_bytes = _HEADER_BYTES + sum(self._padded)
@@ -97,7 +107,7 @@ class WeightCache:
         self._stamp = xxh3_128_hexdigest(repr((key, changes, _CODE, torch.__version__)).encode())
 
     def _header(self, blocks: Iterable[Tensor]) -> bytes:
-        checksum = _checksum(blocks, self._threads)
+        checksum = _checksum(blocks, self._backend.threads)
         fields = {"format_version": _FORMAT_VERSION, "stamp": self._stamp, "checksum": checksum}
         return json.dumps(fields).encode().ljust(_HEADER_BYTES - 1) + b"\n"
 
@@ -115,14 +125,20 @@ class WeightCache:
         header = memory[:_HEADER_BYTES]
         if self._stamp.encode() not in header:
             return None
-        padded = torch.frombuffer(memory, dtype=torch.uint8, offset=_HEADER_BYTES).split(self._padded)
-        blocks = [block[:size] for block, size in zip(padded, self._sizes, strict=True)]
-        if header != self._header(blocks):
+        huge_before = _huge_file_bytes()
+        data = torch.frombuffer(memory, dtype=torch.uint8, offset=_HEADER_BYTES)
+        if header != self._header(self._blocks(data)):  # This reads, and so maps, every page.
             log.warning("%s is damaged, so %s is packed anew", self._path, self._name)
             return None
         with contextlib.suppress(OSError):
             os.utime(self._path)  # Eviction takes the files that were used longest ago.
-        return blocks
+        # From small pages, decoding is 8% slower. Only recent kernels and file systems map huge ones.
+        if sys.platform == "linux" and _huge_file_bytes() - huge_before < len(data) / 2:
+            data = self._backend.copy_to_huge_pages(data)
+        return self._blocks(data)
+
+    def _blocks(self, data: Tensor) -> list[Tensor]:
+        return [block[:size] for block, size in zip(data.split(self._padded), self._sizes, strict=True)]
 
     def save(self, blocks: Sequence[Tensor]) -> None:
         if not self._enabled:

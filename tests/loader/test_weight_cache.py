@@ -50,6 +50,15 @@ def test_a_second_start_packs_nothing_and_has_the_same_bits(folder, request, kin
     assert folder.stat().st_mode & 0o077 == 0
 
 
+def test_a_file_in_huge_pages_is_not_copied(folder, target):
+    scores, _ = start(target)
+    with (
+        patch("specfast.loader.weight_cache._huge_file_bytes", side_effect=[0, 1 << 30]),
+        patch.object(CpuBackend, "copy_to_huge_pages", side_effect=AssertionError),
+    ):
+        assert start(target) == (scores, False)
+
+
 def test_weights_that_were_replaced_in_place_are_packed_anew(folder, target, draft, tmp_path):
     model = shutil.copytree(target, tmp_path / "model")
     weights = model / "model.safetensors"

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, Concatenate, ParamSpec, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -135,6 +136,13 @@ class CpuBackend:
         if blocks is None:
             blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
         return Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table, order=order)
+
+    def copy_to_huge_pages(self, data: Tensor) -> Tensor:
+        copy = self._take(len(data))
+        targets, sources = (np.array_split(each.numpy(), self.threads) for each in (copy, data))
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(np.copyto, targets, sources))
+        return copy
 
     def _take(self, size: int) -> Tensor:
         """Allocates a weight right behind the one before, so that prefetching runs on into it."""
