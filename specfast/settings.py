@@ -220,6 +220,7 @@ class Settings:
     parallel_tool_calls: bool = True
     prediction: str | None = None
     cache_salt: str | None = None
+    reasoning_budget: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
@@ -268,6 +269,8 @@ class Settings:
         self.stop_token_ids = tuple(integer("an id in stop_token_ids", token, 0) for token in tokens)
         if self.logprobs is not None:
             self.logprobs = integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        if self.reasoning_budget is not None:
+            self.reasoning_budget = integer("reasoning_budget", self.reasoning_budget, 0)
         choice("ignore_eos", self.ignore_eos, (True, False))
         choice("skip_special_tokens", self.skip_special_tokens, (True, False))
         self.chat_template_kwargs = _mapping("chat_template_kwargs", self.chat_template_kwargs)

@@ -106,7 +106,7 @@ class Engine:
             stop=(), stop_token_ids=(), ignore_eos=False, logprobs=None, skip_special_tokens=True,
             chat_template_kwargs=None, speculate="auto", acceptance="match", min_new_tokens=0,
             json_schema=None, regex=None, choices=None, grammar=None, tools=(), tool_choice="auto",
-            parallel_tool_calls=True, prediction=None, cache_salt=None
+            parallel_tool_calls=True, prediction=None, cache_salt=None, reasoning_budget=None
         """
         progress = settings.pop("progress", False)
         choice("progress", progress, (True, False))
