@@ -26,6 +26,7 @@ class Tokenizer:
         """`named_tokens` maps a role, such as "eos_token", to a spelling. Those tokens are special."""
         self.backend = backend
         self.named_tokens = dict(named_tokens)
+        self.response_template: Any = None  # It describes the model's answers, in transformers' terms.
         self._chat_template = chat_template
         self._transformers_options = transformers_options or {}
         backend.no_truncation()

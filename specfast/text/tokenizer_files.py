@@ -105,6 +105,7 @@ def _from_tokenizer_json(files: Folder, paths: list[Path]) -> Tokenizer:
 
     options = {key: config[key] for key in _TRANSFORMERS_OPTIONS if config.get(key)}
     tokenizer = Tokenizer(backend, spellings, _chat_templates(files, paths), options)
+    tokenizer.response_template = config.get("response_template")
     if isinstance(add_bos := config.get("add_bos_token"), bool):
         around = tokenizer.encode("")
         has_bos = around[:1] == [tokenizer.bos_token_id]
