@@ -28,6 +28,9 @@ class PromptError(SpecfastError, ValueError):
 class PromptTooLong(PromptError):
     """A prompt does not fit in the context."""
 
+    tokens: int  # For a huge prompt, this is an estimate.
+    context: int
+
 
 class CapacityError(SpecfastError):
     """A model or its cache does not fit in memory."""

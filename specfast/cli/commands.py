@@ -187,7 +187,9 @@ def batch(
 
 
 @app.command()
-@flags.shared("Speculation", "Engine")
+@flags.shared(
+    "Prompt", "Sampling", "Speculation", "Engine", without=("seed",), **dict.fromkeys(SAMPLING_DEFAULTS)
+)
 def serve(
     context: typer.Context,
     model: flags.Model,
@@ -208,10 +210,11 @@ def serve(
     allow_host: Annotated[
         list[str] | None, option("Server", "Answer under this host name too, or * for all. Can be repeated.")
     ] = None,
+    reasoning_budget: Annotated[int | None, option("Prompt", "The most tokens of reasoning.")] = None,
     **shared: Any,
 ) -> None:
-    """Run an OpenAI-compatible server."""
-    speculation = flags.request_settings(context.params)
+    """Serve OpenAI's and Anthropic's APIs. The flags of a request's settings give its defaults."""
+    defaults = flags.request_settings(context.params)
     for name, value, most in (
         ("--port", port, 65535),
         ("--max-queue", max_queue, 10**6),
@@ -245,7 +248,7 @@ def serve(
         if template is not None:
             engine.encoder.set_template(template)
         access = Access(keys, origins, hosts, bound_name=host.lower())
-        run.serve(engine, served_model_name or model, socket, speculation, access, max_queue, grace)
+        run.serve(engine, served_model_name or model, socket, defaults, access, max_queue, grace)
 
 
 @app.command()

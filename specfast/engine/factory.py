@@ -11,17 +11,20 @@ from specfast.errors import SettingError
 from specfast.models.config import ModelConfig
 from specfast.runtime.request_state import CacheScope
 from specfast.settings import Settings, Speculate
-from specfast.text.answers import END_THINK, THINK, AnswerFormat, Thinking
+from specfast.text.answers import AnswerFormat, Thinking
 from specfast.text.constraint import Constraint
 from specfast.text.detokenizer import Detokenizer, Vocabulary
-from specfast.text.grammar_spec import GrammarSpec
-from specfast.text.grammars import Grammars, needs_grammar
+from specfast.text.functions import functions_of
+from specfast.text.grammar_spec import GrammarSpec, needs_grammar
+from specfast.text.grammars import Grammars
 from specfast.text.prompts import ChatTokens, PromptEncoder
+from specfast.text.reasoning_budget import ReasoningBudget
 from specfast.text.tokenizer import Tokenizer
-from specfast.text.tool_formats import ToolFormat, functions_of, tool_format
+from specfast.text.tool_formats import has_unknown_format
+from specfast.text.tool_formats.base import Tags, ToolFormat
 
 _REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
-_TAIL = 4  # A template puts at most this many tokens of white space behind a reasoning tag.
+_TAIL = 8  # A reasoning tag and the white space behind it take at most this many tokens.
 
 
 class RequestFactory:
@@ -35,7 +38,6 @@ class RequestFactory:
         eos = None if tokenizer is None else tokenizer.eos_token_id
         self._end_tokens = config.end_tokens | (set() if eos is None else {eos})
         self._grammars = Grammars(tokenizer, config.vocabulary, self._end_tokens)
-        self._thinks = tokenizer is not None and {THINK, END_THINK} <= tokenizer.added_tokens.keys()
 
     def check_settings(self, given: Mapping[str, Any], speculator: Speculator | None) -> Settings:
         """Returns a request's settings, checked against this model and its drafter."""
@@ -65,32 +67,38 @@ class RequestFactory:
     def _template(self, settings: Settings) -> str:
         return self.encoder.template(settings.chat_template_kwargs, bool(settings.tools))
 
-    def _tools(self, settings: Settings) -> ToolFormat | None:
-        found = tool_format(self._template(settings)) if settings.tools else None
-        if settings.tools and found is None:
+    def _format(self, settings: Settings) -> ToolFormat:
+        template = self._template(settings)
+        format = self.encoder.format(template)
+        if settings.tools and has_unknown_format(template, format):
             raise SettingError(
-                "this model's chat template has none of the known formats for tools (Hermes and Qwen,"
-                " Qwen3.5, Llama 3, Mistral): take a model that was trained to call them"
+                "this model's chat template has tools, but in none of the known formats (Hermes and Qwen,"
+                " Qwen3.5, Llama 3, Mistral, Granite): take another model or another template"
             )
-        return found
+        return format
 
     def encode(self, prompt: Any, settings: Settings, room: int = 1) -> list[int]:
-        variables = settings.chat_template_kwargs
-        if self._tools(settings):  # SmolLM3's first template knew them only by its own name.
-            names = ["tools", "xml_tools"] if "xml_tools" in self._template(settings) else ["tools"]
-            variables = variables | {name: list(settings.tools) for name in names}
-        return self.encoder.encode(prompt, variables, room)
+        self._format(settings)  # It refuses tools whose calls could not be read.
+        return self.encoder.encode(prompt, settings.chat_template_kwargs, room, settings.tools)
 
-    def _thinking(self, prompt: list[int], settings: Settings) -> Thinking:
-        if not self._thinks:
+    def _thinking(self, prompt: list[int], settings: Settings, tags: Tags) -> Thinking:
+        if self.tokenizer is None:
             return Thinking.NEVER
-        tail = b"".join(map(self.vocabulary.bytes_of, prompt[-_TAIL - 1 :])).rstrip()
-        if tail.endswith(THINK.encode()):
+        are_tokens = set(tags) <= self.tokenizer.added_tokens.keys()
+        in_template = tags.start in self._template(settings)
+        tail = self._spelling(prompt[-_TAIL:]).rstrip()
+        if tail.endswith(tags.start.encode()) and (are_tokens or in_template):
             return Thinking.OPEN
-        fresh_turn = (
-            isinstance(prompt, ChatTokens) and not prompt.continued and not tail.endswith(END_THINK.encode())
+        is_new_turn = isinstance(prompt, ChatTokens) and not prompt.continued
+        if not is_new_turn or not in_template or tail.endswith(tags.end.encode()):
+            return Thinking.NEVER
+        # Tags that are plain text, as Granite's are, count only if the prompt asks for them.
+        return (
+            Thinking.MAYBE if are_tokens or tags.start.encode() in self._spelling(prompt) else Thinking.NEVER
         )
-        return Thinking.MAYBE if fresh_turn and THINK in self._template(settings) else Thinking.NEVER
+
+    def _spelling(self, tokens: list[int]) -> bytes:
+        return b"".join(map(self.vocabulary.bytes_of, tokens))
 
     def make_scoring(self, prompt: list[int], alternatives: int, scope: CacheScope) -> ScoreRequest:
         settings = Settings(logprobs=alternatives, speculate=0)
@@ -101,33 +109,46 @@ class RequestFactory:
 
     def make(self, prompt: list[int], settings: Settings, scope: CacheScope | None = None) -> EngineRequest:
         """Without a `scope`, the request has that of its `cache_salt`."""
-        tools = self._tools(settings)
-        thinking = self._thinking(prompt, settings)
-        kept = (
-            *(tools.markers if tools else ()),
-            *((THINK, END_THINK) if tools or needs_grammar(settings) else ()),
-        )
+        format = self._format(settings)
+        thinking = self._thinking(prompt, settings, format.reasoning)
+        kept = format.markers if settings.tools else ()
+        if thinking != Thinking.NEVER:
+            kept += format.reasoning
         text = Detokenizer(self.vocabulary, prompt, settings.skip_special_tokens, kept)
-        if thinking != Thinking.NEVER and END_THINK in text.skipped.values():
-            thinking = Thinking.NEVER  # The text will not show where the reasoning ends.
-        answer = AnswerFormat(thinking, tools, functions_of(settings.tools))
+        answer = AnswerFormat(thinking, format, functions_of(settings.tools), settings.parallel_tool_calls)
         request = EngineRequest(
             prompt, settings, text, self._end_tokens, self._context, self._drafter, answer
         )
         request.scope = scope or request.scope
-        matcher = None
-        if needs_grammar(settings):
-            spec = GrammarSpec.of(settings, answer)
-            matcher = self._grammars.matcher(spec, request.scope.pages)
-            request.check_result = partial(self._grammars.check_answer, spec, settings.stop)
-            request.end_tokens |= self._end_tokens  # Nothing else can follow a complete grammar.
-        if matcher or settings.min_new_tokens:
-            request.constraint = Constraint(
-                request.tokens, matcher, settings.min_new_tokens, request.end_tokens, self.config.vocabulary
-            )
+        self._constrain(request, answer)
         if settings.prediction and self.tokenizer is not None:
             # No answer is longer than its limit, and few tokens are longer than 16 characters.
             wanted = settings.prediction[: 16 * request.max_new_tokens].encode(errors="replace").decode()
             ids = self.tokenizer.encode(wanted, add_special_tokens=False)
             request.prediction = [token for token in ids if token < self.config.vocabulary]
         return request
+
+    def _constrain(self, request: EngineRequest, answer: AnswerFormat) -> None:
+        settings = request.settings
+        matcher = None
+        if needs_grammar(settings):
+            spec = GrammarSpec.of(settings, answer)
+            request.check_result = partial(self._grammars.check_answer, spec, settings.stop)
+            if answer.format.has_grammar or not spec.only_strict_calls:
+                matcher = self._grammars.matcher(spec, request.scope.pages)
+                request.end_tokens |= self._end_tokens  # Nothing else can follow a complete grammar.
+        budget = self._reasoning_budget(request, answer)
+        if matcher or budget or settings.min_new_tokens:
+            least = settings.min_new_tokens
+            request.constraint = Constraint(
+                request.tokens, matcher, least, request.end_tokens, self.config.vocabulary, budget
+            )
+
+    def _reasoning_budget(self, request: EngineRequest, answer: AnswerFormat) -> ReasoningBudget | None:
+        tokens = request.settings.reasoning_budget
+        if tokens is None or answer.thinking == Thinking.NEVER or self.tokenizer is None:
+            return None
+        tags = answer.format.reasoning
+        closing = self.tokenizer.encode(tags.end, add_special_tokens=False)
+        is_open = answer.thinking == Thinking.OPEN
+        return ReasoningBudget(request.tokens, tokens, self.vocabulary, tags, closing, is_open)

@@ -1,18 +1,18 @@
 """Turns one request's tokens into text, chunks, statistics and a result."""
 
 import math
-import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from specfast.backends.state import INVALID
 from specfast.engine.clock import EngineClock
 from specfast.errors import SettingError, SpecfastError
-from specfast.results import Chunk, FinishReason, Logprob, Result, Stats, ToolCall
+from specfast.results import Chunk, FinishReason, Logprob, Result, Stats
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Verified, not_numbers
-from specfast.text.answers import AnswerFormat
+from specfast.text.answers import AnswerFormat, AnswerReader
 from specfast.text.detokenizer import Detokenizer
+from specfast.text.events import Parts
 from specfast.text.stop_strings import StopStrings
 from specfast.utils.sequences import common_start
 
@@ -102,7 +102,8 @@ class OutputProcessor:
 
     def result(self, request: RequestState, finish_reason: FinishReason) -> Result:
         text = "".join(self._pieces)
-        reasoning, content, calls = self.answer.split(text)
+        reader = AnswerReader(self.answer)
+        parts = Parts.of(reader.finish(text, cut_off=finish_reason == "length"))
         return Result(
             text=text,
             token_ids=request.tokens[len(request.prompt) :],
@@ -111,13 +112,9 @@ class OutputProcessor:
             logprobs=None if request.settings.logprobs is None else self.logprobs,
             seed=request.seed,
             stats=self.stats,
-            # Mistral's templates demand ids of nine letters and digits.
-            tool_calls=[
-                ToolCall(secrets.token_hex(5)[:9], *call)
-                for call in (calls if request.settings.parallel_tool_calls else calls[:1])
-            ],
-            reasoning=reasoning,
-            content=content,
+            tool_calls=parts.calls,
+            reasoning=parts.reasoning if reader.has_reasoning else None,
+            content=parts.content,
         )
 
 

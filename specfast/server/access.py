@@ -25,6 +25,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
+def _keys(headers: Headers) -> list[bytes]:
+    """Returns the keys that a request gives: OpenAI's bearer token, and Anthropic's header."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return [key.encode("latin-1") for key in given if key]
+
+
 @dataclass(frozen=True)
 class Access:
     keys: Sequence[str] = ()
@@ -45,9 +52,8 @@ class Access:
             raise ApiError(403, f"the Origin {origin[:200]!r} is not allowed: serve with --allow-origin")
 
     def check_key(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        known = any(hmac.compare_digest(given, key.encode()) for key in self.keys)
-        if self.keys and not (scheme.lower() == b"bearer" and known):
+        known = any(hmac.compare_digest(given, key.encode()) for given in _keys(headers) for key in self.keys)
+        if self.keys and not known:
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
@@ -58,7 +64,9 @@ def cache_scope(request: Scope, cache_salt: str | None, prompt_cache_key: str | 
         return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16, key=_SCOPE_KEY).digest()
 
     headers = Headers(scope=request)
-    credential = headers.get("authorization", "").split(" ", 1)[-1]
+    credential = sorted(
+        {headers.get("authorization", "").split(" ", 1)[-1], headers.get("x-api-key", "")} - {""}
+    )
     peer = request["client"] and request["client"][0]
     # A proxy's header can only divide a peer further, since any client can send it.
     client = credential, peer, headers.getlist("x-forwarded-for"), cache_salt

@@ -1,15 +1,14 @@
 """Defines the routes."""
 
-import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.to_thread import run_sync
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -18,70 +17,75 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from specfast.errors import SpecfastError
 from specfast.server.access import Access
 from specfast.server.bodies import Body, ChatBody, DetokenizeBody, TextBody, TokenizeBody
+from specfast.server.completions import ChatReply, TextReply
 from specfast.server.connections import MAX_BODY, Uploads
 from specfast.server.errors import FAILURE, ApiError
-from specfast.server.fields import parse
+from specfast.server.fields import Kind, parse
 from specfast.server.gate import SUMMARY, Gate
-from specfast.server.replies import Reply
+from specfast.server.replies import Json, Reply
 from specfast.server.service import Job, Service
+from specfast.server.streams import send_stream
 from specfast.server.tokenization import Tokenization
+
+Made = TypeVar("Made")
+Route = Callable[[Request], Awaitable[Response]]
 
 
 def make_app(service: Service, access: Access) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "specfast"}
-    tokenization = Tokenization(service.engine, MAX_BODY)
+    # Clients look for the context under vLLM's name, or under OpenRouter's.
+    card |= dict.fromkeys(("max_model_len", "context_length"), service.engine.max_context)
+    tokenization = Tokenization(service, MAX_BODY)
     uploads = Uploads()
 
-    async def answer(
-        request: Request, kind: type[Body | TokenizeBody | DetokenizeBody], work: Callable[[Any], Any]
-    ) -> Response:
-        def prepare(data: bytes) -> Job | Response:
-            body = parse(kind, data)
-            service.check_model(body.model)
-            made = work(body)
-            return made if isinstance(made, Job) else JSONResponse(made)
-
+    async def handle(request: Request, work: Callable[[bytes], Awaitable[Response]]) -> Response:
         try:
             service.check_room(1)
             with service.until_aborted():
                 async with uploads.body(request) as data:
-                    async with uploads.turn(data):
-                        made = await run_sync(prepare, data, abandon_on_cancel=True)
-                    if isinstance(made, Job):
-                        await service.make_requests(made)
-            return _Answer(service, made) if isinstance(made, Job) else made
+                    return await work(data)
         except ClientDisconnect:
             return Response(status_code=499)
         except Exception as error:
             return ApiError.of(error).response()
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatBody, partial(service.job, request.scope))
+    async def prepare(data: bytes, kind: type[Kind], work: Callable[[Kind], Made]) -> Made:
+        """Parses a body and works on it, off the event loop."""
+        async with uploads.turn(data):
+            return await run_sync(lambda: work(parse(kind, data)), abandon_on_cancel=True)
 
-    @app.post("/v1/completions")
-    async def text(request: Request) -> Response:
-        return await answer(request, TextBody, partial(service.job, request.scope))
+    def answering(kind: type[Body], reply: type[Reply]) -> Route:
+        async def route(request: Request) -> Response:
+            async def work(data: bytes) -> Response:
+                job = await prepare(data, kind, partial(service.job, request.scope))
+                await service.make_requests(job)
+                return _Answer(service, job, reply(job, service.name))
 
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await answer(request, TokenizeBody, tokenization.tokenize)
+            return await handle(request, work)
 
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await answer(request, DetokenizeBody, tokenization.detokenize)
+        return route
+
+    def computing(kind: type[Kind], compute: Callable[[Kind], Json]) -> Route:
+        async def work(data: bytes) -> Response:
+            return await prepare(data, kind, lambda body: JSONResponse(compute(body)))
+
+        async def route(request: Request) -> Response:
+            return await handle(request, work)
+
+        return route
+
+    app.post("/v1/chat/completions")(answering(ChatBody, ChatReply))
+    app.post("/v1/completions")(answering(TextBody, TextReply))
+    app.post("/tokenize")(computing(TokenizeBody, tokenization.tokenize))
+    app.post("/detokenize")(computing(DetokenizeBody, tokenization.detokenize))
 
     @app.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        try:
-            service.check_model(name)
-        except ApiError as error:
-            return error.response()
+    async def model() -> Response:
         return JSONResponse(card)
 
     @app.get("/health")
@@ -104,10 +108,11 @@ async def _no_such_route(request: Request, error: Any) -> Response:
 class _Answer(Response):
     """Runs a job for as long as its client is there."""
 
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, service: Service, job: Job, reply: Reply) -> None:
         super().__init__()
         self._service = service
         self._job = job
+        self._reply = reply
         self._answered = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -131,34 +136,36 @@ class _Answer(Response):
             self._service.stop(self._job)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._job
-        self._service.admit(job)
-        scores = await self._service.score(job)
-        job.bridge.submit(job.requests)
-        make = partial(Reply, job, self._service.name, self._service.engine.vocabulary, scores)
-        reply = await run_sync(make) if job.echoes else make()  # Describing long prompts takes a while.
+        reply = self._reply
+        self._service.admit(self._job)
         try:
-            if job.body.stream:
-                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                await StreamingResponse(
-                    self._events(reply, scope), 200, headers, "text/event-stream"
-                ).stream_response(send)
+            if self._job.body.stream:
+                await send_stream(send, self._frames(scope), reply.keep_alive)
             else:
-                async for index, chunk in job.chunks(job.requests):
-                    reply.add(index, chunk)
+                async for _ in self._events():
+                    pass
                 response = await run_sync(lambda: JSONResponse(reply.whole()))
                 await response(scope, receive, send)
         finally:
             scope[SUMMARY] = reply.summary()
 
-    async def _events(self, reply: Reply, scope: Scope) -> AsyncIterator[str]:
+    async def _events(self) -> AsyncIterator[list[Json]]:
+        """Runs the job, and yields each round's events."""
+        job = self._job
+        await self._service.start(job)
+        # Describing long prompts takes a while.
+        yield await run_sync(self._reply.opening) if job.echoes else self._reply.opening()
+        async for index, chunk in job.chunks(job.requests):
+            yield self._reply.add(index, chunk)
+
+    async def _frames(self, scope: Scope) -> AsyncIterator[str]:
+        reply = self._reply
         try:
-            async for index, chunk in self._job.chunks(self._job.requests):
-                for event in reply.add(index, chunk):
-                    yield f"data: {json.dumps(event)}\n\n"
-            for event in reply.last_events():
-                yield f"data: {json.dumps(event)}\n\n"
-        except ApiError as error:
-            scope[FAILURE] = f"{error.status} {error.body()['error']['message']}"
-            yield f"data: {json.dumps(error.body())}\n\n"
-        yield "data: [DONE]\n\n"
+            async for events in self._events():
+                yield "".join(map(reply.frame, events))
+            last = reply.closing()
+        except (ApiError, SpecfastError) as cause:
+            error = ApiError.of(cause)
+            scope[FAILURE] = f"{error.status} {error.message}"
+            last = reply.failure(error)
+        yield "".join(map(reply.frame, last)) + reply.end_of_stream

@@ -26,6 +26,23 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Schema = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def function_tool(
+    name: str, description: str | None = None, parameters: Schema | None = None, strict: bool = False
+) -> Schema:
+    """Returns a tool in the form of chat completions, which the engine and the templates take."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in function.items() if value is not None},
+    }
+
+
+def effort_variables(effort: Effort | None) -> dict[str, Any]:
+    """Some templates know the effort, and others only whether to reason."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 class _StreamOptions(Object):
@@ -113,7 +130,7 @@ class Body(Object):
 
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        respell(given)
+        respell(given, cls.model_fields)
         if isinstance(stops := given.get("stop"), str | list):
             given["stop"] = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop != ""]
         if given.get("top_k") == -1:
@@ -154,14 +171,18 @@ class Body(Object):
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
         }
 
-    def _constraint(self) -> dict[str, Any]:
+    def _schemas(self) -> list[Schema | None]:
+        """Returns what each of the places for a JSON schema has."""
         given = self.structured_outputs
-        schemas = (
+        return [
             self.response_format.as_schema(),
             given.json_schema,
             _ANY_OBJECT if given.json_object else None,
-        )
-        if len(named := [schema for schema in schemas if schema is not None]) > 1:
+        ]
+
+    def _constraint(self) -> dict[str, Any]:
+        given = self.structured_outputs
+        if len(named := [schema for schema in self._schemas() if schema is not None]) > 1:
             raise ApiError(400, "the request has two JSON formats: give one of them", "response_format")
         return {
             "json_schema": next(iter(named), None),
@@ -198,42 +219,74 @@ class _Message(Object):
         return {key: value for key, value in given.items() if (key, value) != ("tool_calls", [])}
 
 
-class _Chat(Object):
-    """Has all that makes a chat's prompt."""
+class ChatPrompt(Object):
+    """Has all that makes a chat's prompt, in any protocol."""
 
-    messages: Annotated[Items[_Message], Field(min_length=1)]
     chat_template_kwargs: dict[str, bool | int | float | str] = {}
-    tools: Items[Schema] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def conversation(self) -> list[dict[str, Any]]:
-        return [message.model_dump(exclude_none=True) for message in self.messages]
+    @abstractmethod
+    def conversation(self) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def _offered_tools(self) -> list[Schema]: ...
+
+    @abstractmethod
+    def _reasoning_variables(self) -> dict[str, Any]:
+        """Returns the template's variables for the protocol's own options of reasoning."""
+
+    def _turn_variables(self) -> dict[str, Any]:
+        return self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
 
     def template_settings(self) -> dict[str, Any]:
         for name in self.chat_template_kwargs:
             if name in _NO_VARIABLES or name.startswith("return_"):
                 raise ApiError(400, f"{name} is no variable of a chat template", "chat_template_kwargs")
-        turn = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
-        return {"chat_template_kwargs": self.chat_template_kwargs | turn, "tools": self.tools}
+        variables = self._reasoning_variables() | self.chat_template_kwargs | self._turn_variables()
+        return {"chat_template_kwargs": variables, "tools": self._offered_tools()}
 
 
-class ChatBody(Body, _Chat):
+class ConversationBody(Body, ChatPrompt):
+    """Asks for the next turn of a chat, in any protocol."""
+
+    reasoning_budget: Annotated[int, Field(ge=0)] | None = None
+
+    def prompts(self) -> list[Any]:
+        return [self.conversation()]
+
+    def settings(self) -> dict[str, Any]:
+        budget = self.model_dump(include={"reasoning_budget"}, exclude_none=True)
+        return {**super().settings(), **self.template_settings(), **budget}
+
+
+class _OpenAiChat(ChatPrompt):
+    messages: Annotated[Items[_Message], Field(min_length=1)]
+    tools: Items[Schema] = []
+    reasoning_effort: Effort | None = None
+
+    def conversation(self) -> list[dict[str, Any]]:
+        return [message.model_dump(exclude_none=True) for message in self.messages]
+
+    def _offered_tools(self) -> list[Schema]:
+        return self.tools
+
+    def _reasoning_variables(self) -> dict[str, Any]:
+        return effort_variables(self.reasoning_effort)
+
+
+class ChatBody(ConversationBody, _OpenAiChat):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tool_choice: str | Schema = "auto"
     parallel_tool_calls: bool = True
-    include_reasoning: bool | None = None
-
-    def prompts(self) -> list[Any]:
-        return [self.conversation()]
+    include_reasoning: bool = True
 
     def settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return {
             **super().settings(),
-            **self.template_settings(),
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -245,6 +298,7 @@ class TextBody(Body):
     max_tokens: Annotated[int, Field(ge=0)] | None = 16
     logprobs: Alternatives | None = None
     echo: bool = False
+    suffix: str = ""
 
     @property
     def generates(self) -> bool:
@@ -255,10 +309,12 @@ class TextBody(Body):
         return list(self.prompt) if several else [self.prompt]
 
     def settings(self) -> dict[str, Any]:
+        if self.echo and self.suffix:
+            raise ApiError(400, "echo and suffix do not go together", "suffix")
         return {**super().settings(), "logprobs": self.logprobs}
 
 
-class TokenizeBody(_Chat):
+class TokenizeBody(_OpenAiChat):
     model: str | None = None
     prompt: str | None = None
     messages: Items[_Message] = []

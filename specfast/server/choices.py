@@ -1,16 +1,14 @@
 """Turns the chunks of one choice into its deltas, its message and its log-probabilities."""
 
-import json
 from bisect import bisect_left
-from typing import Any
 
 from specfast.engine.request import EngineRequest
 from specfast.results import Chunk, Logprob, Result
-from specfast.text.answers import AnswerFormat
+from specfast.server.answer import Answer
+from specfast.server.bodies import ChatBody
+from specfast.server.replies import Json
 from specfast.text.detokenizer import Detokenizer, Vocabulary
-from specfast.text.grammars import needs_grammar
-
-Json = dict[str, Any]
+from specfast.text.events import Arguments, CallStart, Event, Parts, joined
 
 _NEVER = -9999.0  # This stands for a log-probability of -inf, which JSON cannot hold.
 
@@ -64,10 +62,10 @@ class Choice:
         self.result = chunk.result
         self._text += chunk.text
         entries = self._new_entries()
+        delta, empty = self._delta(chunk)
         if not streaming:
             self._entries += entries
             return None
-        delta, empty = self._delta(chunk)
         return None if empty and not entries and not chunk.result else self._shape(delta, entries)
 
     def _delta(self, chunk: Chunk) -> tuple[Json, bool]:
@@ -113,11 +111,11 @@ class Choice:
     def _finish_reason(self) -> str | None:
         if self.result is None:
             return None if self._request else "length"
-        return (
-            "tool_calls"
-            if self.result.tool_calls and self.result.finish_reason == "stop"
-            else self.result.finish_reason
-        )
+        return self.result.finish_reason
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0
 
     def _listed(self, entries: list[Json]) -> Json:
         """Returns log-probabilities in the older shape, whose alternatives include the chosen token."""
@@ -135,56 +133,51 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    def __init__(
-        self, index: int, request: EngineRequest, vocabulary: Vocabulary, include_reasoning: bool | None
-    ) -> None:
-        """Unless the client says what it wants, reasoning stays in a content that no program is to parse."""
-        super().__init__(index, request, vocabulary, request.settings.logprobs is not None)
-        splits = (
-            include_reasoning is not None or request.output.answer.tools or needs_grammar(request.settings)
-        )
-        self._format = request.output.answer if splits else AnswerFormat()
-        self._reasons = include_reasoning is not False
-        self._sent = {"reasoning": 0, "content": 0}
+    def __init__(self, index: int, request: EngineRequest, vocabulary: Vocabulary, body: ChatBody) -> None:
+        super().__init__(index, request, vocabulary, body.logprobs)
+        self._answer = Answer(request, body.stream)
+        self._shows_reasoning = body.include_reasoning
+        self._calls = 0  # The number of calls that have started.
+        self._latest: Json = {}  # The latest delta. A whole reply's has all of its message.
 
     def opening(self) -> Json:
         return self._shape({"delta": {"role": "assistant", "content": ""}}, [])
 
-    def _message(self) -> Json:
-        reasoning, content, _ = self._format.split(self._text, finished=self.result is not None)
-        message: Json = {"content": content} | (
-            {"reasoning": reasoning} if reasoning and self._reasons else {}
-        )
-        if self.result and self.result.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {
-                        "name": call.name,
-                        "arguments": json.dumps(call.arguments, ensure_ascii=False),
-                    },
-                }
-                for call in self.result.tool_calls
-            ]
-        return message
-
     def _delta(self, chunk: Chunk) -> tuple[Json, bool]:
-        delta = self._message()
-        for key in self._sent.keys() & delta.keys():
-            delta[key] = delta[key][self._sent[key] :]
-            self._sent[key] += len(delta[key])
-        for index, call in enumerate(delta.get("tool_calls", ())):
-            call["index"] = index
-        return {"delta": {key: value for key, value in delta.items() if value or key == "content"}}, not any(
-            delta.values()
-        )
+        events = joined(self._answer.add(chunk))
+        parts = Parts.of(events)
+        delta: Json = {"content": parts.content}
+        if parts.reasoning and self._shows_reasoning:  # Clients know it under one name or the other.
+            delta["reasoning"] = parts.reasoning
+            delta["reasoning_content"] = parts.reasoning
+        if calls := self._call_deltas(events):
+            delta["tool_calls"] = calls
+        self._latest = delta
+        return {"delta": delta}, not any(delta.values())
+
+    def _call_deltas(self, events: list[Event]) -> list[Json]:
+        deltas: dict[int, Json] = {}
+        for event in events:
+            if isinstance(event, CallStart):
+                deltas[self._calls] = {"id": event.id, "type": "function", "function": {"name": event.name}}
+                self._calls += 1
+            elif isinstance(event, Arguments):
+                deltas.setdefault(self._calls - 1, {"function": {}})["function"]["arguments"] = event.text
+        return [{"index": index, **delta} for index, delta in deltas.items()]
 
     def whole(self) -> Json:
-        message = {"role": "assistant", **self._message(), "refusal": None}
-        if "tool_calls" in message and not message["content"]:
-            message["content"] = None
+        message = {"role": "assistant", **self._latest, "refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
         return self._shape({"message": message}, self._entries)
+
+    def _finish_reason(self) -> str | None:
+        return self._answer.ending
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._answer.reasoning_tokens
 
     def _listed(self, entries: list[Json]) -> Json:
         return {

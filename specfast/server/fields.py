@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from specfast.server.errors import ApiError
@@ -21,6 +21,7 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "reasoning_budget": (-1,),
     "return_tokens_as_token_ids": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
@@ -39,12 +40,18 @@ _HARMLESS = {
     *("annotations", "cache_prompt", "description", "include_obfuscation", "index", "metadata", "name"),
     *("parallel_tool_calls", "parsed", "parsed_arguments", "prompt_cache_retention", "reasoning_content"),
     *("safety_identifier", "service_tier", "store", "strict", "user"),
+    *("cache_control", "caller", "citations", "display", "eager_input_streaming", "encrypted_content", "id"),
+    *("max_tool_calls", "phase", "prompt_cache_options", "signature", "status"),
 }
 _MOST_REPORTED = 256  # After this many unknown fields, the log names no more.
 _reported: set[str] = set()
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Only the first bad item gets an error.
+# Annotates a list of parts, for which a string may stand.
+as_parts = BeforeValidator(
+    lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given
+)
 
 
 def _report_unknown(key: str) -> None:

@@ -100,7 +100,7 @@ def serve(
     engine: EngineCore,
     name: str,
     bound: socket.socket | None,
-    speculation: dict[str, Any],
+    defaults: dict[str, Any],
     access: Access,
     max_queue: int,
     grace: int,
@@ -109,7 +109,7 @@ def serve(
 
     def lead() -> None:
         assert bound
-        service = Service(engine, name, speculation, max_queue)
+        service = Service(engine, name, defaults, max_queue)
         server = _Server(service, replace(access, on_loopback=is_loopback(bound.getsockname()[0])), grace)
         loop = engine.loop
         ended = threading.Event()
@@ -142,5 +142,5 @@ def serve(
     if engine.text_tokenizer is None:
         raise ModelError(f"{name} has no tokenizer, so it cannot be served")
     with nullcontext() if bound else _on_signals(lambda *_: None):
-        engine.warmup(**speculation)
+        engine.warmup(**defaults)
         engine.executor.call(lead)  # To the other ranks, all of serving is this one call.

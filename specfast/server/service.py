@@ -21,9 +21,11 @@ from specfast.runtime.request_state import CacheScope
 from specfast.server.access import cache_scope
 from specfast.server.bodies import MAX_CHOICES, Body, TextBody
 from specfast.server.errors import ApiError
+from specfast.server.infilling import Infilling
 from specfast.server.metrics import Metrics
 from specfast.settings import Settings
-from specfast.text.grammars import needs_grammar
+from specfast.text.detokenizer import Vocabulary
+from specfast.text.grammar_spec import needs_grammar
 
 _CLOSED = "the server is shutting down"
 
@@ -32,13 +34,16 @@ _CLOSED = "the server is shutting down"
 _MOST_ECHOED = 1 << 19
 _MOST_LOGPROBS = 1 << 21
 _SANDBOXES = 4  # The number of grammars that compile at once, and of answers that are validated.
+# Where a template does not know `reasoning_effort`, these efforts limit the tokens of reasoning.
+_EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 
 
 class Service:
-    def __init__(self, engine: EngineCore, name: str, speculation: dict[str, Any], max_queue: int) -> None:
+    def __init__(self, engine: EngineCore, name: str, defaults: dict[str, Any], max_queue: int) -> None:
+        """`defaults` are the settings for a request that leaves them out."""
         self.engine = engine
         self.name = name
-        self._defaults = {"temperature": 1.0, **engine.sampling_defaults(), **speculation}
+        self._defaults = {"temperature": 1.0, **engine.sampling_defaults(), **defaults}
         self.metrics = Metrics(engine)
         self.capacity = engine.target.batch.max_batch + max_queue
         self._open: dict[EngineRequest, Job] = {}  # Each of these has a place in the batch or the queue.
@@ -53,9 +58,16 @@ class Service:
         if self._open and len(self._open) + sequences > self.capacity:
             raise ApiError(429, "the queue is full: try again later", code="queue_full")
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
+    def settings(self, given: dict[str, Any]) -> Settings:
+        """Returns a request's checked settings, with the server's defaults for those that it leaves out."""
+        variables = self._defaults.get("chat_template_kwargs", {}) | given.get("chat_template_kwargs", {})
+        settings = self.engine.check_settings({**self._defaults, **given, "chat_template_kwargs": variables})
+        effort = str(variables.get("reasoning_effort"))
+        if effort in _EFFORT_BUDGETS and "reasoning_budget" not in given:
+            template = self.engine.encoder.template(variables, bool(settings.tools))
+            if effort == "none" or "reasoning_effort" not in template:
+                settings.reasoning_budget = _EFFORT_BUDGETS[effort]
+        return settings
 
     def job(self, client: Scope, body: Body) -> "Job":
         """Checks a body and tokenizes its prompts, so it must not run on the loop."""
@@ -65,7 +77,11 @@ class Service:
             raise ApiError(
                 400, f"the prompts times n must be at most {most}: send fewer, or raise --max-queue", "prompt"
             )
-        settings = self.engine.check_settings({**self._defaults, **body.settings()})
+        settings = self.settings(body.settings())
+        if isinstance(body, TextBody) and body.suffix:
+            infilling = Infilling.of(self.engine.text_tokenizer)
+            given = [infilling.prompt(prefix, body.suffix) for prefix in given]
+            settings.stop_token_ids += infilling.end_tokens
         per_token = 1 + (settings.logprobs or 0)
         if settings.logprobs is not None:
             most = max(_MOST_LOGPROBS // (choices * per_token), 1)
@@ -75,7 +91,8 @@ class Service:
                 )
             settings.max_new_tokens = settings.length_limit(most, chat=True)
         bridge = AsyncBridge(self.engine.loop, self._validate, self._on_output)
-        job = Job(body, settings, cache_scope(client, body.cache_salt, body.prompt_cache_key), bridge)
+        scope = cache_scope(client, body.cache_salt, body.prompt_cache_key)
+        job = Job(body, settings, scope, bridge, self.engine.vocabulary)
         for index, prompt in enumerate(given):
             with naming_prompt(index, len(given)):
                 job.prompts.append(self.engine.factory.encode(prompt, settings, room=int(body.generates)))
@@ -112,14 +129,14 @@ class Service:
         self.check_room(len(places))
         self._open.update(dict.fromkeys(places, job))
 
-    async def score(self, job: "Job") -> list[list[Logprob]]:
-        """Returns the log-probabilities of the job's prompts, if it asks for them."""
-        scores: list[list[Logprob]] = [[] for _ in job.prompts]
+    async def start(self, job: "Job") -> None:
+        """Scores the job's prompts, if it asks for that, and then submits its choices."""
+        job.scores = [[] for _ in job.prompts]
         job.bridge.submit(job.scorings)
         async for index, chunk in job.chunks(job.scorings):
             assert chunk.result and chunk.result.logprobs is not None
-            scores[index] = chunk.result.logprobs
-        return scores
+            job.scores[index] = chunk.result.logprobs
+        job.bridge.submit(job.requests)
 
     def _on_output(self, request: EngineRequest, output: Output, now: float) -> None:
         """Keeps the metrics, and frees the place of a request that has ended, even if it is still unread."""
@@ -162,16 +179,19 @@ class Service:
 class Job:
     """Holds the engine's requests for the choices of one HTTP request, and their outputs."""
 
-    def __init__(self, body: Body, settings: Settings, scope: CacheScope, bridge: AsyncBridge) -> None:
+    def __init__(
+        self, body: Body, settings: Settings, scope: CacheScope, bridge: AsyncBridge, vocabulary: Vocabulary
+    ) -> None:
         self.body = body
         self.settings = settings
         self.scope = scope
         self.bridge = bridge
+        self.vocabulary = vocabulary
         self.echoes = isinstance(body, TextBody) and body.echo
         self.prompts: list[list[int]] = []
-        self.scorings: list[
-            EngineRequest
-        ] = []  # One for each prompt, if it is echoed with log-probabilities.
+        # There is one of these for each prompt, if it is echoed with log-probabilities.
+        self.scorings: list[EngineRequest] = []
+        self.scores: list[list[Logprob]] = []
         self.requests: list[EngineRequest] = []  # One for each choice, unless max_tokens is 0.
         self.arrival = time.monotonic()
         self.last_tokens: dict[EngineRequest, float] = {}  # The time at which each choice last got tokens.

@@ -1,5 +1,6 @@
 """Knows what other servers call their parameters, so that each is either met or refused."""
 
+from collections.abc import Collection
 from typing import Any
 
 from specfast.server.errors import ApiError
@@ -14,6 +15,9 @@ _ALIASES = {
     "repeat_penalty": "repetition_penalty",
     "sampling_seed": "seed",
     **dict.fromkeys(("stop_sequences", "stopping_strings"), "stop"),
+    **dict.fromkeys(
+        ("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"), "reasoning_budget"
+    ),
 }
 # Each of these has its key in structured_outputs.
 _CONSTRAINTS = {
@@ -37,7 +41,6 @@ _LACKING: dict[str, tuple[object, ...]] = {
         ("custom_logit_processor", "max_length", "guided_whitespace_pattern", "output_config"), ()
     ),
     **dict.fromkeys(("enable_thinking", "think", "thinking"), ()),
-    **dict.fromkeys(("reasoning_budget", "thinking_budget_tokens", "thinking_token_budget"), (-1,)),
     "do_sample": (True,),
     "repeat_last_n": (-1,),
     "t_max_predict_ms": (-1, 0),
@@ -51,8 +54,8 @@ def _put(given: dict[str, Any], name: str, value: Any, alias: str) -> None:
         raise ApiError(400, f"{alias} contradicts another spelling of {name}: give one of them", alias)
 
 
-def respell(given: dict[str, Any]) -> None:
-    """Brings a body's parameters under our names, and refuses those that we lack."""
+def respell(given: dict[str, Any], own: Collection[str]) -> None:
+    """Brings a body's parameters under our names, and refuses those that we lack. `own` are its route's."""
     for key in given:
         if key != (meant := snake_case(key)) and (meant in _ALIASES or meant in _CONSTRAINTS):
             raise ApiError(400, f"{key} is spelled {meant}", key)
@@ -61,12 +64,14 @@ def respell(given: dict[str, Any]) -> None:
             _put(given, name, given.pop(alias), alias)
     if given.get("max_tokens") == -1:
         given["max_tokens"] = _UNLIMITED
+    if given.get("reasoning_budget") == -1 and "reasoning_budget" in own:
+        given["reasoning_budget"] = _UNLIMITED
     for alias, name in _CONSTRAINTS.items():
         value = given.pop(alias, "")
         if value != "" and isinstance(structured := given.setdefault("structured_outputs", {}), dict):
             _put(structured, name, value, alias)
     if given.get("repetition_penalty", 1) == 1:  # Without a penalty, its window is idle.
         given.pop("repeat_last_n", None)
-    for name in sorted(given.keys() & _LACKING.keys()):
+    for name in sorted(given.keys() & _LACKING.keys() - set(own)):
         if given.pop(name) not in _LACKING[name]:
             raise unsupported(name)

@@ -1,15 +1,15 @@
-"""Splits an answer into its reasoning, its content and its tool calls."""
+"""Reads a model's answer as it arrives, and tells its reasoning, its text and its tool calls apart."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
-from specfast.text.tool_formats import Call, Functions, ToolFormat
-
-THINK = "<think>"
-END_THINK = "</think>"
-_MOST_MALFORMED = 16  # After so many calls that cannot be read, the rest is text. Each may cost a scan of it.
+from specfast.text.calls import Calls
+from specfast.text.cursor import Cursor, Reading, Unreadable, discard
+from specfast.text.events import CallEnd, Event, Reasoning, Text
+from specfast.text.functions import Functions
+from specfast.text.tool_formats.base import ToolFormat
+from specfast.text.tool_formats.hermes import HermesFormat
 
 
 class Thinking(Enum):
@@ -18,62 +18,156 @@ class Thinking(Enum):
     OPEN = auto()  # The prompt has opened it.
 
 
-class Parts(NamedTuple):
-    reasoning: str | None
-    content: str
-    calls: list[Call]
-
-
-def _settled(text: str, tags: tuple[str, ...]) -> str:
-    """Returns the text without an end that may yet become one of the tags, or white space before one."""
-    held = (size for tag in tags for size in range(1, len(tag)) if text.endswith(tag[:size]))
-    return text[: len(text) - max(held, default=0)].rstrip()
-
-
 @dataclass(frozen=True)
 class AnswerFormat:
     """Says what one request's answer may hold."""
 
     thinking: Thinking = Thinking.NEVER
-    tools: ToolFormat | None = None
+    format: ToolFormat = field(default_factory=HermesFormat)
     functions: Functions = field(default_factory=dict)
+    several_calls: bool = True  # With False, the calls behind the first are dropped.
 
-    def split(self, text: str, finished: bool = True) -> Parts:
-        """Of an unfinished text, it returns as much as is certain, and no call."""
-        reasoning = None
-        opened = text.lstrip().startswith(THINK)
-        if self.thinking == Thinking.MAYBE and not finished and THINK.startswith(text.lstrip()):
-            return Parts(None, "", [])
-        if self.thinking == Thinking.OPEN or (self.thinking == Thinking.MAYBE and opened):
-            inner = text.lstrip().removeprefix(THINK) if self.thinking == Thinking.MAYBE else text
-            reasoning, closed, text = inner.partition(END_THINK)
-            reasoning = (reasoning if closed or finished else _settled(reasoning, (END_THINK,))).strip()
-            text = text.lstrip("\n")
-        if self.tools is None:
-            return Parts(reasoning, text, [])
-        starts = "|".join(map(re.escape, self.tools.starts))
-        start = re.compile(rf"\A\s*({starts})" if self.tools.whole_answer else starts)
-        if finished:
-            return Parts(reasoning, *self._calls(self.tools, text, start))
-        found = start.search(text)
-        return Parts(
-            reasoning, text[: found.start()].rstrip() if found else _settled(text, self.tools.starts), []
-        )
 
-    def _calls(self, tools: ToolFormat, text: str, start: re.Pattern[str]) -> tuple[str, list[Call]]:
-        """Returns the text outside the calls, and the calls. One that is cut off or malformed stays text."""
-        content = []
-        calls = list[Call]()
-        at = 0
-        malformed = 0
-        while malformed < _MOST_MALFORMED and (found := start.search(text, at)):
-            try:
-                some, end = tools.read(text, found.start(), self.functions)
-                content.append(text[at : found.start()])
-                calls += some
-            except (ValueError, RecursionError):
-                content.append(text[at : (end := found.end())])
-                malformed += 1
-            at = end
-        whole = "".join(content) + text[at:]
-        return whole.rstrip() if calls else whole, calls
+class _Trimmed:
+    """Passes text on, and holds white space back until other text follows it."""
+
+    def __init__(self, emit: Callable[[str], object], keeps_leading_space: bool) -> None:
+        self._emit = emit
+        self._space: list[str] = []
+        self._has_begun = keeps_leading_space
+
+    def write(self, text: str) -> None:
+        if not self._has_begun:
+            text = text.lstrip()
+        if body := text.rstrip():
+            self._emit("".join(self._space) + body)
+            self._space.clear()
+            self._has_begun = True
+        self._space.append(text[len(body) :])
+
+    def flush(self) -> None:
+        if space := "".join(self._space):
+            self._emit(space)
+        self._space.clear()
+
+
+class AnswerReader:
+    """Gives the same events however the answer is cut into pieces, except for where texts are split."""
+
+    def __init__(self, answer: AnswerFormat) -> None:
+        self.has_reasoning = False
+        self.reasoning_end = 0  # Where in the answer's text the reasoning has ended, once it has.
+        self._answer = answer
+        self._format = answer.format
+        self._call_starts = answer.format.starts if answer.functions else ()
+        self._cursor = Cursor()
+        self._has_call = False
+        self._events: list[Event] = []
+        self._reasoning = _Trimmed(lambda text: self._events.append(Reasoning(text)), False)
+        self._text = _Trimmed(lambda text: self._events.append(Text(text)), True)
+        self._parser = self._read()
+
+    def add(self, text: str) -> list[Event]:
+        """Takes the next piece, and returns the events that are now certain."""
+        self._cursor.add(text)
+        next(self._parser, None)
+        events = self._events
+        self._events = []
+        return events
+
+    def finish(self, text: str, cut_off: bool) -> list[Event]:
+        """Takes the last piece. `cut_off` says that the answer has reached its limit of tokens."""
+        self._cursor.ended = True
+        self._cursor.cut_off = cut_off
+        return self.add(text)
+
+    def _read(self) -> Reading[None]:
+        cursor = self._cursor
+        thinking = self._answer.thinking
+        wrapper_end = ""
+        if thinking == Thinking.MAYBE:
+            self.has_reasoning = bool((yield from cursor.take_behind_space(self._format.reasoning.start)))
+        if self.has_reasoning or thinking == Thinking.OPEN:
+            self.has_reasoning = True
+            yield from self._read_reasoning()
+            self.reasoning_end = cursor.at
+            yield from cursor.take_run(r"\n")
+            if (wrapper := self._format.wrapper) and (yield from cursor.take_behind_space(wrapper.start)):
+                wrapper_end = wrapper.end
+        yield from self._read_content(wrapper_end)
+        if not self._has_call:
+            self._text.flush()
+
+    def _read_reasoning(self) -> Reading[None]:
+        end = self._format.reasoning.end
+        stops = (end, *self._call_starts)
+        while (yield from self._cursor.copy_until(stops, self._reasoning.write)) in self._call_starts:
+            yield from self._read_calls_in_reasoning()
+        yield from self._cursor.take(end)
+
+    def _read_calls_in_reasoning(self) -> Reading[None]:
+        """Calls within the reasoning are made if the answer ends with them. Any others are only drafts."""
+        cursor = self._cursor
+        end = self._format.reasoning.end
+        start = cursor.at
+        events: list[Event] = []
+        while readable := (yield from self._attempt(Calls(cursor, self._answer.functions, events.append))):
+            if not (yield from cursor.peek_behind_space(*self._call_starts)):
+                break
+            yield from cursor.skip_space()
+        draft_end = cursor.at
+        if readable:
+            yield from cursor.take_behind_space(end)
+            if (yield from cursor.only_space_is_left()) and not cursor.cut_off:
+                for event in events:
+                    self._emit_call(event)
+                return
+        cursor.at = start
+        while cursor.at < draft_end and not (
+            yield from cursor.peek(end)
+        ):  # A draft may have run over the tag.
+            cursor.at += 1
+        self._reasoning.write(cursor.slice(start, cursor.at))
+
+    def _read_content(self, wrapper_end: str) -> Reading[None]:
+        cursor = self._cursor
+        if self._answer.functions and (yield from cursor.peek_behind_space(*self._format.first_starts)):
+            self._text.write((yield from cursor.take_run(r"\s")))
+            yield from self._read_calls(opens_answer=True)
+        stops = (*self._call_starts, wrapper_end) if wrapper_end else self._call_starts
+        while stop := (yield from cursor.copy_until(stops, self._write_text)):
+            if stop == wrapper_end:
+                cursor.at += len(stop)
+            else:
+                yield from self._read_calls(opens_answer=False)
+
+    def _write_text(self, text: str) -> None:
+        self._text.write(text)
+        if not self._answer.functions:  # Only a call would drop the white space before it.
+            self._text.flush()
+
+    def _read_calls(self, opens_answer: bool) -> Reading[None]:
+        cursor = self._cursor
+        calls = Calls(cursor, self._answer.functions, self._emit_call, opens_answer)
+        if (yield from self._attempt(calls)):
+            return
+        if calls.entered:
+            yield from cursor.copy_until(self._format.ends, discard)
+        self._text.write(cursor.slice(calls.unread, cursor.at))
+
+    def _attempt(self, calls: Calls) -> Reading[bool]:
+        """Says whether the format can read calls here. The cursor moves on either way."""
+        start = self._cursor.at
+        try:
+            yield from self._format.read(calls)
+        except Unreadable:
+            calls.fail()
+            self._cursor.at = max(self._cursor.at, start + 1)
+            return False
+        calls.succeed()
+        return True
+
+    def _emit_call(self, event: Event) -> None:
+        if self._answer.several_calls or not self._has_call:
+            self._events.append(event)
+        self._has_call |= isinstance(event, CallEnd)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specfast.text.grammar_spec import grammar_error
+from specfast.text.reasoning_budget import ReasoningBudget
 from specfast.utils.sequences import common_start
 
 if TYPE_CHECKING:
@@ -21,7 +22,10 @@ _ROUND_SECONDS = (
 
 
 class Constraint:
-    """Joins a grammar and a least length. Nothing here raises but `check`, so a shared round goes on."""
+    """Joins a grammar, a least length and a budget for reasoning.
+
+    Nothing here raises but `check`, so a shared round goes on.
+    """
 
     def __init__(
         self,
@@ -30,10 +34,12 @@ class Constraint:
         least: int,
         end_tokens: Collection[int],
         vocabulary: int,
+        reasoning: ReasoningBudget | None = None,
     ) -> None:
         """`tokens` is the request's own list, so far its prompt. The next `least` cannot be end tokens."""
         self._tokens = tokens
         self._matcher = matcher
+        self._reasoning = reasoning
         self._end_tokens = end_tokens
         self._synced = len(tokens)
         self._least = len(tokens) + least
@@ -46,7 +52,9 @@ class Constraint:
 
     @property
     def active(self) -> bool:
-        return self._matcher is not None or len(self._tokens) < self._least
+        if self._matcher is not None or len(self._tokens) < self._least:
+            return True
+        return self._reasoning is not None and self._reasoning.active
 
     @property
     def over_budget(self) -> bool:
@@ -67,8 +75,18 @@ class Constraint:
         yield matcher
         self.seconds += time.thread_time() - started
 
+    def _closing_token(self, path: Path) -> int | None:
+        """Returns the token with which the reasoning has to end here, if it has to and the grammar agrees."""
+        token = self._reasoning.forced(path) if self._reasoning else None
+        if token is None:
+            return None
+        with self._behind(path) as matcher:
+            return token if matcher is None or matcher.validate_tokens([token]) == 1 else None
+
     def allows(self, path: Path, token: int) -> bool:
         """Says whether the token is worth a node. An end token is not, since nothing follows it."""
+        if (closing := self._closing_token(path)) is not None:
+            return token == closing
         with self._behind(path) as matcher:
             return token not in self._end_tokens and (
                 matcher is None or matcher.validate_tokens([token]) == 1
@@ -76,11 +94,15 @@ class Constraint:
 
     def forced(self, path: Path = ()) -> list[int]:
         """Returns the tokens that the grammar leaves no choice about."""
+        if (closing := self._closing_token(path)) is not None:
+            return [closing]
         with self._behind(path) as matcher:
             return matcher.compute_ff_tokens() if matcher and not matcher.is_stopped() else []
 
     def mask(self, path: Path = ()) -> bytes:
         """Returns a bit for each token. A grammar that is complete ends the answer, however short."""
+        if (closing := self._closing_token(path)) is not None:
+            return (1 << closing).to_bytes(len(self._not_ending), "little")
         with self._behind(path) as matcher:
             if matcher is None:
                 allowed = np.full_like(self._not_ending, 255)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from specfast.errors import SettingError, one_line
-from specfast.settings import Settings
-from specfast.text.answers import END_THINK, THINK, AnswerFormat, Thinking
-from specfast.text.tool_formats import Lark, ToolFormat
+from specfast.settings import CONSTRAINTS, Settings
+from specfast.text.answers import AnswerFormat, Thinking
+from specfast.text.lark import Lark
+from specfast.text.tool_formats.base import ToolFormat
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -17,12 +18,24 @@ if TYPE_CHECKING:
 MAX_GRAMMAR = 1 << 21  # A request's constraint and tools have at most this many characters together.
 
 
+def _holds_all_calls(settings: Settings) -> bool:
+    """Says whether every call has to fit its schema, and not only that of a strict function."""
+    must_call = settings.tool_choice not in ("auto", "none")
+    return must_call or any(getattr(settings, name) is not None for name in CONSTRAINTS)
+
+
+def needs_grammar(settings: Settings) -> bool:
+    return _holds_all_calls(settings) or any(
+        tool["function"].get("strict") is True for tool in settings.tools
+    )
+
+
 @dataclass(frozen=True)
 class GrammarSpec:
     """Has all that a grammar depends on. Schemas are held as JSON, so that it can be hashed."""
 
     thinking: Thinking
-    tools: ToolFormat | None
+    format: ToolFormat
     functions: tuple[tuple[str, str], ...]  # Each function that may be called has its name and its schema.
     several_calls: bool
     must_call: bool
@@ -31,12 +44,27 @@ class GrammarSpec:
     choices: tuple[str, ...] | None
     grammar: str | None
 
+    @property
+    def constrains_text(self) -> bool:
+        return any(each is not None for each in (self.json_schema, self.regex, self.choices, self.grammar))
+
+    @property
+    def only_strict_calls(self) -> bool:
+        """Whether the model is free but for the arguments of its strict functions."""
+        return not self.must_call and not self.constrains_text
+
     @classmethod
     def of(cls, settings: Settings, answer: AnswerFormat) -> "GrammarSpec":
         choice = settings.tool_choice
         names = [choice["function"]["name"]] if isinstance(choice, Mapping) else list(answer.functions)
+        holds_all = _holds_all_calls(settings)
         try:
-            functions = {name: _as_json(answer.functions[name]) for name in names}
+            functions = {
+                function.name: _as_json(
+                    function.schema if holds_all or function.strict else {"type": "object"}
+                )
+                for function in map(answer.functions.__getitem__, names)
+            }
             schema = None if settings.json_schema is None else _as_json(dict(settings.json_schema))
             texts = *functions.values(), schema, settings.regex, settings.grammar, *(settings.choices or ())
             whole = " ".join(filter(None, texts))
@@ -47,7 +75,7 @@ class GrammarSpec:
             raise SettingError(f"the grammar has {len(whole)} characters, and may have {MAX_GRAMMAR}")
         return cls(
             thinking=answer.thinking,
-            tools=answer.tools,
+            format=answer.format,
             functions=tuple(functions.items()),
             several_calls=settings.parallel_tool_calls and not isinstance(choice, Mapping),
             must_call=choice not in ("auto", "none"),
@@ -120,22 +148,25 @@ def _grammars(lark: Lark, spec: GrammarSpec) -> list[dict[str, str]]:
 
     options = []
     others = []
-    if spec.tools:
-        functions = {name: for_grammar(schema) for name, schema in spec.functions}
-        options.append(spec.tools.grammar(lark, functions, spec.several_calls))
+    if spec.functions:
+        schemas = {name: for_grammar(schema) for name, schema in spec.functions}
+        write = spec.format.optional_grammar if spec.only_strict_calls else spec.format.required_grammar
+        options.append(write(lark, schemas, spec.several_calls))
     if spec.json_schema is not None and not spec.must_call:
         options.append(lark.json(for_grammar(spec.json_schema)))
-    elif not spec.must_call:
+    elif spec.constrains_text and not spec.must_call:
         options.append("@own")
         others.append({"name": "own", "lark_grammar": _users_grammar(spec)})
-    reasoning = rf"/(.|\n)*/ {lark.text(END_THINK)} /\n{{0,2}}/"
-    before = {
-        Thinking.NEVER: "",
-        Thinking.MAYBE: f"({lark.text(THINK)} {reasoning})?",
-        Thinking.OPEN: reasoning,
-    }
-    start = f"start: {before[spec.thinking]} ({' | '.join(options)})"
+    start = f"start: {_reasoning(lark, spec)} ({' | '.join(options)})"
     return [{"lark_grammar": "\n".join([start, *lark.rules])}, *others]
+
+
+def _reasoning(lark: Lark, spec: GrammarSpec) -> str:
+    if spec.thinking == Thinking.NEVER:
+        return ""
+    tags = spec.format.reasoning
+    rest = rf"{lark.text_through(tags.end)} /\n{{0,2}}/"
+    return rest if spec.thinking == Thinking.OPEN else f"({lark.text(tags.start)} {rest})?"
 
 
 def _users_grammar(spec: GrammarSpec) -> str:

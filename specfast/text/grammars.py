@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from specfast.errors import ConstraintError, SettingError, one_line
 from specfast.results import Result
-from specfast.settings import CONSTRAINTS, Settings
 from specfast.text import sandbox
 from specfast.text.answers import Thinking
 from specfast.text.grammar_spec import GrammarSpec, grammar_error, new_matcher, write_and_try
@@ -19,12 +18,6 @@ if TYPE_CHECKING:
 
 _COMPILE_SECONDS = 10
 _CHECK_SECONDS = 5
-
-
-def needs_grammar(settings: Settings) -> bool:
-    return settings.tool_choice not in ("auto", "none") or any(
-        getattr(settings, name) is not None for name in CONSTRAINTS
-    )
 
 
 class Grammars:
@@ -87,10 +80,10 @@ class Grammars:
             raise ConstraintError("the answer has no complete call, though tool_choice asks for one", result)
         elif spec.json_schema is not None:
             _validate("the answer", spec.json_schema, result.content, result)
-        elif result.token_ids[-1] not in self._end_tokens:
+        elif spec.constrains_text and result.token_ids[-1] not in self._end_tokens:
             # The grammar may include the stop string, which the content leaves out.
             texts = [result.content + stop for stop in ("", *stops)]
-            if not self._accepts_any(replace(spec, thinking=Thinking.NEVER, tools=None), texts):
+            if not self._accepts_any(replace(spec, thinking=Thinking.NEVER, functions=()), texts):
                 raise ConstraintError(
                     "a stop string or token has cut the answer short of its constraint", result
                 )

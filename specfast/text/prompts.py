@@ -1,21 +1,23 @@
 """Turns text, chat messages or ids into a checked list of token ids."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, cast
 
 from specfast.errors import PromptError, PromptTooLong, one_line
 from specfast.settings import Request, is_integer
-from specfast.text.answers import END_THINK, THINK
 from specfast.text.chat_template import render
 from specfast.text.history import fit_to_template
 from specfast.text.messages import Message, plain_messages
 from specfast.text.quoting import MarkedTemplate
 from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import tool_format
+from specfast.text.tool_formats.base import ToolFormat
+from specfast.text.tool_formats.described import as_described
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
 _CHUNK = 1 << 18  # This many characters are tokenized in a fraction of a second.
 _BESIDE_MESSAGES = {"tools", "xml_tools", "documents"}
@@ -50,14 +52,17 @@ def is_batch(prompt: Any) -> bool:
     )
 
 
-def _for_template(messages: list[Message], template: str, marked: MarkedTemplate) -> Iterator[Message]:
+def _for_template(
+    messages: list[Message], tools: Tools, template: str, format: ToolFormat, marked: MarkedTemplate
+) -> list[Message]:
     """The model wrote the tags of its reasoning and its calls as tokens, and gets them back as such."""
-    tools = tool_format(template)
-    trust = partial(marked.trust, spellings=(THINK, END_THINK, *(tools.markers if tools else ())))
+    trust = partial(marked.trust, spellings=(*format.reasoning, *format.markers))
+    chat = []
     for message in messages:
         if message["role"] == "assistant" and isinstance(message["content"], str):
             message = {**message, "content": trust(message["content"])}
-        yield tools.for_template(message, template, trust) if tools else message
+        chat.append(message)
+    return format.for_template(chat, tools, template, trust)
 
 
 class PromptEncoder:
@@ -67,7 +72,9 @@ class PromptEncoder:
         self._context = context
         self._marked = lru_cache(maxsize=4)(partial(MarkedTemplate, cast(Tokenizer, tokenizer)))
 
-    def encode(self, prompt: Any, template_kwargs: Mapping[str, Any], room: int) -> list[int]:
+    def encode(
+        self, prompt: Any, template_kwargs: Mapping[str, Any], room: int, tools: Tools = ()
+    ) -> list[int]:
         """Returns the prompt's token ids, and checks that `room` more tokens fit in the context.
 
         With no room, nothing is to be generated, so a finished chat gets no generation prompt.
@@ -78,15 +85,14 @@ class PromptEncoder:
         if isinstance(prompt, str) and prompt:
             ids = self.tokenize(prompt, special_tokens=True)
         elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
-            ids = self._encode_chat(prompt, template_kwargs, generating=room > 0)
+            ids = self._encode_chat(prompt, template_kwargs, tools, generating=room > 0)
         else:
             ids = prompt
         if len(ids) == 0:
             raise PromptError("the prompt is empty: give at least one token")
         if len(ids) + room > self._context:
-            raise self._too_long(
-                str(len(ids)), " and the answer needs one" if len(ids) == self._context else ""
-            )
+            remark = " and the answer needs one" if len(ids) == self._context else ""
+            raise self._too_long(len(ids), f"{len(ids)} tokens{remark}")
         for index, token in enumerate(ids):
             if not is_integer(token) or not 0 <= token < self._vocabulary:
                 raise PromptError(
@@ -104,6 +110,13 @@ class PromptEncoder:
             default = (tools and default.get("tool_use")) or default.get("default")
         return str(given or default or "")
 
+    def format(self, template: str) -> ToolFormat:
+        """Returns the way in which the model marks its reasoning and its calls under this chat template."""
+        format = tool_format(template)
+        if self._tokenizer is None or not self._tokenizer.response_template:
+            return format
+        return as_described(format, self._tokenizer.response_template, self._tokenizer.added_tokens)
+
     def set_template(self, template: str) -> None:
         """Replaces the model's chat template, and checks that the new one shows a user's message."""
         self._text_tokenizer().chat_template = template
@@ -113,10 +126,11 @@ class PromptEncoder:
                 "the chat template leaves the messages out: give a file with only its Jinja text"
             )
 
-    def _too_long(self, tokens: str, remark: str = "") -> PromptTooLong:
-        return PromptTooLong(
-            f"the prompt has {tokens} tokens{remark}, but the context holds {self._context}: shorten it"
-        )
+    def _too_long(self, tokens: int, length: str) -> PromptTooLong:
+        error = PromptTooLong(f"the prompt has {length}, but the context holds {self._context}: shorten it")
+        error.tokens = tokens
+        error.context = self._context
+        return error
 
     def _text_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -124,20 +138,27 @@ class PromptEncoder:
         return self._tokenizer
 
     def _encode_chat(
-        self, given: Sequence[Any], template_kwargs: Mapping[str, Any], generating: bool
+        self, given: Sequence[Any], template_kwargs: Mapping[str, Any], tools: Tools, generating: bool
     ) -> list[int]:
         self._text_tokenizer()
-        if not (template := self.template(template_kwargs, "tools" in template_kwargs)):
+        if not (template := self.template(template_kwargs, bool(tools) or "tools" in template_kwargs)):
             raise PromptError("this model has no chat template: give the prompt as text")
         marked = self._marked(template)
         messages = plain_messages(given, template)
         finished = not generating and messages[-1]["role"] == "assistant"
         continued = bool(template_kwargs.get("continue_final_message"))
         variables = {"add_generation_prompt": not finished and not continued, **template_kwargs}
+        format = self.format(template)
+        if "enable_thinking" in variables:
+            variables.setdefault(format.thinking_switch, variables["enable_thinking"])
+        if tools:
+            variables |= format.tool_variables(tools, template)
+        chat = _for_template(messages, tools, template, format, marked)
         render_chat = partial(self._render, marked, variables=variables)
-        rendered = render_chat(fit_to_template(list(_for_template(messages, template, marked)), render_chat))
+        rendered = render_chat(fit_to_template(chat, render_chat))
         ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
-        return ChatTokens(ids, [] if template_kwargs.keys() & _BESIDE_MESSAGES else messages, continued)
+        only_messages = not tools and not template_kwargs.keys() & _BESIDE_MESSAGES
+        return ChatTokens(ids, messages if only_messages else [], continued)
 
     def _render(self, marked: MarkedTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
@@ -167,4 +188,5 @@ class PromptEncoder:
             chunk = text[end - _CHUNK : end].encode(errors="replace").decode()
             tokens += len(self._text_tokenizer().encode(chunk, add_special_tokens=False))
             if tokens > 2 * self._context:
-                raise self._too_long(f"about {tokens * len(text) // end}")
+                estimate = tokens * len(text) // end
+                raise self._too_long(estimate, f"about {estimate} tokens")

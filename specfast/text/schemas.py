@@ -16,7 +16,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT201909
 
 from specfast.errors import SettingError
-from specfast.text.tool_formats import Lark
+from specfast.text.lark import Lark
 
 Schema = dict[str, Any]
 

@@ -14,16 +14,16 @@ class _Matcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, piece: str, last: bool) -> str:
         if not self._stops:
             return piece
         text = self._held + piece
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        if starts:
-            self.found = True
-            return text[: min(starts)]
+        matches = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            start, self.found = min(matches)
+            return text[:start]
         if last:
             return text
         safe = next(
@@ -46,6 +46,7 @@ class StopStrings:
             zip(dict.fromkeys(named), map(chr, range(_FIRST_MARK, _FIRST_MARK + _MARKS)), strict=False)
         )
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
+        self._spellings = {ord(mark): skipped[token] for token, mark in self._marks.items()}
         marked = []
         if marks := {skipped[token]: mark for token, mark in self._marks.items()}:
             pattern = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))))
@@ -54,11 +55,12 @@ class StopStrings:
         self._plain = _Matcher(stops)
 
     @property
-    def found(self) -> bool:
-        return self._marked.found or self._plain.found
+    def found(self) -> str | None:
+        """The stop string that has ended the text."""
+        return self._plain.found or (self._marked.found and self._marked.found.translate(self._spellings))
 
     def add(self, token: int, piece: str, last: bool) -> str:
         """Takes a token and its text, and returns the text that is now certain to be in the output."""
         if self._marks:
             piece = self._marked.add(piece + self._marks.get(token, ""), last).translate(self._unmark)
-        return self._plain.add(piece, last or self._marked.found)
+        return self._plain.add(piece, last or self._marked.found is not None)

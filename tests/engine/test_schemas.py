@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import pickle
-import re
 import time
 
 import pytest
@@ -25,28 +24,12 @@ EITHER = {
 
 
 @pytest.fixture
-def write(agent, monkeypatch):
-    """Makes the model write a text as far as its grammar allows, and then end or take any allowed token."""
-
+def write(agent):
     def run(text, **settings):
-        pieces = re.split("(</?tool_call>)", text)
-        wanted = [
-            token
-            for piece in pieces
-            for token in agent.text_tokenizer.encode(piece, add_special_tokens=False)
-        ]
-        wanted.append(tiny.EOS)
-        start = len(agent.factory.encode(agents.CHAT, agent.check_settings(settings)))
-
-        def only_the_wanted(constraint, path=()):
-            allowed = int.from_bytes(data := mask(constraint, path), "little")
-            bit = 1 << wanted[min(len(constraint._tokens) - start, len(wanted) - 1)]
-            return (allowed & bit or allowed).to_bytes(len(data), "little")
-
-        with monkeypatch.context() as patch:
-            mask = Constraint.mask
-            patch.setattr(Constraint, "mask", only_the_wanted)
-            return agent.generate(agents.CHAT, speculate=0, max_new_tokens=len(wanted) + 20, **settings)
+        with agents.scripted(agent, text):
+            return agent.generate(
+                agents.CHAT, speculate=0, max_new_tokens=len(text.encode()) + 21, **settings
+            )
 
     return run
 

@@ -1,9 +1,11 @@
 """Tool calls of a random model, which only a grammar can make it write."""
 
+import json
+
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from specfast import Engine, SettingError, Tree
+from specfast import ConstraintError, Engine, SettingError, Tree
 from tests import agents, tiny
 from tests.agents import CHAT, TOOLS
 from tests.tiny import outcome
@@ -14,6 +16,7 @@ SIGNS = [
     "[TOOL_CALLS]",
     "[TOOL_CALLS] [ARGS]",
     'ipython "parameters"',
+    "<|tool_call|> <|start_of_role|>",
 ]
 NAMED = {"type": "function", "function": {"name": "roll"}}
 
@@ -41,7 +44,7 @@ def test_a_required_call_is_valid_in_every_format(agent, signs):
         assert outcome(fast) == outcome(plain) and fast.stats.target_calls < plain.stats.target_calls / 3
         counts.add(len({call.id for call in plain.tool_calls}))
         names |= {call.name for call in plain.tool_calls}
-    assert min(counts) == 1 and (max(counts) > 1) == ("ipython" not in signs) and names == {"roll", "weather"}
+    assert min(counts) == 1 and max(counts) > 1 and names == {"roll", "weather"}
 
 
 @pytest.mark.parametrize("signs", SIGNS)
@@ -127,6 +130,188 @@ def test_the_xml_format_writes_every_kind_of_string_bare(agent):
     assert found == {("a", "1"), ("a", None), ("b", "true"), ("c", "x"), ("c", None)}
 
 
+NO_TOOLS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+
+
+def calls_of(result):
+    return [(call.name, call.arguments) for call in result.tool_calls]
+
+
+def prompt_of(agent, chat, template, **settings):
+    variables = {"chat_template": template}
+    result = agent.generate(chat, chat_template_kwargs=variables, max_new_tokens=1, **settings)
+    return agent.text_tokenizer.decode(result.prompt_token_ids)
+
+
+LOOP = [
+    *CHAT,
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "long_id", "function": {"name": "f", "arguments": '{"a": "é"}'}}],
+    },
+    {"role": "tool", "tool_call_id": "long_id", "content": "4"},
+]
+CALL = '{"name": "f", "arguments": {"a": "é"}}'
+
+
+def test_a_template_without_tools_gets_the_generic_format(agent):
+    prompt = prompt_of(agent, [{"role": "system", "content": "Be brief."}, *LOOP], NO_TOOLS, tools=TOOLS)
+    assert (
+        prompt.startswith("[system]Be brief.\n\nYou can call") and json.dumps(TOOLS[1]["function"]) in prompt
+    )
+    loop = (
+        f"[assistant]<tool_call>\n{CALL}\n</tool_call>[user]<tool_response>\n4\n</tool_response>[assistant]"
+    )
+    assert prompt.endswith(loop)
+    (call,) = agent.generate(
+        CHAT, tools=TOOLS, tool_choice=NAMED, chat_template_kwargs={"chat_template": NO_TOOLS}
+    ).tool_calls
+    assert agents.is_valid(call.name, call.arguments)
+
+
+@pytest.mark.parametrize(
+    ("signs", "written"),
+    [(SIGNS[0], f"<tool_call>\n{CALL}\n</tool_call>"), (SIGNS[5], f"<|tool_call|>[{CALL}]")],
+)
+def test_a_template_that_leaves_calls_out_gets_them_as_the_model_wrote_them(agent, signs, written):
+    assert f"[assistant]{written}[tool]4" in prompt_of(agent, LOOP, f"{NO_TOOLS}{{# {signs} #}}", tools=TOOLS)
+
+
+def test_mistrals_templates_get_ids_of_nine_characters(agent):
+    prompt = prompt_of(agent, LOOP, agents.template(SIGNS[2]), tools=TOOLS)
+    own_id = prompt.partition("[assistant](")[2].split()[0]
+    assert len(own_id) == 9 and own_id.isalnum() and f"[tool]4{own_id}" in prompt
+
+
+ROLLS = [
+    'So.<tool_call>\n{"name": "roll", "arguments": {"sides": 7}}\n</tool_call>',
+    "So.<tool_call>\n<function=roll>\n<parameter=sides>\n7\n</parameter>\n</function>\n</tool_call>",
+    'So.[TOOL_CALLS][{"name": "roll", "arguments": {"sides": 7}}]',
+    'So.[TOOL_CALLS]roll[ARGS]{"sides": 7}',
+    '{"name": "roll", "parameters": {"sides": 7}}',
+    'So.<|tool_call|>[{"name": "roll", "arguments": {"sides": 7}}]',
+]
+
+
+def rolling(strict):
+    tool = agents.tool("roll", sides={"enum": [6]})
+    tool["function"]["strict"] = strict
+    return tool
+
+
+@pytest.mark.parametrize(("signs", "text"), [*zip(SIGNS, ROLLS, strict=True)], ids=SIGNS)
+def test_a_strict_function_is_held_to_its_schema_and_all_else_is_free(agent, signs, text):
+    with agents.scripted(agent, text):
+        assert calls_of(agent.generate(CHAT, **asking(signs, tools=[rolling(True)]))) == [
+            ("roll", {"sides": 6})
+        ]
+        other = {"type": "function", "function": {"name": "other", "strict": True}}
+        assert calls_of(agent.generate(CHAT, **asking(signs, tools=[rolling(False), other]))) == [
+            ("roll", {"sides": 7})
+        ]
+    with agents.scripted(agent, plain := '{"a": "<tool"} é\n'):
+        assert agent.generate(CHAT, **asking(signs, tools=[rolling(True)])).content == plain
+
+
+def test_a_strict_call_that_evades_the_grammar_is_an_error(agent):
+    bare = '{"name": "roll", "arguments": {"sides": 7}}'
+    with agents.scripted(agent, bare), pytest.raises(ConstraintError, match="the call of roll"):
+        agent.generate(CHAT, **asking(tools=[rolling(True)]))
+
+
+LABEL = agents.tool("f", label={"type": "string"})["function"]["parameters"]
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"$ref": "#/$defs/a", "$defs": {"a": LABEL}}, {"label": "12"}),
+        (
+            {"properties": {"n": {"type": "integer"}}, "oneOf": [{"required": ["x"]}, LABEL]},
+            {"n": 1, "label": "12"},
+        ),
+        ({"allOf": [LABEL, POINT]}, {"label": "a </parameter> b", "x": 2}),
+        ({"additionalProperties": {"type": "string"}}, {"one": "1", "two": "2"}),
+        ({"properties": {"a": POINT, "b": {"$ref": "#/properties/a"}}}, {"b": {"x": 2}}),
+        ({"properties": {"n": {"type": "integer"}, "next": {"$ref": "#"}}}, {"next": {"n": 2}}),
+        ({"properties": {"a": {"anyOf": [{"const": "all"}, {"type": "integer"}]}}}, {"a": 5}),
+        ({"properties": {"a": {"type": "boolean"}, "b": {}}}, {"a": True, "b": "any"}),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_the_xml_grammar_allows_what_the_schema_does(agent, schema, arguments):
+    values = {
+        key: json.dumps(value) if isinstance(value, dict) else value for key, value in arguments.items()
+    }
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    with agents.scripted(agent, text := f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"):
+        result = agent.generate(CHAT, **asking(SIGNS[1], tools=tools, tool_choice="required"))
+    assert result.text == text and calls_of(result) == [("f", arguments)]
+
+
+def test_the_xml_grammar_lets_no_string_run_into_the_next_parameter(agent):
+    tools = [agents.tool("f", a={"type": "string"}, b={"type": "string"})]
+    text = "<tool_call>\n<function=f>\n<parameter=a>\nx\n<parameter=b>"
+    with agents.scripted(agent, text):
+        result = agent.generate(
+            CHAT, **asking(SIGNS[1], tools=tools, tool_choice="required", max_new_tokens=45)
+        )
+    assert result.text.startswith(text[:-3]) and not result.text.startswith(text)
+
+
+def test_a_checkpoints_response_template_reads_its_calls(agent_model, tmp_path):
+    pytest.importorskip("transformers.utils.chat_parsing")
+    path = tiny.variant(agent_model, tmp_path / "model") / "tokenizer_config.json"
+    field = {"open": "[ARGS]", "content": "json", "repeats": True}
+    description = {"start_anchor": "[assistant]", "fields": {"tool_calls": field, "content": {}}}
+    path.write_text(json.dumps({**json.loads(path.read_text()), "response_template": description}))
+    with tiny.core(path.parent, device="cpu") as engine:
+        with agents.scripted(engine, 'So.[ARGS]{"name": "roll", "arguments": {"sides": 6}}'):
+            result = engine.generate(CHAT, **asking("", tools=[rolling(True)]))
+        assert (result.content, calls_of(result)) == ("So.", [("roll", {"sides": 6})])
+        with pytest.raises(SettingError, match="not how to enforce"):
+            engine.generate(CHAT, **asking("", tool_choice="required"))
+
+
+@pytest.mark.parametrize("constraint", [{}, {"regex": "[a-f]{5}"}], ids=str)
+@pytest.mark.parametrize(
+    "tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]")], ids=["tokens", "plain text"]
+)
+def test_a_budget_ends_the_reasoning_with_any_drafts(agent, tags, constraint):
+    template = NO_TOOLS + tags[0] + ("{# [TOOL_CALLS] #}" if "[" in tags[0] else "")
+    closing = agent.text_tokenizer.encode(tags[1], add_special_tokens=False)
+    letters = agent.text_tokenizer.encode("abcdef", add_special_tokens=False)
+    settings = {"chat_template_kwargs": {"chat_template": template}, "logit_bias": dict.fromkeys(letters, 30)}
+    settings |= {"max_new_tokens": 100, "temperature": 1, "seed": 0, **constraint}
+    for budget in (0, 7, 70):
+        plain = agent.generate(CHAT, reasoning_budget=budget, speculate=0, **settings)
+        assert plain.token_ids[budget:][: len(closing)] == closing
+        assert len(plain.reasoning) == budget and plain.content.isalpha()
+        assert outcome(
+            agent.generate(CHAT, reasoning_budget=budget, speculate=Tree(20), **settings)
+        ) == outcome(plain)
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [("<think>a€bcd", "<think>a€</think>cd"), ("<think>a</think>bcdef",) * 2, ("no thought",) * 2],
+)
+def test_a_budget_waits_for_a_whole_character_and_leaves_other_text_alone(agent, text, written):
+    with agents.scripted(agent, text):
+        assert agent.generate(CHAT, reasoning_budget=3, chat_template_kwargs={"thinks": None}).text == written
+
+
+def test_granite_reasons_in_plain_tags_if_its_own_switch_asks_for_them(engine):
+    template = "{% if thinking %}Use <think>.{% endif %}" + NO_TOOLS + f"{{# {SIGNS[5]} #}}"
+    with agents.scripted(engine, text := "<think>a</think><response>b</response>"):
+        for enabled, parts in ((True, ("a", "b")), (False, (None, text))):
+            variables = {"chat_template": template, "enable_thinking": enabled}
+            result = engine.generate(CHAT, chat_template_kwargs=variables)
+            assert (result.reasoning, result.content) == parts
+
+
 def test_tags_of_reasoning_that_are_special_tokens(agent_model, tmp_path):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(
         model := tiny.variant(agent_model, tmp_path / "model")
@@ -139,4 +324,5 @@ def test_tags_of_reasoning_that_are_special_tokens(agent_model, tmp_path):
     }
     engine = Engine(model, device="cpu")
     assert engine.generate(CHAT, choices=["yes"], **settings).content == "yes"
-    assert (free := engine.generate(CHAT, **settings)).content == free.text and "</think>" not in free.text
+    free = engine.generate(CHAT, reasoning_budget=2, **settings)
+    assert free.reasoning == free.text.partition("</think>")[0].strip() and "</think>" in free.text

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 
@@ -92,3 +93,26 @@ def serving(folder, model, *flags, launcher=()):
         finally:
             process.kill()
     tiny.assert_no_retry((folder / "log").read_text())
+
+
+@contextmanager
+def serving_here(engine, defaults=None, **access):
+    """Runs the server in this process, where a test can patch it, and gives its port."""
+    from specfast.server.access import Access
+    from specfast.server.run import _Server, bind
+    from specfast.server.service import Service
+
+    with bind("127.0.0.1", 0) as bound:
+        server = _Server(Service(engine, "tiny", defaults or {}, 8), Access(**access), grace=0)
+        port = bound.getsockname()[1]
+        listening = threading.Thread(target=server.run, args=([bound],))
+        rounds = threading.Thread(target=engine.loop.run_until, args=(lambda: not listening.is_alive(),))
+        listening.start()
+        rounds.start()
+        try:
+            until(lambda: server.started)
+            yield port
+        finally:
+            server.should_exit = True
+            listening.join()
+            rounds.join()

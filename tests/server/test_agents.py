@@ -99,14 +99,15 @@ def test_a_call_that_is_cut_off_comes_as_text(server):
     assert events[-1].finish_reason == "length" and not any(each.delta.tool_calls for each in events)
 
 
-def test_reasoning_leaves_the_content_only_on_request_or_under_a_constraint(server, agent):
+def test_reasoning_leaves_the_content(server, agent):
     bias, variables = {agent.text_tokenizer.token_to_id("</think>"): 4}, {"thinks": True}
     expected = agent.generate(
         CHAT, temperature=1, seed=1, max_new_tokens=200, logit_bias=bias, chat_template_kwargs=variables
     )
     ask = {"logit_bias": bias, "chat_template_kwargs": variables}
-    assert expected.reasoning and content(server, **ask) == expected.text
-    assert content(server, **ask, include_reasoning=False) == expected.content
+    assert expected.reasoning and content(server, **ask) == expected.content
+    hidden = server.ask({"messages": CHAT, "max_tokens": 9, "include_reasoning": False, **ask}, ROUTE)[1]
+    assert "reasoning" not in hidden["choices"][0]["message"]
     assert content(server, **ask, guided_choice=["yes"]) == "yes"
     events = server.client.chat.completions.create(
         model="tiny",
@@ -114,10 +115,14 @@ def test_reasoning_leaves_the_content_only_on_request_or_under_a_constraint(serv
         seed=1,
         max_tokens=200,
         stream=True,
-        extra_body=ask | {"include_reasoning": True},
+        extra_body=ask,
     )
     deltas = [event.choices[0].delta.model_dump() for event in events]
-    assert ["".join(delta.get(key, "") for delta in deltas) for key in ("reasoning", "content")] == [
+    assert [
+        "".join(delta.get(key, "") for delta in deltas)
+        for key in ("reasoning", "reasoning_content", "content")
+    ] == [
+        expected.reasoning,
         expected.reasoning,
         expected.content,
     ]

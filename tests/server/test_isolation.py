@@ -14,7 +14,7 @@ import pytest
 
 from specfast.text import sandbox
 from tests import tiny
-from tests.server.running import until
+from tests.server.running import serving_here, until
 
 CHAT = [{"role": "user", "content": "a secret"}]
 JSON = {"Content-Type": "application/json"}
@@ -22,24 +22,14 @@ JSON = {"Content-Type": "application/json"}
 
 @pytest.fixture(scope="module")
 def port(tmp_path_factory, target):
-    from specfast.server.access import Access
-    from specfast.server.run import _Server, bind
-    from specfast.server.service import Service
-
     model = tiny.variant(target, tmp_path_factory.mktemp("sampling") / "model", max_position_embeddings=4000)
     (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "eos_token_id": 2}')
-    with tiny.core(model, draft="lookup", device="cpu", threads=1) as engine, bind("127.0.0.1", 0) as bound:
-        access = Access(keys=["one", "two"], origins=["https://page.test"], hosts=["llm.test"])
-        server, port = _Server(Service(engine, "tiny", {}, 8), access, grace=0), bound.getsockname()[1]
-        listening = threading.Thread(target=server.run, args=([bound],))
-        rounds = threading.Thread(target=engine.loop.run_until, args=(lambda: not listening.is_alive(),))
-        listening.start()
-        rounds.start()
-        until(lambda: server.started)
+    access = {"keys": ["one", "two"], "origins": ["https://page.test"], "hosts": ["llm.test"]}
+    with (
+        tiny.core(model, draft="lookup", device="cpu", threads=1) as engine,
+        serving_here(engine, **access) as port,
+    ):
         yield port
-        server.should_exit = True
-        listening.join()
-        rounds.join()
 
 
 @pytest.fixture

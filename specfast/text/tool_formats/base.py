@@ -1,0 +1,63 @@
+"""What a model's format has to say: how it marks reasoning, and how to read and to enforce its calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from specfast.text.calls import Calls
+from specfast.text.cursor import Reading
+from specfast.text.functions import Schema
+from specfast.text.lark import ANY_TEXT, Lark
+from specfast.text.messages import Message
+
+Schemas = Mapping[str, Schema]  # The functions that a grammar allows, by name.
+Trust = Callable[[str], str]  # It lets the format's tags in a text be tokens, as the model wrote them.
+
+
+class Tags(NamedTuple):
+    start: str
+    end: str
+
+
+THINK = Tags("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class ToolFormat(ABC):
+    reasoning: Tags = THINK
+    wrapper: Tags | None = None  # These enclose the text behind the reasoning, and are no part of it.
+    thinking_switch: str = "enable_thinking"  # The template's variable that turns reasoning on or off.
+    starts: tuple[str, ...] = ()  # A call may start with any of these. A grammar uses the first.
+    first_starts: tuple[str, ...] = ()  # As the first thing in an answer, it may start with these too.
+    # Behind a broken call, the next is looked for only from one of these on, since an argument may quote one.
+    ends: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()  # These stay in the answer's text even if they are special tokens.
+    has_grammar: bool = True
+
+    @abstractmethod
+    def read(self, calls: Calls) -> Reading[None]:
+        """Reads the calls at the cursor, which is before one of the starts, or raises Unreadable."""
+
+    @abstractmethod
+    def behind_start(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Returns the grammar of one call or of several, without the start of the first."""
+
+    def required_grammar(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Returns the grammar of an answer that is only calls."""
+        return f"{lark.text(self.starts[0])} {self.behind_start(lark, schemas, several)}"
+
+    def optional_grammar(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Returns the grammar of any text, which may end with calls."""
+        calls = self.behind_start(lark, schemas, several)
+        return f"{lark.text_through(self.starts[0])} {calls} | {ANY_TEXT}"
+
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]], template: str) -> dict[str, Any]:
+        """Returns the template's variables that offer the tools."""
+        return {"tools": list(tools)}
+
+    def for_template(
+        self, chat: list[Message], tools: Sequence[Mapping[str, Any]], template: str, trust: Trust
+    ) -> list[Message]:
+        """Returns the chat with its calls and results in the form that the template needs."""
+        return chat
