@@ -22,7 +22,11 @@ from specfast.server.connections import MAX_BODY, Uploads
 from specfast.server.errors import FAILURE, ApiError
 from specfast.server.fields import Kind, parse
 from specfast.server.gate import SUMMARY, Gate
+from specfast.server.messages.body import MessagesBody
+from specfast.server.messages.reply import MessagesReply
 from specfast.server.replies import Json, Reply
+from specfast.server.responses.body import ResponsesBody, stateless
+from specfast.server.responses.reply import ResponsesReply
 from specfast.server.service import Job, Service
 from specfast.server.streams import send_stream
 from specfast.server.tokenization import Tokenization
@@ -77,8 +81,16 @@ def make_app(service: Service, access: Access) -> ASGIApp:
 
     app.post("/v1/chat/completions")(answering(ChatBody, ChatReply))
     app.post("/v1/completions")(answering(TextBody, TextReply))
+    app.post("/v1/responses")(answering(ResponsesBody, ResponsesReply))
+    app.post("/v1/messages")(answering(MessagesBody, MessagesReply))
+    app.post("/v1/messages/count_tokens")(computing(MessagesBody, tokenization.count))
     app.post("/tokenize")(computing(TokenizeBody, tokenization.tokenize))
     app.post("/detokenize")(computing(DetokenizeBody, tokenization.detokenize))
+
+    @app.api_route("/v1/responses/resp_{rest:path}", methods=["GET", "POST", "DELETE"])
+    @app.api_route("/v1/conversations{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def stored() -> Response:
+        return stateless("this route").response()
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -1,0 +1,1 @@
+"""OpenAI's Responses protocol, without its stored state."""
