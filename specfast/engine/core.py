@@ -1,5 +1,6 @@
 """Opens the parts of an engine to the server, the tools and the tests."""
 
+from collections.abc import Collection
 from typing import Any
 
 from specfast.drafters.base import Speculator
@@ -37,9 +38,9 @@ class EngineCore(Engine):
     def speculator(self) -> Speculator | None:
         return self._loop.stepper.speculator
 
-    def sampling_defaults(self) -> dict[str, Any]:
+    def sampling_defaults(self, without: Collection[str] = ()) -> dict[str, Any]:
         """Returns the sampling settings that the checkpoint recommends, if it samples, and logs them."""
-        defaults = dict(self.config.sampling)
+        defaults = {name: value for name, value in dict(self.config.sampling).items() if name not in without}
         try:
             Settings.of(defaults)
         except SettingError as error:

@@ -43,7 +43,7 @@ class Service:
         """`defaults` are the settings for a request that leaves them out."""
         self.engine = engine
         self.name = name
-        self._defaults = {"temperature": 1.0, **engine.sampling_defaults(), **defaults}
+        self._defaults = {"temperature": 1.0, **engine.sampling_defaults(without=defaults), **defaults}
         self.metrics = Metrics(engine)
         self.capacity = engine.target.batch.max_batch + max_queue
         self._open: dict[EngineRequest, Job] = {}  # Each of these has a place in the batch or the queue.

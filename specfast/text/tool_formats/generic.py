@@ -10,6 +10,7 @@ from specfast.text.messages import RESULT_ROLES, Message
 from specfast.text.tool_formats.base import Trust
 from specfast.text.tool_formats.hermes import END, START, HermesFormat
 
+# It does not mention the tag of results, since small models then put their calls in that.
 _INSTRUCTIONS = """You can call these functions:
 
 {functions}
@@ -18,7 +19,7 @@ To call one, answer with its name and its arguments in exactly this form:
 {start}
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 {end}
-Its result then comes in <tool_response> tags. If you need no function, answer in plain text."""
+Once you have its result, or if you need no function, answer in plain text."""
 
 
 def _text(value: Any) -> str:
