@@ -18,7 +18,7 @@ from specfast.text.functions import functions_of
 from specfast.text.grammar_spec import GrammarSpec, needs_grammar
 from specfast.text.grammars import Grammars
 from specfast.text.prompts import ChatTokens, PromptEncoder
-from specfast.text.reasoning_budget import ReasoningBudget
+from specfast.text.reasoning_budget import ReasoningBudget, closing_text
 from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import has_unknown_format
 from specfast.text.tool_formats.base import Tags, ToolFormat
@@ -149,6 +149,6 @@ class RequestFactory:
         if tokens is None or answer.thinking == Thinking.NEVER or self.tokenizer is None:
             return None
         tags = answer.format.reasoning
-        closing = self.tokenizer.encode(tags.end, add_special_tokens=False)
+        closing = self.tokenizer.encode(closing_text(tokens, tags), add_special_tokens=False)
         is_open = answer.thinking == Thinking.OPEN
         return ReasoningBudget(request.tokens, tokens, self.vocabulary, tags, closing, is_open)

@@ -76,12 +76,12 @@ class Constraint:
         self.seconds += time.thread_time() - started
 
     def _closing_token(self, path: Path) -> int | None:
-        """Returns the token with which the reasoning has to end here, if it has to and the grammar agrees."""
-        token = self._reasoning.forced(path) if self._reasoning else None
-        if token is None:
+        """Returns the next token of those that end the reasoning, if it must end and the grammar lets it."""
+        closing = self._reasoning.forced(path) if self._reasoning else []
+        if not closing:
             return None
         with self._behind(path) as matcher:
-            return token if matcher is None or matcher.validate_tokens([token]) == 1 else None
+            return closing[0] if matcher is None or matcher.validate_tokens(closing) == len(closing) else None
 
     def allows(self, path: Path, token: int) -> bool:
         """Says whether the token is worth a node. An end token is not, since nothing follows it."""

@@ -10,7 +10,7 @@ from specfast.errors import SettingError, one_line
 from specfast.settings import CONSTRAINTS, Settings
 from specfast.text.answers import AnswerFormat, Thinking
 from specfast.text.lark import Lark
-from specfast.text.tool_formats.base import ToolFormat
+from specfast.text.tool_formats.base import Schemas, ToolFormat
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -148,8 +148,8 @@ def _grammars(lark: Lark, spec: GrammarSpec) -> list[dict[str, str]]:
 
     options = []
     others = []
-    if spec.functions:
-        schemas = {name: for_grammar(schema) for name, schema in spec.functions}
+    schemas = {name: for_grammar(schema) for name, schema in spec.functions}
+    if schemas:
         write = spec.format.optional_grammar if spec.only_strict_calls else spec.format.required_grammar
         options.append(write(lark, schemas, spec.several_calls))
     if spec.json_schema is not None and not spec.must_call:
@@ -157,16 +157,23 @@ def _grammars(lark: Lark, spec: GrammarSpec) -> list[dict[str, str]]:
     elif spec.constrains_text and not spec.must_call:
         options.append("@own")
         others.append({"name": "own", "lark_grammar": _users_grammar(spec)})
-    start = f"start: {_reasoning(lark, spec)} ({' | '.join(options)})"
+    start = f"start: {_with_reasoning(lark, spec, schemas, lark.rule(' | '.join(options)))}"
     return [{"lark_grammar": "\n".join([start, *lark.rules])}, *others]
 
 
-def _reasoning(lark: Lark, spec: GrammarSpec) -> str:
+def _with_reasoning(lark: Lark, spec: GrammarSpec, schemas: Schemas, answer: str) -> str:
+    """Returns the grammar of the answer behind its reasoning, which may also hold calls or end with them."""
     if spec.thinking == Thinking.NEVER:
-        return ""
-    tags = spec.format.reasoning
-    rest = rf"{lark.text_through(tags.end)} /\n{{0,2}}/"
-    return rest if spec.thinking == Thinking.OPEN else f"({lark.text(tags.start)} {rest})?"
+        return answer
+    format = spec.format
+    rest = rf"{lark.text_through(format.reasoning.end)} /\n{{0,2}}/ {answer}"
+    if schemas and lark.is_token(format.starts[0]):  # Free text has no such token.
+        calls = format.behind_start(lark, schemas, spec.several_calls)
+        draft = lark.rule(f"{lark.text_through(format.starts[0])} {calls}")
+        rest = f"{draft}* ({rest} | {draft})"
+    return (
+        rest if spec.thinking == Thinking.OPEN else f"{lark.text(format.reasoning.start)} {rest} | {answer}"
+    )
 
 
 def _users_grammar(spec: GrammarSpec) -> str:

@@ -30,9 +30,12 @@ class Lark:
             for part, token in zip(parts, tokens, strict=True)
         )
 
+    def is_token(self, text: str) -> bool:
+        return self._token_of(text) is not None
+
     def text_through(self, end: str) -> str:
         """Returns the symbols for any text up to and with the first `end`."""
-        if self._token_of(end) is None:
+        if not self.is_token(end):
             return self.rule(f"{ANY_TEXT} {json.dumps(end)}", "[lazy]")
         return f"{ANY_TEXT} {self.text(end)}"
 

@@ -7,6 +7,13 @@ from specfast.settings import MAX_DRAFT
 from specfast.text.detokenizer import Vocabulary
 from specfast.text.tool_formats.base import Tags
 
+# A model that is cut off by the tag alone tends to go on reasoning behind it, or to start a new turn.
+_NOTICE = "\n\nTime is up, so I will answer now."
+
+
+def closing_text(budget: int, tags: Tags) -> str:
+    return f"{_NOTICE if budget else ''}\n{tags.end}"
+
 
 class ReasoningBudget:
     """Decides from the tokens alone, so that a drafted path gets what plain decoding would."""
@@ -23,7 +30,7 @@ class ReasoningBudget:
         """
         Args:
             tokens: The request's own list, so far its prompt.
-            closing: The tokens of the closing tag.
+            closing: The tokens of `closing_text`.
             is_open: Whether the prompt has opened the reasoning.
         """
         self._tokens = tokens
@@ -47,20 +54,18 @@ class ReasoningBudget:
         self._is_over = not may_reason or self._end in self._text
         return not self._is_over
 
-    def forced(self, path: Sequence[int]) -> int | None:
-        """Returns the token that must follow the request's tokens and this path, if any must."""
+    def forced(self, path: Sequence[int]) -> list[int]:
+        """Returns the tokens that must follow the request's tokens and this path."""
         if len(self._tokens) + len(path) < self._limit or not self.active:
-            return None
+            return []
         text = self._text_behind(path)
         if not text.startswith(self._start) or self._end in text or _ends_within_character(text):
-            return None
-        latest = [*self._tokens[-len(self._closing) :], *path]
-        written = next(
-            count
-            for count in reversed(range(len(self._closing)))
-            if latest[len(latest) - count :] == self._closing[:count]
-        )
-        return self._closing[written]
+            return []
+        latest = [*self._tokens[self._limit :], *path[max(self._limit - len(self._tokens), 0) :]]
+        for written in reversed(range(1, len(self._closing))):
+            if latest[-written:] == self._closing[:written]:
+                return self._closing[written:]
+        return self._closing
 
     def _text_behind(self, path: Sequence[int]) -> bytes:
         new = (*self._tokens[self._synced :], *path)

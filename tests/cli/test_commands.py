@@ -201,3 +201,13 @@ def test_an_invalid_answer_is_shown_whole_before_its_error(run):
     out, err = run(*flags, status=1)
     assert out == "123\n" and "does not fit its schema" in err
     assert json.loads(run(*flags, "--json", status=1).out)["text"] == "123"
+
+
+def test_serves_flags_are_the_defaults_of_its_requests(target, specfast_command, monkeypatch):
+    run = pytest.importorskip("specfast.server.run")
+    served = []
+    monkeypatch.setattr(run, "serve", lambda engine, name, socket, defaults, *rest: served.append(defaults))
+    flags = "--top-k=5", "--reasoning-budget=9", '--chat-template-kwargs={"enable_thinking": false}'
+    specfast_command("serve", target, "--port=0", "--device=cpu", *flags, status=0)
+    expected = {"top_k": 5, "reasoning_budget": 9, "chat_template_kwargs": {"enable_thinking": False}}
+    assert served == [{**expected, "speculate": "auto", "acceptance": "match"}]

@@ -151,6 +151,7 @@ LOOP = [
     },
     {"role": "tool", "tool_call_id": "long_id", "content": "4"},
 ]
+NOTICE = "\n\nTime is up, so I will answer now."
 CALL = '{"name": "f", "arguments": {"a": "é"}}'
 
 
@@ -211,6 +212,21 @@ def test_a_strict_function_is_held_to_its_schema_and_all_else_is_free(agent, sig
         ]
     with agents.scripted(agent, plain := '{"a": "<tool"} é\n'):
         assert agent.generate(CHAT, **asking(signs, tools=[rolling(True)])).content == plain
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize("rest", ["", f" No.</think>{ROLLS[0].removeprefix('So.')}"], ids=["made", "a draft"])
+def test_a_grammar_allows_a_call_within_the_reasoning(agent, tool_choice, rest):
+    settings = asking(tools=[rolling(True)], tool_choice=tool_choice)
+    settings["chat_template_kwargs"]["thinks"] = True
+    with agents.scripted(agent, text := ROLLS[0] + rest):
+        result = agent.generate(CHAT, **settings)
+    assert result.text == text.replace("7", "6") and calls_of(result) == [("roll", {"sides": 6})]
+
+
+def test_a_strict_function_does_not_turn_granites_empty_list_into_a_call(agent):
+    with agents.scripted(agent, text := "<|tool_call|>[]"):
+        assert agent.generate(CHAT, **asking(SIGNS[5], tools=[rolling(True)])).text == text
 
 
 def test_a_strict_call_that_evades_the_grammar_is_an_error(agent):
@@ -281,14 +297,13 @@ def test_a_checkpoints_response_template_reads_its_calls(agent_model, tmp_path):
 )
 def test_a_budget_ends_the_reasoning_with_any_drafts(agent, tags, constraint):
     template = NO_TOOLS + tags[0] + ("{# [TOOL_CALLS] #}" if "[" in tags[0] else "")
-    closing = agent.text_tokenizer.encode(tags[1], add_special_tokens=False)
     letters = agent.text_tokenizer.encode("abcdef", add_special_tokens=False)
     settings = {"chat_template_kwargs": {"chat_template": template}, "logit_bias": dict.fromkeys(letters, 30)}
-    settings |= {"max_new_tokens": 100, "temperature": 1, "seed": 0, **constraint}
+    settings |= {"max_new_tokens": 130, "temperature": 1, "seed": 0, **constraint}
     for budget in (0, 7, 70):
         plain = agent.generate(CHAT, reasoning_budget=budget, speculate=0, **settings)
-        assert plain.token_ids[budget:][: len(closing)] == closing
-        assert len(plain.reasoning) == budget and plain.content.isalpha()
+        notice = NOTICE if budget else ""
+        assert plain.text[budget:].startswith(f"{notice}\n{tags[1]}") and plain.content.isalpha()
         assert outcome(
             agent.generate(CHAT, reasoning_budget=budget, speculate=Tree(20), **settings)
         ) == outcome(plain)
@@ -296,7 +311,7 @@ def test_a_budget_ends_the_reasoning_with_any_drafts(agent, tags, constraint):
 
 @pytest.mark.parametrize(
     ("text", "written"),
-    [("<think>a€bcd", "<think>a€</think>cd"), ("<think>a</think>bcdef",) * 2, ("no thought",) * 2],
+    [("<think>a€bcd", f"<think>a€{NOTICE}\n</think>"), ("<think>a</think>bcdef",) * 2, ("no thought",) * 2],
 )
 def test_a_budget_waits_for_a_whole_character_and_leaves_other_text_alone(agent, text, written):
     with agents.scripted(agent, text):

@@ -302,7 +302,7 @@ def test_a_stream_never_completes_a_call_that_fails_its_schema(engine, send, rou
 def test_efforts_and_budgets(engine, send, prompts, route, options, reasoning):
     with scripted(engine, f"<think>{'a' * 260}</think>b"):
         reply = send(route, {**BODIES[route], **options, "max_tokens": 270 if reasoning else 1})[1]
-    assert whole_parts(route, reply)[0] == "a" * reasoning
+    assert whole_parts(route, reply)[0].partition("\n")[0] == "a" * reasoning
     assert prompts[0].endswith("Hi" if reasoning else "Hi<think></think>")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from specfast.text.calls import Calls
 from specfast.text.cursor import Reading, Unreadable
-from specfast.text.lark import Lark
+from specfast.text.lark import ANY_TEXT, Lark
 from specfast.text.messages import Message
 from specfast.text.tool_formats import hermes, json_calls
 from specfast.text.tool_formats.base import Schemas, Tags, ToolFormat, Trust
@@ -37,8 +37,9 @@ class GraniteFormat(ToolFormat):
         return json_calls.list_of(json_calls.call_rule(lark, schemas), several)
 
     def optional_grammar(self, lark: Lark, schemas: Schemas, several: bool) -> str:
-        behind_plain_tag = f"{lark.text_through(hermes.START)} {self.behind_start(lark, schemas, several)}"
-        return f"{behind_plain_tag} | {super().optional_grammar(lark, schemas, several)}"
+        """To call nothing, it may write an empty list."""
+        starts = " | ".join(map(lark.text_through, self.starts))
+        return f'({starts}) ({self.behind_start(lark, schemas, several)} | "[" "]") | {ANY_TEXT}'
 
     def for_template(
         self, chat: list[Message], tools: Sequence[Mapping[str, Any]], template: str, trust: Trust
