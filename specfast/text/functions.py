@@ -1,6 +1,7 @@
 """The functions that a request offers, and the types that their schemas give to the arguments."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType
@@ -23,19 +24,32 @@ _TYPE_NAMES = {
 }
 
 
-def referred(reference: object, root: Schema) -> Any:
-    """Returns the part of a schema that a $ref points to, or None."""
-    from referencing import Registry
-    from referencing.jsonschema import DRAFT201909
+class References:
+    """Follows the $refs of one schema. A malformed schema can make the library raise anything."""
 
-    try:
-        resolver = Registry[Any]().resolver_with_root(DRAFT201909.create_resource(root))
-        return resolver.lookup(str(reference)).contents
-    except Exception:  # A malformed schema can make it raise anything.
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+
+    @cached_property
+    def _resolver(self) -> Any:
+        """Has indexed the anchors once, since it would otherwise search the schema for each."""
+        from referencing import Registry
+        from referencing.jsonschema import DRAFT201909
+
+        with suppress(Exception):
+            resource = DRAFT201909.create_resource(self._root)
+            uri = resource.id() or ""
+            return Registry[Any]().with_resource(uri, resource).crawl().resolver(uri)
+        return None
+
+    def follow(self, reference: object) -> Any:
+        """Returns the part of the schema that a $ref points to, or None."""
+        with suppress(Exception):
+            return self._resolver.lookup(reference).contents
         return None
 
 
-def _parts(schemas: Sequence[Any], root: Schema) -> list[Schema]:
+def _parts(schemas: Sequence[Any], references: References) -> list[Schema]:
     """Returns the schemas and all that they refer to or combine, each once."""
     found: dict[int, Schema] = {}
     waiting = list(schemas)
@@ -45,26 +59,40 @@ def _parts(schemas: Sequence[Any], root: Schema) -> list[Schema]:
             continue
         found[id(schema)] = schema
         if "$ref" in schema:
-            waiting.append(referred(schema["$ref"], root))
+            waiting.append(references.follow(schema["$ref"]))
         for keyword in _COMBINATORS:
             if isinstance(schema.get(keyword), list):
                 waiting += schema[keyword]
     return list(found.values())
 
 
+def _names_no_type(schema: Any) -> bool:
+    return schema is True or (
+        isinstance(schema, Mapping) and not schema.keys() & {"type", "enum", "const", "$ref", *_COMBINATORS}
+    )
+
+
+def _has_open_branch(schema: Schema) -> bool:
+    """Says whether one of a union's branches allows any type."""
+    branches = schema.get("anyOf", schema.get("oneOf"))
+    return "type" not in schema and isinstance(branches, list) and any(map(_names_no_type, branches))
+
+
 @dataclass(frozen=True)
 class Types:
     """What a parameter may be. An integer counts as a "number"."""
 
-    names: frozenset[str]  # It is empty if the schema names no type.
+    names: frozenset[str]  # It is empty if any type will do.
     strings: frozenset[str] | None  # The strings that it may be, or None for any.
 
     @classmethod
-    def of(cls, schemas: Sequence[Any], root: Schema) -> "Types":
+    def of(cls, schemas: Sequence[Any], references: References) -> "Types":
         names: set[str] = set()
         strings: set[str] = set()
         any_string = False
-        for part in _parts(schemas, root):
+        for part in _parts(schemas, references):
+            if _has_open_branch(part):
+                return ANY_TYPE
             values = [part["const"]] if "const" in part else part.get("enum")
             declared = part.get("type")
             if isinstance(values, list):
@@ -97,6 +125,9 @@ class Types:
         return text if text in self.strings else value
 
 
+ANY_TYPE = Types(frozenset(), frozenset())
+
+
 class Function:
     def __init__(self, tool: Mapping[str, Any]) -> None:
         """Unless its schema says otherwise, a call has no other arguments than that lists."""
@@ -106,13 +137,14 @@ class Function:
         lists_all = "properties" in schema and not schema.keys() & {"$ref", *_COMBINATORS}
         closed = {"additionalProperties": False} if lists_all or not schema else {}
         self.schema: Schema = {"type": "object", **closed, **schema}
+        self._references = References(self.schema)
         self._types: dict[str | None, Types] = {}
 
     @cached_property
     def _parameters(self) -> dict[str | None, list[Any]]:
         """The schemas of each parameter, in all the root's alternatives. None stands for other names."""
         found: dict[str | None, list[Any]] = {None: []}
-        for part in _parts([self.schema], self.schema):
+        for part in _parts([self.schema], self._references):
             if isinstance(properties := part.get("properties"), Mapping):
                 for key, schema in properties.items():
                     found.setdefault(key, []).append(schema)
@@ -127,7 +159,7 @@ class Function:
     def types(self, key: str) -> Types:
         name = key if self.declares(key) else None
         if name not in self._types:
-            self._types[name] = Types.of(self._parameters[name], self.schema)
+            self._types[name] = Types.of(self._parameters[name], self._references)
         return self._types[name]
 
 

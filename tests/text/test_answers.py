@@ -156,6 +156,17 @@ def test_talk_about_calls_is_text_and_starts_none(format, text):
     assert joined(events) == [Text(text)]
 
 
+def test_a_json_argument_that_fits_its_schema_keeps_its_type():
+    tool = agents.tool("f", a={"anyOf": [STRING, {"minimum": 0}]}, b={"type": ["string", "integer"]})
+    tool["function"]["parameters"] |= {
+        "patternProperties": {"^n": {"type": "integer"}},
+        "additionalProperties": True,
+    }
+    arguments = {"a": 5, "b": "5", "c": "5"}
+    text = tagged(json.dumps({"name": "f", "arguments": arguments}))
+    assert read(text, functions=functions_of([tool]))[2] == [("f", arguments)]
+
+
 BOTH = xml("f", a="x", b="[1]")
 
 
@@ -217,6 +228,7 @@ def test_xml_that_could_be_read_in_two_ways_stays_text(text):
         ({"type": ["string", "number"]}, "1.10", "1.10"),
         ({"allOf": [{"description": "a"}, STRING]}, "12", "12"),
         ({"$ref": "#/properties/b"}, "true", "true"),
+        ({"$ref": "#word", "$defs": {"w": {"$anchor": "word", **STRING}}}, "12", "12"),
         ({"$ref": "#/properties/a"}, "true", True),
         ({"$ref": "#/nowhere", "anyOf": 3, "type": [[]]}, "x", "x"),
         ({"type": "boolean"}, "False", False),

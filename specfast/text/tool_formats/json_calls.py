@@ -7,7 +7,7 @@ from typing import Any
 from specfast.text import lenient_json
 from specfast.text.calls import Calls
 from specfast.text.cursor import Cursor, Reading, Unreadable, complete
-from specfast.text.functions import Function
+from specfast.text.functions import ANY_TYPE, Function
 from specfast.text.lark import Lark
 from specfast.text.lenient_json import QUOTES, dumps
 from specfast.text.messages import Message
@@ -137,7 +137,7 @@ def _copy_arguments(calls: Calls, function: Function, cursor: Cursor) -> Reading
     seen: set[str] = set()
     while (key := (yield from lenient_json.next_key(cursor, seen))) is not None:
         calls.key(key)
-        types = function.types(key)
+        types = function.types(key) if function.declares(key) else ANY_TYPE
         first = yield from cursor.next_character()
         if first in QUOTES and not types.allows(""):
             text = yield from lenient_json.read_string(cursor)
