@@ -25,6 +25,7 @@ CHANGED = {
     *(f"/commands/{command}/--max-new-tokens" for command in ("generate", "chat", "batch")),
     *(f"/commands/chat/--{name.replace('_', '-')}" for name in SAMPLING_DEFAULTS),
     "/commands/serve/--api-key",
+    "/bodies/ChatBody/include_reasoning",
 }
 
 
