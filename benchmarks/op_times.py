@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from measure import TimedPass, medians
 
 from specfast.bench.hardware import Bandwidth, Work, bytes_per_pass, seconds
-from specfast.models.layers.attention import Attention, AttentionConfig
+from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.mlp import MlpConfig
 from specfast.runtime.target import Target
 from specfast.settings import MAX_LOGPROBS
@@ -51,7 +50,6 @@ def our_ops(target: Target, count: int) -> dict[str, Work]:
     qkv = noise(attention.qkv_width)
     attended = noise(attention.query_width)
     logits = decoder.logits[:bucket]
-    mixers = [cast(Attention, layer.mixer) for layer in decoder.layers]
     layer = weights.layers
     rows = batch.count
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=ops.device)
@@ -60,7 +58,7 @@ def our_ops(target: Target, count: int) -> dict[str, Work]:
         "embed": lambda: ops.embed(weights.embedding, batch, token),
         "add_norm": layers(lambda i: ops.add_norm(residual, x, layer[i].mlp_norm, y, rows), times=2),
         "linear: qkv": layers(lambda i: ops.linear(x, layer[i].mixer.qkv, qkv, rows)),
-        "rope_store": layers(lambda i: mixers[i].store(qkv, caches[i], batch)),
+        "rope_store": layers(lambda i: layer[i].mixer.store(qkv, caches[i], batch, decoder.work)),
         "attend": layers(lambda i: ops.attend(qkv, *caches[i], batch, attended)),
         "linear: attention out": layers(lambda i: ops.linear(attended, layer[i].mixer.out, y, rows)),
         "linear: gate and up": layers(lambda i: ops.linear(x, layer[i].mlp.up, gated, rows, mlp.activation)),

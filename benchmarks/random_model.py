@@ -1,23 +1,20 @@
-"""Models of well-known shapes with random weights, which need no download and no disk."""
+"""Models of well-known shapes with random weights, which need no download and next to no disk."""
 
 import json
-import math
+import random
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
-from unittest.mock import patch
 
 import torch
 import typer
-from torch import Tensor
 
-from specfast.backends import select
-from specfast.checkpoint.tensors import StoredTensor
+from specfast.checkpoint.fields import Fields
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
-from specfast.loader.spec import ModelSpec
-from specfast.models.config import ModelConfig
-from specfast.models.shapes import placeholders, tensor_shapes
+from specfast.models.families import FAMILIES
+from specfast.models.shapes import tensor_shapes
+from specfast.models.weights import HEAD
 from specfast.settings import choice
 
 _KEYS = (
@@ -59,6 +56,7 @@ _OTHER_FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 _LONGEST = 32768 + 64  # the default context: the longest that is timed, and a tree behind it
+_ROW_STEP = 3  # A row of a matrix starts this many numbers of the noise after the row before.
 
 Shape = Annotated[
     str | None,
@@ -90,8 +88,32 @@ def _dflash_config(target: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def _save(folder: Path, config: dict[str, Any]) -> str:
+    """Writes a checkpoint of a few megabytes, whose matrices are all overlapping views of the same noise."""
+    model = FAMILIES[config["model_type"]].describe(Fields(config, folder.name))
+    shapes = tensor_shapes(model)
+    if model.tied:
+        del shapes[HEAD]
+    if section := config.get("dflash_config"):
+        shapes["fc.weight"] = model.hidden, len(section["target_layer_ids"]) * model.hidden
+        shapes["hidden_norm.weight"] = (model.hidden,)
+    longest = max(map(max, shapes.values()))
+    starts = random.Random(folder.name).sample(range(longest + len(shapes)), len(shapes))
+    noise = (0.02 * torch.randn((_ROW_STEP + 3) * longest + len(shapes))).bfloat16()
+    tensors = {
+        name: torch.ones(shape, dtype=noise.dtype)
+        if len(shape) == 1
+        else noise.as_strided(shape, (_ROW_STEP, *[1] * (len(shape) - 1)), start)
+        for (name, shape), start in zip(shapes.items(), starts, strict=True)
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(tensors, folder / "pytorch_model.bin")
+    return str(folder)
+
+
 def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int | None = None) -> EngineCore:
-    """Opens an engine that loads the random weights as it would a checkpoint's.
+    """Opens an engine on random weights, which it loads as it would any checkpoint's.
 
     `drafter` is a shape or "dflash". With `layers`, both models have only so many.
     """
@@ -101,34 +123,8 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
         configs["draft"] = (
             _dflash_config(configs["model"]) if drafter == "dflash" else config_of(drafter) | fewer
         )
-    device = select.pick_device(options.get("device", "auto"), options.get("backend", "auto"))
-    noise = (0.02 * torch.randn(1_000_003, device=device)).bfloat16()  # a prime, so that rows do not repeat
-
-    def fill(shape: list[int]) -> Tensor:
-        if len(shape) == 1:
-            return torch.ones(shape, dtype=noise.dtype)
-        size = math.prod(shape)
-        start = int(torch.randint(len(noise), ()))
-        return noise.repeat(size // len(noise) + 2)[start : start + size].view(shape)
-
-    def tensors(_: object, config: ModelConfig) -> dict[str, StoredTensor]:
-        return placeholders(tensor_shapes(config), config, fill)
-
-    def block_tensors(spec: ModelSpec, _: object) -> dict[str, StoredTensor]:
-        return placeholders(
-            {name: tuple(each.shape) for name, each in spec.tensors.items()}, spec.shard.whole, fill
-        )
-
     context = options.get("max_context") or min(configs["model"]["max_position_embeddings"], _LONGEST)
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch("specfast.loader.spec.find_tensors", tensors),
-        patch("specfast.drafters.auto.has_mtp", return_value=False),
-        patch("specfast.drafters.kinds.dflash.DFlashSpec.find_tensors", block_tensors),
-    ):
-        for name, config in configs.items():
-            Path(folder, name).mkdir()
-            Path(folder, name, "config.json").write_text(json.dumps(config))
-        folders = {"draft": "none", **{name: str(Path(folder, name)) for name in configs}}
-        return flags.open_engine({**options, **sizes, **folders, "prefix_cache": False})
+    with tempfile.TemporaryDirectory() as folder:
+        folders = {name: _save(Path(folder, name), config) for name, config in configs.items()}
+        return flags.open_engine({**options, **sizes, "draft": "none", **folders, "prefix_cache": False})

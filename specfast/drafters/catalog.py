@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from specfast.models.config import ModelConfig
-from specfast.models.shapes import HEAD, tensor_shapes
+from specfast.models.shapes import tensor_shapes
+from specfast.models.weights import HEAD
 from specfast.text.chat_template import render
 from specfast.text.tokenizer import Tokenizer
 from specfast.utils.sequences import common_start

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from specfast.checkpoint.quantized.exports import Quantization
 from specfast.models.cache import CacheSpec, KVSpec, StateSpec
@@ -53,7 +53,7 @@ class ModelConfig:
     default_context: int | None = None  # An engine takes this one unless max_context asks for more.
     post_norm: bool = False  # Each input norm follows its sublayer instead, and gives the next residual.
     tied: bool = False
-    embedding_width: int | None = None  # An embedding of another width is projected to and from `hidden`.
+    embedding_width: int = 0  # If set, the embedding has this width and is projected to and from `hidden`.
     embedding_scale: float = 1
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
@@ -86,6 +86,10 @@ class ModelConfig:
     def with_layers(self, **changes: Any) -> "ModelConfig":
         """Returns the same decoder with these fields replaced in every layer."""
         return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
+
+    def with_attention(self, **changes: Any) -> "ModelConfig":
+        """Returns the same decoder with these fields replaced in each mixer, which must be attention."""
+        return self.with_mixers([replace(cast(Any, layer.mixer), **changes) for layer in self.layers])
 
     def with_mixers(self, mixers: Sequence[MixerConfig]) -> "ModelConfig":
         """Returns the same decoder with a new mixer in each layer."""

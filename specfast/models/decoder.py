@@ -1,7 +1,6 @@
 """The forward pass, written once for prefill, plain decoding and trees, and for every back end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,16 +11,8 @@ from specfast.backends.state import ForwardBatch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.models.cache import ModelCache
 from specfast.models.config import ModelConfig
-from specfast.models.layers.base import Sublayer, SublayerConfig, Workspace
+from specfast.models.layers.base import SublayerConfig, Workspace
 from specfast.models.weights import PackedWeights
-
-
-@dataclass
-class Layer:
-    """A drafter may replace either sublayer with one that wraps it."""
-
-    mixer: Sublayer
-    mlp: Sublayer
 
 
 class Decoder:
@@ -29,8 +20,6 @@ class Decoder:
 
     Under tensor parallelism, the config and the weights are this rank's shard.
     """
-
-    needs_all_rows = False  # With True, the last layer also runs the rows that get no logits.
 
     def __init__(
         self,
@@ -47,17 +36,10 @@ class Decoder:
         self.batch = batch
         self.context = context
         self.group = group
-        self.workspace = workspace = Workspace(backend, batch, config.hidden, context)
-        self.layers = [
-            Layer(layer.mixer.build(packed.mixer, workspace), layer.mlp.build(packed.mlp, workspace))
-            for layer, packed in zip(config.layers, weights.layers, strict=True)
-        ]
-        self.residual = workspace.buffer("residual", config.hidden)
+        self.work = Workspace(backend, batch, context)
+        self.residual = self.work.buffer("residual", config.hidden)
         # After a pass, this holds each output row's last hidden state.
-        self.hidden = self.residual if config.post_norm else workspace.buffer("hidden", config.hidden)
-        self._result = workspace.buffer("result", config.hidden)
-        self._projected = workspace.buffer("projected", config.embedding_width or 0)
-        self._terms = self._result.new_empty(group.count * batch.max_rows if group else 0, config.hidden)
+        self.hidden = self.residual if config.post_norm else self.work.buffer("hidden", config.hidden)
         self.logits = torch.empty(
             batch.max_outputs, config.vocabulary, dtype=torch.float32, device=backend.device
         )
@@ -72,15 +54,16 @@ class Decoder:
         weights = self.weights
         residual = self.residual[:rows]
         if weights.project_in:
-            ops.embed(weights.embedding, self.batch, self._projected[:rows])
-            ops.linear(self._projected[:rows], weights.project_in, residual, self.batch.count)
+            embedded = self.work.buffer("projected", self.config.embedding_width)[:rows]
+            ops.embed(weights.embedding, self.batch, embedded)
+            ops.linear(embedded, weights.project_in, residual, self.batch.count)
         else:
             ops.embed(weights.embedding, self.batch, residual)
         if weights.embedding_norm:
             ops.add_norm(residual, None, weights.embedding_norm, residual, self.batch.count)
         positions = None
         if weights.positions:
-            positions = self._result[:rows]
+            positions = self.work.buffer("result", self.config.hidden)[:rows]
             ops.embed(weights.positions, self.batch, positions, by_position=True)
         return self.transform(cache, rows, positions, aux)
 
@@ -96,29 +79,28 @@ class Decoder:
         count = self.batch.count
         residual = self.residual[:rows]
         x = self.hidden[:rows]
-        result = self._result[:rows]
+        result = self.work.buffer("result", self.config.hidden)[:rows]
 
         def keep(number: int, hidden: Tensor) -> None:
             if aux and number in aux:
                 ops.add_norm(hidden, None, None, aux[number], count)
 
-        for index, layer in enumerate(self.layers):
-            config = self.config.layers[index]
-            weights = self.weights.layers[index]
-            ops.add_norm(residual, delta, weights.mixer_norm, x, count)
+        for index, (config, layer) in enumerate(zip(self.config.layers, self.weights.layers, strict=True)):
+            ops.add_norm(residual, delta, layer.mixer_norm, x, count)
             keep(index, residual)
-            if index == len(self.layers) - 1 and not (aux or self.group or self.needs_all_rows):
+            if index == len(self.config.layers) - 1 and not (aux or self.group or layer.mlp.needs_all_rows):
                 count = self.batch.outputs  # The other rows only need their keys and values stored.
-            layer.mixer.forward(x, cache.layers[index], result, count)
-            delta = self._delta(config.mixer, result, weights.mixer_result_norm, count)
-            ops.add_norm(residual, delta, weights.mlp_norm, x, count)
-            layer.mlp.forward(x, cache.layers[index], result, count)
-            delta = self._delta(config.mlp, result, weights.mlp_result_norm, count)
+            layer.mixer.forward(x, cache.layers[index], result, count, self.work)
+            delta = self._delta(config.mixer, result, layer.mixer_result_norm, count)
+            ops.add_norm(residual, delta, layer.mlp_norm, x, count)
+            layer.mlp.forward(x, cache.layers[index], result, count, self.work)
+            delta = self._delta(config.mlp, result, layer.mlp_result_norm, count)
         ops.add_norm(residual, delta, self.weights.norm, x, count)
-        keep(len(self.layers), x)
+        keep(len(self.config.layers), x)
         if self.weights.project_out:
-            ops.linear(x, self.weights.project_out, self._projected[:rows], self.batch.outputs)
-            x = self._projected[:rows]
+            projected = self.work.buffer("projected", self.config.embedding_width)[:rows]
+            ops.linear(x, self.weights.project_out, projected, self.batch.outputs)
+            x = projected
         if self.weights.head:
             ops.linear(x, self.weights.head, self.logits[:rows], self.batch.outputs)
         return self.logits[:rows]
@@ -127,8 +109,8 @@ class Decoder:
         """Keeps what the last pass has computed for the accepted nodes, as if they were written in turn."""
         for paged in cache.paged:
             self.backend.commit(paged, self.batch)
-        for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
-            layer.mixer.commit(layer_cache)
+        for layer, layer_cache in zip(self.weights.layers, cache.layers, strict=True):
+            layer.mixer.commit(layer_cache, self.work)
 
     def _delta(self, sublayer: SublayerConfig, result: Tensor, norm: Norm | None, count: Tensor) -> Tensor:
         """Returns what a sublayer adds to the residual: one term for each rank, or the norm of their sum.
@@ -139,7 +121,8 @@ class Decoder:
         rows = len(result)
         terms = result
         if self.group and not sublayer.replicated:
-            terms = self._terms[: self.group.count * rows]
+            room = self.work.buffer("terms", self.config.hidden, rows=self.group.count * self.batch.max_rows)
+            terms = room[: self.group.count * rows]
             self.backend.collective(partial(self.group.gather, result, terms, self.batch.count))
         if norm is None:
             return terms

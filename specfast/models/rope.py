@@ -1,8 +1,7 @@
 """Reads the settings of rotary position embeddings, and turns them into cosines and sines."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +12,9 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 _ROWS_AT_ONCE = 1 << 14
 
 
-@dataclass(frozen=True, eq=False)
-class Rope:
+class Rope(NamedTuple):
+    """The layers that have the same object share one table."""
+
     frequencies: Tensor
     magnitude: float = 1.0
     stretched: int = 0  # Its scaling is meant for a context of this length.
@@ -67,7 +67,7 @@ def read_rope(
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     if (rotated := int(head_dim * share)) % 2 or not 0 < rotated <= head_dim or (share != 1 and not partial):
         raise config.refuse(f"a partial_rotary_factor of {share} is not supported for this model")
-    return replace(_scaled(config, rope, rotated, context), unrotated=(head_dim - rotated) // 2)
+    return _scaled(config, rope, rotated, context)._replace(unrotated=(head_dim - rotated) // 2)
 
 
 def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:

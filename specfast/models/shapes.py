@@ -1,50 +1,25 @@
 """Lists the tensors that a decoder needs, and finds them in a checkpoint."""
 
-from collections.abc import Callable, Mapping
-
-import torch
-from torch import Tensor
+from collections.abc import Mapping
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles, model_tensors
 from specfast.checkpoint.quantized.exports import merge_quantized
-from specfast.checkpoint.tensors import Index, StoredTensor, check_tensors, text_model
+from specfast.checkpoint.tensors import StoredTensor, check_tensors, text_model
 from specfast.models.config import ModelConfig
-from specfast.models.layers.base import Shapes, linear_shapes
+from specfast.models.stored import Shapes, placeholder, shapes_read_by
+from specfast.models.weights import HEAD, read_weights
 
-HEAD = "lm_head.weight"
 MTP = "mtp."  # The prefix of the tensors of a built-in drafter.
-
-
-def layer_shapes(config: ModelConfig) -> Shapes:
-    names = config.names
-    shapes = Shapes()
-    for index, layer in enumerate(config.layers):
-        within = layer.mixer.shapes(config.hidden) | layer.mlp.shapes(config.hidden)
-        for norm, pair in ((layer.input_norm, names.input_norms), (layer.result_norm, names.result_norms)):
-            for name in pair:
-                within |= norm.shapes(name, config.hidden) if norm else {}
-        shapes |= {f"{names.layers}.{index}.{name}": shape for name, shape in within.items()}
-    return shapes
 
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
     """Returns each tensor's shape by its name, without the base."""
-    names = config.names
-    width = config.embedding_width or config.hidden
-    shapes: Shapes = dict.fromkeys((f"{names.embedding}.weight", HEAD), (config.vocabulary, width))
-    if names.positions:
-        shapes |= linear_shapes(names.positions, names.first_position + config.context, config.hidden)
-    if config.embedding_width:
-        inward, outward = names.projections
-        shapes |= linear_shapes(inward, config.hidden, width) | linear_shapes(outward, width, config.hidden)
-    if config.final_norm:
-        shapes |= config.final_norm.shapes(names.norm, config.hidden)
-    return shapes | layer_shapes(config)
+    return shapes_read_by(lambda reader: read_weights(config, reader, config.vocabulary))
 
 
 def renamed(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
-    """Lets each kind of sublayer bring its tensors into the form that it lists."""
+    """Lets each kind of sublayer bring its tensors into the form that it reads."""
     for sublayer in dict.fromkeys(config.sublayers):
         tensors = sublayer.renamed(tensors)
     return dict(tensors)
@@ -73,15 +48,9 @@ def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTens
     return {name.removeprefix(base): tensor for name, tensor in tensors.items()}
 
 
-def placeholders(
-    shapes: Shapes, config: ModelConfig, fill: Callable[[list[int]], Tensor] = torch.empty
-) -> dict[str, StoredTensor]:
-    """Returns tensors with no file behind them, for sizing a model before it is downloaded."""
-
-    def read(index: Index) -> Tensor:
-        return fill([part.stop - part.start for part in index])
-
-    tensors = {name: StoredTensor.whole(read, "BF16", shape) for name, shape in shapes.items()}
+def placeholders(shapes: Shapes, config: ModelConfig) -> dict[str, StoredTensor]:
+    """Returns a placeholder for each tensor. A tied head shares the embedding's."""
+    tensors = {name: placeholder(shape) for name, shape in shapes.items()}
     if config.tied and HEAD in tensors:
         tensors[HEAD] = tensors[f"{config.names.embedding}.weight"]
     return tensors

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Source, Weight
-from specfast.backends.formats import FLOAT32, MAX_GROUP_SIZE, WeightFormat
+from specfast.backends.formats import BFLOAT16, FLOAT32, MAX_GROUP_SIZE, WeightFormat
 from specfast.checkpoint.tensors import Layout, StackedTensor, StoredTensor
 
 # A dataclass of weights is generic in its matrices and norms: first stored ones, and later packed ones.
 M = TypeVar("M")
 N = TypeVar("N")
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(eq=False)
@@ -122,6 +124,13 @@ class Rank:
         return range(units.start * unit, total if self.index + 1 == self.count else units.stop * unit)
 
 
+class Projection(NamedTuple):
+    """A checkpoint's linear layer. The weight is [channels, columns]."""
+
+    weight: StoredTensor
+    bias: StoredTensor | None
+
+
 @dataclass(frozen=True)
 class WeightReader:
     """Fuses and slices a checkpoint's tensors into one rank's matrices, without reading their values."""
@@ -131,37 +140,51 @@ class WeightReader:
     rank: Rank = Rank()
     exact: bool = False  # This is as in `StoredMatrix.of`.
     prefix: str = ""  # This is put before every name.
+    asked: Shapes | None = None  # With this, the reader lists what it is asked for, and gives placeholders.
 
     def under(self, name: str) -> "WeightReader":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def __getitem__(self, name: str) -> StoredTensor:
-        return self.tensors[self.prefix + name]
+    def tensor(self, name: str, *shape: int) -> StoredTensor:
+        """Returns a whole tensor. A checkpoint is refused unless it has the tensor in this shape."""
+        if self.asked is None:
+            return self.tensors[self.prefix + name]
+        self.asked[self.prefix + name] = shape
+        return placeholder(shape)
 
-    def get(self, name: str) -> StoredTensor | None:
-        return self.tensors.get(self.prefix + name)
+    def projection(self, name: str, channels: int, columns: int, bias: bool = False) -> Projection:
+        weight = self.tensor(f"{name}.weight", channels, columns)
+        return Projection(weight, self.tensor(f"{name}.bias", channels) if bias else None)
 
     def matrix(self, tensor: StoredTensor, format: WeightFormat | None = None) -> StoredMatrix:
         return StoredMatrix.of([StackedTensor(tensor)], format or self.format, exact=self.exact)
 
-    def column_parallel(self, *parts: Sequence[tuple[str, range]]) -> StoredMatrix:
-        """Returns a matrix whose parts each stack the given output channels of the named projections."""
+    def column_parallel(self, *parts: Sequence[tuple[Projection, range]]) -> StoredMatrix:
+        """Returns a matrix whose parts each stack the given output channels of some projections."""
+        weights = [StackedTensor(*(weight.cut(0, rows) for (weight, _), rows in part)) for part in parts]
+        biases = [[bias.cut(0, rows) for (_, bias), rows in part if bias] for part in parts]
+        stacked_biases = [StackedTensor(*pieces) for pieces in biases if pieces]
+        return StoredMatrix.of(weights, self.format, stacked_biases, self.exact)
 
-        def stacked(suffix: str) -> list[StackedTensor]:
-            return [
-                StackedTensor(*(self[f"{name}.{suffix}"].cut(0, rows) for name, rows in part))
-                for part in parts
-            ]
-
-        first_name, _ = parts[0][0]
-        bias = stacked("bias") if self.get(f"{first_name}.bias") else ()
-        return StoredMatrix.of(stacked("weight"), self.format, bias, self.exact)
-
-    def row_parallel(self, name: str, inputs: range) -> StoredMatrix:
+    def row_parallel(self, projection: Projection, inputs: range) -> StoredMatrix:
         """Returns a projection's share for some of its inputs. Only rank 0 adds the bias."""
-        bias = self.get(f"{name}.bias") if self.rank.index == 0 else None
-        part = StackedTensor(self[f"{name}.weight"].cut(1, inputs))
-        return StoredMatrix.of([part], self.format, [StackedTensor(bias)] if bias else (), self.exact)
+        bias = [StackedTensor(projection.bias)] if projection.bias and self.rank.index == 0 else []
+        part = StackedTensor(projection.weight.cut(1, inputs))
+        return StoredMatrix.of([part], self.format, bias, self.exact)
+
+
+def shapes_read_by(read: Callable[[WeightReader], object]) -> Shapes:
+    """Returns the tensors that a function asks its reader for, which are those that a checkpoint needs."""
+    shapes = Shapes()
+    read(WeightReader({}, BFLOAT16, asked=shapes))
+    return shapes
+
+
+def placeholder(shape: Sequence[int]) -> StoredTensor:
+    """Returns a tensor with no file behind it, for sizing a model before it is downloaded."""
+    return StoredTensor.whole(
+        lambda index: torch.empty([part.stop - part.start for part in index]), "BF16", shape
+    )
 
 
 def head_channels(heads: range, head_dim: int, offset: int = 0) -> range:

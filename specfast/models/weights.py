@@ -7,17 +7,18 @@ from specfast.backends.base import Norm, Weight
 from specfast.backends.formats import INT8
 from specfast.checkpoint.tensors import stored_format
 from specfast.models.config import ModelConfig
-from specfast.models.layers.norm import NormConfig, scaling
-from specfast.models.shapes import HEAD
+from specfast.models.layers.norm import scaling
 from specfast.models.stored import M, N, StoredMatrix, StoredNorm, WeightReader
+
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class LayerWeights(Generic[N]):
+class Layer(Generic[N]):
     """An input norm precedes its sublayer. In a post-norm model it is that of the sublayer before."""
 
     mixer_norm: N | None
-    mixer: Any  # This and `mlp` are what their kind's `weights` returns.
+    mixer: Any  # This and `mlp` are the `Sublayer` that their config has built.
     mlp_norm: N | None
     mlp: Any
     mixer_result_norm: N | None
@@ -26,7 +27,7 @@ class LayerWeights(Generic[N]):
 
 @dataclass(frozen=True)
 class ModelWeights(Generic[M, N]):
-    layers: list[LayerWeights[N]]
+    layers: list[Layer[N]]
     norm: N | None
     embedding: M
     head: M | None  # Only rank 0 has one.
@@ -41,55 +42,53 @@ StoredWeights = ModelWeights[StoredMatrix, StoredNorm]
 PackedWeights = ModelWeights[Weight, Norm]
 
 
-def layer_reader(config: ModelConfig, reader: WeightReader, index: int) -> WeightReader:
-    return reader.under(f"{config.names.layers}.{index}")
-
-
-def _norms(
-    norm: NormConfig | None, reader: WeightReader, names: tuple[str, str], hidden: int
-) -> list[StoredNorm | None]:
-    return [norm.weights(reader, name, hidden) if norm else None for name in names]
-
-
 def read_layers(
     config: ModelConfig, reader: WeightReader
-) -> tuple[list[LayerWeights[StoredNorm]], StoredNorm | None]:
-    """Returns the weights of the layers, and the norm that follows the last."""
+) -> tuple[list[Layer[StoredNorm]], StoredNorm | None]:
+    """Returns the layers, and the norm that follows the last."""
+    names = config.names
     layers = []
     last_norm = None
     for index, layer in enumerate(config.layers):
-        tensors = layer_reader(config, reader, index)
-        norms = _norms(layer.input_norm, tensors, config.names.input_norms, config.hidden)
-        if config.post_norm:  # The norm after one sublayer is the norm before the next.
-            norms.insert(0, last_norm)
-            last_norm = norms.pop()
-        results = _norms(layer.result_norm, tensors, config.names.result_norms, config.hidden)
-        layers.append(
-            LayerWeights(
-                norms[0], layer.mixer.weights(tensors), norms[1], layer.mlp.weights(tensors), *results
-            )
+        tensors = reader.under(f"{names.layers}.{index}")
+        mixer = layer.mixer.build(tensors, config.hidden)
+        mlp = layer.mlp.build(tensors, config.hidden)
+        input_norms, result_norms = (
+            [norm.weights(tensors, name, config.hidden) if norm else None for name in pair]
+            for norm, pair in ((layer.input_norm, names.input_norms), (layer.result_norm, names.result_norms))
         )
+        if config.post_norm:  # The norm after one sublayer is the norm before the next.
+            input_norms.insert(0, last_norm)
+            last_norm = input_norms.pop()
+        layers.append(Layer(input_norms[0], mixer, input_norms[1], mlp, *result_norms))
     if config.final_norm:
-        last_norm = config.final_norm.weights(reader, config.names.norm, config.hidden)
+        last_norm = config.final_norm.weights(reader, names.norm, config.hidden)
     return layers, last_norm
 
 
 def read_weights(config: ModelConfig, reader: WeightReader, vocabulary: int) -> StoredWeights:
     """Returns all weights of the reader's rank, with the embedding and the head cut to `vocabulary`."""
     names = config.names
+    width = config.embedding_width or config.hidden
     wide = INT8 if reader.format.bits < 8 else reader.format  # The head suffers most from fewer bits.
-    table = reader[f"{names.embedding}.weight"]
+    table = reader.tensor(f"{names.embedding}.weight", config.vocabulary, width)
+    head_table = reader.tensor(HEAD, config.vocabulary, width)
     embedding = reader.matrix(table.cut(0, slice(vocabulary)), wide)
-    head = embedding if reader[HEAD] is table else reader.matrix(reader[HEAD].cut(0, slice(vocabulary)), wide)
-    positions = None
+    head = embedding if head_table is table else reader.matrix(head_table.cut(0, slice(vocabulary)), wide)
+    positions = project_in = project_out = embedding_norm = None
     if names.positions:  # A pass reads next to nothing of this table, so quantising would only lose.
-        rows = reader[f"{names.positions}.weight"].cut(0, slice(names.first_position, None))
+        whole = reader.tensor(
+            f"{names.positions}.weight", names.first_position + config.context, config.hidden
+        )
+        rows = whole.cut(0, slice(names.first_position, None))
         positions = reader.matrix(rows, stored_format({"": rows}) if wide.group_size else wide)
-    project_in, project_out = (
-        reader.matrix(reader[f"{name}.weight"], wide) if config.embedding_width else None
-        for name in names.projections
-    )
-    embedding_norm = None
+    if config.embedding_width:
+        project_in = reader.matrix(
+            reader.tensor(f"{names.projections[0]}.weight", config.hidden, width), wide
+        )
+        project_out = reader.matrix(
+            reader.tensor(f"{names.projections[1]}.weight", width, config.hidden), wide
+        )
     if config.embedding_scale != 1:
         embedding_norm = scaling(config.embedding_scale).weights(reader, names.embedding, config.hidden)
     is_driver = reader.rank.index == 0

@@ -26,12 +26,13 @@ from specfast.backends.state import ForwardBatch
 from specfast.backends.triton.backend import TritonBackend
 from specfast.checkpoint.fields import Fields
 from specfast.drafters.drafting import Drafting
-from specfast.drafters.kinds.dflash import DFlashSpec
-from specfast.drafters.kinds.dflash2 import DFlash2Config, DFlash2Spec
+from specfast.drafters.kinds.dflash import DFlash, DFlashSpec
+from specfast.drafters.kinds.dflash2 import DFlash2, DFlash2Spec
 from specfast.drafters.kinds.dflash_config import DFlashConfig
 from specfast.drafters.kinds.draft_model import DraftModel
-from specfast.drafters.kinds.dspark import DSparkConfig, DSparkSpec
-from specfast.drafters.kinds.eagle3 import Eagle3Config, Eagle3Spec
+from specfast.drafters.kinds.dspark import DSpark, DSparkSpec
+from specfast.drafters.kinds.eagle3 import Eagle, Eagle3Spec
+from specfast.drafters.kinds.trained import TrainedConfig
 from specfast.kernels import common
 from specfast.kernels import weights as layout
 from specfast.loader.packing import convert
@@ -147,19 +148,23 @@ def models(config, dtype, format):
         return target, []
     if not config.layers[0].mixer.qk_norm:
         return target, [DraftModel(decoder, target.pool, target)]
-    reduced, block = replace(config, vocabulary=32000), ([1, 2], 16, 0, [False, True])
+    reduced, mixer = replace(config, vocabulary=32000), config.layers[0].mixer
+    block = DFlashConfig(config.with_mixers([replace(mixer, causal=False), mixer]), config, [1, 2], 16, 0)
     specs = [
-        DFlashSpec.of("", DFlashConfig(config, config, *block), format),
-        DFlash2Spec.of("", DFlash2Config(config, config, *block, False, 2, 256, 256, 16), format),
-        DSparkSpec.of("", DSparkConfig(config, config, *block, True, 256), format),
+        DFlashSpec.of("", block, format, drafter=DFlash),
+        DFlash2Spec.of("", block, format, drafter=DFlash2, taps=2, groups=256, rank=256, top_k=16),
+        DSparkSpec.of("", replace(block, from_anchor=True), format, drafter=DSpark, rank=256),
         Eagle3Spec.of(
-            "", Eagle3Config(replace(reduced, layers=config.layers[:1]), config, [0, 1, 2]), format
+            "",
+            TrainedConfig(replace(reduced, layers=config.layers[:1]), config, [0, 1, 2]),
+            format,
+            drafter=Eagle,
         ),
     ]
     with patch.object(
         Eagle3Spec, "columns", return_value=torch.empty(config.vocabulary, dtype=torch.int32, device=META)
     ):
-        drafters = [spec.build(packed(spec.stored()), target, False) for spec in specs]
+        drafters = [spec.drafter(spec, packed(spec.stored()), target) for spec in specs]
     ids = torch.empty(config.vocabulary, dtype=torch.int32, device=META)
     return target, [*drafters, DraftModel(decoder, target.pool, target, ids)]
 

@@ -12,8 +12,7 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.kinds.trained import NEUTRAL, TrainedConfig, check_target, flattened, hidden_state_ids
 from specfast.loader.loader import Loader
 from specfast.models.config import ModelConfig
-from specfast.models.families.common import sliding_layers
-from specfast.models.families.llama import llama_like
+from specfast.models.families.common import llama_like, sliding_layers
 from specfast.models.layers.attention import AttentionConfig
 from specfast.settings import is_integer
 
@@ -41,7 +40,6 @@ _UNSUPPORTED = {
 class DFlashConfig(TrainedConfig):
     size: int  # A block has this many rows, its anchor included.
     mask_token: int
-    causal: list[bool]  # Each layer attends either causally or to the whole block.
     from_anchor: bool = False  # With True, each row predicts the token after its own, the anchor's too.
 
 
@@ -110,32 +108,28 @@ def read_config(
     else:
         spread = default_layers(len(decoder.layers), len(target.layers))
         aux_layers = hidden_state_ids(config, "target_layer_ids", spread, target, shift=1)
-    mixers, causal = _attention(config, decoder, size)
-    mask_token = _mask_token(config, loader)
-    return DFlashConfig(
-        decoder.with_mixers(mixers), target, aux_layers, size, mask_token, causal, from_anchor
-    ), config
+    decoder = decoder.with_mixers(_attention(config, decoder, size))
+    return DFlashConfig(decoder, target, aux_layers, size, _mask_token(config, loader), from_anchor), config
 
 
-def _attention(config: Fields, model: ModelConfig, size: int) -> tuple[list[AttentionConfig], list[bool]]:
-    """Returns each layer's attention and whether it is causal, which by default only sliding layers are."""
+def _attention(config: Fields, model: ModelConfig, size: int) -> list[AttentionConfig]:
+    """Returns each layer's attention. By default only the sliding layers are causal."""
     sliding = sliding_layers(config, [False] * len(model.layers))
-    mixers = model.of_kind(AttentionConfig)
     both_ways = config.flag("sliding_window_non_causal", config.get("speculators_model_type") == "dflash2")
-    causal = [
-        config.flag("causal_head")
-        or config.flag("is_causal", config.flag("causal", slides and not both_ways))
-        for slides in sliding
-    ]
-    for index, mixer in enumerate(mixers):
-        if sliding[index] or config.flag("use_swa"):
+    mixers = []
+    for mixer, slides in zip(model.of_kind(AttentionConfig), sliding, strict=True):
+        causal = config.flag("causal_head") or config.flag(
+            "is_causal", config.flag("causal", slides and not both_ways)
+        )
+        window = None
+        if slides or config.flag("use_swa"):
             window = config.size("swa_window_size" if config.get("swa_window_size") else "sliding_window")
-            if not causal[index] and window < size:
+            if not causal and window < size:
                 raise config.refuse(
                     f"a non-causal window of {window} within a block of {size} is not supported"
                 )
-            mixers[index] = replace(mixer, window=window)
-    return mixers, causal
+        mixers.append(replace(mixer, window=window, causal=causal))
+    return mixers
 
 
 def default_layers(layers: int, targets: int) -> list[int]:

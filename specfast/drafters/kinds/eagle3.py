@@ -6,7 +6,7 @@ its features behind its own block tables. A drafted node has none, and takes its
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Any
 
 from torch import Tensor
 
@@ -15,31 +15,27 @@ from specfast.backends.state import NODES, PAGE, HiddenCache
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor
-from specfast.drafters.base import Proposer, Speculator
+from specfast.drafters.base import Proposer
 from specfast.drafters.kinds.trained import (
     NEUTRAL,
     TrainedConfig,
+    TrainedDrafter,
     TrainedSpec,
-    activations,
+    TrainedWeights,
     check_target,
     flattened,
-    fuse,
     hidden_state_ids,
-    propose,
 )
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
-from specfast.loader.packing import weight_bytes
+from specfast.loader.packing import bytes_read
 from specfast.models.config import ModelConfig
-from specfast.models.decoder import Decoder
-from specfast.models.families.common import with_windows
-from specfast.models.families.llama import llama_like
-from specfast.models.layers.attention import Attention, AttentionConfig
-from specfast.models.layers.base import Shapes, Workspace
-from specfast.models.shapes import HEAD, layer_shapes
-from specfast.models.stored import M, N, StoredMatrix, StoredNorm
-from specfast.models.weights import LayerWeights, ModelWeights, PackedWeights
+from specfast.models.families.common import llama_like, with_windows
+from specfast.models.layers.attention import Attention
+from specfast.models.layers.base import Workspace
+from specfast.models.stored import M, N, StoredMatrix, StoredNorm, WeightReader
+from specfast.models.weights import HEAD, read_layers
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
@@ -52,76 +48,74 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
-class Eagle3Config(TrainedConfig):
+class _TwoInputAttention(Attention[Any, Any]):
+    """Its `qkv` projects the token's embedding, and `feature_qkv` adds the feature's share."""
+
+    feature_qkv: Any
+
+    def project(self, x: Tensor, qkv: Tensor, work: Workspace) -> None:
+        share = work.buffer("the feature's share", self.config.qkv_width)[: len(x)]
+        super().project(work.buffer("embedded", x.shape[1])[: len(x)], qkv, work)
+        work.ops.linear(x, self.feature_qkv, share, work.batch.count)
+        work.ops.add_norm(qkv, share, None, qkv, work.batch.count)
+
+
+@dataclass(frozen=True)
+class EagleWeights(TrainedWeights[M, N]):
+    aux_norms: list[N]  # There is one for each auxiliary hidden state, or none.
+    embedding_norm: N | None
+    feature_norm: N | None  # A row's feature gets this norm before the layer.
+
+
+@dataclass(frozen=True)
+class Eagle3Spec(TrainedSpec[TrainedConfig]):
+    prefix_cache: bool = False
     norm_before_residual: bool = False  # The residual stream starts from the normed feature.
     norm_output: bool = False  # A child gets its parent's output after the final norm.
     fc_norm: bool = False  # Each auxiliary hidden state has a norm of its own.
-
-    @property
-    def feature_norms(self) -> list[str]:
-        return [f"fc_norm.{index}" for index in range(len(self.aux_layers)) if self.fc_norm]
-
-
-@dataclass(frozen=True)
-class Eagle3Weights(Generic[M, N]):
-    features: list[M]
-    feature_norms: list[N]
-    layer: LayerWeights[N]  # Its queries, keys and values are the share that the token contributes.
-    hidden_norm: N
-    hidden_qkv: M  # This gives the feature's share.
-    norm: N
-    head: M
-    embedding: M | None  # Without one, it uses the target's.
-
-
-@dataclass(frozen=True)
-class Eagle3Spec(TrainedSpec[Eagle3Config]):
-    def shapes(self) -> Shapes:
-        decoder = self.config.decoder
-        target = self.config.target
-        shapes = layer_shapes(decoder)
-        shapes |= dict.fromkeys(("layers.0.hidden_norm.weight", "norm.weight"), (decoder.hidden,))
-        for projection in decoder.of_kind(AttentionConfig)[
-            0
-        ].qkv_names:  # It reads the token and the feature.
-            name = f"layers.0.{projection}.weight"
-            shapes[name] = shapes[name][0], 2 * decoder.hidden
-        shapes |= {f"{name}.weight": (target.hidden,) for name in self.config.feature_norms}
-        if _EMBEDDING in self.tensors or decoder.hidden != target.hidden:
-            shapes[_EMBEDDING] = target.vocabulary, decoder.hidden
-        features = len(self.config.aux_layers) * target.hidden
-        return shapes | {"fc.weight": (decoder.hidden, features), HEAD: (decoder.vocabulary, decoder.hidden)}
+    # With True, as in an MTP layer, the feature is the target's hidden state itself, and the layer's only
+    # input is `fc` of the embedding and the feature.
+    fuses_input: bool = False
 
     def select(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         if "mask_hidden" in tensors:
             raise ModelError(f"{self.name}: P-EAGLE drafters are not supported: take an EAGLE-3 one")
         return {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
 
-    def stored(self) -> Eagle3Weights[StoredMatrix, StoredNorm]:
-        hidden = self.config.decoder.hidden
-        (layer,) = self.layers()
+    def read(self, reader: WeightReader) -> EagleWeights[StoredMatrix, StoredNorm]:
+        decoder = self.config.decoder
+        target = self.config.target
+        states = len(self.config.aux_layers)
+        (layer,), norm = read_layers(decoder.with_attention(inputs=2), reader)
         (joined,) = layer.mixer.qkv.parts
         of_token, of_feature = (
-            [StackedTensor(*(part.cut(1, slice(first, first + hidden)) for part in joined.parts))]
-            for first in (0, hidden)
+            [StackedTensor(*(part.cut(1, slice(first, first + decoder.hidden)) for part in joined.parts))]
+            for first in (0, decoder.hidden)
         )
-        attention = replace(layer.mixer, qkv=StoredMatrix(of_token, self.format, layer.mixer.qkv.bias))
-        return Eagle3Weights(
-            self.features(),
-            [self.norm(name, self.config.target.hidden) for name in self.config.feature_norms],
-            replace(layer, mixer=attention),
-            self.norm("layers.0.hidden_norm"),
-            StoredMatrix(of_feature, self.format),
-            self.norm("norm"),
-            self.matrix(HEAD),
-            self.matrix(_EMBEDDING) if _EMBEDDING in self.tensors else None,
+        attention = _TwoInputAttention(
+            **vars(layer.mixer) | {"qkv": replace(layer.mixer.qkv, parts=of_token)},
+            feature_qkv=StoredMatrix(of_feature, reader.format),
+        )
+        # The residual stream is the feature's. The layer's own input norm is for the token.
+        hidden_norm = self.norm(reader, "layers.0.hidden_norm")
+        embedding = None
+        if _EMBEDDING in self.tensors or decoder.hidden != target.hidden:
+            embedding = reader.matrix(reader.tensor(_EMBEDDING, target.vocabulary, decoder.hidden))
+        return EagleWeights(
+            [replace(layer, mixer=attention, mixer_norm=None if self.norm_before_residual else hidden_norm)],
+            norm,
+            embedding,
+            head=reader.matrix(reader.tensor(HEAD, decoder.vocabulary, decoder.hidden)),
+            fc=self.fc(reader, states),
+            aux_norms=[
+                self.norm(reader, f"fc_norm.{i}", target.hidden) for i in range(states) if self.fc_norm
+            ],
+            embedding_norm=layer.mixer_norm,
+            feature_norm=hidden_norm if self.norm_before_residual else None,
         )
 
     def bytes_per_token(self, backend: Backend) -> int:
         return super().bytes_per_token(backend) + self.config.decoder.hidden * backend.dtype.itemsize
-
-    def build(self, weights: Any, target: Target, prefix_cache: bool) -> "Eagle3":
-        return Eagle3(self, weights, target, prefix_cache)
 
 
 def _is_eagle(config: Fields) -> bool:
@@ -165,111 +159,74 @@ def open_eagle3(files: ModelFiles, loader: Loader) -> DrafterSpec:
     decoder = replace(
         decoder, vocabulary=config.size("draft_vocab_size", target.vocabulary, target.vocabulary)
     )
-    flags = map(config.flag, ("norm_before_residual", "norm_output", "fc_norm"))
-    return Eagle3Spec.open(files, loader, Eagle3Config(decoder, target, _aux_layers(config, target), *flags))
+    flags = {key: config.flag(key) for key in ("norm_before_residual", "norm_output", "fc_norm")}
+    described = TrainedConfig(decoder, target, _aux_layers(config, target))
+    return Eagle3Spec.open(files, loader, described, drafter=Eagle, prefix_cache=loader.prefix_cache, **flags)
 
 
-class FeatureDrafter(Speculator):
+class Eagle(TrainedDrafter):
     """A decoder of one layer, whose input at each position is a token and a feature of the target's."""
 
-    samples = True
+    weights: EagleWeights[Weight, Norm]
 
-    def __init__(
-        self, config: ModelConfig, weights: PackedWeights, target: Target, prefix_cache: bool
-    ) -> None:
-        backend = target.decoder.backend
-        batch = target.decoder.batch
-        self.target = target
-        self.decoder = Decoder(config, weights, backend, batch, target.decoder.context)
-        self.pool = KVPool(
-            config, backend, target.pool.size, target.decoder.context, batch.max_batch, prefix_cache
-        )
-        states = self.decoder.hidden.new_empty(target.pool.size * PAGE, config.hidden)
-        self.features = HiddenCache(states, target.pool.cache.block_tables)
-        self.embedded = activations(target, config.hidden)  # This has the embeddings of a pass's tokens.
-
-    def proposer(self, request: RequestState, block_table: BlockTable) -> "Eagle3Proposer":
-        return Eagle3Proposer(request, self.pool, self.target.pool, block_table)
-
-
-class _Eagle3Attention(Attention):
-    """Projects the token's embedding, and adds the feature's share of the queries, keys and values."""
-
-    def __init__(
-        self,
-        config: AttentionConfig,
-        weights: Eagle3Weights[Weight, Norm],
-        workspace: Workspace,
-        embedded: Tensor,
-    ) -> None:
-        super().__init__(config, weights.layer.mixer, workspace)
-        self._embedded = embedded
-        self._hidden_qkv = weights.hidden_qkv
-        self._share = workspace.buffer("the feature's share", config.qkv_width)
-
-    def project(self, x: Tensor, qkv: Tensor) -> None:
-        share = self._share[: len(x)]
-        super().project(self._embedded[: len(x)], qkv)
-        self.ops.linear(x, self._hidden_qkv, share, self.batch.count)
-        self.ops.add_norm(qkv, share, None, qkv, self.batch.count)
-
-
-class Eagle3(FeatureDrafter):
-    def __init__(
-        self, spec: Eagle3Spec, weights: Eagle3Weights[Weight, Norm], target: Target, prefix_cache: bool
-    ) -> None:
-        self._config = config = spec.config
-        self._weights = weights
-        # The residual stream is the feature's. The layer's own input norm is for the token.
-        layer = replace(
-            weights.layer, mixer_norm=None if config.norm_before_residual else weights.hidden_norm
-        )
-        embedding = weights.embedding or target.decoder.weights.embedding
-        super().__init__(
-            config.decoder, ModelWeights([layer], weights.norm, embedding, weights.head), target, prefix_cache
-        )
-        (attention,) = config.decoder.of_kind(AttentionConfig)
-        self.decoder.layers[0].mixer = _Eagle3Attention(
-            attention, weights, self.decoder.workspace, self.embedded
-        )
+    def __init__(self, spec: Eagle3Spec, weights: EagleWeights[Weight, Norm], target: Target) -> None:
+        context = target.decoder.context
+        super().__init__(spec, weights, target, target.batch, context)
+        self._fuses_input = spec.fuses_input
+        self._norm_output = spec.norm_output
         stored = spec.stored()
-        self.bytes_per_pass = weight_bytes(
-            [stored.layer, stored.hidden_qkv, stored.head], self.decoder.backend
+        head = self.decoder.weights.head
+        assert head
+        self.bytes_per_pass = bytes_read([stored.layers, stored.fc if spec.fuses_input else []], self.ops)
+        self.bytes_per_pass += self.ops.weight_bytes(head.channels, head.columns, head.format)
+        self.pool = KVPool(
+            self.config.decoder,
+            self.ops,
+            target.pool.size,
+            context,
+            target.batch.max_batch,
+            spec.prefix_cache,
         )
-        self._columns = spec.columns(self.decoder.backend.device)
-        self._sums = [activations(target, config.decoder.hidden) for _ in range(2)]
-        self._normed = [activations(target, config.target.hidden) for _ in weights.feature_norms]
+        states = self.decoder.hidden.new_empty(target.pool.size * PAGE, self.config.decoder.hidden)
+        self._features = HiddenCache(states, target.pool.cache.block_tables)
         self.runner = ModelRunner(self.decoder, self.pool, self._draft_pass)
-        target.keep_aux_hidden_states(config.aux_layers, self._store_features)
+        target.keep_aux_hidden_states(self.config.aux_layers, self._store_features)
+
+    def proposer(self, request: RequestState, block_table: BlockTable) -> "EagleProposer":
+        return EagleProposer(request, self.pool, self.target.pool, block_table)
 
     def _store_features(self, aux: AuxHiddenStates) -> None:
-        ops = self.decoder.backend
-        batch = self.decoder.batch
-        states = [aux[number] for number in self._config.aux_layers]
-        for index, norm in enumerate(self._weights.feature_norms):
-            normed = self._normed[index][: len(states[index])]
-            ops.add_norm(states[index], None, norm, normed, batch.count)
+        batch = self.target.batch
+        states = [aux[number] for number in self.config.aux_layers]
+        for index, norm in enumerate(self.weights.aux_norms):
+            normed = self.buffer(f"normed state {index}", self.config.target.hidden)[: len(states[index])]
+            self.ops.add_norm(states[index], None, norm, normed, batch.count)
             states[index] = normed
-        features = fuse(ops, states, self._weights.features, None, self._sums, batch.count)
-        ops.store_hidden(features, self.features, batch, drafted=False)
+        features = states[0]
+        if not self._fuses_input:
+            features = self.buffer("features", self.config.decoder.hidden)[: len(features)]
+            self.fuse(states, None, features)
+        self.ops.store_hidden(features, self._features, batch, drafted=False)
 
     def _draft_pass(self, rows: int) -> None:
-        ops = self.decoder.backend
-        batch = self.decoder.batch
-        embedded = self.embedded[:rows]
+        batch = self.target.batch
+        embedded = self.buffer("embedded", self.config.decoder.hidden)[:rows]
         residual = self.decoder.residual[:rows]
-        ops.embed(self.decoder.weights.embedding, batch, embedded)
-        ops.add_norm(embedded, None, self._weights.layer.mixer_norm, embedded, batch.count)
-        ops.load_hidden(self.features, batch, residual)
-        if self._config.norm_before_residual:
-            ops.add_norm(residual, None, self._weights.hidden_norm, residual, batch.count)
+        hidden = self.decoder.hidden[:rows]
+        features = hidden if self._fuses_input else residual
+        self.ops.embed(self.decoder.weights.embedding, batch, embedded)
+        self.ops.add_norm(embedded, None, self.weights.embedding_norm, embedded, batch.count)
+        self.ops.load_hidden(self._features, batch, features)
+        if self.weights.feature_norm:
+            self.ops.add_norm(features, None, self.weights.feature_norm, features, batch.count)
+        if self._fuses_input:
+            self.fuse([embedded, features], None, residual)
         logits = self.decoder.transform(self.pool.cache, rows)
-        output = self.decoder.hidden[:rows] if self._config.norm_output else residual
-        ops.store_hidden(output, self.features, batch, drafted=True)
-        propose(self.target, logits, self._columns, batch)
+        self.ops.store_hidden(hidden if self._norm_output else residual, self._features, batch, drafted=True)
+        self.propose(logits, batch)
 
 
-class Eagle3Proposer(Proposer):
+class EagleProposer(Proposer):
     """Reads all that it has missed in its next first pass, since such rows only need keys and values."""
 
     first_pass_rows = 2

@@ -1,6 +1,6 @@
 """What the drafters share that were trained on the target's hidden states, in any of their layouts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from specfast.backends.formats import BFLOAT16, WeightFormat
 from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.tensors import StackedTensor, StoredTensor, check_tensors, read_tensors
+from specfast.checkpoint.tensors import StoredTensor, check_tensors, read_tensors
 from specfast.drafters.base import Speculator
 from specfast.drafters.registry import DrafterSpec
 from specfast.errors import ModelError
@@ -21,10 +21,9 @@ from specfast.loader.packing import packing, weight_bytes
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.config import ModelConfig
-from specfast.models.layers.base import Shapes
-from specfast.models.shapes import placeholders
-from specfast.models.stored import StoredMatrix, StoredNorm, WeightReader
-from specfast.models.weights import LayerWeights, read_layers
+from specfast.models.decoder import Decoder
+from specfast.models.stored import M, N, StoredMatrix, StoredNorm, WeightReader, placeholder, shapes_read_by
+from specfast.models.weights import Layer, ModelWeights
 from specfast.runtime.target import Target
 from specfast.settings import is_integer
 
@@ -90,37 +89,45 @@ class TrainedConfig:
         return self.decoder.vocabulary != self.target.vocabulary
 
 
+@dataclass(frozen=True)
+class TrainedWeights(Generic[M, N]):
+    layers: list[Layer[N]]
+    norm: N | None
+    embedding: M | None  # Without this or the head, the drafter uses the target's.
+    head: M | None
+    fc: list[M]  # This projects several hidden states to one, with a slice for each of them.
+
+
 Config = TypeVar("Config", bound=TrainedConfig)
 Spec = TypeVar("Spec", bound="TrainedSpec[Any]")
 
 
 @dataclass(frozen=True)
 class TrainedSpec(ModelSpec, Generic[Config]):
-    """A kind fills in `shapes`, `stored` and `build`."""
+    """A kind fills in `read`, and may add fields for its own keys of the config."""
 
     config: Config
+    drafter: Callable[[Any, Any, Target], Speculator]  # It takes this spec and the packed weights.
     # Only training needs these.
     unused: ClassVar[tuple[str, ...]] = ("t2d", "verifier_lm_head.", "verifier_norm.")
 
     @classmethod
-    def of(cls: type[Spec], name: str, config: Config, format: WeightFormat) -> Spec:
-        empty = cls(name, Shard(config.decoder), {}, format, config)
-        return replace(empty, tensors=placeholders(empty.shapes(), replace(config.decoder, tied=False)))
+    def of(cls: type[Spec], name: str, config: Config, format: WeightFormat, **fields: Any) -> Spec:
+        """Returns the drafter with placeholders for its tensors."""
+        empty = cls(name, Shard(config.decoder), {}, format, config, **fields)
+        shapes = shapes_read_by(empty.read)
+        return replace(empty, tensors={name: placeholder(shape) for name, shape in shapes.items()})
 
     @classmethod
-    def open(cls, files: ModelFiles, loader: Loader, config: Config) -> DrafterSpec:
-        spec = loader.open_beside(files, cls.of(files.name, config, loader.draft_format or BFLOAT16))
+    def open(cls, files: ModelFiles, loader: Loader, config: Config, **fields: Any) -> DrafterSpec:
+        spec = loader.open_beside(
+            files, cls.of(files.name, config, loader.draft_format or BFLOAT16, **fields)
+        )
         sizes = spec.weight_bytes(loader.backend), spec.bytes_per_token(loader.backend)
-        return DrafterSpec(lambda target: spec.load(target, loader.prefix_cache), *sizes)
+        return DrafterSpec(spec.load, *sizes)
 
-    def shapes(self) -> Shapes:
-        raise NotImplementedError
-
-    def stored(self) -> object:
-        """Returns a dataclass of the matrices and norms to pack."""
-        raise NotImplementedError
-
-    def build(self, weights: Any, target: Target, prefix_cache: bool) -> Speculator:
+    def read(self, reader: WeightReader) -> Any:
+        """Returns the `TrainedWeights` to pack. A checkpoint must have the tensors that this asks for."""
         raise NotImplementedError
 
     def select(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -135,7 +142,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
             if not name.endswith(buffers) and not name.startswith(self.unused)
         }
         offsets = found.pop("d2t", None)
-        check_tensors(files.name, found, replace(self, tensors=found).shapes())
+        check_tensors(files.name, found, shapes_read_by(replace(self, tensors=found).read))
         if not self.config.reduced:
             return found
         size = self.config.decoder.vocabulary
@@ -149,38 +156,27 @@ class TrainedSpec(ModelSpec, Generic[Config]):
             )
         return found | {"d2t": offsets}
 
+    def stored(self) -> Any:
+        return self.read(WeightReader(self.tensors, self.format))
+
     def weight_bytes(self, backend: Backend) -> int:
         return weight_bytes(self.stored(), backend)
 
-    def load(self, target: Target, prefix_cache: bool) -> Speculator:
-        with packing(self.name, stored := self.stored(), target.decoder.backend) as packer:
-            return self.build(packer.all(stored), target, prefix_cache)
+    def load(self, target: Target) -> Speculator:
+        with packing(self.name, stored := self.stored(), target.backend) as packer:
+            return self.drafter(self, packer.all(stored), target)
 
-    @property
-    def reader(self) -> WeightReader:
-        return WeightReader(self.tensors, self.format)
-
-    def layers(self) -> list[LayerWeights[StoredNorm]]:
-        return read_layers(self.config.decoder, self.reader)[0]
-
-    def norm(self, name: str, width: int = 0) -> StoredNorm:
+    def norm(self, reader: WeightReader, name: str, width: int = 0) -> StoredNorm:
         """Returns a norm of the same kind as the final one, and by default of its width."""
         decoder = self.config.decoder
         assert decoder.final_norm
-        return decoder.final_norm.weights(self.reader, name, width or decoder.hidden)
+        return decoder.final_norm.weights(reader, name, width or decoder.hidden)
 
-    def matrix(self, name: str) -> StoredMatrix:
-        return StoredMatrix([StackedTensor(self.tensors[name])], self.format)
-
-    def features(self) -> list[StoredMatrix]:
-        """Returns the slice of the projection `fc` for each auxiliary hidden state."""
-        joined = self.tensors["fc.weight"]
+    def fc(self, reader: WeightReader, states: int) -> list[StoredMatrix]:
+        """Returns the slice of the projection `fc` for each of that many states of the target's width."""
         width = self.config.target.hidden
-        slices = (joined.cut(1, slice(at, at + width)) for at in range(0, joined.shape[1], width))
-        return [StoredMatrix([StackedTensor(part)], self.format) for part in slices]
-
-    def head_bytes(self, backend: Backend) -> int:
-        return backend.weight_bytes(self.config.decoder.vocabulary, self.config.decoder.hidden, self.format)
+        joined = reader.tensor("fc.weight", self.config.decoder.hidden, states * width)
+        return [reader.matrix(joined.cut(1, slice(at, at + width))) for at in range(0, states * width, width)]
 
     def columns(self, device: torch.device) -> Tensor | None:
         """Returns what the op `gather_logits` needs to map a reduced vocabulary to the target's."""
@@ -192,32 +188,44 @@ class TrainedSpec(ModelSpec, Generic[Config]):
         return columns.to(device)
 
 
-def activations(target: Target, width: int) -> Tensor:
-    """Returns a buffer with room for the rows of any pass."""
-    backend = target.decoder.backend
-    return torch.empty(target.decoder.batch.max_rows, width, dtype=backend.dtype, device=backend.device)
+class TrainedDrafter(Speculator):
+    """A small decoder with its own batch, or with the target's."""
 
+    samples = True
 
-def propose(target: Target, logits: Tensor, columns: Tensor | None, batch: ForwardBatch) -> None:
-    """Ends a pass whose logits may be those of a reduced vocabulary, with the `columns` of its spec."""
-    if columns is not None:
-        reduced = logits
-        logits = target.decoder.logits[: len(reduced)]
-        target.decoder.backend.gather_logits(reduced, None, None, columns, batch, logits)
-    target.propose(logits, batch)
+    def __init__(
+        self,
+        spec: TrainedSpec[Any],
+        weights: TrainedWeights[Weight, Norm],
+        target: Target,
+        batch: ForwardBatch,
+        context: int,
+    ) -> None:
+        self.config = spec.config
+        self.weights = weights
+        self.target = target
+        self.ops = target.backend
+        shared = target.decoder.weights
+        model = ModelWeights(
+            weights.layers, weights.norm, weights.embedding or shared.embedding, weights.head or shared.head
+        )
+        self.decoder = Decoder(self.config.decoder, model, self.ops, batch, context)
+        self.buffer = self.decoder.work.buffer
+        self.columns = spec.columns(self.ops.device)
 
+    def fuse(self, states: Sequence[Tensor], norm: Norm | None, total: Tensor) -> None:
+        """Projects states of the rows in the target's batch by `fc`, and writes the norm of the sum."""
+        term = self.buffer("term", total.shape[1])[: len(total)]
+        count = self.target.batch.count
+        for index, (state, weight) in enumerate(zip(states, self.weights.fc, strict=True)):
+            self.ops.linear(state, weight, term if index else total, count)
+            is_last = index == len(states) - 1
+            self.ops.add_norm(total, term if index else None, norm if is_last else None, total, count)
 
-def fuse(
-    ops: Backend,
-    states: Sequence[Tensor],
-    weights: Sequence[Weight],
-    norm: Norm | None,
-    buffers: Sequence[Tensor],
-    count: Tensor,
-) -> Tensor:
-    """Returns the normed sum of the hidden states' projections, in the first of the two buffers."""
-    total, term = (buffer[: len(states[0])] for buffer in buffers)
-    for index, (state, weight) in enumerate(zip(states, weights, strict=True)):
-        ops.linear(state, weight, term if index else total, count)
-        ops.add_norm(total, term if index else None, norm if index == len(states) - 1 else None, total, count)
-    return total
+    def propose(self, logits: Tensor, batch: ForwardBatch) -> None:
+        """Ends a pass whose logits may be those of a reduced vocabulary."""
+        if self.columns is not None:
+            reduced = logits
+            logits = self.target.decoder.logits[: len(reduced)]
+            self.ops.gather_logits(reduced, None, None, self.columns, batch, logits)
+        self.target.propose(logits, batch)

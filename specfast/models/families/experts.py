@@ -5,8 +5,7 @@ from dataclasses import replace
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import ModelConfig
-from specfast.models.families.common import Family, read_experts, with_windows
-from specfast.models.families.llama import llama_like
+from specfast.models.families.common import Family, llama_like, read_experts, with_windows
 
 _MIXTRAL_ROUTER = "block_sparse_moe.gate"
 _MIXTRAL_EXPERT = tuple(f"block_sparse_moe.experts.{{}}.w{number}" for number in (1, 3, 2))

@@ -8,8 +8,7 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture, head_dim
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import ModelConfig, TensorNames
-from specfast.models.families.common import Family, sliding_layers, sliding_window
-from specfast.models.families.llama import llama_like
+from specfast.models.families.common import Family, llama_like, sliding_layers, sliding_window
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.norm import NormConfig
 from specfast.models.rope import read_rope

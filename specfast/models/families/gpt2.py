@@ -69,17 +69,16 @@ def gpt2(config: Fields) -> ModelConfig:
     function = activation(config, "activation_function", "gelu_new")
     width = config.size("n_inner", 4 * hidden)
     mlp = MlpConfig(width, function, bias=True, up_names=("mlp.c_fc",), down_name="mlp.c_proj")
-    layers = []
-    for index in range(layer_count(config, "n_layer")):
-        scale = None if config.flag("scale_attn_weights", True) else 1.0
-        if config.flag("scale_attn_by_inverse_layer_idx"):
-            scale = (scale or attention.head_dim**-0.5) / (index + 1)
-        layers.append(LayerConfig(replace(attention, scale=scale), mlp, norm))
+    scales = [None if config.flag("scale_attn_weights", True) else 1.0] * layer_count(config, "n_layer")
+    if config.flag("scale_attn_by_inverse_layer_idx"):
+        scales = [
+            (scale or attention.head_dim**-0.5) / number for number, scale in enumerate(scales, start=1)
+        ]
     return ModelConfig(
         vocabulary=config.size("vocab_size"),
         hidden=hidden,
         context=config.size("n_positions", 1024),
-        layers=tuple(layers),
+        layers=tuple(LayerConfig(replace(attention, scale=scale), mlp, norm) for scale in scales),
         final_norm=norm,
         tied=config.flag("tie_word_embeddings", True),
         names=_GPT2_NAMES,
@@ -103,7 +102,7 @@ def opt(config: Fields) -> ModelConfig:
         final_norm=norm if pre_norm and not config.flag("_remove_final_layer_norm") else None,
         post_norm=not pre_norm,
         tied=config.flag("tie_word_embeddings", True),
-        embedding_width=None if embedding_width == hidden else embedding_width,
+        embedding_width=0 if embedding_width == hidden else embedding_width,
         names=_OPT_NAMES,
     )
 

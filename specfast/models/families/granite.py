@@ -5,9 +5,7 @@ from dataclasses import replace
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import ModelConfig
-from specfast.models.families.common import Family, read_experts
-from specfast.models.families.llama import llama_like
-from specfast.models.layers.attention import AttentionConfig
+from specfast.models.families.common import Family, llama_like, read_experts
 from specfast.models.layers.norm import NormConfig
 
 _ROUTER = "block_sparse_moe.router.layer"
@@ -25,14 +23,13 @@ _GGUF = Architecture(
 
 
 def granite(config: Fields) -> ModelConfig:
-    model = llama_like(config)
-    attention = replace(model.of_kind(AttentionConfig)[0], scale=config.number("attention_multiplier", 1))
+    model = llama_like(config).with_attention(scale=config.number("attention_multiplier", 1))
     # Granite multiplies each sublayer's result before it adds that to the residual. Dividing the embedding
     # instead divides the whole residual, which an RMS norm ignores if its eps is divided by the square.
     residual = config.number("residual_multiplier", 1, least=1e-6)
     norm = NormConfig("rms", config.number("rms_norm_eps", 1e-6) / residual**2)
     return replace(
-        model.with_layers(mixer=attention, input_norm=norm),
+        model.with_layers(input_norm=norm),
         embedding_scale=config.number("embedding_multiplier", 1) / residual,
         final_norm=replace(norm, factor=1 / config.number("logits_scaling", 1)),
         scaled_residual=True,

@@ -4,60 +4,16 @@ from dataclasses import replace
 
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
-from specfast.models.config import LayerConfig, ModelConfig
+from specfast.models.config import ModelConfig
 from specfast.models.families.common import (
     Family,
-    activation,
-    head_count,
-    layer_count,
+    llama_like,
     sliding_layers,
     sliding_window,
     with_windows,
 )
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.mlp import MlpConfig
-from specfast.models.layers.norm import NormConfig
-from specfast.models.rope import read_rope
-
-_LONGEST_CONTEXT = 1 << 24  # Beyond this, float32 cannot tell positions apart.
-_LONGEST_DEFAULT = 1 << 20  # Some configs give a huge number for "no limit".
-
-
-def llama_like(
-    config: Fields,
-    head_dim: int | None = None,
-    context: int = 2048,
-    qk_norm: bool = False,
-    partial_rope: bool = False,
-) -> ModelConfig:
-    """Describes a decoder of Llama's layers. `head_dim` and `context` are the family's defaults."""
-    hidden = config.size("hidden_size")
-    heads = head_count(config)
-    kv_heads = config.size("num_key_value_heads", heads)
-    head_dim = config.size("head_dim", head_dim or hidden // heads, most=4096)
-    if heads % kv_heads:
-        raise config.refuse(f"its {heads} attention heads cannot share {kv_heads} key-value heads evenly")
-    if head_dim % 2:
-        raise config.refuse(f"RoPE needs an even head_dim, not {head_dim}")
-    context = config.size("max_position_embeddings", context)
-    bias = config.flag("attention_bias")
-    norm = NormConfig("rms", config.number("rms_norm_eps", 1e-6))
-    rope = read_rope(config, head_dim, context, partial=partial_rope)
-    attention = AttentionConfig(
-        heads, kv_heads, head_dim, rope, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
-    )
-    mlp = MlpConfig(
-        config.size("intermediate_size"), activation(config, "hidden_act", "silu"), config.flag("mlp_bias")
-    )
-    return ModelConfig(
-        vocabulary=config.size("vocab_size"),
-        hidden=hidden,
-        context=min(max(context, rope.stretched), _LONGEST_CONTEXT),
-        default_context=min(context, rope.long[0] if rope.long else _LONGEST_DEFAULT),
-        layers=(LayerConfig(attention, mlp, norm),) * layer_count(config),
-        final_norm=norm,
-        tied=config.flag("tie_word_embeddings"),
-    )
 
 
 def llama(config: Fields) -> ModelConfig:
@@ -74,9 +30,8 @@ def mistral(config: Fields) -> ModelConfig:
 
 
 def qwen2(config: Fields) -> ModelConfig:
-    model = llama_like(config, context=32768)
-    attention = replace(model.of_kind(AttentionConfig)[0], qkv_bias=True, out_bias=False)
-    return _with_qwens_windows(config, model.with_layers(mixer=attention))
+    model = llama_like(config, context=32768).with_attention(qkv_bias=True, out_bias=False)
+    return _with_qwens_windows(config, model)
 
 
 def qwen3(config: Fields) -> ModelConfig:
@@ -103,10 +58,12 @@ def phi3(config: Fields) -> ModelConfig:
     if (scaling := config.section("rope_scaling")).get("type") == "yarn":  # Early files misname it so.
         config = config.with_values(rope_scaling={**scaling, "type": "longrope"})
     model = llama_like(config, context=4096, partial_rope=True)
-    window = sliding_window(config, model.context)
-    attention = replace(model.of_kind(AttentionConfig)[0], window=window, qkv_names=("self_attn.qkv_proj",))
-    mlp = replace(model.of_kind(MlpConfig)[0], up_names=("mlp.gate_up_proj",), fused=True)
-    return model.with_layers(mixer=attention, mlp=mlp)
+    model = model.with_attention(
+        window=sliding_window(config, model.context), qkv_names=("self_attn.qkv_proj",)
+    )
+    return model.with_layers(
+        mlp=replace(model.of_kind(MlpConfig)[0], up_names=("mlp.gate_up_proj",), fused=True)
+    )
 
 
 def _with_qwens_windows(config: Fields, model: ModelConfig) -> ModelConfig:

@@ -12,8 +12,7 @@ from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import ModelConfig
-from specfast.models.families.common import Family, activation, head_count, read_experts
-from specfast.models.families.llama import llama_like
+from specfast.models.families.common import Family, activation, head_count, llama_like, read_experts
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.delta_net import DeltaNetConfig
 from specfast.models.layers.moe import MoeConfig

@@ -11,12 +11,13 @@ from specfast.backends.base import Norm, Weight
 from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.tensors import StackedTensor
 from specfast.models.cache import KVSpec, LayerCache
-from specfast.models.layers.base import MixerConfig, Shapes, Sublayer, Workspace, linear_shapes
+from specfast.models.layers.base import MixerConfig, Sublayer, Workspace
 from specfast.models.layers.norm import NormConfig
 from specfast.models.rope import Rope
 from specfast.models.stored import (
     M,
     N,
+    Projection,
     Rank,
     StoredArray,
     StoredMatrix,
@@ -29,24 +30,17 @@ _QK_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 
 
 @dataclass(frozen=True)
-class AttentionWeights(Generic[M, N]):
-    qkv: M
-    qk_norm: N | None  # The norm of each head. Its gain has a row for the queries and one for the keys.
-    wide_norms: list[N]  # The norms across all heads of the queries and of the keys, or none.
-    out: M
-    gate: M | None
-
-
-@dataclass(frozen=True)
 class AttentionConfig(MixerConfig):
     heads: int
     kv_heads: int
     head_dim: int
     rope: Rope | None
     window: int | None = None  # A sliding layer sees only this many keys, the row's own included.
+    causal: bool = True  # Without this, the rows of a drafted block all see each other.
     scale: float | None = None  # By default the scores are multiplied by 1 / sqrt(head_dim).
     qk_norm: NormConfig | None = None  # This norms each head of the queries and the keys.
     wide_norm: NormConfig | None = None  # This norms all heads of the queries as one, and those of the keys.
+    inputs: int = 1  # The queries, keys and values are projected from this many hidden states.
     qkv_bias: bool = False
     out_bias: bool = False
     gated: bool = False  # In the query projection, each head is followed by a gate for its result.
@@ -70,17 +64,6 @@ class AttentionConfig(MixerConfig):
     def cache_spec(self) -> KVSpec:
         return KVSpec(self.kv_heads, self.head_dim, self.window)
 
-    def shapes(self, hidden: int) -> Shapes:
-        queries = 2 * self.query_width if self.gated else self.query_width
-        widths = [self.qkv_width] if len(self.qkv_names) == 1 else [queries, self.key_width, self.key_width]
-        shapes = Shapes()
-        for name, width in zip(self.qkv_names, widths, strict=True):
-            shapes |= linear_shapes(name, width, hidden, self.qkv_bias)
-        if norm := self.qk_norm or self.wide_norm:
-            for name, width in zip(_QK_NORMS, (self.query_width, self.key_width), strict=True):
-                shapes |= norm.shapes(name, width if self.wide_norm else self.head_dim)
-        return shapes | linear_shapes(self.out_name, hidden, self.query_width, self.out_bias)
-
     @property
     def replicated(self) -> bool:
         """A norm across all heads needs them all on one rank."""
@@ -100,32 +83,35 @@ class AttentionConfig(MixerConfig):
             return self
         return replace(self, heads=self.heads // rank.count, kv_heads=len(self.kv_heads_of(rank)))
 
-    def weights(self, reader: WeightReader) -> AttentionWeights[StoredMatrix, StoredNorm]:
+    def build(self, reader: WeightReader, hidden: int) -> "Attention[StoredMatrix, StoredNorm]":
         wide_norms = []
         if self.wide_norm:
             reader = replace(reader, rank=Rank())
             for name, width in zip(_QK_NORMS, (self.query_width, self.key_width), strict=True):
                 wide_norms.append(self.wide_norm.weights(reader, name, width))
         heads = reader.rank.heads(self.heads)
-        qk_norm = None
+        qkv = self.qkv_matrix(reader, hidden, heads)
+        qk_norm = gate = None
         if self.qk_norm:
-            gains = (reader[f"{name}.weight"].cut(0, run) for name in _QK_NORMS for run in self._rope_order)
-            gain = StoredArray(StackedTensor(*gains), (2, -1), self.qk_norm.gain)
-            qk_norm = StoredNorm(gain, self.qk_norm.eps)
-        gate = None
+            gains = [reader.tensor(f"{name}.weight", self.head_dim) for name in _QK_NORMS]
+            stacked = StackedTensor(*(gain.cut(0, run) for gain in gains for run in self._rope_order))
+            qk_norm = StoredNorm(StoredArray(stacked, (2, -1), self.qk_norm.gain), self.qk_norm.eps)
         if self.gated:
             runs = self._channels([2 * head + 1 for head in heads], [range(self.head_dim)])
-            gate = reader.column_parallel([(self.qkv_names[0], run) for run in runs])
-        out = reader.row_parallel(self.out_name, head_channels(heads, self.head_dim))
-        return AttentionWeights(self.qkv_matrix(reader, heads), qk_norm, wide_norms, out, gate)
+            gate = reader.column_parallel([(self._projections(reader, hidden)[0], run) for run in runs])
+        out = reader.row_parallel(
+            reader.projection(self.out_name, hidden, self.query_width, self.out_bias),
+            head_channels(heads, self.head_dim),
+        )
+        return Attention(self.shard(reader.rank), qkv, qk_norm, wide_norms, out, gate)
 
-    def qkv_matrix(self, reader: WeightReader, heads: Sequence[int]) -> StoredMatrix:
+    def qkv_matrix(self, reader: WeightReader, hidden: int, heads: Sequence[int]) -> StoredMatrix:
         """Returns the projection to the queries of `heads`, and to the keys and values of the rank."""
         query_heads = [2 * head for head in heads] if self.gated else heads
         key_heads = value_heads = self.kv_heads_of(reader.rank)
-        names = self.qkv_names
-        if len(names) == 1:
-            names *= 3
+        projections = self._projections(reader, hidden)
+        if len(projections) == 1:
+            projections *= 3
             key_heads = [self.heads + head for head in key_heads]
             value_heads = [self.kv_heads + head for head in key_heads]
         channels = (
@@ -133,8 +119,16 @@ class AttentionConfig(MixerConfig):
             self._channels(key_heads, self._rope_order),
             self._channels(value_heads, [range(self.head_dim)]),
         )
-        pairs = zip(names, channels, strict=True)
-        return reader.column_parallel([(name, run) for name, runs in pairs for run in runs])
+        pairs = zip(projections, channels, strict=True)
+        return reader.column_parallel([(projection, run) for projection, runs in pairs for run in runs])
+
+    def _projections(self, reader: WeightReader, hidden: int) -> list[Projection]:
+        queries = 2 * self.query_width if self.gated else self.query_width
+        widths = [self.qkv_width] if len(self.qkv_names) == 1 else [queries, self.key_width, self.key_width]
+        return [
+            reader.projection(name, width, self.inputs * hidden, self.qkv_bias)
+            for name, width in zip(self.qkv_names, widths, strict=True)
+        ]
 
     @property
     def _rope_order(self) -> list[range]:
@@ -150,42 +144,45 @@ class AttentionConfig(MixerConfig):
                 runs.append(range(first, start + len(part)))
         return runs
 
-    def build(self, weights: AttentionWeights[Weight, Norm], workspace: Workspace) -> "Attention":
-        return Attention(self, weights, workspace)
 
+@dataclass(frozen=True)
+class Attention(Sublayer, Generic[M, N]):
+    config: AttentionConfig
+    qkv: M
+    qk_norm: N | None  # The norm of each head. Its gain has a row for the queries and one for the keys.
+    wide_norms: list[N]  # The norms across all heads of the queries and of the keys, or none.
+    out: M
+    gate: M | None
 
-class Attention(Sublayer):
-    def __init__(
-        self, config: AttentionConfig, weights: AttentionWeights[Weight, Norm], workspace: Workspace
+    def project(self: "Attention[Weight, Norm]", x: Tensor, qkv: Tensor, work: Workspace) -> None:
+        work.ops.linear(x, self.qkv, qkv, work.batch.count)
+        for first, norm in zip((0, self.config.query_width), self.wide_norms, strict=False):
+            work.ops.norm_columns(qkv, first, norm, work.batch.count)
+
+    def store(
+        self: "Attention[Weight, Norm]", qkv: Tensor, cache: LayerCache, batch: ForwardBatch, work: Workspace
     ) -> None:
-        super().__init__(workspace)
-        self.config = config
-        self.weights = weights
-        self.mask = self.batch  # A drafter may put the same rows with other ancestors here.
-        self.rope_table = workspace.rope_table(config.rope) if config.rope else None
-        self._qkv = workspace.buffer("qkv", config.qkv_width)
-        self._attended = workspace.buffer("attended", config.query_width)
-        self._gates = workspace.buffer("gates", config.query_width if config.gated else 0)
-
-    def project(self, x: Tensor, qkv: Tensor) -> None:
-        self.ops.linear(x, self.weights.qkv, qkv, self.batch.count)
-        for first, norm in zip((0, self.config.query_width), self.weights.wide_norms, strict=False):
-            self.ops.norm_columns(qkv, first, norm, self.batch.count)
-
-    def store(self, qkv: Tensor, cache: LayerCache, batch: ForwardBatch) -> None:
         """Rotates the queries, if `qkv` has them, and puts the keys and values in the cache."""
-        self.ops.rope_store(qkv, self.rope_table, cache.store, cache.layer, batch, self.weights.qk_norm)
+        rope = work.rope_table(self.config.rope) if self.config.rope else None
+        work.ops.rope_store(qkv, rope, cache.store, cache.layer, batch, self.qk_norm)
 
-    def forward(self, x: Tensor, cache: LayerCache, out: Tensor, count: Tensor) -> None:
-        qkv = self._qkv[: len(x)]
-        attended = self._attended[: len(x)]
-        self.project(x, qkv)
-        self.store(qkv, cache, self.batch)
-        self.ops.attend(
-            qkv, cache.store, cache.layer, self.mask, attended, self.config.window, self.config.scale
-        )
-        if self.weights.gate:
-            gates = self._gates[: len(x)]
-            self.ops.linear(x, self.weights.gate, gates, count)
-            self.ops.gate(attended, gates, count)
-        self.ops.linear(attended, self.weights.out, out, count)
+    def forward(
+        self: "Attention[Weight, Norm]",
+        x: Tensor,
+        cache: LayerCache,
+        out: Tensor,
+        count: Tensor,
+        work: Workspace,
+    ) -> None:
+        config = self.config
+        qkv = work.buffer("qkv", config.qkv_width)[: len(x)]
+        attended = work.buffer("attended", config.query_width)[: len(x)]
+        self.project(x, qkv, work)
+        self.store(qkv, cache, work.batch, work)
+        mask = work.batch if config.causal else work.non_causal_batch
+        work.ops.attend(qkv, cache.store, cache.layer, mask, attended, config.window, config.scale)
+        if self.gate:
+            gates = work.buffer("gates", config.query_width)[: len(x)]
+            work.ops.linear(x, self.gate, gates, count)
+            work.ops.gate(attended, gates, count)
+        work.ops.linear(attended, self.out, out, count)

@@ -1,8 +1,7 @@
 """What every kind of sublayer provides to the loader, the pools and the decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
@@ -14,50 +13,45 @@ from specfast.models.cache import CacheSpec, LayerCache
 from specfast.models.rope import Rope
 from specfast.models.stored import Rank, WeightReader
 
-Shapes = dict[str, tuple[int, ...]]  # A matrix is [channels, columns].
-
-
-def linear_shapes(name: str, channels: int, columns: int, bias: bool = False) -> Shapes:
-    return {f"{name}.weight": (channels, columns)} | ({f"{name}.bias": (channels,)} if bias else {})
-
 
 class Workspace:
-    """Holds what the layers of one decoder share: the batch, the buffers and the RoPE tables."""
+    """Holds what the layers of one decoder share: the back end, the batch, buffers and RoPE tables.
 
-    def __init__(self, backend: Backend, batch: ForwardBatch, hidden: int, context: int) -> None:
-        self.backend = backend
+    A buffer or a table is made on its first use and then stays in place, so a captured pass can hold it.
+    """
+
+    def __init__(self, ops: Backend, batch: ForwardBatch, context: int) -> None:
+        self.ops = ops
         self.batch = batch
-        self.hidden = hidden
+        self.non_causal_batch = batch  # A block drafter puts the same rows here, with more ancestors.
         self._context = context
-        self._buffers: dict[tuple[str, int], Tensor] = {}
-        self._rope_tables: dict[Rope, Tensor] = {}
+        self._tensors: dict[Hashable, Tensor] = {}
 
-    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Returns room for all rows of a pass. Layers that ask for the same name and width share it."""
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = torch.empty(
-                self.batch.max_rows, width, dtype=dtype or self.backend.dtype, device=self.backend.device
-            )
-        return self._buffers[name, width]
+    def buffer(self, name: Hashable, width: int, dtype: torch.dtype | None = None, rows: int = 0) -> Tensor:
+        """Returns room for `rows` rows, by default all of a pass. A name and a width have one buffer."""
+        if (name, width) not in self._tensors:
+            with torch.inference_mode(False):  # A tensor made in that mode could not be written outside it.
+                self._tensors[name, width] = torch.zeros(
+                    rows or self.batch.max_rows, width, dtype=dtype or self.ops.dtype, device=self.ops.device
+                )
+        return self._tensors[name, width]
 
     def rope_table(self, rope: Rope) -> Tensor:
-        if rope not in self._rope_tables:
-            self._rope_tables[rope] = rope.table(self._context).to(self.backend.device)
-        return self._rope_tables[rope]
+        if rope not in self._tensors:
+            self._tensors[rope] = rope.table(self._context).to(self.ops.device)
+        return self._tensors[rope]
 
 
 class Sublayer(ABC):
-    """The forward pass of a mixer or an MLP. It allocates its buffers when it is made, and never later."""
+    """A mixer or an MLP. A kind is a dataclass of its config and weights, which the loader packs."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self.ops = workspace.backend
-        self.batch = workspace.batch
+    needs_all_rows = False  # With True, even the last layer runs the rows that get no logits.
 
     @abstractmethod
-    def forward(self, x: Tensor, cache: LayerCache, out: Tensor, count: Tensor) -> None:
+    def forward(self, x: Tensor, cache: LayerCache, out: Tensor, count: Tensor, work: Workspace) -> None:
         """Writes the results of the first `count` rows to `out`. A mixer caches all rows of the batch."""
 
-    def commit(self, cache: LayerCache) -> None:  # noqa: B027 (most kinds have nothing to do)
+    def commit(self, cache: LayerCache, work: Workspace) -> None:  # noqa: B027 (most have nothing to do)
         """Advances a recurrent state along the accepted path of the last pass."""
 
 
@@ -65,12 +59,8 @@ class SublayerConfig(ABC):
     """Describes a mixer or an MLP. A kind is a frozen dataclass, and names its tensors within a layer."""
 
     @abstractmethod
-    def shapes(self, hidden: int) -> Shapes:
-        """Returns the tensors that a checkpoint must have."""
-
-    @abstractmethod
-    def weights(self, reader: WeightReader) -> Any:
-        """Returns a dataclass of the stored matrices and norms of the reader's rank."""
+    def build(self, reader: WeightReader, hidden: int) -> Sublayer:
+        """Returns the share of the reader's rank. A checkpoint must have the tensors that this asks for."""
 
     @abstractmethod
     def divides_among(self, ranks: int) -> bool: ...
@@ -78,10 +68,6 @@ class SublayerConfig(ABC):
     @abstractmethod
     def shard(self, rank: Rank) -> "SublayerConfig":
         """Returns the narrower sublayer that a rank runs."""
-
-    @abstractmethod
-    def build(self, weights: Any, workspace: Workspace) -> Sublayer:
-        """Makes the forward pass, given the packed form of what `weights` has returned."""
 
     @property
     def replicated(self) -> bool:
@@ -94,7 +80,7 @@ class SublayerConfig(ABC):
         return ()
 
     def renamed(self, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
-        """Returns a checkpoint's tensors with this kind's as `shapes` has them, if they have other forms."""
+        """Returns a checkpoint's tensors with this kind's as `build` reads them, if they have other forms."""
         return tensors
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from specfast.backends.base import DeltaRule, Norm, Weight
 from specfast.checkpoint.tensors import StackedTensor
 from specfast.models.cache import LayerCache, StateSpec
-from specfast.models.layers.base import MixerConfig, Shapes, Sublayer, Workspace, linear_shapes
+from specfast.models.layers.base import MixerConfig, Sublayer, Workspace
 from specfast.models.layers.norm import NormConfig
 from specfast.models.stored import (
     M,
@@ -24,17 +24,6 @@ from specfast.models.stored import (
 
 
 @dataclass(frozen=True)
-class DeltaNetWeights(Generic[M, N]):
-    """The taps and the decay are each a `StoredArray`, and once loaded a tensor as in `DeltaRule`."""
-
-    qkv: M  # This gives the whole input of the op `recur`, which starts with the queries, keys and values.
-    out: M
-    taps: Any
-    decay: Any
-    norm: N
-
-
-@dataclass(frozen=True)
 class DeltaNetConfig(MixerConfig):
     key_heads: int
     value_heads: int
@@ -42,7 +31,6 @@ class DeltaNetConfig(MixerConfig):
     value_dim: int
     taps: int
     norm: NormConfig
-    name: str = "linear_attn"
 
     @property
     def key_width(self) -> int:
@@ -59,16 +47,6 @@ class DeltaNetConfig(MixerConfig):
         input_width = 2 * (self.key_width + self.value_width + self.value_heads)
         return StateSpec(self.value_heads, head_size, input_width)
 
-    def shapes(self, hidden: int) -> Shapes:
-        heads = self.value_heads
-        channels = 2 * self.key_width + self.value_width
-        shapes: Shapes = {"conv1d.weight": (channels, 1, self.taps), "A_log": (heads,), "dt_bias": (heads,)}
-        for part, width in (("qkv", channels), ("z", self.value_width), ("b", heads), ("a", heads)):
-            shapes |= linear_shapes(f"in_proj_{part}", width, hidden)
-        shapes |= self.norm.shapes("norm", self.value_dim)
-        shapes |= linear_shapes("out_proj", hidden, self.value_width)
-        return {f"{self.name}.{name}": shape for name, shape in shapes.items()}
-
     def divides_among(self, ranks: int) -> bool:
         return self.key_heads % ranks == 0
 
@@ -77,8 +55,9 @@ class DeltaNetConfig(MixerConfig):
             self, key_heads=self.key_heads // rank.count, value_heads=self.value_heads // rank.count
         )
 
-    def weights(self, reader: WeightReader) -> DeltaNetWeights[StoredMatrix, StoredNorm]:
-        reader = reader.under(self.name)
+    def build(self, reader: WeightReader, hidden: int) -> "DeltaNet[StoredMatrix, StoredNorm]":
+        reader = reader.under("linear_attn")
+        channels = 2 * self.key_width + self.value_width
         key_heads = reader.rank.heads(self.key_heads)
         value_heads = reader.rank.heads(self.value_heads)
         values = head_channels(value_heads, self.value_dim)
@@ -87,43 +66,61 @@ class DeltaNetConfig(MixerConfig):
             head_channels(key_heads, self.key_dim, offset=self.key_width),
             head_channels(value_heads, self.value_dim, offset=2 * self.key_width),
         ]
-        inputs = [*(("qkv", run) for run in qkv), ("z", values), ("b", value_heads), ("a", value_heads)]
-        taps = StackedTensor(*(reader["conv1d.weight"].cut(0, run) for run in qkv))
-        decay = StackedTensor(*(reader[name].cut(0, value_heads) for name in ("A_log", "dt_bias")))
-        return DeltaNetWeights(
-            qkv=reader.column_parallel([(f"in_proj_{part}", run) for part, run in inputs]),
-            out=reader.row_parallel("out_proj", values),
-            taps=StoredArray(taps, (-1, self.taps), torch.t),
-            decay=StoredArray(decay, (2, -1)),
+        inputs = [
+            *((reader.projection("in_proj_qkv", channels, hidden), run) for run in qkv),
+            (reader.projection("in_proj_z", self.value_width, hidden), values),
+            (reader.projection("in_proj_b", self.value_heads, hidden), value_heads),
+            (reader.projection("in_proj_a", self.value_heads, hidden), value_heads),
+        ]
+        taps = [reader.tensor("conv1d.weight", channels, 1, self.taps).cut(0, run) for run in qkv]
+        decay = [reader.tensor(name, self.value_heads).cut(0, value_heads) for name in ("A_log", "dt_bias")]
+        return DeltaNet(
+            self.shard(reader.rank),
+            qkv=reader.column_parallel(inputs),
+            out=reader.row_parallel(reader.projection("out_proj", hidden, self.value_width), values),
+            taps=StoredArray(StackedTensor(*taps), (-1, self.taps), torch.t),
+            decay=StoredArray(StackedTensor(*decay), (2, -1)),
             norm=self.norm.weights(reader, "norm", self.value_dim),
         )
 
-    def build(self, weights: DeltaNetWeights[Weight, Norm], workspace: Workspace) -> "DeltaNet":
-        return DeltaNet(self, weights, workspace)
 
+@dataclass(frozen=True, eq=False)
+class DeltaNet(Sublayer, Generic[M, N]):
+    """The taps and the decay are each a `StoredArray`, and once loaded a tensor as in `DeltaRule`."""
 
-class DeltaNet(Sublayer):
-    def __init__(
-        self, config: DeltaNetConfig, weights: DeltaNetWeights[Weight, Norm], workspace: Workspace
+    config: DeltaNetConfig
+    qkv: M  # This gives the whole input of the op `recur`, which starts with the queries, keys and values.
+    out: M
+    taps: Any
+    decay: Any
+    norm: N
+
+    def forward(
+        self: "DeltaNet[Weight, Norm]",
+        x: Tensor,
+        cache: LayerCache,
+        out: Tensor,
+        count: Tensor,
+        work: Workspace,
     ) -> None:
-        super().__init__(workspace)
-        self._weights = weights
-        self._rule = DeltaRule(config.key_heads, config.key_dim, weights.taps, weights.decay, weights.norm)
-        self._inputs = workspace.buffer("recurrent inputs", config.cache_spec.input_width)
-        self._outputs = workspace.buffer("recurrent outputs", config.value_width)
-        # A tree's inputs are kept until it is known which of its nodes are accepted.
-        self._tree_inputs = torch.empty_like(self._inputs[: self.batch.max_outputs])
+        inputs = work.buffer("recurrent inputs", self.config.cache_spec.input_width)[: len(x)]
+        tree_inputs = self._tree_inputs(work)[: len(x)]
+        work.ops.linear(x, self.qkv, inputs, work.batch.count)
+        work.ops.add_norm(inputs[: len(tree_inputs)], None, None, tree_inputs, work.batch.outputs)  # A copy.
+        outputs = self._recur(inputs, cache, work, commit=False)
+        work.ops.linear(outputs[: len(x)], self.out, out, count)
 
-    def forward(self, x: Tensor, cache: LayerCache, out: Tensor, count: Tensor) -> None:
-        inputs = self._inputs[: len(x)]
-        tree_inputs = self._tree_inputs[: len(x)]
-        self.ops.linear(x, self._weights.qkv, inputs, self.batch.count)
-        self.ops.add_norm(inputs[: len(tree_inputs)], None, None, tree_inputs, self.batch.outputs)  # A copy.
-        self._recur(inputs, cache, commit=False)
-        self.ops.linear(self._outputs[: len(x)], self._weights.out, out, count)
+    def commit(self: "DeltaNet[Weight, Norm]", cache: LayerCache, work: Workspace) -> None:
+        self._recur(self._tree_inputs(work), cache, work, commit=True)
 
-    def commit(self, cache: LayerCache) -> None:
-        self._recur(self._tree_inputs, cache, commit=True)
+    def _tree_inputs(self, work: Workspace) -> Tensor:
+        """Returns the layer's own buffer, which keeps a tree's inputs until its accepted nodes are known."""
+        return work.buffer(self, self.config.cache_spec.input_width, rows=work.batch.max_outputs)
 
-    def _recur(self, inputs: Tensor, cache: LayerCache, commit: bool) -> None:
-        self.ops.recur(inputs, self._rule, cache.store, cache.layer, self.batch, self._outputs, commit)
+    def _recur(
+        self: "DeltaNet[Weight, Norm]", inputs: Tensor, cache: LayerCache, work: Workspace, commit: bool
+    ) -> Tensor:
+        rule = DeltaRule(self.config.key_heads, self.config.key_dim, self.taps, self.decay, self.norm)
+        outputs = work.buffer("recurrent outputs", self.config.value_width)
+        work.ops.recur(inputs, rule, cache.store, cache.layer, work.batch, outputs, commit)
+        return outputs

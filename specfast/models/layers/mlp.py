@@ -7,14 +7,8 @@ from torch import Tensor
 
 from specfast.backends.base import Activation, Weight
 from specfast.models.cache import LayerCache
-from specfast.models.layers.base import Shapes, Sublayer, SublayerConfig, Workspace, linear_shapes
+from specfast.models.layers.base import Sublayer, SublayerConfig, Workspace
 from specfast.models.stored import M, Rank, StoredMatrix, WeightReader
-
-
-@dataclass(frozen=True)
-class MlpWeights(Generic[M]):
-    up: M  # With a gate, this has two parts.
-    down: M
 
 
 @dataclass(frozen=True)
@@ -26,37 +20,34 @@ class MlpConfig(SublayerConfig):
     down_name: str = "mlp.down_proj"
     fused: bool = False  # The one tensor in `up_names` has the gate's rows, and then the up projection's.
 
-    def shapes(self, hidden: int) -> Shapes:
-        shapes = Shapes()
-        for name in self.up_names:
-            shapes |= linear_shapes(name, 2 * self.width if self.fused else self.width, hidden, self.bias)
-        return shapes | linear_shapes(self.down_name, hidden, self.width, self.bias)
-
     def divides_among(self, ranks: int) -> bool:
         return ranks <= self.width
 
     def shard(self, rank: Rank) -> "MlpConfig":
         return replace(self, width=len(rank.channels(self.width)))
 
-    def weights(self, reader: WeightReader) -> MlpWeights[StoredMatrix]:
+    def build(self, reader: WeightReader, hidden: int) -> "Mlp[StoredMatrix]":
         channels = reader.rank.channels(self.width)
-        parts = [[(name, channels)] for name in self.up_names]
+        up_width = 2 * self.width if self.fused else self.width
+        ups = [reader.projection(name, up_width, hidden, self.bias) for name in self.up_names]
+        parts = [[(up, channels)] for up in ups]
         if self.fused:
-            parts.append([(self.up_names[0], range(self.width + channels.start, self.width + channels.stop))])
-        return MlpWeights(reader.column_parallel(*parts), reader.row_parallel(self.down_name, channels))
+            parts.append([(ups[0], range(self.width + channels.start, self.width + channels.stop))])
+        down = reader.projection(self.down_name, hidden, self.width, self.bias)
+        return Mlp(
+            self.shard(reader.rank), reader.column_parallel(*parts), reader.row_parallel(down, channels)
+        )
 
-    def build(self, weights: MlpWeights[Weight], workspace: Workspace) -> "Mlp":
-        return Mlp(self, weights, workspace)
 
+@dataclass(frozen=True)
+class Mlp(Sublayer, Generic[M]):
+    config: MlpConfig
+    up: M  # With a gate, this has two parts.
+    down: M
 
-class Mlp(Sublayer):
-    def __init__(self, config: MlpConfig, weights: MlpWeights[Weight], workspace: Workspace) -> None:
-        super().__init__(workspace)
-        self._activation = config.activation
-        self._weights = weights
-        self._inner = workspace.buffer("inner", config.width)
-
-    def forward(self, x: Tensor, cache: LayerCache, out: Tensor, count: Tensor) -> None:
-        inner = self._inner[: len(x)]
-        self.ops.linear(x, self._weights.up, inner, count, self._activation)
-        self.ops.linear(inner, self._weights.down, out, count)
+    def forward(
+        self: "Mlp[Weight]", x: Tensor, cache: LayerCache, out: Tensor, count: Tensor, work: Workspace
+    ) -> None:
+        inner = work.buffer("inner", self.config.width)[: len(x)]
+        work.ops.linear(x, self.up, inner, count, self.config.activation)
+        work.ops.linear(inner, self.down, out, count)

@@ -11,16 +11,8 @@ from specfast.backends.base import Activation, Scoring, Weight
 from specfast.checkpoint.tensors import FORMATS, StackedTensor, StoredTensor, stored_format
 from specfast.errors import ModelError
 from specfast.models.cache import LayerCache
-from specfast.models.layers.base import Shapes, Sublayer, SublayerConfig, Workspace, linear_shapes
+from specfast.models.layers.base import Sublayer, SublayerConfig, Workspace
 from specfast.models.stored import M, Rank, StoredMatrix, WeightReader
-
-
-@dataclass(frozen=True)
-class MoeWeights(Generic[M]):
-    up: M  # This and `down` have the channels of all experts, one after the other.
-    down: M
-    router: M
-    shared: "MoeWeights[M] | None"
 
 
 @dataclass(frozen=True)
@@ -38,13 +30,6 @@ class MoeConfig(SublayerConfig):
     stacked_router: tuple[str, ...] = ("mlp.gate.weight",)
     stacked_gate_up: tuple[str, ...] = ("mlp.experts.gate_up_proj",)
     stacked_down: tuple[str, ...] = ("mlp.experts.down_proj",)
-
-    def shapes(self, hidden: int) -> Shapes:
-        shapes = linear_shapes(self.router_name, self.experts, hidden)
-        for expert in range(self.experts):
-            gate, up, down = (f"{name.format(expert)}.weight" for name in self.expert_names)
-            shapes |= {gate: (self.width, hidden), up: (self.width, hidden), down: (hidden, self.width)}
-        return shapes | (self.shared.shapes(hidden) if self.shared else {})
 
     @property
     def unquantized(self) -> tuple[str, ...]:
@@ -68,16 +53,11 @@ class MoeConfig(SublayerConfig):
                     " take an export that has them apart"
                 )
             else:
-                single |= self._unstacked(layer, tensor, is_down=ending in self.stacked_down)
-        return single
-
-    def _unstacked(self, layer: str, tensor: StoredTensor, is_down: bool) -> dict[str, StoredTensor]:
-        single: dict[str, StoredTensor] = {}
-        for expert, matrix in enumerate(tensor.unstack()):
-            gate, up, down = (f"{layer}{name.format(expert)}.weight" for name in self.expert_names)
-            half = matrix.shape[0] // 2
-            halves = {gate: matrix.cut(0, slice(half)), up: matrix.cut(0, slice(half, None))}
-            single |= {down: matrix} if is_down else halves
+                for expert, matrix in enumerate(tensor.unstack()):
+                    gate, up, down = (f"{layer}{part.format(expert)}.weight" for part in self.expert_names)
+                    half = matrix.shape[0] // 2
+                    halves = {gate: matrix.cut(0, slice(half)), up: matrix.cut(0, slice(half, None))}
+                    single |= {down: matrix} if ending in self.stacked_down else halves
         return single
 
     def divides_among(self, ranks: int) -> bool:
@@ -88,50 +68,49 @@ class MoeConfig(SublayerConfig):
         shared = self.shared.shard(rank) if self.shared else None
         return replace(self, width=len(rank.channels(self.width)), shared=shared)
 
-    def weights(self, reader: WeightReader) -> MoeWeights[StoredMatrix]:
+    def build(self, reader: WeightReader, hidden: int) -> "Moe[StoredMatrix]":
         channels = reader.rank.channels(self.width)
 
-        def matrix(names: list[str], dimension: int) -> StoredMatrix:
+        def matrix(names: list[str], shape: tuple[int, int], sharded: int) -> StoredMatrix:
+            """Stacks the experts' matrices of each name, cut to the rank's channels in one dimension."""
             parts = []
             for name in names:
-                experts = (reader[f"{name.format(expert)}.weight"] for expert in range(self.experts))
-                parts.append(StackedTensor(*(tensor.cut(dimension, channels) for tensor in experts)))
+                experts = (
+                    reader.tensor(f"{name.format(index)}.weight", *shape) for index in range(self.experts)
+                )
+                parts.append(StackedTensor(*(tensor.cut(sharded, channels) for tensor in experts)))
             stored = StoredMatrix.of(parts, reader.format, exact=reader.exact, experts=True)
             return replace(stored, share=self.top_k / self.experts)
 
         gate, up, down = self.expert_names
-        router = reader[f"{self.router_name}.weight"]
-        return MoeWeights(
-            up=matrix([gate, up], dimension=0),
-            down=matrix([down], dimension=1),
+        router = reader.tensor(f"{self.router_name}.weight", self.experts, hidden)
+        return Moe(
+            self.shard(reader.rank),
+            up=matrix([gate, up], (self.width, hidden), sharded=0),
+            down=matrix([down], (hidden, self.width), sharded=1),
             router=reader.matrix(router, stored_format({"": router})),
-            shared=self.shared.weights(reader) if self.shared else None,
+            shared=self.shared.build(reader, hidden) if self.shared else None,
         )
 
-    def build(self, weights: MoeWeights[Weight], workspace: Workspace) -> "Moe":
-        return Moe(self, weights, workspace)
 
+@dataclass(frozen=True)
+class Moe(Sublayer, Generic[M]):
+    config: MoeConfig
+    up: M  # This and `down` have the channels of all experts, one after the other.
+    down: M
+    router: M
+    shared: "Moe[M] | None"
 
-class Moe(Sublayer):
-    def __init__(self, config: MoeConfig, weights: MoeWeights[Weight], workspace: Workspace) -> None:
-        super().__init__(workspace)
-        self._config = config
-        self._weights = weights
-        self._logits = workspace.buffer("router", config.experts, torch.float32)
-        self._shared = None
-        if config.shared and weights.shared:
-            self._shared = config.shared.build(weights.shared, workspace)
-            self._shared_out = workspace.buffer("shared expert", workspace.hidden)
-
-    def forward(self, x: Tensor, cache: LayerCache, out: Tensor, count: Tensor) -> None:
-        config = self._config
-        weights = self._weights
-        logits = self._logits[: len(x)]
-        self.ops.linear(x, weights.router, logits, count)
-        self.ops.experts(
-            x, logits, config.top_k, config.scoring, weights.up, weights.down, out, count, config.activation
+    def forward(
+        self: "Moe[Weight]", x: Tensor, cache: LayerCache, out: Tensor, count: Tensor, work: Workspace
+    ) -> None:
+        config = self.config
+        logits = work.buffer("router", config.experts, torch.float32)[: len(x)]
+        work.ops.linear(x, self.router, logits, count)
+        work.ops.experts(
+            x, logits, config.top_k, config.scoring, self.up, self.down, out, count, config.activation
         )
-        if self._shared:
-            shared_out = self._shared_out[: len(x)]
-            self._shared.forward(x, cache, shared_out, count)
-            self.ops.add_norm(out, shared_out, None, out, count)
+        if self.shared:
+            shared_out = work.buffer("shared expert", out.shape[1])[: len(x)]
+            self.shared.forward(x, cache, shared_out, count, work)
+            work.ops.add_norm(out, shared_out, None, out, count)

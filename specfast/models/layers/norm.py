@@ -6,7 +6,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from specfast.models.layers.base import Shapes
 from specfast.models.stored import StoredArray, StoredNorm, WeightReader
 
 
@@ -20,18 +19,14 @@ class NormConfig:
     offset: float = 0
     factor: float = 1
 
-    def shapes(self, name: str, width: int) -> Shapes:
-        parts = ("weight", "bias") if self.kind == "layer" else ("weight",)
-        return {f"{name}.{part}": (width,) for part in parts if self.affine}
-
     def gain(self, stored: Tensor) -> Tensor:
         return (stored + self.offset) * self.factor
 
     def weights(self, reader: WeightReader, name: str, width: int) -> StoredNorm:
-        gain = reader[f"{name}.weight"] if self.affine else torch.ones(width)
+        gain = reader.tensor(f"{name}.weight", width) if self.affine else torch.ones(width)
         bias = None
         if self.kind == "layer":
-            bias = StoredArray(reader[f"{name}.bias"] if self.affine else torch.zeros(width))
+            bias = StoredArray(reader.tensor(f"{name}.bias", width) if self.affine else torch.zeros(width))
         return StoredNorm(StoredArray(gain, adjust=self.gain), self.eps, bias)
 
 
