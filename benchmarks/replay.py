@@ -31,7 +31,7 @@ from specfast.runtime.graph_runner import paid_rows
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.sampler import SamplerState
-from specfast.runtime.target import Outcome, Target, Verified
+from specfast.runtime.target import Outcome, Target, TargetConfig, Verified
 from specfast.settings import Settings
 from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer, Vocabulary
@@ -87,9 +87,8 @@ class Replay:
         from specfast.backends.cpu.backend import CpuBackend  # A plain checkout must still collect the tests.
 
         self.machine = machine
-        self.draft_sizes: dict[int, list[float]] = defaultdict(
-            list
-        )  # The mean of each round, by its batch size.
+        # The mean number of drafted tokens in each round, by its batch size.
+        self.draft_sizes: dict[int, list[float]] = defaultdict(list)
         self.draft_passes: list[int] = []  # The length of the text at each pass of the drafter.
         self.backend = CpuBackend(float32=False, threads=1)
         self.backend.queue = self._clock = _Clock(self.backend.device)
@@ -157,9 +156,8 @@ class _RecordedRequest(EngineRequest):
         text = Detokenizer(Vocabulary(None), [], skip_special=False)
         super().__init__(answer.prompt, settings, text, frozenset(), _CONTEXT, "recorded", AnswerFormat())
         self.answer = answer
-        self.read = self.skipped = (
-            0  # The tokens of the text that the drafter saw in its last pass, and the rest.
-        )
+        self.read = 0  # The tokens of the text that the drafter saw in its last pass.
+        self.skipped = 0  # The other tokens of the text.
 
     @property
     def generated(self) -> int:
@@ -221,8 +219,9 @@ class _RecordedTarget(Target):
         self.sampler.prepare = cast(Any, _ignore)  # type: ignore[method-assign]
         self.runner = cast(Any, self)
         self.aux_runner = None
-        self.cheap_rows = replay.machine.cheap_rows
-        self.bytes_per_pass = _TARGET_BYTES
+        self.config = TargetConfig(
+            self.batch.max_outputs, self.backend.buckets, replay.machine.cheap_rows, _TARGET_BYTES
+        )
 
     def stage(self, inputs: Sequence[SequenceInput], batch: ForwardBatch, added: int) -> int:
         self.backend.queue.upload(batch.table, table_of([sequence.outputs[0] for sequence in inputs]))

@@ -105,8 +105,6 @@ class KVCache:
     values: Tensor
     block_tables: Tensor  # int32 [requests, pages of one request]
     head_dim: int
-    windowed: "KVCache | None" = None  # This has the sliding layers, if they have a pool of their own.
-    recurrent: "StateCache | None" = None
 
 
 class StateSlots(NamedTuple):

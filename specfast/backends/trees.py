@@ -15,7 +15,6 @@ MIN_PROBABILITY = 0.01  # A planned tree has no less likely node.
 SHARPNESS = 1.0
 MISS_LOGIT = -3.0
 MISS_STEPS = 256  # A Shape has whole numbers, of which so many make a logit of 1.
-MISS = round(MISS_LOGIT * MISS_STEPS)
 
 
 class Growth(IntEnum):
@@ -38,7 +37,7 @@ class Shape(NamedTuple):
     block: int = 0  # With 1, ranking i holds the children of every node at depth i.
     ranked_depth: int = 0  # The drafter expands no node of this depth.
     most_passes: int = 0  # The drafter runs at most this many passes for the tree.
-    miss: int = MISS  # This is the logit of "none of the candidates", in MISS_STEPS.
+    miss: int = round(MISS_LOGIT * MISS_STEPS)  # The logit of "none of the candidates", in MISS_STEPS.
     ranked: int = 0  # The tree's number of rankings, which are top-k lists. The root's is the first.
     fresh: int = 0  # The number of rankings in DraftTrees.tokens and scores that are not yet merged.
     first: int = 0  # The row of the first fresh ranking in DraftTrees.tokens and scores.
@@ -51,11 +50,8 @@ TREE = np.dtype(
         ("ancestors", "u8", NODES),
         ("tokens", "i4", NODES),
         ("depths", "i4", NODES),
-        (
-            "probabilities",
-            "f4",
-            NODES,
-        ),  # The path to the node is accepted with this probability. It is 0 beyond `size`.
+        # The path to the node is accepted with this probability. It is 0 beyond `size`.
+        ("probabilities", "f4", NODES),
         ("rankings", "i4", NODES),  # The node's children have this ranking, or -1.
         ("parent_rankings", "i4", NODES),
         ("queued", "i4", NODES),  # The node has this place among those that could be expanded, or -1.

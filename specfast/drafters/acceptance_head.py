@@ -51,26 +51,22 @@ class HeadRunner:
     """Runs acceptance heads on a draft model's last hidden state."""
 
     def __init__(self, decoder: Decoder) -> None:
-        backend = decoder.backend
         self._decoder = decoder
-        self._term = torch.empty(1, decoder.config.hidden, dtype=backend.dtype, device=backend.device)
-        self._logits = torch.empty(1, 2, dtype=torch.float32, device=backend.device)
-        self._one = torch.ones(1, dtype=torch.int64, device=backend.device)
+        self._one = torch.ones(1, dtype=torch.int64, device=decoder.backend.device)
         self._packed: WeakKeyDictionary[Head, list[Weight]] = WeakKeyDictionary()
 
     def run(self, setting: AcceptanceHead, row: int) -> Tensor:
         """Returns the logits of rejection and acceptance for a row, and overwrites its hidden state."""
-        decoder = self._decoder
         head = setting._head
-        ops = decoder.backend
-        x = decoder.hidden[row : row + 1]
-        count = self._one
+        ops = self._decoder.backend
+        x = self._decoder.hidden[row : row + 1]
+        term = self._decoder.work.buffer("a head's block", head.hidden, rows=1)
+        logits = self._decoder.work.buffer("a head's logits", 2, torch.float32, rows=1)
         if head not in self._packed:
             layers = filter(None, (head.block, head.output))
             self._packed[head] = [ops.pack([weight], FLOAT32, bias[None]) for weight, bias in layers]
-        weights = self._packed[head]
         for _ in range(head.blocks):
-            ops.linear(x, weights[0], self._term, count, "silu")
-            ops.add_norm(x, self._term, None, x, count)
-        ops.linear(x, weights[-1], self._logits, count)
-        return self._logits[0]
+            ops.linear(x, self._packed[head][0], term, self._one, "silu")
+            ops.add_norm(x, term, None, x, self._one)
+        ops.linear(x, self._packed[head][-1], logits, self._one)
+        return logits[0]

@@ -1,6 +1,6 @@
 """The two classes that a kind of drafter fills in: one for all requests, and one for each request.
 
-A drafter either guesses a chain on the host, or ranks its top-k candidates on the device, where the op `grow`
+A drafter either proposes a chain on the host, or leaves top-k lists on the device, where the op `grow`
 makes a tree of them. Both speak in the target's token ids, unless the drafter has a tokenizer of its
 own. A drafter cannot change the text. It only changes how many tokens a round gains.
 """
@@ -19,7 +19,7 @@ class Proposer:
 
     # The first pass of a round takes this many rows if the drafter has caught up. With 0, it runs no pass.
     first_pass_rows = 0
-    translator: TreeTranslator | None = None  # With one, the proposer ranks the tokens of another tokenizer.
+    translator: TreeTranslator | None = None  # With one, the proposer drafts in another tokenizer's tokens.
 
     def __init__(self, request: RequestState) -> None:
         self.request = request
@@ -48,18 +48,18 @@ class Proposer:
         return depth
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
-        """Returns the input that ranks the root's children. Later passes expand at most `nodes` nodes."""
+        """Returns the input that gives the root's top-k list. Later passes expand at most `nodes` nodes."""
         raise NotImplementedError
 
     def ends_chain(self, row: int, drafted: int) -> bool:
-        """Decides under an acceptance head whether the token just ranked in this row is the chain's last."""
+        """Decides under an acceptance head whether the token just proposed in this row ends the chain."""
         return False
 
-    def advance(self, rankings: Sequence[int]) -> None:
+    def advance(self, top_ks: Sequence[int]) -> None:
         """Ends a round in which its passes ran.
 
-        `rankings` has the index of the root and of each accepted node among the nodes that the passes have
-        read, or -1 for one that they have not.
+        `top_ks` has, for the root and each accepted node, its place among the nodes that the passes have
+        read. That is the index of its top-k list, or -1 if it has none.
         """
 
     def release(self) -> None:
@@ -91,7 +91,7 @@ class Speculator:
 
         It leaves the candidates of the inputs' output rows in the target's `trees`, in their order.
         """
-        assert self.runner, "a drafter that ranks needs a runner, or a run method of its own"
+        assert self.runner, "a drafter with passes needs a runner, or a run method of its own"
         return self.runner.run(inputs)
 
     def expand(self, rows: int) -> None:

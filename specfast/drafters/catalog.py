@@ -101,9 +101,8 @@ _TRAINED = [
     ),
 ]
 _PADDING = 1024
-_LEAST_FOR_ANY = (
-    1.0  # From this many billions of parameters on, SmolLM2-135M is at most a seventh of a target.
-)
+# From this many billions of parameters on, SmolLM2-135M is at most a seventh of a target.
+_LEAST_FOR_ANY = 1.0
 
 
 def _billions(config: ModelConfig) -> float:

@@ -1,6 +1,6 @@
 """Launches the drafting of a round: the drafter's passes, and the op that grows the trees between them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,10 +9,10 @@ from specfast.backends.state import NODES, ForwardBatch, Sampler
 from specfast.backends.trees import COST_TABLE, MISS_LOGIT, MISS_STEPS, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.host_trees import Bounds, constrain
-from specfast.drafters.translation import TreeTranslator, rankings_along
+from specfast.drafters.translation import TreeTranslator, top_ks_along
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Verified
-from specfast.runtime.timeline import Timeline, Work
+from specfast.runtime.timeline import Timeline
 from specfast.text.constraint import Constraint
 
 _NO_TREE = Shape()
@@ -24,12 +24,12 @@ class Draft:
 
     growth: Growth
     nodes: int  # The most nodes that the target verifies, beside the root.
-    depth: int
-    guess: Sequence[int] = ()
-    match: int = 0  # The length of the n-gram match that the guess follows, or 0 for a drafter's own guess.
+    depth: int  # The most tokens on any path.
+    guess: Sequence[int] = ()  # A chain from the host: an n-gram draft, or that of `Proposer.guess`.
+    match: int = 0  # The length of the n-gram match that this chain follows, or 0 for a proposer's.
     proposer: Proposer | None = None  # Set if the drafter's passes run. The other fields are about those.
-    ranked_depth: int = 0  # The depth that the proposer can reach.
-    passes: int = 1
+    reach: int = 0  # The depth that the proposer can reach.
+    passes: int = 1  # The most passes of the drafter.
     width: int = 1  # The most rows in each pass but the first.
     has_head: bool = False  # Whether an acceptance head decides after each pass if the chain goes on.
     miss_logit: float = MISS_LOGIT  # The weight of the case that none of the proposer's candidates is right.
@@ -50,7 +50,7 @@ class Draft:
         if self.keys is None:
             return verified.tokens, verified.rankings
         tokens = self.drafters_tokens([token for token in verified.tokens if token >= 0])
-        return tokens, rankings_along(tokens, self.keys)
+        return tokens, top_ks_along(tokens, self.keys)
 
 
 class Drafting:
@@ -65,10 +65,15 @@ class Drafting:
         self._queue = backend.queue
         self._trees = trees
         self._speculator = speculator
-        # Both add the last pass's candidates to the trees. Then `_grow` lays out the drafter's next pass, and
-        # `_finish` the target's.
-        self._grow = backend.capture(partial(backend.grow, trees, batch, sampler, False))
-        self._finish = backend.capture(partial(backend.grow, trees, batch, sampler, True))
+        self._grows = {
+            last: backend.capture(partial(backend.grow, trees, batch, sampler, last))
+            for last in (False, True)
+        }
+
+    def _grow(self, last: bool) -> None:
+        """Adds the last pass's candidates to the trees. Lays out the target's pass, or the drafter's next."""
+        self._queue.flush()
+        self._grows[last]()
 
     def launch(
         self, drafts: Sequence[Draft | None], constraints: Mapping[int, Constraint], timeline: Timeline
@@ -78,48 +83,32 @@ class Drafting:
         Nothing here waits for the device, unless a draft has a head, a translator or a constraint.
         `constraints` is by the index of the draft. Returns the mask of each row that has a constraint.
         """
-        ranked = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
-        rewrites = bool(constraints) or any(draft.translator for draft in ranked.values())
-        last_grow = self._grow if rewrites else self._finish
+        growing = {index: draft for index, draft in enumerate(drafts) if draft and draft.proposer}
+        rewrites = bool(constraints) or any(draft.translator for draft in growing.values())
         first_passes = {
-            index: draft.proposer.first_pass(
-                draft.ranked_depth, min((draft.passes - 1) * draft.width, NODES - 1)
-            )
-            for index, draft in ranked.items()
+            index: draft.proposer.first_pass(draft.reach, min((draft.passes - 1) * draft.width, NODES - 1))
+            for index, draft in growing.items()
             if draft.proposer
         }
         self._upload_shapes(drafts, first_passes)
+        if not growing:
+            self._grow(last=not rewrites)
         passes = 0
-        if ranked:
-            passes = self._run_passes(ranked, first_passes, last_grow, timeline)
-        else:
-            self._queue.flush()
-            last_grow()
-        return self._rewrite(drafts, constraints, passes) if rewrites else {}
-
-    def _run_passes(
-        self,
-        growing: dict[int, Draft],
-        first_passes: dict[int, SequenceInput],
-        last_grow: Callable[[], None],
-        timeline: Timeline,
-    ) -> int:
-        """Launches the drafter's passes, each followed by `grow`, and returns their number."""
-        assert self._speculator
-        rows = self._speculator.run(list(first_passes.values()))
-        for passes in range(1, NODES):
+        while growing:
+            assert self._speculator
+            if passes == 0:
+                rows = self._speculator.run(list(first_passes.values()))
+            else:
+                rows = sum(draft.width for draft in growing.values())
+                self._speculator.expand(rows)
+            passes += 1
             if any(draft.has_head for draft in growing.values()):
                 growing = self._ask_heads(growing, first_passes, passes)
             growing = {index: draft for index, draft in growing.items() if draft.passes > passes}
-            self._queue.flush()
-            (self._grow if growing else last_grow)()
+            self._grow(last=not growing and not rewrites)
             if timeline.timed:
-                timeline.end(Work.DRAFT_PASS, rows)
-            if not growing:
-                break
-            rows = sum(draft.width for draft in growing.values())
-            self._speculator.expand(rows)
-        return passes
+                timeline.end("draft pass", rows)
+        return self._rewrite(drafts, constraints, passes) if rewrites else {}
 
     def _ask_heads(
         self, growing: dict[int, Draft], first_passes: dict[int, SequenceInput], passes: int
@@ -161,8 +150,7 @@ class Drafting:
                 masks[first] = constraints[index].mask()
             first += 1 + int(tree["selected"])
         self._queue.upload(self._trees.state, words.ravel())
-        self._queue.flush()
-        self._finish()
+        self._grow(last=True)
         return masks
 
     def _upload_shapes(self, drafts: Sequence[Draft | None], first_passes: dict[int, SequenceInput]) -> None:
@@ -187,7 +175,7 @@ class Drafting:
                 width=draft.width,
                 draft_base=first_pass.stop if first_pass else 0,
                 block=single_pass,
-                ranked_depth=draft.ranked_depth,
+                ranked_depth=draft.reach,
                 most_passes=draft.passes,
                 miss=int(draft.miss_logit * MISS_STEPS),
                 ranked=top_ks,
@@ -201,6 +189,5 @@ class Drafting:
 
     def warm_up(self) -> None:
         self._queue.upload(self._trees.plain.table, [0, 0])
-        self._queue.flush()
-        self._grow()
-        self._finish()
+        self._grow(last=False)
+        self._grow(last=True)

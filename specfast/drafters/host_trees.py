@@ -2,38 +2,37 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from specfast.text.constraint import Constraint, Path
 
-_EXTRA_NODES = 6  # The host looks at twice the nodes that the device has selected, plus this many.
+EXTRA_NODES = 6  # The host looks at twice the nodes that the device has selected, plus this many.
 
 
 class Bounds(NamedTuple):
     nodes: int
     depth: int
-    node_costs: (
-        np.ndarray | None
-    )  # The cost of 0, 1, ... nodes in tokens. If given, only nodes that pay are kept.
+    # The cost of 0, 1, ... nodes in tokens. If it is given, only the nodes that pay are kept.
+    node_costs: np.ndarray | None
 
 
-def worth_reading(tree: Any) -> int:
-    return min(int(tree["size"]), 2 * int(tree["selected"]) + _EXTRA_NODES)
-
-
-def parents_of(tree: Any, size: int) -> list[int]:
-    return [
-        (bits ^ 1 << node).bit_length() - 1 for node, bits in enumerate(tree["ancestors"][:size].tolist())
-    ]
+def edges(tree: Any, size: int) -> Iterator[tuple[int, int, float]]:
+    """Yields the parent, the token and the probability of a TREE's nodes from 1 up to `size`."""
+    columns = (tree[name][1:size].tolist() for name in ("ancestors", "tokens", "probabilities"))
+    for node, (ancestors, token, probability) in enumerate(zip(*columns, strict=True), start=1):
+        yield (ancestors ^ 1 << node).bit_length() - 1, token, probability
 
 
 def write_tree(
-    tree: Any, probabilities: Mapping[Path, float], bounds: Bounds, rankings: Mapping[Path, int]
+    tree: Any, probabilities: Mapping[Path, float], bounds: Bounds, top_ks: Mapping[Path, int]
 ) -> list[Path]:
-    """Fills a TREE with the likeliest of these paths, and returns those that the target is to verify."""
+    """Fills a TREE with the likeliest of these paths, and returns those that the target is to verify.
+
+    `top_ks` has the index of the drafter's top-k list behind each path that has one.
+    """
     paths = sorted(probabilities, key=lambda path: (-probabilities[path], len(path)))[: bounds.nodes + 1]
     size = len(paths)
     totals = np.cumsum([probabilities[path] for path in paths])
@@ -43,7 +42,7 @@ def write_tree(
         ancestors[path] = ancestors.get(path[:-1], 0) | 1 << node
     tree["probabilities"] = 0
     tree["probabilities"][:size] = [probabilities[path] for path in paths]
-    tree["rankings"][:size] = [rankings.get(path, -1) for path in paths]
+    tree["rankings"][:size] = [top_ks.get(path, -1) for path in paths]
     tree["tokens"][1:size] = [path[-1] for path in paths[1:]]
     tree["depths"][:size] = [len(path) for path in paths]
     tree["ancestors"][:size] = list(ancestors.values())
@@ -58,20 +57,17 @@ def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[bytes]:
 
     The tree ends early where the grammar has used up its time for the round.
     """
-    size = int(tree["size"])
-    tokens = tree["tokens"][:size].tolist()
-    probabilities = tree["probabilities"][:size].tolist()
     paths = [Path()]
-    children = defaultdict[Path, dict[int, float]](dict)
-    for node, parent in enumerate(parents_of(tree, size)[1:], start=1):
-        paths.append((*paths[parent], tokens[node]))
-        children[paths[parent]][tokens[node]] = min(probabilities[node] / probabilities[parent], 1)
-    rankings = dict(zip(paths, tree["rankings"].tolist(), strict=False))
+    children = defaultdict[Path, dict[int, float]](dict)  # They have their probabilities given the parent.
+    for parent, token, probability in edges(tree, int(tree["size"])):
+        paths.append((*paths[parent], token))
+        children[paths[parent]][token] = min(probability / tree["probabilities"].item(parent), 1)
+    top_ks = dict(zip(paths, tree["rankings"].tolist(), strict=False))
 
     # A best-first search, on a heap of negated probabilities. Forced nodes do not count against `most`.
     found: dict[Path, float] = {}
     waiting = [(-1.0, Path())]
-    most = min(bounds.nodes + 1, 2 * (int(tree["selected"]) + _EXTRA_NODES))
+    most = min(bounds.nodes + 1, 2 * (int(tree["selected"]) + EXTRA_NODES))
     forced_nodes = 0
     while waiting and len(found) < min(most + forced_nodes, bounds.nodes + 1):
         negated, path = heapq.heappop(waiting)
@@ -92,7 +88,7 @@ def constrain(tree: Any, constraint: Constraint, bounds: Bounds) -> list[bytes]:
         for token, probability in allowed.items():  # The allowed ones share what the others have lost.
             heapq.heappush(waiting, (negated * min(probability / max(1 - lost, 1e-6), 1), (*path, token)))
     masks = []
-    for path in write_tree(tree, found, bounds, rankings):
+    for path in write_tree(tree, found, bounds, top_ks):
         masks.append(constraint.mask(path))
         if constraint.over_budget:
             break

@@ -1,4 +1,4 @@
-"""N-gram lookup, which guesses that the text will go on as it did after its longest repeated suffix."""
+"""N-gram lookup, which drafts the text to go on as it did after its longest repeated suffix."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -127,7 +127,7 @@ class History:
 
 
 class Lookup:
-    """Finds a request's best guess: in its text, its prediction or earlier answers, or by its grammar."""
+    """Finds a request's best n-gram draft in its text, its prediction, earlier answers or its grammar."""
 
     def __init__(
         self,
@@ -146,8 +146,8 @@ class Lookup:
             text = [*tokens[-_LONGEST:], *prediction]
             (predicted := History(_ROOM * len(text))).add(text, len(text) - len(prediction), scope)
             self._elsewhere.insert(0, ("prediction", predicted, 0))
-        self.source = LOOKUP  # Where the last guess was found.
-        # Returns the last guess, up to a given length.
+        self.source = LOOKUP  # Where the last draft was found.
+        # Returns the last draft, up to a given length.
         self.continuation: Callable[[int], list[int]] = self._automaton.continuation
 
     def find(self) -> int:

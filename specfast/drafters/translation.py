@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from specfast.backends.state import NODES
-from specfast.drafters.host_trees import Bounds, parents_of, worth_reading, write_tree
+from specfast.drafters.host_trees import EXTRA_NODES, Bounds, edges, write_tree
 from specfast.text.constraint import Path
 from specfast.text.retokenizer import Retokenizer
 
@@ -30,14 +30,13 @@ class TreeTranslator:
         tokenized for the target, and the case counts for each path that they start with. So "." with the
         child "\\n" gives two siblings, if the target has one token for both.
         """
-        size = worth_reading(tree)
-        tokens = tree["tokens"][:size].tolist()
-        probabilities = tree["probabilities"][:size].tolist()
         paths = [Path()]
-        ends_here = list(probabilities)
-        for node, parent in enumerate(parents_of(tree, size)[1:], start=1):
-            paths.append(self._to_target.extended(paths[parent], tokens[node]))
-            ends_here[parent] -= probabilities[node]
+        ends_here = [tree["probabilities"].item(0)]
+        size = min(int(tree["size"]), 2 * int(tree["selected"]) + EXTRA_NODES)
+        for parent, token, probability in edges(tree, size):
+            paths.append(self._to_target.extended(paths[parent], token))
+            ends_here.append(probability)
+            ends_here[parent] -= probability
         found: dict[Path, float] = defaultdict(float)
         for path, probability in zip(paths, ends_here, strict=True):
             for length in range(min(len(path), depth) + 1 if probability > 0 else 0):
@@ -45,11 +44,11 @@ class TreeTranslator:
         return found
 
 
-def rankings_along(tokens: Sequence[int], keys: list[int]) -> list[int]:
+def top_ks_along(tokens: Sequence[int], keys: list[int]) -> list[int]:
     """Returns the index of the top-k list for each token of a path, as far as there is one."""
-    rankings = [0]
+    indices = [0]
     for token in tokens[:-1]:
-        if (key := token * NODES + rankings[-1]) not in keys:
+        if (key := token * NODES + indices[-1]) not in keys:
             break
-        rankings.append(1 + keys.index(key))
-    return rankings
+        indices.append(1 + keys.index(key))
+    return indices

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from specfast.drafters.base import Speculator
-from specfast.runtime.timeline import Timeline, Work
+from specfast.runtime.timeline import Timeline
 
 
 class EngineClock:
@@ -33,8 +33,8 @@ class EngineClock:
     def totals(self) -> tuple[float, float]:
         """Adds the finished rounds in, and returns the drafter's seconds so far and the target's."""
         while self.finished:
-            for span in self.finished.pop().spans():
-                if span.work is Work.VERIFY or span.work is Work.PREFILL:
+            for span in self.finished.pop().spans:
+                if span.work in ("verify", "prefill"):
                     self._target_seconds += span.seconds
                 else:
                     self._draft_seconds += span.seconds

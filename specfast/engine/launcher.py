@@ -12,20 +12,23 @@ from specfast.planning.planner import Planner
 from specfast.planning.round import Plan
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Outcome, Target
-from specfast.runtime.timeline import Timeline, Work
+from specfast.runtime.timeline import Timeline
 
-Drafts = dict[EngineRequest, Draft | None]
+Drafts = dict[EngineRequest, Draft | None]  # Each request that gets tokens has a draft, or decodes plainly.
 
 
 class LaunchedRound(NamedTuple):
     drafts: Drafts  # In the order of the outcome's requests.
-    plan: Plan | None
+    plan: Plan | None  # None if the planner has nothing to learn from the round.
     collect: Callable[[], Outcome]  # Waits for the device.
 
 
 class Launcher:
+    """Has the role of vLLM's model runner, but drafts before the target's pass and not after it."""
+
     def __init__(self, target: Target, speculator: Speculator | None, planner: Planner) -> None:
         self._target = target
+        self._config = target.config
         self._speculator = speculator
         self._planner = planner
         self.drafting = Drafting(target.backend, target.trees, target.batch, target.sampler, speculator)
@@ -33,29 +36,32 @@ class Launcher:
 
     def launch(self, work: SchedulerOutput, timeline: Timeline) -> LaunchedRound | None:
         """Launches the drafter's passes and the target's. Returns None if no request gets a token."""
-        target = self._target
         if work.draft_prefill and self._speculator:
             timeline.begin()
             self._speculator.run([work.draft_prefill])
-            timeline.end(Work.DRAFTING)
+            timeline.end("drafting")
         if not work.decodes and not work.prefills:
             return None
         drafts, plan = self._choose_drafts(work, timeline.started)
+        # Prefill rows would pass for the cost of drafted ones.
         timeline.timed = bool(plan and plan.wants_timing) and not work.prefill_rows
         nodes = self._launch_passes(work, drafts, timeline)
         if not drafts:
             return None
-        collect = target.collector(list(drafts), len(drafts) + nodes, nodes > 0)
-        if target.backend.compilations != self._compilations:
-            self._compilations = target.backend.compilations
+        collect = self._target.collector(list(drafts), rows=len(drafts) + nodes, drafted=nodes > 0)
+        if (compilations := self._target.backend.compilations) != self._compilations:
+            self._compilations = compilations
             timeline.timed = False  # A round in which a kernel compiled is no guide to the cost of another.
         return LaunchedRound(drafts, plan, collect)
 
     def _choose_drafts(self, work: SchedulerOutput, now: float) -> tuple[Drafts, Plan | None]:
-        """Fixed rules take their rows first. The planner shares out the rest, and its requests come last."""
+        """A request's `rule` is a FixedRule, or under "auto" its state in the planner.
+
+        Fixed rules take their rows first. The planner shares out the rest, and its requests come last.
+        """
         drafts: Drafts = {}
         planned = {}
-        other_rows = work.prefill_rows
+        other_rows = work.prefill_rows  # The rows of the target's pass that are not the planner's to give.
         for request in work.decodes:
             if isinstance(request.rule, FixedRule):
                 other_rows += request.rule.reserved_rows(request.max_draft)
@@ -63,13 +69,17 @@ class Launcher:
             else:
                 request.rule.max_draft = request.max_draft
                 planned[request] = request.rule
-        spare_rows = max(self._target.batch.max_outputs - other_rows - len(planned), 0)
+        # Each planned request needs one row for its last token. What is left can hold drafted tokens.
+        spare_rows = max(self._config.max_outputs - other_rows - len(planned), 0)
         plan = self._planner.plan(list(planned.values()), other_rows, spare_rows, now) if planned else None
         drafts.update(zip(planned, plan.drafts, strict=True) if plan else dict.fromkeys(planned))
         return drafts, plan
 
     def _launch_passes(self, work: SchedulerOutput, drafts: Drafts, timeline: Timeline) -> int:
-        """Stages the batch, grows the trees into it, and verifies. Returns the most nodes of all trees."""
+        """Stages the batch, grows the trees into it, and verifies.
+
+        Only the device learns how large the trees get. This returns their bound, in nodes for all together.
+        """
         target = self._target
         runner = target.aux_runner if target.aux_runner and work.speculates else target.runner
         inputs = []
@@ -83,18 +93,20 @@ class Launcher:
         nodes = sum(sequence.room for sequence in inputs)
         inputs += work.prefills
 
-        # Staging also runs the prefill rows that do not fit in the last pass.
+        # With drafts, the rows go to `trees.plain`, from which the op `grow` writes the target's batch.
+        # Staging also runs the prefill rows that do not fit in that batch. Otherwise it is the host's work,
+        # which lies outside the timeline's spans.
         if work.prefill_rows:
             timeline.begin()
         rows = runner.stage(inputs, target.trees.plain if nodes else target.batch, nodes) + nodes
         if work.prefill_rows:
-            timeline.end(Work.PREFILL)
+            timeline.end("prefill")
         else:
             timeline.begin()
 
         if nodes:
             masks = self.drafting.launch(list(drafts.values()), constraints, timeline)
-            timeline.end(Work.DRAFTING)
+            timeline.end("drafting")
         else:
             masks = {row: constraint.mask() for row, constraint in constraints.items()}
         target.sampler.set_masks(masks)
@@ -102,6 +114,6 @@ class Launcher:
             timeline.begin()  # Making masks is the host's work.
 
         runner.replay(rows)
-        timeline.end(Work.VERIFY, rows)
+        timeline.end("verify", rows)
         runner.mark_computed(inputs)
         return nodes

@@ -28,7 +28,10 @@ class DeviceLost(SpecfastError):
 
 
 class Stepper:
-    """Offers `add_request`, `abort` and `step`. A request's outputs go to its own `deliver`."""
+    """Has the role of vLLM's EngineCore: `add_request`, `abort` and `step`.
+
+    `step` returns nothing, since each request's outputs go to its own `deliver`.
+    """
 
     def __init__(self, target: Target, speculator: Speculator | None, history: History | None = None) -> None:
         self.speculator = speculator
@@ -36,14 +39,14 @@ class Stepper:
         self.queue = target.backend.queue
         self.clock = EngineClock(speculator)
         self.scheduler = Scheduler(target)
-        self.planner = Planner(target, speculator)
+        self.planner = Planner(target.config, speculator, self.queue, target.trees.costs)
         self._launcher = Launcher(target, speculator, self.planner)
         self._history = history
         self._in_flight: list[Timeline] = []  # The rounds launched since the host last waited for the device.
-        # Where the device runs by itself, a round's text and its lesson for the planner wait until the next
+        # Where the device runs by itself, detokenizing a round and learning from it wait until the next
         # round is launched, so that the device is busy meanwhile.
         self._deferred_tokens: dict[EngineRequest, NewTokens] = {}
-        self._deferred_lesson: tuple[Plan, Outcome, Timeline] | None = None
+        self._deferred_learning: tuple[Plan, Outcome, Timeline] | None = None
 
     def __del__(self) -> None:
         if self.speculator:
@@ -72,41 +75,41 @@ class Stepper:
     def step(self) -> None:
         """Runs a round: it drafts, verifies and keeps what was accepted. Plain decoding drafts nothing."""
         with self.clock.running(), self.queue.current():
-            members = self.scheduler.admit()
+            batch = self.scheduler.admit()
             try:
-                self._run_round(members)
+                self._run_round(batch)
             except BaseException as error:
                 self.scheduler.preempt_all()  # No request's cache can be trusted any more.
                 group = self.target.decoder.group
                 ranks_out_of_sync = group and group.mid_pass
                 if ranks_out_of_sync or not isinstance(error, Exception):
                     raise
-                self._recover(members, error)
+                self._recover(batch, error)
 
-    def _run_round(self, members: list[EngineRequest]) -> None:
-        if scoring := self.scheduler.schedule_scoring(members):
+    def _run_round(self, batch: list[EngineRequest]) -> None:
+        if scoring := self.scheduler.schedule_scoring(batch):
             request, positions = scoring
             logprobs = self.target.score(request, request.block_table, positions) if positions else []
             self._guarded(self._take_scores, request, logprobs)
         timeline = Timeline(self.queue, self.planner.clock())
-        work = self.scheduler.schedule([request for request in members if not request.ended])
+        work = self.scheduler.schedule([request for request in batch if not request.ended])
         launched = self._launcher.launch(work, timeline)
         if work.decodes or work.prefills or work.draft_prefill:
             self._in_flight.append(timeline)
         self._finish_deferred()
         if launched:
             self._collect(launched, timeline)
-        self.scheduler.throttle.charge(members)
+        self.scheduler.throttle.charge(batch)
 
     def _collect(self, launched: LaunchedRound, timeline: Timeline) -> None:
         outcome = launched.collect()
-        self.clock.finished += self._in_flight
+        self.clock.finished += self._in_flight  # The device has passed their events, which can now be read.
         self._in_flight.clear()
         for (request, draft), verified in zip(launched.drafts.items(), outcome.requests, strict=True):
             self._guarded(self._take_tokens, request, verified, draft)
         if launched.plan:
             timeline.ended = self.planner.clock()
-            self._deferred_lesson = (launched.plan, outcome, timeline)
+            self._deferred_learning = (launched.plan, outcome, timeline)
         if not self._deferred_tokens:
             self._finish_deferred()
 
@@ -114,6 +117,7 @@ class Stepper:
         is_first = not request.has_output
         new = request.take(verified, draft)
         self.scheduler.keep_accepted(request, len(verified.tokens) - 1)
+        # The first token is not kept waiting, and one that ends the request must not lead to another round.
         if not self.queue.asynchronous or is_first or new.finish_reason or new.tokens[-1] == INVALID:
             self._deliver(request, new)
         else:
@@ -137,24 +141,24 @@ class Stepper:
     def _finish_deferred(self) -> None:
         for request in list(self._deferred_tokens):
             self._guarded(self._deliver, request, self._deferred_tokens.pop(request))
-        if lesson := self._deferred_lesson:
-            self._deferred_lesson = None
-            self.planner.learn(*lesson)
+        if arguments := self._deferred_learning:
+            self._deferred_learning = None
+            self.planner.learn(*arguments)
         self.clock.totals()  # Reading the events now keeps them from piling up.
 
-    def _recover(self, members: list[EngineRequest], error: Exception) -> None:
+    def _recover(self, batch: list[EngineRequest], error: Exception) -> None:
         """Ends the request that was alone in a failed round. Several are retried one by one."""
         try:
             self.queue.check()
         except RuntimeError:  # After an illegal address, for one, every later call on a GPU fails.
             raise DeviceLost(f"the device has failed ({one_line(error)}): start the process again") from error
-        if len(members) == 1:
+        if len(batch) == 1:
             self._finish_deferred()
-            if not members[0].ended:  # The last round's text may have met a stop string.
-                self._fail(members[0], error)
+            if not batch[0].ended:  # The last round's text may have met a stop string.
+                self._fail(batch[0], error)
         else:
             log.warning(RETRY_WARNING, type(error).__name__)
-            for request in members:
+            for request in batch:
                 request.runs_alone = True
 
     def _guarded(self, work: Callable[..., None], request: EngineRequest, *arguments: object) -> None:

@@ -37,9 +37,7 @@ class PassCosts:
     """Gives the time of each pass, counted in rounds of plain decoding."""
 
     seconds: float  # The time of one such round.
-    verify: (
-        np.ndarray
-    )  # V(n): the round with n draft tokens. It is sampled, so that uncertain sizes get tried.
+    verify: np.ndarray  # V(n): the round with n draft tokens. It is sampled, so uncertain sizes get tried.
     mean_verify: np.ndarray  # The best estimate of V(n).
     drafter: np.ndarray  # D(n + 1): the drafter's pass of n + 1 rows, as far as _ROWS goes.
     log_drafter_at_knots: np.ndarray  # The logarithm of D at the knots, which go further.
@@ -101,7 +99,7 @@ class CostModel:
             self.current = self._sample()
             self._last_batch = None
 
-    def of_batch(self, size: int, other_rows: int, host_seconds: float) -> PassCosts:
+    def for_batch(self, size: int, other_rows: int, host_seconds: float) -> PassCosts:
         """Returns the costs in plain rounds of `size` requests, in which the host takes `host_seconds`.
 
         V(n) = 1 + (T(size + other_rows + n) - T(size + other_rows)) / (T(size) + host_seconds), where T is

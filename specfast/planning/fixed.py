@@ -19,8 +19,7 @@ class FixedRule:
         self._speculate = speculate
         self._lookup = lookup
         self._proposer = proposer
-        self._block_size = speculator.block_size if speculator else 0
-        self._single_pass = speculator is not None and speculator.single_pass
+        self._speculator = speculator or Speculator()
         self._nodes = speculate if isinstance(speculate, int) else _HEURISTIC_START
         if isinstance(speculate, Tree):
             self._nodes = speculate.nodes
@@ -31,7 +30,7 @@ class FixedRule:
         """Returns the most output rows that the request needs in any pass of the next round."""
         if not self._nodes or not max_draft:
             return 1
-        return 1 + max(self._nodes, self._block_size if isinstance(self._speculate, Tree) else 0)
+        return 1 + max(self._nodes, self._speculator.block_size if isinstance(self._speculate, Tree) else 0)
 
     def draft(self, max_draft: int) -> Draft | None:
         """Returns the round's draft, which is at most `max_draft` tokens deep."""
@@ -39,8 +38,8 @@ class FixedRule:
             return None
         proposer = self._proposer
         if proposer is None or not proposer.first_pass_rows:
-            guess = proposer.guess(depth) if proposer else self._looked_up(depth)
-            return Draft(Growth.CHAIN, len(guess), depth, guess) if guess else None
+            chain = proposer.guess(depth) if proposer else self._looked_up(depth)
+            return Draft(Growth.CHAIN, len(chain), depth, chain) if chain else None
         if not (depth := proposer.begin(depth)):
             return None
         if not isinstance(self._speculate, Tree):
@@ -49,17 +48,21 @@ class FixedRule:
                 nodes=depth,
                 depth=depth,
                 proposer=proposer,
-                ranked_depth=depth,
-                passes=1 if self._single_pass else depth,
+                reach=depth,
+                passes=1 if self._speculator.single_pass else depth,
                 has_head=isinstance(self._speculate, HeadSettings),
             )
         # A block drafter runs its whole block, as it was trained to.
         draft = Draft(
-            Growth.LIKELIEST, self._nodes, depth, proposer=proposer, ranked_depth=self._block_size or depth
+            Growth.LIKELIEST,
+            self._nodes,
+            depth,
+            proposer=proposer,
+            reach=self._speculator.block_size or depth,
         )
-        if not self._single_pass:
+        if not self._speculator.single_pass:
             # Every pass is launched, needed or not, so a large tree grows wide rather than deep.
-            draft.passes = min(self._nodes, self._block_size + 2 + math.isqrt(4 * self._nodes))
+            draft.passes = min(self._nodes, self._speculator.block_size + 2 + math.isqrt(4 * self._nodes))
             draft.width = math.ceil(self._nodes / 4)
         return draft
 

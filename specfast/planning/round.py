@@ -8,8 +8,8 @@ from specfast.planning.costs import PassCosts
 from specfast.planning.request_plan import RequestPlan
 
 
-class GuessValue(NamedTuple):
-    """What a guess after an n-gram match of some length is worth, if all requests draft alike."""
+class NgramValue(NamedTuple):
+    """What an n-gram draft after a match of some length is worth, if all requests draft alike."""
 
     expected: list[float]  # G(n): the tokens expected of its first n nodes, from n = 0 on.
     pays: bool  # Whether some of its nodes gain more than their rows cost.
@@ -18,15 +18,15 @@ class GuessValue(NamedTuple):
 
 
 @dataclass(slots=True)
-class Round:
-    """What the planner knows of the round that it is planning."""
+class Forecast:
+    """What the planner expects of a round before it has chosen any drafts."""
 
     size: int  # B: the number of requests to plan for.
     plain_rows: int  # The rows of the target's pass if none of them drafts, with prefills and fixed drafts.
     spare_rows: int  # The most draft tokens that the pass has room for.
     costs: PassCosts  # In plain rounds of this batch.
     rate: float  # R: the tokens that one request gains in the time of a plain round.
-    guesses: dict[int, GuessValue]  # By the length of the match.
+    ngrams: dict[int, NgramValue]  # By the length of the match.
 
     @property
     def batch_rate(self) -> float:
@@ -40,6 +40,6 @@ class Plan:
 
     requests: list[RequestPlan]
     drafts: list[Draft | None]
-    wants_timing: bool
+    wants_timing: bool  # Learning from timings takes host time, so only some rounds are timed.
     costs: PassCosts | None = None  # None if the round was left to plain decoding without any planning.
     first_pass_rows: int = 0  # The rows of the drafter's first pass, apart from catching up.

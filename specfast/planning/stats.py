@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,18 +11,18 @@ from specfast.backends.state import NODES
 from specfast.backends.trees import LONGEST_MATCH
 from specfast.drafters.base import Speculator
 from specfast.drafters.drafting import Draft
-from specfast.planning.calibration import Calibration, GuessedToken, Misses, TopK
+from specfast.planning.calibration import Calibration, Misses, NgramToken, TopK
 from specfast.planning.costs import CostModel, PassCosts
 from specfast.planning.host import HostCosts
 from specfast.planning.request_plan import RequestPlan
 from specfast.planning.round import Plan
 from specfast.runtime.graph_runner import paid_rows
-from specfast.runtime.target import Outcome, Verified
-from specfast.runtime.timeline import Timeline, Work
+from specfast.runtime.target import Outcome, TargetConfig, Verified
+from specfast.runtime.timeline import Timeline
 
 _PROBE_SHARE = 0.02  # The share of the time that goes into testing a drafter that does not seem to pay.
 _RECENT = 16  # The number of the drafter's recent passes that predict its next one.
-_CHILDREN = NODES // _RECENT  # The number of probabilities that are kept of one top-k list.
+_CHILDREN = NODES // _RECENT  # The probabilities kept of one top-k list, so that all fit in a COST_TABLE.
 _LENGTHS = 8  # The number of recent answers that predict the next one's length.
 _USUAL_LENGTH = 48  # The length that a new engine expects of an answer.
 _MOST_SAMPLED = 8  # To save host time, the calibration learns from only this many requests of a round.
@@ -32,27 +31,21 @@ _RATE = 0.1  # The weight of a new value in the moving averages of this file.
 
 
 class PlannerStats:
-    """Starts from priors, given the rows that the back end finds cheap and the bytes of the target's pass."""
+    """Starts from priors, which follow from the sizes of the two models."""
 
-    def __init__(
-        self, speculator: Speculator | None, buckets: Sequence[int], cheap_rows: int, target_bytes: int
-    ) -> None:
-        self.buckets = buckets
-        self.block_size = speculator.block_size if speculator else 0
-        self.single_pass = speculator is not None and speculator.single_pass
+    def __init__(self, config: TargetConfig, speculator: Speculator) -> None:
+        self.buckets = config.buckets
+        self.block_size = speculator.block_size
+        self.single_pass = speculator.single_pass
 
         # What things cost.
         self.costs = CostModel(
-            cheap_rows, max(speculator.bytes_per_pass / target_bytes, 0.001) if speculator else 1
+            config.cheap_rows, max(speculator.bytes_per_pass / config.bytes_per_pass, 0.001)
         )
         self.host = HostCosts()
-        self.later_pass_share = (
-            1.0  # The time of a drafter's later pass over that of a first with as many rows.
-        )
-        if speculator and speculator.bytes_per_expansion:
-            self.later_pass_share = speculator.bytes_per_expansion / max(
-                speculator.bytes_per_pass, speculator.bytes_per_expansion
-            )
+        # The time of a drafter's later pass over that of a first with as many rows.
+        expansion = speculator.bytes_per_expansion
+        self.later_pass_share = expansion / max(speculator.bytes_per_pass, expansion) if expansion else 1.0
         self.idle_share = 0.1  # The time of a later pass with no row over that of one with a row.
 
         # What drafting gains.
@@ -68,9 +61,7 @@ class PlannerStats:
         )
         self._lengths = deque([_USUAL_LENGTH], maxlen=_LENGTHS)
 
-        self.probe_budget = (
-            0.0  # The plain rounds that may go into testing a drafter that does not seem to pay.
-        )
+        self.probe_budget = 0.0  # The plain rounds that may go into testing a drafter that seems not to pay.
         self.passes = 6.0  # The limit on the drafter's passes in a round. The last ones may be idle.
         self._rounds = 0
 
@@ -99,11 +90,11 @@ class PlannerStats:
         with_drafter = [index for index, draft in enumerate(plan.drafts) if draft and draft.proposer]
         self._rounds += 1
 
-        # The requests take turns at teaching the calibration. Those whose drafters ran have more to teach.
-        teachers = with_drafter or range(size)
-        stride = max(len(teachers) // _MOST_SAMPLED, 1)
-        for turn in range(min(len(teachers), _MOST_SAMPLED)):
-            index = teachers[(self._rounds + turn * stride) % len(teachers)]
+        # The calibration samples the requests in turn. Those whose drafters ran tell it more.
+        sampled = with_drafter or range(size)
+        stride = max(len(sampled) // _MOST_SAMPLED, 1)
+        for turn in range(min(len(sampled), _MOST_SAMPLED)):
+            index = sampled[(self._rounds + turn * stride) % len(sampled)]
             if draft := plan.drafts[index]:
                 self._calibrate(
                     plan.requests[index], draft, results[index], trees[index] if with_drafter else None
@@ -129,9 +120,7 @@ class PlannerStats:
 
     def learn_times(self, plan: Plan, outcome: Outcome, timeline: Timeline) -> None:
         """Learns the costs of passes and of the host from a timed round."""
-        *draft_passes, verify = (
-            span for span in timeline.spans() if span.work in (Work.DRAFT_PASS, Work.VERIFY)
-        )
+        *draft_passes, verify = (span for span in timeline.spans if span.work in ("draft pass", "verify"))
         if draft_passes and outcome.trees is not None:
             self.costs.observe(draft_passes[0].rows, draft_passes[0].seconds, drafter=True)
             live_rows = outcome.trees["pass_rows"][:, : len(draft_passes) - 1].sum(0).tolist()
@@ -178,7 +167,7 @@ class PlannerStats:
         tokens, path = draft.drafters_path(verified)
         top_ks: list[TopK] = []
         if draft.proposer and self.single_pass:
-            top_ks = [_top_k(tree, depth) for depth in range(draft.ranked_depth)]
+            top_ks = [_top_k(tree, depth) for depth in range(draft.reach)]
             self._record_pass(request, self._block_probabilities(top_ks, request.misses))
         elif draft.proposer:
             top_ks = [_top_k(tree, index) for index in path if index >= 0]
@@ -186,18 +175,18 @@ class PlannerStats:
                 # The first pass is credited with the whole tree, since the later ones cost little.
                 self._record_pass(request, tree["probabilities"][1:].tolist())
 
-        guess = draft.drafters_tokens(draft.guess)
+        ngram_draft = draft.drafters_tokens(draft.guess)
         for depth, token in enumerate(tokens):
             match = min(draft.match + depth, LONGEST_MATCH) if draft.match else 0
-            guessed = GuessedToken(guess[depth], match) if depth < len(guess) else None
+            ngram = NgramToken(ngram_draft[depth], match) if depth < len(ngram_draft) else None
             top_k = top_ks[depth] if depth < len(top_ks) else None
-            probabilities = self.calibration.learn(token, top_k, guessed, request.misses)
+            probabilities = self.calibration.learn(token, top_k, ngram, request.misses)
             if probabilities and self.block_size:
                 self.recent_expansions.append((probabilities + [0] * _CHILDREN)[:_CHILDREN])
             elif probabilities:
                 self._record_pass(request, probabilities)
-            if guessed and token != guessed.token:
-                guess = ()  # The text has left the guess, so the rest of that says nothing.
+            if ngram and token != ngram.token:
+                ngram_draft = ()  # The text has left the n-gram draft, so the rest of that says nothing.
 
     def _block_probabilities(self, top_ks: list[TopK], misses: Misses) -> list[float]:
         """Returns the probability of each candidate at each depth, behind the best candidates before it."""

@@ -35,9 +35,8 @@ class GraphRunner:
         before_run: Callable[[int], object] | None = None,
         after_run: Callable[[], object] | None = None,
     ) -> None:
-        buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
-        self._replays = {rows: backend.capture(partial(ops, rows)) for rows in buckets}
-        self._buckets = buckets
+        self._buckets = backend.buckets[: bisect_left(backend.buckets, max_rows) + 1]
+        self._replays = {rows: backend.capture(partial(ops, rows)) for rows in self._buckets}
         self._queue = backend.queue
         self._before_run = before_run
         self._after_run = after_run

@@ -46,14 +46,12 @@ class ModelRunner:
         `number` tells the runners of one decoder apart, for the other ranks.
         """
         self.decoder = decoder
-        self._batch = decoder.batch
         self._pool = pool
         group = decoder.group
         broadcast = partial(group.broadcast_inputs, pass_inputs(decoder, pool), number) if group else None
         self._graphs = GraphRunner(
             decoder.backend, ops, before_run=broadcast, after_run=group.end_pass if group else None
         )
-        self._queue = decoder.backend.queue
 
     def run(self, inputs: Sequence[SequenceInput]) -> int:
         """Runs the inputs in as many passes as they need. The last pass has the outputs.
@@ -63,14 +61,15 @@ class ModelRunner:
         total = sum(
             sequence.stop + len(sequence.outputs) - sequence.block_table.num_computed for sequence in inputs
         )
-        self.replay(self.stage(inputs, self._batch))
+        self.replay(self.stage(inputs, self.decoder.batch))
         self.mark_computed(inputs)
         return total
 
     def stage(self, inputs: Sequence[SequenceInput], batch: ForwardBatch, added: int = 0) -> int:
         """Uploads the last pass's rows to `batch`, and returns their number.
 
-        The rows that do not fit beside them, and beside `added` more, run at once.
+        The op `grow` may add `added` rows to that pass. Prefill rows for which this leaves no room run
+        at once, in passes of their own.
         """
         outputs: list[Row] = []
         others: list[Row] = []
@@ -90,7 +89,7 @@ class ModelRunner:
         assert len(outputs) + added <= batch.max_outputs, "more outputs than logits"
         while len(outputs) + added + len(others) > batch.max_rows:
             self._prepare(inputs, others[: batch.max_rows])
-            self.replay(self.upload(self._batch, [], others[: batch.max_rows]))
+            self.replay(self.upload(self.decoder.batch, [], others[: batch.max_rows]))
             del others[: batch.max_rows]
         self._prepare(inputs, others, outputs)
         return self.upload(batch, outputs, others)
@@ -112,7 +111,7 @@ class ModelRunner:
                 )
 
     def upload(self, batch: ForwardBatch, outputs: Sequence[Row], others: Sequence[Row]) -> int:
-        self._queue.upload(batch.table, table_of(outputs, others))
+        self.decoder.backend.queue.upload(batch.table, table_of(outputs, others))
         return len(outputs) + len(others)
 
     def replay(self, rows: int) -> None:
@@ -139,7 +138,7 @@ class ModelRunner:
         After each pass, it yields the range of the positions whose logits the decoder holds.
         """
         table = BlockTable()
-        room = self._batch.max_outputs
+        room = self.decoder.batch.max_outputs
         try:
             for first in range(start, len(tokens), room):
                 stop = min(first + room, len(tokens))
@@ -150,5 +149,5 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Runs every bucket with no live row."""
-        self.upload(self._batch, [], [])
+        self.upload(self.decoder.batch, [], [])
         self._graphs.warm_up()

@@ -24,7 +24,7 @@ class SamplerState(Sampler):
     def prepare(self, request: RequestState, rejection: bool) -> None:
         """Sets the request's slot up, unless it is. `rejection` turns rejection sampling on for it."""
         if self._current.get(request.req_index) is not request:
-            self.forget(request.req_index)
+            self.forget(request.req_index)  # If the upload fails halfway, the slot is nobody's.
             self._reset(request, rejection)
             self._current[request.req_index] = request
 

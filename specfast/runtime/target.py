@@ -24,15 +24,23 @@ from specfast.settings import MAX_LOGPROBS
 AuxHiddenStates = Mapping[int, Tensor]  # They are numbered as `Decoder.forward` says.
 
 
+class TargetConfig(NamedTuple):
+    """What the launcher and the planner need to know of the target's passes."""
+
+    max_outputs: int  # The most rows of a pass that get logits.
+    buckets: Sequence[int]  # A pass is captured for each of these row counts.
+    cheap_rows: int  # About this many rows cost little more than one.
+    bytes_per_pass: int  # The weights that a pass of one row reads.
+
+
 class Verified(NamedTuple):
     """The outcome of a round for one request."""
 
     tokens: list[int]  # All but the last were drafted. The last is INVALID if its logits were not numbers.
     logprobs: Sequence[Logprob]  # It is empty unless the request asks for them.
     drafted: int
-    rankings: Sequence[
-        int
-    ]  # For each token, the index of the drafter's top-k list for it, or -1. Empty with no tree.
+    # For each token, the index of the drafter's top-k list for it, or -1. It is empty if there was no tree.
+    rankings: Sequence[int]
 
 
 class Outcome(NamedTuple):
@@ -65,19 +73,22 @@ class Target:
         self.pool = pool
         self.backend = backend = decoder.backend
         self.batch = batch = decoder.batch
-        self.bytes_per_pass = decoder.weights.bytes_per_pass
-        # The rows that cost little more than one. With experts, each further row reads further weights.
-        self.cheap_rows = 2 if decoder.config.of_kind(MoeConfig) else backend.cheap_rows
-        logits = decoder.logits
+        self.config = TargetConfig(
+            max_outputs=batch.max_outputs,
+            buckets=backend.buckets,
+            # With experts, each further row reads further weights.
+            cheap_rows=2 if decoder.config.of_kind(MoeConfig) else backend.cheap_rows,
+            bytes_per_pass=decoder.weights.bytes_per_pass,
+        )
         self.sampler = SamplerState(decoder.config.vocabulary, batch.max_batch, backend.queue)
         self.trees = DraftTrees(batch)
         self.runner = ModelRunner(decoder, pool, partial(verification_ops, decoder, pool, self.sampler))
         self.aux_runner: ModelRunner | None = None  # Its passes also keep the auxiliary hidden states.
-        top = self._top = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
-        values = self._values = torch.zeros(
-            len(logits), 1 + MAX_LOGPROBS, dtype=torch.float32, device=backend.device
+        self._top = torch.zeros(batch.max_outputs, MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
+        self._values = decoder.logits.new_zeros(batch.max_outputs, 1 + MAX_LOGPROBS)
+        self._logprobs = backend.capture(
+            partial(backend.logprobs, decoder.logits, batch, self._top, self._values)
         )
-        self._logprobs = backend.capture(lambda: backend.logprobs(logits, batch, top, values))
 
     def keep_aux_hidden_states(
         self, numbers: Iterable[int], reader: Callable[[AuxHiddenStates], None]
@@ -88,16 +99,15 @@ class Target:
         back end's ops.
         """
         # The closure holds these and not the target, which would then be in a reference cycle.
-        decoder = self.decoder
-        verify = partial(verification_ops, decoder, self.pool, self.sampler)
-        buffers = {number: torch.empty_like(decoder.hidden) for number in numbers}
+        verify = partial(verification_ops, self.decoder, self.pool, self.sampler)
+        buffers = {number: torch.empty_like(self.decoder.hidden) for number in numbers}
 
         def ops(rows: int) -> None:
             aux = {number: buffer[:rows] for number, buffer in buffers.items()}
             verify(rows, aux)
             reader(aux)
 
-        self.aux_runner = ModelRunner(decoder, self.pool, ops, number=1)
+        self.aux_runner = ModelRunner(self.decoder, self.pool, ops, number=1)
 
     def propose(self, logits: Tensor, batch: ForwardBatch, target_ids: Tensor | None = None) -> None:
         """Ends a drafter's pass: the op `propose` leaves the candidates where `grow` looks for them."""
@@ -123,11 +133,7 @@ class Target:
         results = []
         first = 0
         for index, (request, size) in enumerate(zip(requests, sizes, strict=True)):
-            path = (
-                [row for row in range(first, first + size + 1) if chosen[row] != OFF_PATH]
-                if size
-                else [first]
-            )
+            path = [row for row in range(first, first + size + 1) if row == first or chosen[row] != OFF_PATH]
             logprobs = []
             if request.settings.logprobs is not None:
                 tops, values = arrays[-2:]

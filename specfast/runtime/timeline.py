@@ -1,16 +1,16 @@
 """Records where the time of a round goes. The requests' statistics and the planner both read this."""
 
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 from specfast.backends.queue import Queue
 
-
-class Work(Enum):
-    PREFILL = auto()  # The target's passes for prefill rows that do not fit in the round's last pass.
-    VERIFY = auto()  # The target's last pass of a round.
-    DRAFT_PASS = auto()  # One pass of the drafter, with the `grow` behind it. Only a timed round has these.
-    DRAFTING = auto()  # All other work on drafts.
+Work = Literal[
+    "prefill",  # The target's passes for prefill rows that do not fit in the round's last pass.
+    "verify",  # The target's last pass of a round.
+    "draft pass",  # One pass of the drafter, with the `grow` behind it. Only a timed round has these.
+    "drafting",  # All other work on drafts.
+]
 
 
 class Span(NamedTuple):
@@ -27,8 +27,7 @@ class Timeline:
         self.timed = False  # Whether the planner learns the costs of passes from this round.
         self._queue = queue
         self._last_event: Any = None
-        self._unread: list[tuple[Work, int, Any, Any]] = []
-        self._spans: list[Span] = []
+        self._events: list[tuple[Work, int, Any, Any]] = []  # Each span has an event at either end.
 
     def begin(self) -> None:
         """Starts a span. The time since the end of the last one counts as the host's."""
@@ -37,12 +36,10 @@ class Timeline:
     def end(self, work: Work, rows: int = 0) -> None:
         """Ends a span once the device has done all that is launched so far, and starts the next."""
         event = self._queue.mark()
-        self._unread.append((work, rows, self._last_event, event))
+        self._events.append((work, rows, self._last_event, event))
         self._last_event = event
 
+    @cached_property
     def spans(self) -> list[Span]:
-        """Reads the events, which the device must have passed."""
-        for work, rows, start, end in self._unread:
-            self._spans.append(Span(work, rows, self._queue.seconds(start, end)))
-        self._unread.clear()
-        return self._spans
+        """The spans of a round that the device has finished."""
+        return [Span(work, rows, self._queue.seconds(start, end)) for work, rows, start, end in self._events]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specfast.backends.trees import COST_TABLE
-from specfast.planning.calibration import Calibration, GuessedToken, Misses
+from specfast.planning.calibration import Calibration, Misses, NgramToken
 from specfast.planning.costs import CostModel
 from specfast.planning.host import HostCosts
 from tests.planning.world import answer, cpu, engine, fresh, gpu, slow_cpu, speed_up
@@ -114,14 +114,14 @@ def test_a_prior_that_is_far_off_is_corrected_within_a_few_passes():
 
 def test_confidence_is_calibrated_on_what_was_right():
     calibration, rng, found, costs = Calibration(), Random(0), [], np.zeros((), COST_TABLE)
-    ranking, guess, misses = {1: 0, 2: -3}, GuessedToken(9, 3), Misses(-3)  # It claims 95% for 1.
+    top_k, ngram, misses = {1: 0, 2: -3}, NgramToken(9, 3), Misses(-3)  # It claims 95% for 1.
     for token in rng.choices([1, 2, 3, 9], [0.4, 0.2, 0.1, 0.3], k=3000):
-        calibration.learn(token, ranking, guess, misses)
+        calibration.learn(token, top_k, ngram, misses)
         calibration.fill(costs)
         copies = float(costs["copies"][3])
         found.append(
             [
-                *((1 - copies) * each for each in calibration.probabilities(ranking, misses.logit)),
+                *((1 - copies) * each for each in calibration.probabilities(top_k, misses.logit)),
                 copies,
                 calibration.continues(3),
             ]

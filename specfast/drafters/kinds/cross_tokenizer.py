@@ -93,5 +93,5 @@ class CrossTokenizerProposer(DraftModelProposer):
         length = next((index for index, key in enumerate(keys) if key % NODES != index), len(keys))
         return [key // NODES for key in keys[:length]]
 
-    def advance(self, rankings: object) -> None:
+    def advance(self, top_ks: object) -> None:
         """Does nothing, since only the next `sync` can tell which of its tokens the text has."""

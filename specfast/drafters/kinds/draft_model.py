@@ -117,10 +117,10 @@ class DraftModelProposer(Proposer):
             risky = no > yes if head.stop_threshold is None else 1 - self._all_accepted > head.stop_threshold
         return token in self.request.end_tokens or (risky and drafted >= head.bound[0])
 
-    def advance(self, rankings: Sequence[int]) -> None:
+    def advance(self, top_ks: Sequence[int]) -> None:
         """Keeps the cache entries of the accepted nodes that already lie at their positions."""
         kept = 1
-        while kept < len(rankings) and rankings[kept] == kept:
+        while kept < len(top_ks) and top_ks[kept] == kept:
             kept += 1
         self._block_table.num_computed += kept - 1
 
