@@ -20,9 +20,8 @@ Work = Callable[[], object]
 
 def bytes_per_pass(target: Target, context: float) -> float:
     """Returns the bytes that plain decoding has to read for a token: the weights and the cache."""
-    decoder = target.decoder
-    caches = sum(spec.bytes_read(decoder.backend, context) for spec in decoder.config.cache_specs)
-    return decoder.weights.bytes_per_pass + caches
+    caches = sum(spec.bytes_read(target.backend, context) for spec in target.decoder.config.cache_specs)
+    return target.config.bytes_per_pass + caches
 
 
 def seconds(work: Work, device: torch.device) -> float:
@@ -39,13 +38,12 @@ class Bandwidth:
     def __init__(self, backend: Backend) -> None:
         self._device = backend.device
         self._bytes = 1 << 30
-        self._ways: list[Work]
         if backend.name == "cpu":
             from specfast.backends.cpu.backend import allocate
 
             data = allocate(self._bytes, huge_pages=True).fill_(1)
             native = cast("CpuBackend", backend).native
-            self._ways = [partial(native.read, data, ahead) for ahead in (0, 512, 2048, 8192)]
+            self._ways: list[Work] = [partial(native.read, data, ahead) for ahead in (0, 512, 2048, 8192)]
         else:
             # It reads several times, or a GPU's time to start and to report back would count as reading.
             ones = torch.ones(self._bytes // 4, device=backend.device)

@@ -24,6 +24,7 @@ class RankLost(SpecfastError):
 
 @contextmanager
 def _reported() -> Iterator[None]:
+    """Decorates an exchange, whose RuntimeError means that a rank is lost."""
     try:
         yield
     except RuntimeError as error:
@@ -41,23 +42,23 @@ def attempt(work: Callable[[], Value]) -> Value | SpecfastError:
 
 
 class TensorParallelGroup:
+    @_reported()
     def __init__(self, device: torch.device) -> None:
-        with _reported():
-            if not dist.is_initialized():
-                dist.init_process_group("gloo")
-            self.rank = dist.get_rank()
-            self.count = dist.get_world_size()
-            backends = ["gloo", "nccl"] if device.type == "cuda" else ["gloo"]
-            # The first group is for the host's tensors, and the last for the device's.
-            self._groups: list[Any] = [dist.new_group(backend=name, timeout=_FOREVER) for name in backends]
-            if device.type == "cuda":
-                torch.cuda.set_device(device)  # Otherwise every rank would open a context on GPU 0.
-                # NCCL takes its buffers at the first exchange, which has to precede the measuring of memory.
-                local = torch.zeros(1, device=device)
-                gathered = torch.zeros(self.count, device=device)
-                dist.all_gather_into_tensor(gathered, local, self._groups[-1])
-                self.broadcast(local)
-            self._watchdog = Watchdog(self._groups[0].group_name, self.rank, self.count)
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        self.rank = dist.get_rank()
+        self.count = dist.get_world_size()
+        backends = ["gloo", "nccl"] if device.type == "cuda" else ["gloo"]
+        # The first group is for the host's tensors, and the last for the device's.
+        self._groups: list[Any] = [dist.new_group(backend=name, timeout=_FOREVER) for name in backends]
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Otherwise every rank would open a context on GPU 0.
+            # NCCL takes its buffers at the first exchange, which has to precede the measuring of memory.
+            local = torch.zeros(1, device=device)
+            gathered = torch.zeros(self.count, device=device)
+            dist.all_gather_into_tensor(gathered, local, self._groups[-1])
+            self.broadcast(local)
+        self._watchdog = Watchdog(self._groups[0].group_name, self.rank, self.count)
         self._stop = weakref.finalize(self, self._watchdog.stop)  # It also runs at exit.
         self.before_close: Callable[[], None] = lambda: None
         self.mid_pass = False  # On rank 0, this is True while the others are inside a forward pass.
@@ -82,18 +83,18 @@ class TensorParallelGroup:
         while self._groups and dist.is_initialized():
             dist.destroy_process_group(self._groups.pop())
 
+    @_reported()
     def broadcast_object(self, value: Any = None) -> Any:
         """Returns rank 0's value on every rank."""
         values = [value]
-        with _reported():
-            dist.broadcast_object_list(values, 0, self._groups[0])
+        dist.broadcast_object_list(values, 0, self._groups[0])
         return values[0]
 
+    @_reported()
     def all_gather_object(self, value: Any) -> list[Any]:
         """Returns the values of all ranks, in their order."""
         values: list[Any] = [None] * self.count
-        with _reported():
-            dist.all_gather_object(values, value, self._groups[0])
+        dist.all_gather_object(values, value, self._groups[0])
         return values
 
     def run_on_all(self, work: Callable[[], Value]) -> Value:
@@ -105,12 +106,13 @@ class TensorParallelGroup:
             raise error
         return cast(Value, outcome)
 
+    @_reported()
     def broadcast(self, *tensors: Tensor) -> None:
         """Overwrites the tensors with those of rank 0."""
-        with _reported():
-            for tensor in tensors:
-                dist.broadcast(tensor, 0, self._groups[-1])
+        for tensor in tensors:
+            dist.broadcast(tensor, 0, self._groups[-1])
 
+    @_reported()
     def broadcast_inputs(self, inputs: list[Tensor], runner: int = 0, bucket: int = 0) -> tuple[int, int]:
         """Sends the inputs of rank 0's next pass to all ranks.
 
@@ -118,8 +120,7 @@ class TensorParallelGroup:
         """
         header = torch.tensor([runner, bucket], device="cpu")
         self.mid_pass = bool(bucket)
-        with _reported():
-            dist.broadcast(header, 0, self._groups[0])
+        dist.broadcast(header, 0, self._groups[0])
         runner, bucket = header.tolist()
         if bucket:
             self.broadcast(*inputs)
@@ -128,13 +129,13 @@ class TensorParallelGroup:
     def end_pass(self) -> None:
         self.mid_pass = False
 
+    @_reported()
     def gather(self, local: Tensor, gathered: Tensor, count: Tensor) -> None:
         """Stacks the ranks' rows. A GPU sends the idle ones too, rather than wait to learn the count."""
         live = len(local) if local.is_cuda else int(count)
-        with _reported():
-            if live == len(local):
-                dist.all_gather_into_tensor(gathered, local, self._groups[-1])
-            elif live:
-                dist.all_gather(
-                    [part[:live] for part in gathered.chunk(self.count)], local[:live], self._groups[-1]
-                )
+        if live == len(local):
+            dist.all_gather_into_tensor(gathered, local, self._groups[-1])
+        elif live:
+            dist.all_gather(
+                [part[:live] for part in gathered.chunk(self.count)], local[:live], self._groups[-1]
+            )

@@ -8,7 +8,7 @@ own. A drafter cannot change the text. It only changes how many tokens a round g
 import math
 from collections.abc import Sequence
 
-from specfast.drafters.translation import TreeTranslator
+from specfast.drafters.host_trees import TreeTranslator
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState

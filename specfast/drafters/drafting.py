@@ -8,8 +8,7 @@ from specfast.backends.base import Backend
 from specfast.backends.state import NODES, ForwardBatch, Sampler
 from specfast.backends.trees import COST_TABLE, MISS_LOGIT, MISS_STEPS, TREE, DraftTrees, Growth, Shape
 from specfast.drafters.base import Proposer, Speculator
-from specfast.drafters.host_trees import Bounds, constrain
-from specfast.drafters.translation import TreeTranslator, top_ks_along
+from specfast.drafters.host_trees import Bounds, TreeTranslator, constrain, top_ks_along
 from specfast.runtime.model_runner import SequenceInput
 from specfast.runtime.target import Verified
 from specfast.runtime.timeline import Timeline

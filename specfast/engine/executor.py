@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
 
 from specfast.distributed.group import TensorParallelGroup, Value, attempt
 from specfast.errors import SettingError, SpecfastError
@@ -73,11 +72,10 @@ class DistributedExecutor:
             else:
                 outcome = attempt(work)
                 group.broadcast_inputs([])
-            shared: Any = group.broadcast_object(outcome)
+            shared: Value | SpecfastError = group.broadcast_object(outcome)
         if isinstance(shared, SpecfastError):
             raise outcome if isinstance(outcome, SpecfastError) else shared
-        result: Value = shared
-        return result
+        return shared
 
     def stream(self, start: Callable[[], Stream]) -> Stream:
         streams: list[Stream] = []  # Only rank 0 has a stream.

@@ -38,7 +38,7 @@ class FixedRule:
             return None
         proposer = self._proposer
         if proposer is None or not proposer.first_pass_rows:
-            chain = proposer.guess(depth) if proposer else self._looked_up(depth)
+            chain = proposer.guess(depth) if proposer else self._ngram_draft(depth)
             return Draft(Growth.CHAIN, len(chain), depth, chain) if chain else None
         if not (depth := proposer.begin(depth)):
             return None
@@ -66,7 +66,7 @@ class FixedRule:
             draft.width = math.ceil(self._nodes / 4)
         return draft
 
-    def _looked_up(self, depth: int) -> list[int]:
+    def _ngram_draft(self, depth: int) -> list[int]:
         return self._lookup.continuation(depth) if self._lookup.find() else []
 
     def advance(self, drafted: int, accepted: int) -> None:

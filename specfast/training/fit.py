@@ -15,9 +15,9 @@ _BATCH = 128
 _RATE = 0.01  # The learning rate is this over the length of a hidden state.
 
 
-def _loss(logits: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
+def _loss(logits: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the sum of the weighted cross-entropy, and the sum of the weights."""
-    weights = torch.stack([_REJECTION_WEIGHT * (1 - chances), chances], dim=1)
+    weights = torch.stack([_REJECTION_WEIGHT * (1 - probabilities), probabilities], dim=1)
     return -(weights * logits.log_softmax(1)).sum(), weights.sum()
 
 
@@ -31,14 +31,16 @@ def forward(head: Head, hidden: Tensor) -> Tensor:
 
 def constant(examples: Examples) -> Head:
     """Returns the best head that ignores its input."""
-    accepted = examples.chances.mean().clamp(1e-4, 1 - 1e-4)
+    accepted = examples.probabilities.mean().clamp(1e-4, 1 - 1e-4)
     bias = torch.stack([_REJECTION_WEIGHT * (1 - accepted), accepted]).log()
     return Head(0, None, (torch.zeros(2, examples.hidden.shape[1], dtype=torch.float32), bias))
 
 
 def loss(head: Head, examples: Examples) -> float:
     batches = zip(*(part.split(_BATCH) for part in examples), strict=True)
-    sums = torch.tensor([_loss(forward(head, hidden), chances) for hidden, chances in batches]).sum(0)
+    sums = torch.tensor(
+        [_loss(forward(head, hidden), probabilities) for hidden, probabilities in batches]
+    ).sum(0)
     return float(sums[0] / sums[1])
 
 
@@ -67,7 +69,7 @@ def fit(
     )
     for batch in track(batches):
         total, weight = _loss(
-            forward(head(weights), examples.hidden[batch]), examples.chances[batch].to(device)
+            forward(head(weights), examples.hidden[batch]), examples.probabilities[batch].to(device)
         )
         optimizer.zero_grad()
         (total / weight).backward()

@@ -13,7 +13,7 @@ _TRUE_TOKENS = 0.15  # This share of the draft model's input is the target's own
 
 class Examples(NamedTuple):
     hidden: Tensor  # These are the draft model's states, in bfloat16, on reading tokens that it drew.
-    chances: Tensor  # The target would have accepted each of those tokens with this chance.
+    probabilities: Tensor  # The target would have accepted each of those tokens with this probability.
 
 
 def _distributions(model: ModelRunner, text: list[int], start: int, temperature: float) -> Iterator[Tensor]:
@@ -36,15 +36,15 @@ def examples(
     random: torch.Generator,
 ) -> Examples:
     """Has the draft model draw `draws` tokens at each position of the answer, which begins at `start`."""
-    guesses = []
+    drawn_tokens = []
     ratios = []
     both = (_distributions(model, text, start, temperature) for model in (target, draft))
     for p, q in zip(*both, strict=True):
-        guesses.append(torch.multinomial(q.nan_to_num(1), draws, replacement=True, generator=random))
-        ratios.append(p.gather(1, guesses[-1]) / q.gather(1, guesses[-1]))
+        drawn_tokens.append(torch.multinomial(q.nan_to_num(1), draws, replacement=True, generator=random))
+        ratios.append(p.gather(1, drawn_tokens[-1]) / q.gather(1, drawn_tokens[-1]))
     hidden = []
-    chances = []
-    for drawn, ratio in zip(torch.cat(guesses).T, torch.cat(ratios).T, strict=True):
+    probabilities = []
+    for drawn, ratio in zip(torch.cat(drawn_tokens).T, torch.cat(ratios).T, strict=True):
         judged = torch.rand(len(drawn), generator=random) >= _TRUE_TOKENS
         mixed = text[:start] + torch.where(judged, drawn, torch.tensor(text[start:])).tolist()
         states = [
@@ -52,5 +52,5 @@ def examples(
             for first, stop in draft.teacher_force(mixed, start)
         ]
         hidden.append(torch.cat(states)[judged])
-        chances.append(ratio[judged].clamp(max=1))
-    return Examples(torch.cat(hidden), torch.cat(chances))
+        probabilities.append(ratio[judged].clamp(max=1))
+    return Examples(torch.cat(hidden), torch.cat(probabilities))

@@ -36,7 +36,7 @@ def _track(what: str, items: Sequence[Item]) -> Iterable[Item]:
 
 def _joined(parts: list[Examples]) -> Examples:
     joined = Examples(*map(torch.cat, zip(*parts, strict=True)))
-    if not len(joined.chances):
+    if not len(joined.probabilities):
         raise PromptError("the answers are too short to learn from: give more prompts")
     return joined
 
@@ -51,7 +51,6 @@ def train(
     epochs: int,
     seed: int,
 ) -> tuple[Head, Score]:
-    target = engine.target.runner
     draft = engine.speculator.draft_model if engine.speculator else None
     if draft is None:
         raise SettingError("a head is trained for a draft model of the target's kind: name one with --draft")
@@ -85,7 +84,15 @@ def train(
             prompt, max_new_tokens=length, temperature=temperature, seed=(seed + index) % 2**64
         )
         made.append(
-            examples(target, draft, prompt + answer.token_ids, len(prompt), temperature, draws, random)
+            examples(
+                engine.target.runner,
+                draft,
+                prompt + answer.token_ids,
+                len(prompt),
+                temperature,
+                draws,
+                random,
+            )
         )
         if not all(part.isfinite().all() for part in made[-1]):
             raise ModelError("the draft model gives NaN or infinite values: try --dtype float32")
@@ -95,7 +102,7 @@ def train(
     head = fit.fit(
         training, layers, epochs, draft.decoder.backend.device, random, partial(_track, "training")
     )
-    losses = [fit.loss(conversation, held_out) for conversation in (head, fit.constant(training))]
+    losses = [fit.loss(candidate, held_out) for candidate in (head, fit.constant(training))]
     if not math.isfinite(losses[0]):
         raise SettingError("the training diverged: lower --layers")
-    return head, Score(len(training.chances), len(held_out.chances), *losses)
+    return head, Score(len(training.probabilities), len(held_out.probabilities), *losses)

@@ -12,8 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from specfast import AcceptanceHead, SettingError, Tree
 from specfast.backends.trees import TREE
-from specfast.drafters.host_trees import Bounds
-from specfast.drafters.translation import TreeTranslator
+from specfast.drafters.host_trees import Bounds, TreeTranslator
 from specfast.text.retokenizer import Retokenizer, TokenSet
 from tests import tiny
 from tests.drafters.test_acceptance_head import save_head

@@ -194,11 +194,11 @@ def test_the_stand_in_catches_a_planted_host_read(open_engine, target, read, mon
 
 def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypatch):
     """The position that keys the noise comes from Python, which is right only without graphs."""
-    accept, position = TritonBackend.accept, [0]
+    accept, position = pytest.importorskip("specfast.kernels.accept").accept, [0]
 
-    def planted(backend, logits, batch, sampler):
+    def planted(scratch, logits, batch, sampler):
         batch.rows[:, -1].fill_(position[0])
-        accept(backend, logits, batch, sampler)
+        accept(scratch, logits, batch, sampler)
 
     def tokens(**options):
         position[0], found = 1, []
@@ -210,7 +210,7 @@ def test_a_planted_python_scalar_changes_the_text(open_engine, target, monkeypat
         return found
 
     expected = tokens()
-    monkeypatch.setattr(TritonBackend, "accept", planted)
+    monkeypatch.setattr("specfast.kernels.accept.accept", planted)
     assert tokens(cuda_graphs=False) == expected != tokens()
 
 

@@ -9,7 +9,7 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_labels_are_acceptance_chances_and_inputs_the_drafters_states(
+def test_labels_are_acceptance_probabilities_and_inputs_the_drafters_states(
     target, draft, temperature, monkeypatch
 ):
     engine, text = tiny.core(target, draft=draft, dtype="float32", device="cpu"), list(range(3, 110))
@@ -32,10 +32,10 @@ def test_labels_are_acceptance_chances_and_inputs_the_drafters_states(
         (model(torch.tensor([text])).logits[0, 6:-1] / (temperature or 1e-6)).softmax(1)[range(100), drawn]
         for model in models
     )
-    torch.testing.assert_close(found.chances, (p / q).clamp(max=1), atol=1e-3, rtol=0)
+    torch.testing.assert_close(found.probabilities, (p / q).clamp(max=1), atol=1e-3, rtol=0)
     states = models[1](torch.tensor(texts[-1:]), output_hidden_states=True).hidden_states[-1][0, 7:]
     torch.testing.assert_close(found.hidden, states.bfloat16(), atol=1e-3, rtol=0.01)
-    assert 0.3 < found.chances.mean() < 0.95
+    assert 0.3 < found.probabilities.mean() < 0.95
 
 
 @pytest.mark.parametrize("blocks", [0, 2])

@@ -2,27 +2,19 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends.base import Activation, Norm, Scoring, Source, Weight
+from specfast.backends.base import Activation, Norm, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantized
 from specfast.backends.queue import Queue
 from specfast.backends.reference import drafting, layers, sampling
 from specfast.backends.reference.trees import grow
 from specfast.backends.state import NODES, OFF_PATH, PAGE, ForwardBatch, KVCache, Row
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "none": lambda y: y,
-    "silu": F.silu,
-    "gelu": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
 
 
 def _entries(cache: KVCache, pool: Tensor) -> Tensor:
@@ -129,23 +121,8 @@ class ReferenceBackend:
             y, *up = F.linear(x[: int(count)], piece.values, piece.bias).chunk(
                 2 if piece.gated else 1, dim=-1
             )
-            y = _ACTIVATIONS[activation](y)
+            y = layers.ACTIVATIONS[activation](y)
             out[: len(y), first : first + piece.channels] = y * up[0] if up else y
-
-    def experts(
-        self,
-        x: Tensor,
-        router: Tensor,
-        top_k: int,
-        scoring: Scoring,
-        up: Weight,
-        down: Weight,
-        out: Tensor,
-        count: Tensor,
-        activation: Activation,
-    ) -> None:
-        n = int(count)
-        out[:n] = layers.experts(x[:n], router[:n], top_k, scoring, up, down, _ACTIVATIONS[activation])
 
     def rope_store(
         self,
@@ -199,6 +176,7 @@ class ReferenceBackend:
                 scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
+    experts = staticmethod(layers.experts)
     gate = staticmethod(layers.gate)
     recur = staticmethod(layers.recur)
     store_hidden = staticmethod(drafting.store_hidden)

@@ -1,13 +1,21 @@
 """The reference back end's ops for experts and recurrent layers."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends.base import DeltaRule, Scoring, Weight
+from specfast.backends.base import Activation, DeltaRule, Scoring, Weight
 from specfast.backends.state import OFF_PATH, ForwardBatch, StateCache, StateSlots
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda y: y,
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 def experts(
@@ -17,21 +25,23 @@ def experts(
     scoring: Scoring,
     up: Weight,
     down: Weight,
-    activation: Callable[[Tensor], Tensor],
-) -> Tensor:
-    count = router.shape[1]
-    total = torch.zeros_like(x, dtype=torch.float32)
-    chosen = router.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    shares = (router.sigmoid() if scoring == "sigmoid" else router.softmax(1)).gather(1, chosen)
+    out: Tensor,
+    count: Tensor,
+    activation: Activation,
+) -> None:
+    logits = router[: int(count)]
+    total = torch.zeros_like(x[: int(count)], dtype=torch.float32)
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    shares = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)).gather(1, chosen)
     if scoring == "chosen":
         shares = shares / shares.sum(1, keepdim=True)
-    gates, ups = up.values.unflatten(0, (2, count, -1))
-    downs = down.values.unflatten(0, (count, -1))
+    gates, ups = up.values.unflatten(0, (2, router.shape[1], -1))
+    downs = down.values.unflatten(0, (router.shape[1], -1))
     for expert in chosen.unique().tolist():
         rows, places = (chosen == expert).nonzero(as_tuple=True)
-        inner = activation(F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
+        inner = ACTIVATIONS[activation](F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
         total[rows] += shares[rows, places, None] * F.linear(inner, downs[expert])
-    return total
+    out[: len(total)] = total
 
 
 def gate(x: Tensor, gates: Tensor, count: Tensor) -> None:

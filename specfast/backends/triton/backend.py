@@ -1,11 +1,12 @@
 """The back end that runs the Triton kernels in kernels/. A captured pass is a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Activation, Scoring, Source, Weight
+from specfast.backends.base import Activation, Source, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
@@ -47,6 +48,10 @@ class TritonBackend:
         self.scratch = Scratch(device)
         self.compilations = 0
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
+        # These ops take the scratch before the protocol's arguments.
+        self.experts = partial(experts.experts, self.scratch, self.buckets[-1])
+        self.rescore = partial(node_logits.rescore, self.scratch)
+        self.accept = partial(accept.accept, self.scratch)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return weights.packed_bytes(channels, columns, format, self.dtype)
@@ -103,22 +108,6 @@ class TritonBackend:
             )
             linear.linear(self.scratch, inputs, piece, out, first, count, activation)
 
-    def experts(
-        self,
-        x: Tensor,
-        router: Tensor,
-        top_k: int,
-        scoring: Scoring,
-        up: Weight,
-        down: Weight,
-        out: Tensor,
-        count: Tensor,
-        activation: Activation,
-    ) -> None:
-        experts.experts(
-            self.scratch, self.buckets[-1], x, router, top_k, scoring, up, down, out, count, activation
-        )
-
     def attend(
         self,
         qkv: Tensor,
@@ -131,19 +120,6 @@ class TritonBackend:
     ) -> None:
         attend.attend(self.scratch, qkv, cache, layer, batch, out, window, scale)
 
-    def rescore(
-        self,
-        logits: Tensor,
-        gates: Tensor,
-        starts: Tensor,
-        predecessor: Tensor,
-        successors: Tensor,
-        top_k: int,
-        batch: ForwardBatch,
-        out: Tensor,
-    ) -> None:
-        node_logits.rescore(self.scratch, logits, gates, starts, predecessor, successors, top_k, batch, out)
-
     def propose(
         self,
         logits: Tensor,
@@ -154,9 +130,6 @@ class TritonBackend:
         target_ids: Tensor | None = None,
     ) -> None:
         propose.propose(self.scratch, logits, batch, sampler, tokens, scores, target_ids)
-
-    def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
-        accept.accept(self.scratch, logits, batch, sampler)
 
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)

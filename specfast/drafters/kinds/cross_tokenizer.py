@@ -10,8 +10,8 @@ from contextlib import suppress
 import torch
 
 from specfast.backends.state import NODES, PAGE
+from specfast.drafters.host_trees import TreeTranslator
 from specfast.drafters.kinds.draft_model import DraftModel, DraftModelProposer
-from specfast.drafters.translation import TreeTranslator
 from specfast.errors import PromptError
 from specfast.models.decoder import Decoder
 from specfast.runtime.block_table import BlockTable

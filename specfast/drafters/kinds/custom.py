@@ -26,13 +26,13 @@ class CustomDrafter(Speculator):
         started = time.perf_counter()
         try:
             proposed = self._drafter.propose(list(tokens))
-            guess = list(islice(proposed.tolist() if hasattr(proposed, "tolist") else proposed, length))
+            chain = list(islice(proposed.tolist() if hasattr(proposed, "tolist") else proposed, length))
         finally:
             self.guess_seconds += time.perf_counter() - started
-        for token in guess:
+        for token in chain:
             if not is_integer(token) or not 0 <= token < self._vocabulary:
                 raise ValueError(f"{reprlib.repr(token)} is no token id from 0 to {self._vocabulary - 1}")
-        return [int(token) for token in guess]
+        return [int(token) for token in chain]
 
 
 class CustomProposer(Proposer):

@@ -130,10 +130,11 @@ class DFlash2(SemiAutoregressive):
     weights: DFlash2Weights[Weight, Norm]
 
     def __init__(self, spec: DFlash2Spec, weights: DFlash2Weights[Weight, Norm], target: Target) -> None:
-        backend = target.backend
         self.bytes_per_expansion = 8 * spec.config.target.vocabulary  # It reads and writes a row of logits.
         self._top_k = spec.top_k
-        self._successors = spec.tensors[_SUCCESSORS][:].to(backend.device, backend.dtype, copy=True)
+        self._successors = spec.tensors[_SUCCESSORS][:].to(
+            target.backend.device, target.backend.dtype, copy=True
+        )
         self._gates = self._successors.new_empty(target.batch.max_outputs, spec.rank)
         super().__init__(spec, weights, target)
 
@@ -152,5 +153,13 @@ class DFlash2(SemiAutoregressive):
         batch = self.target.batch
         parents = self.buffer("parents", self.weights.predecessors.columns)[:rows]
         self.ops.embed(self.weights.predecessors, batch, parents)
-        block = self.decoder.logits, self._gates, self._starts
-        self.ops.rescore(*block, parents[: len(out)], self._successors, self._top_k, batch, out)
+        self.ops.rescore(
+            self.decoder.logits,
+            self._gates,
+            self._starts,
+            parents[: len(out)],
+            self._successors,
+            self._top_k,
+            batch,
+            out,
+        )

@@ -101,8 +101,7 @@ def read_config(
         decoder, vocabulary=config.size("draft_vocab_size", target.vocabulary, target.vocabulary)
     )
     from_anchor = config.flag("sample_from_anchor", from_anchor)
-    least, most = (1, NODES - 1) if from_anchor else (2, NODES)
-    size = config.size("block_size", least=least, most=most)
+    size = config.size("block_size", least=1 if from_anchor else 2, most=NODES - 1 if from_anchor else NODES)
     if speculators:
         aux_layers = hidden_state_ids(config, "aux_hidden_state_layer_ids", [], target, shift=0)
     else:

@@ -170,8 +170,7 @@ class Eagle(TrainedDrafter):
     weights: EagleWeights[Weight, Norm]
 
     def __init__(self, spec: Eagle3Spec, weights: EagleWeights[Weight, Norm], target: Target) -> None:
-        context = target.decoder.context
-        super().__init__(spec, weights, target, target.batch, context)
+        super().__init__(spec, weights, target, target.batch, target.decoder.context)
         self._fuses_input = spec.fuses_input
         self._norm_output = spec.norm_output
         stored = spec.stored()
@@ -183,7 +182,7 @@ class Eagle(TrainedDrafter):
             self.config.decoder,
             self.ops,
             target.pool.size,
-            context,
+            self.decoder.context,
             target.batch.max_batch,
             spec.prefix_cache,
         )
@@ -193,7 +192,7 @@ class Eagle(TrainedDrafter):
         target.keep_aux_hidden_states(self.config.aux_layers, self._store_features)
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "EagleProposer":
-        return EagleProposer(request, self.pool, self.target.pool, block_table)
+        return EagleProposer(request, self, block_table)
 
     def _store_features(self, aux: AuxHiddenStates) -> None:
         batch = self.target.batch
@@ -231,32 +230,29 @@ class EagleProposer(Proposer):
 
     first_pass_rows = 2
 
-    def __init__(
-        self, request: RequestState, pool: KVPool, targets_pool: KVPool, targets_table: BlockTable
-    ) -> None:
+    def __init__(self, request: RequestState, drafter: Eagle, targets_table: BlockTable) -> None:
         super().__init__(request)
-        self._pool = pool
-        self._targets_pool = targets_pool
+        self._drafter = drafter
         self._targets_table = targets_table
         # Its tokens are the request's without the first, on which its cache still depends.
         self._tokens: list[int] = []
         self._block_table = BlockTable(salt=request.scope.pages + str(request.tokens[0]).encode())
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        tokens = self._tokens
-        tokens += self.request.tokens[len(tokens) + 1 :]
-        self._pool.match_prefix(self._block_table, tokens, len(tokens) - 1)
-        if self._pool.try_reserve(self._block_table, len(tokens) + NODES, self.request.req_index):
+        self._tokens += self.request.tokens[len(self._tokens) + 1 :]
+        self._drafter.pool.match_prefix(self._block_table, self._tokens, len(self._tokens) - 1)
+        if self._drafter.pool.try_reserve(
+            self._block_table, len(self._tokens) + NODES, self.request.req_index
+        ):
             return depth
         self.release()
         return 0
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
         request = self.request
-        tokens = self._tokens
-        self._targets_pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
-        root = root_row(tokens[-1], len(tokens) - 1, len(request.tokens), request.req_index)
-        return SequenceInput.of(self._block_table, tokens, [root], nodes)
+        self._drafter.target.pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
+        root = root_row(self._tokens[-1], len(self._tokens) - 1, len(request.tokens), request.req_index)
+        return SequenceInput.of(self._block_table, self._tokens, [root], nodes)
 
     def release(self) -> None:
-        self._pool.release(self._block_table)
+        self._drafter.pool.release(self._block_table)

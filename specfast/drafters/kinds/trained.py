@@ -123,8 +123,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
         spec = loader.open_beside(
             files, cls.of(files.name, config, loader.draft_format or BFLOAT16, **fields)
         )
-        sizes = spec.weight_bytes(loader.backend), spec.bytes_per_token(loader.backend)
-        return DrafterSpec(spec.load, *sizes)
+        return DrafterSpec(spec.load, spec.weight_bytes(loader.backend), spec.bytes_per_token(loader.backend))
 
     def read(self, reader: WeightReader) -> Any:
         """Returns the `TrainedWeights` to pack. A checkpoint must have the tensors that this asks for."""
@@ -135,11 +134,10 @@ class TrainedSpec(ModelSpec, Generic[Config]):
         return tensors
 
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
-        buffers = self.config.decoder.names.buffers
         found = {
             name: tensor
             for name, tensor in self.select(read_tensors(files)).items()
-            if not name.endswith(buffers) and not name.startswith(self.unused)
+            if not name.endswith(self.config.decoder.names.buffers) and not name.startswith(self.unused)
         }
         offsets = found.pop("d2t", None)
         check_tensors(files.name, found, shapes_read_by(replace(self, tensors=found).read))

@@ -6,8 +6,8 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import ModelConfig
 from specfast.models.families.common import Family, llama_like, read_experts, with_windows
+from specfast.models.families.llama import mistral
 
-_MIXTRAL_ROUTER = "block_sparse_moe.gate"
 _MIXTRAL_EXPERT = tuple(f"block_sparse_moe.experts.{{}}.w{number}" for number in (1, 3, 2))
 _MIXTRAL_GGUF_NAMES = dict(
     zip(("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), _MIXTRAL_EXPERT, strict=True)
@@ -16,12 +16,12 @@ _MIXTRAL_GGUF_NAMES = dict(
 
 def mixtral(config: Fields) -> ModelConfig:
     config = config.with_defaults(
-        num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6, num_experts_per_tok=2
+        sliding_window=None, rms_norm_eps=1e-5, rope_theta=1e6, num_experts_per_tok=2
     )
-    model = llama_like(config, context=131072)
     moe = read_experts(config, "intermediate_size", "chosen")
-    model = model.with_layers(mlp=replace(moe, router_name=_MIXTRAL_ROUTER, expert_names=_MIXTRAL_EXPERT))
-    return with_windows(config, model, [True] * len(model.layers))
+    return mistral(config).with_layers(
+        mlp=replace(moe, router_name="block_sparse_moe.gate", expert_names=_MIXTRAL_EXPERT)
+    )
 
 
 def qwen3_moe(config: Fields) -> ModelConfig:
