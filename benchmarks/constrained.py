@@ -4,13 +4,14 @@ import random
 import time
 from collections.abc import Callable
 from functools import wraps
-from statistics import fmean
 from typing import Annotated, Any
 
 import measure
+import report
 import typer
 from measure import DEFAULT_MODEL
-from report import console
+from results import Results
+from throughput import versions
 
 from specfast import SpecfastError
 from specfast.bench import turns
@@ -124,19 +125,14 @@ def main(
         again = [
             engine.generate(chat.prompt([], engine.text_tokenizer), **common).stats for chat in conversations
         ]
-        console.print(
-            f"{model}, {shared['quantize'] or 'as stored'}\n{describe(engine.target.decoder.backend)}"
-        )
+        hardware = describe(engine.target.backend)
+    report.show(
+        Results({**context.params, "drafter": engine.drafter_name}, hardware, versions(), found, {}, {})
+    )
     if any(turn.changed for turn in found):
         raise SpecfastError("speculation changed the output, which is a bug in specfast")
-    group = turns.Group(turns.timed(found), "auto")
     seconds = sum(run.draft_seconds + run.verify_seconds + run.host_seconds for run in again)
-    console.print(
-        f"constrained plain decoding: {group.plain_speed:.1f} tokens/s\n"
-        f"the default: {group.speed:.1f} tokens/s, {group.speed_up:.2f} times as fast, with the same tokens\n"
-        f"with the prompts' prefill: {group.whole_speed_up():.2f} times as fast\n"
-        f"a round: {fmean(group.rounds):.2f} tokens, and masks take {clock.seconds / seconds:.1%} of it"
-    )
+    report.console.print(f"under the default, masks take {clock.seconds / seconds:.1%} of a round")
 
 
 if __name__ == "__main__":

@@ -1,70 +1,58 @@
 """Times models with recurrent layers or experts, on random weights of their published shapes."""
 
 from collections.abc import Iterator
-from functools import partial
-from statistics import median
 from typing import Annotated, Any
 from unittest.mock import patch
 
 import measure
+import passes
 import random_model
 import typer
+from measure import medians
 from report import console
 from tables import new_table
 
 from specfast.backends.state import write
-from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
+from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
-from specfast.models.layers.delta_net import DeltaNetConfig
-from specfast.runtime.block_table import BlockTable
-from specfast.runtime.model_runner import SequenceInput
-from specfast.runtime.tree import root_row, tree_rows
 from specfast.settings import choice, integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+_CONTEXT = 63  # The passes are timed behind this many tokens.
 
-def _pass_times(engine: EngineCore, prompt: list[int], rows: int) -> tuple[float, float]:
-    """Returns the seconds of a pass over a chain whose drafts are all accepted, and of its own kind of op."""
-    target = engine.target
-    table = BlockTable()
-    decoder = target.decoder
-    cache = target.pool.cache
-    backend = target.decoder.backend
-    write(decoder.batch.drafts[0], prompt[:rows])
-    root = root_row(prompt[-1], len(prompt) - 1, len(prompt))
-    target.runner.run([SequenceInput.of(table, prompt, [root])])
-    target.runner.run([SequenceInput.of(table, prompt, tree_rows(root, range(rows - 1)))])
-    assert decoder.batch.count == rows, "the prompt is still in the batch"
-    write(decoder.batch.chosen, [0] * rows)
-    bucket = next(each for each in backend.buckets if each >= rows)
 
-    def everything() -> None:
-        decoder.forward(cache, bucket)
-        decoder.commit(cache)
+def _timers(engine: EngineCore, chain: passes.ChainPass, rows: int) -> tuple[passes.Measure, passes.Measure]:
+    """Times a pass over a chain whose drafts are all accepted, and then only its own kind of op."""
+    decoder = engine.target.decoder
+    backend = decoder.backend
 
+    def set_up() -> None:
+        chain.run(rows, _CONTEXT)
+        write(decoder.batch.chosen, [0] * rows)
+
+    def whole_pass() -> None:
+        decoder.forward(engine.target.pool.cache, passes.bucket(backend, rows))
+        decoder.commit(engine.target.pool.cache)
+
+    set_up()
     name = "recur" if engine.config.is_recurrent else "experts"
-    with patch.object(backend, name, wraps=getattr(backend, name)) as op:
-        whole = backend.capture(everything)
-        whole()
-    calls = [
-        partial(getattr(backend, name), *call.args) for call in op.call_args_list[: _calls_in_a_pass(engine)]
-    ]
-    kind_only = backend.capture(partial(_run_all, calls))
-    kind_only()
-    times = seconds(whole, backend.device), seconds(kind_only, backend.device)
-    target.pool.release(table)
-    return times
+    op = getattr(backend, name)
+    with patch.object(backend, name, wraps=op) as recorder:
+        whole_pass()
 
+    def own_ops() -> None:
+        for call in recorder.call_args_list:
+            op(*call.args)
 
-def _run_all(calls: list[partial[None]]) -> None:
-    for call in calls:
-        call()
+    time_whole = passes.timer(backend.capture(whole_pass), backend)
 
+    def set_up_and_time() -> float:
+        passes.timer(set_up, backend)()  # This waits for the device.
+        return time_whole()
 
-def _calls_in_a_pass(engine: EngineCore) -> int:
-    return 2 * len(engine.config.of_kind(DeltaNetConfig)) or len(engine.config.layers)
+    return set_up_and_time, passes.timer(backend.capture(own_ops), backend)
 
 
 def figures(
@@ -75,36 +63,27 @@ def figures(
     counts: tuple[int, ...] = (1, 4, 16),
 ) -> Iterator[list[str]]:
     """Yields a table's header and its rows."""
-    target = engine.target
-    prompt = [3 + index * 7919 % 500 for index in range(context)]
-    bandwidth = Bandwidth(target.decoder.backend)
-    read = bytes_per_pass(target, context)
-    engine.generate(prompt, max_new_tokens=2, ignore_eos=True, speculate=0)  # This compiles.
-    runs = [
-        (
-            engine.generate(prompt, max_new_tokens=tokens, ignore_eos=True, speculate=0).stats,
-            bandwidth.measure(),
-        )
-        for _ in range(repeats)
-    ]
+    measures = {
+        "plain": passes.decoding(engine, context, tokens),
+        "bandwidth": Bandwidth(engine.target.backend).measure,
+        "prefill": passes.prefill(engine, context),
+    }
+    found = medians(measures, repeats)
+    read = bytes_per_pass(engine.target, context)
     yield ["", "median"]
-    yield ["plain decoding, tokens/s", f"{median(stats.tokens_per_second for stats, _ in runs):.1f}"]
-    yield [
-        f"its {read / 1e9:.2f} GB, of the bandwidth",
-        f"{median(stats.tokens_per_second * read / most for stats, most in runs):.0%}",
-    ]
-    yield ["prefill, tokens/s", f"{median(context / stats.time_to_first_token for stats, _ in runs):.0f}"]
-    times: dict[int, list[tuple[float, float]]] = {rows: [] for rows in counts}
-    for _ in range(repeats):
-        for rows in counts:
-            times[rows].append(_pass_times(engine, prompt[:64], rows))
-    for rows, found in times.items():
-        share = median(kind_only / whole for whole, kind_only in found)
-        kind = "the recurrence" if engine.config.is_recurrent else "the experts"
-        yield [
-            f"a pass of {rows}, ms",
-            f"{median(whole for whole, _ in found) * 1e3:.2f}, {share:.0%} in {kind}",
-        ]
+    yield ["plain decoding, tokens/s", f"{found['plain']:.1f}"]
+    yield [f"its {read / 1e9:.2f} GB, of the bandwidth", f"{found['plain'] * read / found['bandwidth']:.0%}"]
+    yield ["prefill, tokens/s", f"{found['prefill']:.0f}"]
+
+    chain = passes.ChainPass(engine.target, _CONTEXT, prefilled=True)
+    timers = {}
+    for rows in counts:
+        timers[rows, "whole"], timers[rows, "own"] = _timers(engine, chain, rows)
+    times = medians(timers, repeats)
+    kind = "the recurrence" if engine.config.is_recurrent else "the experts"
+    for rows in counts:
+        whole = times[rows, "whole"]
+        yield [f"a pass of {rows}, ms", f"{whole * 1e3:.2f}, {times[rows, 'own'] / whole:.0%} in {kind}"]
 
 
 @app.command(help=__doc__)

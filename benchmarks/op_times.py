@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+import passes
 import torch
 import torch.nn.functional as F
-from measure import TimedPass, medians
+from measure import medians
 
-from specfast.bench.hardware import Bandwidth, Work, bytes_per_pass, seconds
+from specfast.bench.hardware import Bandwidth, Work, bytes_per_pass
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.mlp import MlpConfig
 from specfast.runtime.target import Target
@@ -35,7 +36,7 @@ def our_ops(target: Target, count: int) -> dict[str, Work]:
     batch = decoder.batch
     weights = decoder.weights
     config = decoder.config
-    bucket = next(rows for rows in ops.buckets if rows >= count)
+    bucket = passes.bucket(ops, count)
     layers = partial(each_layer, layers=len(config.layers))
     attention = config.of_kind(AttentionConfig)[0]
     mlp = config.of_kind(MlpConfig)[0]
@@ -118,17 +119,16 @@ class PyTorchOps:
 
 
 def time_ops(target: Target, counts: list[int], context: int, repeats: int) -> dict[tuple[str, int], float]:
-    passes = TimedPass(target, context)
+    chain = passes.ChainPass(target, context)
     peer = PyTorchOps(target, context)
-    device = target.decoder.backend.device
-    ours: dict[tuple[str, int], Work] = {}
-    theirs: dict[tuple[str, int], Work] = {}
+    bandwidth = Bandwidth(target.backend)
+    ours = {READING: lambda: bytes_per_pass(target, context) / bandwidth.measure()}
+    theirs = {}
     for count in counts:
-        ours["whole pass", count] = partial(passes.run, count, context)  # It writes the batch.
-        ours |= {(name, count): op for name, op in our_ops(target, count).items()}
-        theirs |= {(f"{name}, PyTorch", count): op for name, op in peer.ops(count).items()}
+        ours["whole pass", count] = chain.timer(count, context)  # It writes the batch for the ops after it.
+        for name, op in our_ops(target, count).items():
+            ours[name, count] = passes.timer(op, target.backend)
+        for name, op in peer.ops(count).items():
+            theirs[f"{name}, PyTorch", count] = passes.timer(op, target.backend)
     # PyTorch's threads spin on after their work, so its ops follow ours rather than mix with them.
-    timers = {key: partial(seconds, op, device) for key, op in (ours | theirs).items()}
-    bandwidth = Bandwidth(target.decoder.backend)
-    size = bytes_per_pass(target, context)
-    return medians({READING: lambda: size / bandwidth.measure(), **timers}, repeats)
+    return medians(ours | theirs, repeats)

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+import passes
 import torch
-from measure import TimedPass, medians
+from measure import medians
 from peers import hugging_face
 from random_model import config_of
 from rich.console import Console
@@ -14,7 +14,7 @@ from rich.table import Table
 from tables import new_table, rows_label
 
 from specfast import SettingError
-from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe, seconds
+from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe
 from specfast.engine.core import EngineCore
 from specfast.engine.loop import EngineLoop
 from specfast.engine.stepper import Stepper
@@ -23,7 +23,7 @@ from specfast.models.shapes import tensor_shapes
 from specfast.runtime.target import Target
 from specfast.utils import machine
 
-_PROMPT = list(range(128))
+_PROMPT_LENGTH = 128
 _ROWS = (1, 2, 4, 8, 16, 32, 64)
 _CONTEXTS = (128, 4096, 32768)
 
@@ -53,25 +53,22 @@ def _transformers(shape: str, target: Target, tokens: int, temperature: float) -
         return None
     with device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**config_of(shape)), dtype=dtype).eval()
-    return lambda: hugging_face.generate(model, _PROMPT, tokens, temperature).answer
+    return lambda: hugging_face.generate(model, passes.prompt(_PROMPT_LENGTH), tokens, temperature).answer
 
 
 def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -> Table:
     target = engine.target
     tokens = options["max_new_tokens"]
-    settings = {name: options[name] for name in ("max_new_tokens", "temperature", "seed")}
-
-    def speed(engine: EngineCore) -> float:
-        return engine.generate(_PROMPT, ignore_eos=True, **settings).stats.tokens_per_second
-
-    ours = {"specfast": partial(speed, engine)}
-    if getattr(target.decoder.backend, "graphs", None):
-        ours["specfast, no CUDA graphs"] = partial(speed, _without_graphs(engine))
+    settings = {name: options[name] for name in ("temperature", "seed")}
+    engines = {"specfast": engine}
+    if getattr(target.backend, "graphs", None):
+        engines["specfast, no CUDA graphs"] = _without_graphs(engine)
+    ours = {name: passes.decoding(one, _PROMPT_LENGTH, tokens, **settings) for name, one in engines.items()}
     bandwidth = Bandwidth(target.decoder.backend)
     peer = _transformers(options["random_weights"], target, tokens, options["temperature"])
     found = medians({**ours, "bandwidth": bandwidth.measure, **({"peer": peer} if peer else {})}, repeats)
 
-    ceiling = found["bandwidth"] / bytes_per_pass(target, len(_PROMPT) + tokens / 2)
+    ceiling = found["bandwidth"] / bytes_per_pass(target, _PROMPT_LENGTH + tokens / 2)
     share = f"of a measured {found['bandwidth'] / 1e9:.1f} GB/s"
     table = new_table("plain decoding", "tokens/s", share)
     for name in ours:
@@ -81,12 +78,9 @@ def _plain_decoding(engine: EngineCore, options: dict[str, Any], repeats: int) -
 
 
 def _passes(engine: EngineCore, repeats: int) -> Table:
-    target = engine.target
     contexts = [context for context in _CONTEXTS if context + _ROWS[-1] <= engine.max_context]
-    passes = TimedPass(target, contexts[-1])
-    device = target.decoder.backend.device
-    cases = [(rows, context) for context in contexts for rows in _ROWS]
-    found = medians({case: partial(seconds, partial(passes.run, *case), device) for case in cases}, repeats)
+    chain = passes.ChainPass(engine.target, contexts[-1])
+    found = medians({(rows, at): chain.timer(rows, at) for at in contexts for rows in _ROWS}, repeats)
     table = new_table("ms per pass", *(f"behind {context} tokens" for context in contexts))
     for rows in _ROWS:
         cells = (f"{found[rows, at] * 1e3:.2f} ({found[rows, at] / found[1, at]:.2f}x)" for at in contexts)
@@ -96,7 +90,7 @@ def _passes(engine: EngineCore, repeats: int) -> Table:
 
 def report(engine: EngineCore, options: dict[str, Any], repeats: int, console: Console) -> None:
     tokens = options["max_new_tokens"]
-    needed = len(_PROMPT) + max(tokens, _ROWS[-1])
+    needed = _PROMPT_LENGTH + max(tokens, _ROWS[-1])
     if engine.max_context < needed:
         raise SettingError(f"timing needs a --max-context of {needed} or more")
     console.print(

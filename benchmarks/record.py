@@ -12,10 +12,11 @@ import measure
 import named_sets
 import typer
 from measure import DEFAULT_MODEL, medians
+from passes import timer
 from replay import Answer
 
 from specfast import SettingError, SpecfastError
-from specfast.bench.hardware import describe, seconds
+from specfast.bench.hardware import describe
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
 from specfast.errors import one_line
@@ -93,7 +94,7 @@ def _passes(engine: EngineCore, draft: ModelRunner, repeats: int) -> dict[str, A
         runners[name].run([SequenceInput.of(tables[name], tokens, committed_rows(tokens, 64, 64 + rows))])
 
     cases = [(name, rows) for name in runners for rows in _ROWS]
-    times = medians({case: partial(seconds, partial(run, *case), backend.device) for case in cases}, repeats)
+    times = medians({case: timer(partial(run, *case), backend) for case in cases}, repeats)
     sizes = [runner.decoder.weights.bytes_per_pass for runner in runners.values()]
     return {
         **{name: [round(times[name, rows], 5) for rows in _ROWS] for name in runners},

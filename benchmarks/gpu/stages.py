@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import layers
+import passes
 import random_model
 import torch
 from measure import medians
@@ -79,10 +80,6 @@ def open_engine(sizes: Sizes, format: str, drafter: str | None = None) -> Engine
     return random_model.open_engine({**options, **room, "quantize": quantize}, drafter, sizes.layers)
 
 
-def _prompt(length: int) -> list[int]:
-    return [3 + index % 500 for index in range(length)]
-
-
 def _speeds(name: str, sizes: Sizes, found: dict[str, float]) -> Rows:
     return [
         [name, "tokens/s"],
@@ -94,19 +91,19 @@ def _speeds(name: str, sizes: Sizes, found: dict[str, float]) -> Rows:
 
 def plain(format: str, sizes: Sizes) -> Iterator[Rows]:
     with open_engine(sizes, format) as engine:
-        generate = partial(engine.generate, ignore_eos=True, max_new_tokens=sizes.tokens)
         target = engine.target
-        batch = [_prompt(min(sizes.context, _BATCH_CONTEXT))] * sizes.batch
+        batch = [passes.prompt(min(sizes.context, _BATCH_CONTEXT))] * sizes.batch
+
+        def batch_speed() -> float:
+            """The last request's first token comes after all prefill."""
+            results = engine.generate(batch, ignore_eos=True, max_new_tokens=sizes.tokens)
+            return sizes.batch * results[-1].stats.tokens_per_second
+
         measures = {
-            "plain": lambda: generate(_prompt(sizes.context)).stats.tokens_per_second,
-            "prefill": lambda: (
-                sizes.prompt / generate(_prompt(sizes.prompt), max_new_tokens=1).stats.time_to_first_token
-            ),
-            # The last request's first token comes after all prefill.
-            "batch": lambda: (
-                sizes.batch * engine.generate(batch, **generate.keywords)[-1].stats.tokens_per_second
-            ),
-            "bandwidth": Bandwidth(target.decoder.backend).measure,
+            "plain": passes.decoding(engine, sizes.context, sizes.tokens),
+            "prefill": passes.prefill(engine, sizes.prompt),
+            "batch": batch_speed,
+            "bandwidth": Bandwidth(target.backend).measure,
         }
         found = medians(measures, sizes.repeats)
         most = found["bandwidth"] / bytes_per_pass(target, sizes.context + sizes.tokens / 2)
@@ -136,10 +133,12 @@ def transformers(sizes: Sizes) -> Iterator[Rows]:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16).eval()
     generate = partial(hugging_face.generate, model, temperature=0)
     measures = {
-        "plain": lambda: generate(_prompt(sizes.context), sizes.tokens).answer,
-        "prefill": lambda: generate(_prompt(sizes.prompt), 1).prompt,
+        "plain": lambda: generate(passes.prompt(sizes.context), sizes.tokens).answer,
+        "prefill": lambda: generate(passes.prompt(sizes.prompt), 1).prompt,
         "batch": lambda: (
-            generate(_prompt(min(sizes.context, _BATCH_CONTEXT)), sizes.tokens, batch=sizes.batch).answer
+            generate(
+                passes.prompt(min(sizes.context, _BATCH_CONTEXT)), sizes.tokens, batch=sizes.batch
+            ).answer
         ),
     }
     yield _speeds("transformers in bfloat16", sizes, medians(measures, 1))
@@ -165,7 +164,7 @@ def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
 
     def run() -> None:
         stream = engine.stream(
-            _prompt(sizes.context), speculate=Tree(nodes - 1), max_new_tokens=10**6, **_LIKELY
+            passes.prompt(sizes.context), speculate=Tree(nodes - 1), max_new_tokens=10**6, **_LIKELY
         )
         while len(rounds) < 2 + sizes.tokens // 4:
             next(stream)
@@ -185,10 +184,10 @@ def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
 def rounds(block: bool, sizes: Sizes) -> Iterator[Rows]:
     name = "dflash" if block else sizes.draft_shape
     with open_engine(sizes, "bfloat16", name) as engine:
-        run = partial(
-            engine.generate, _prompt(sizes.context), speculate=0, max_new_tokens=sizes.tokens, **_LIKELY
+        token = (
+            1
+            / medians({"plain": passes.decoding(engine, sizes.context, sizes.tokens, **_LIKELY)}, 1)["plain"]
         )
-        token = 1 / medians({"plain": lambda: run().stats.tokens_per_second}, 1)["plain"]
         header = [f"nodes, drafted by {name}", "round, ms", "drafter", "target", "host", "plain rounds"]
         table = [header + [f"projection: tokens/s at {_PUBLISHED_ACCEPTANCE} a round"] * block]
         for nodes in sizes.nodes:

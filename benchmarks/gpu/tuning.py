@@ -7,12 +7,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from measure import TimedPass, medians
+from measure import medians
 from op_times import each_layer
+from passes import ChainPass, bucket, timer
 
 from gpu.stages import Rows, Sizes, open_engine
 from specfast.backends.base import Backend, Weight
-from specfast.bench.hardware import seconds
 from specfast.runtime.target import Target, verification_ops
 from specfast.runtime.tree import committed_rows, root_row
 
@@ -39,9 +39,7 @@ def _best(
             replays[choice] = partial(_under, patched, replay)
         else:
             refused.append(choice)
-    times = medians(
-        {choice: partial(seconds, run, backend.device) for choice, run in replays.items()}, repeats
-    )
+    times = medians({choice: timer(run, backend) for choice, run in replays.items()}, repeats)
     best = min(times, key=times.__getitem__)
     return [
         best,
@@ -113,10 +111,9 @@ def _whole_pass(
 ) -> tuple[Callable[[], None], list[torch.Tensor]]:
     decoder = target.decoder
     decoder.batch.write(outputs, others)
-    bucket = next(rows for rows in decoder.backend.buckets if rows >= len(outputs) + len(others))
-    return partial(verification_ops, decoder, target.pool, target.sampler, bucket), [
-        decoder.logits[: len(outputs)]
-    ]
+    rows = bucket(target.backend, len(outputs) + len(others))
+    ops = partial(verification_ops, decoder, target.pool, target.sampler, rows)
+    return ops, [decoder.logits[: len(outputs)]]
 
 
 def passes(sizes: Sizes) -> Iterator[Rows]:
@@ -128,7 +125,7 @@ def passes(sizes: Sizes) -> Iterator[Rows]:
         table = [_HEADER]
         context = sizes.context
         best_of = partial(_best, target.decoder.backend, repeats=3 * sizes.repeats - 2)
-        TimedPass(target, sizes.prompt + sizes.batch).run(1, context)
+        ChainPass(target, sizes.prompt + sizes.batch).run(1, context)
         tables = target.pool.cache.block_tables
         tables[1:] = tables[0]
         roots = [root_row(0, context + index, context, index) for index in range(sizes.batch)]

@@ -274,7 +274,7 @@ def test_random_weights(flags, expected):
 def test_random_weights_in_the_interpreter(benchmarks, monkeypatch):
     """It takes a shorter prompt and fewer passes than the script, which would need minutes there."""
     script, report = benchmarks("throughput"), benchmarks("random_report")
-    for name, value in {"_PROMPT": [1, 2, 3], "_ROWS": (1, 4), "_CONTEXTS": (8,)}.items():
+    for name, value in {"_PROMPT_LENGTH": 3, "_ROWS": (1, 4), "_CONTEXTS": (8,)}.items():
         monkeypatch.setattr(report, name, value)
     flags = "--random-weights=tiny --max-samples=1 --max-new-tokens=3 --device=cpu --backend=triton"
     with interpreting():
