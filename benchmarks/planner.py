@@ -87,14 +87,14 @@ def _workloads(answers: list[Answer], machine: Machine) -> Iterator[tuple[str, E
 
     def overconfident(answer: Answer) -> Answer:
         rankings = {
-            read: [{token: 4 * logit for token, logit in ranking.items()} for ranking in some]
+            read: [{token: 4 * logit for token, logit in top_k.items()} for top_k in some]
             for read, some in answer.rankings.items()
         }
         return replace(answer, rankings=rankings)
 
     short = [answer for answer in answers if len(answer.prompt) <= _LONG] or answers
     long = [answer for answer in answers if len(answer.prompt) > _LONG] or answers
-    # With the rankings of another answer, a drafter is as confident as ever and hardly ever right.
+    # With the top-k lists of another answer, a drafter is as confident as ever and hardly ever right.
     wrong = [replace(answer, rankings=short[index - 1].rankings) for index, answer in enumerate(short)]
     mixed = [(wrong if index // 2 % 2 == 0 else short)[index] for index in range(len(short))]
     quoting = [

@@ -1,4 +1,4 @@
-"""Records a model's answers, its drafter's rankings and the times of their passes, for planner.py."""
+"""Records a model's answers, its drafter's top-k lists and the times of their passes, for planner.py."""
 
 import gzip
 import json
@@ -54,8 +54,8 @@ def load(path: Path) -> tuple[dict[str, Any], list[Answer]]:
         raise SpecfastError(f"{path} is not a recording of record.py ({one_line(error)})") from error
 
 
-def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[TopK]:
-    """Returns the drafter's ranking for each of the tokens, when it has read only so much of the prompt."""
+def _top_ks(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[TopK]:
+    """Returns the drafter's top-k list for each token, when it has read only so much of the prompt."""
     assert engine.speculator
     target = engine.target
     proposer = engine.speculator.proposer(request, BlockTable())
@@ -79,7 +79,7 @@ def _answer(engine: EngineCore, prompt: Any, **given: Any) -> Answer:
     ids = result.prompt_token_ids
     tokens = result.token_ids
     reads = [*(read for read in _CONTEXTS if 1.5 * read < len(ids)), len(ids)]
-    return Answer(ids, tokens, {n: _rankings(engine, RequestState(ids, settings), tokens, n) for n in reads})
+    return Answer(ids, tokens, {n: _top_ks(engine, RequestState(ids, settings), tokens, n) for n in reads})
 
 
 def _passes(engine: EngineCore, draft: ModelRunner, repeats: int) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Launcher:
         nodes = self._launch_passes(work, drafts, timeline)
         if not drafts:
             return None
-        collect = self._target.collector(list(drafts), rows=len(drafts) + nodes, drafted=nodes > 0)
+        collect = self._target.collector(list(drafts), len(drafts) + nodes, nodes > 0)
         if (compilations := self._target.backend.compilations) != self._compilations:
             self._compilations = compilations
             timeline.timed = False  # A round in which a kernel compiled is no guide to the cost of another.

@@ -11,6 +11,7 @@ from specfast.models.layers.norm import NormConfig
 
 Kind = TypeVar("Kind", bound=SublayerConfig)
 
+MTP = "mtp."  # The prefix of the tensors of a built-in drafter.
 _ROPE_TABLES = "inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_cos_cached", "_sin_cached"
 
 
@@ -39,6 +40,7 @@ class TensorNames:
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     result_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
     transposed: bool = False  # The layers' matrices are stored as [columns, channels].
+    ignored: tuple[str, ...] = (MTP,)  # Tensors with these prefixes belong to another model.
     # Tensors with these endings are no weights. Some trainers save RoPE's tables.
     buffers: tuple[str, ...] = tuple(f"rotary_emb.{name}" for name in _ROPE_TABLES)
 

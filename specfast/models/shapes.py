@@ -10,8 +10,6 @@ from specfast.models.config import ModelConfig
 from specfast.models.stored import Shapes, placeholder, shapes_read_by
 from specfast.models.weights import HEAD, read_weights
 
-MTP = "mtp."  # The prefix of the tensors of a built-in drafter.
-
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
     """Returns each tensor's shape by its name, without the base."""
@@ -29,7 +27,9 @@ def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTens
     """Returns the tensors that `tensor_shapes` lists, after checking every name and shape."""
     names = config.names
     found = text_model(model_tensors(files))
-    found = renamed({name: tensor for name, tensor in found.items() if not name.startswith(MTP)}, config)
+    found = renamed(
+        {name: tensor for name, tensor in found.items() if not name.startswith(names.ignored)}, config
+    )
     base = names.base if any(name.startswith(names.base) for name in found) else ""
     shapes = {name if name == HEAD else base + name: shape for name, shape in tensor_shapes(config).items()}
     found = merge_quantized(files.name, found, shapes, config.quantization)

@@ -2,6 +2,7 @@
 
 Its position t pairs the feature of the target's position t with token t + 1. The target's pass stores
 its features behind its own block tables. A drafted node has none, and takes its parent's output instead.
+An MTP layer runs as the same drafter, and differs only in how it joins the two.
 """
 
 import math

@@ -14,8 +14,9 @@ from specfast.drafters.kinds.eagle3 import Eagle, Eagle3Spec, EagleWeights
 from specfast.drafters.kinds.trained import TrainedConfig
 from specfast.drafters.registry import DrafterSpec
 from specfast.loader.loader import Loader
+from specfast.models.config import MTP
 from specfast.models.layers.attention import AttentionConfig
-from specfast.models.shapes import MTP, renamed
+from specfast.models.shapes import renamed
 from specfast.models.stored import StoredMatrix, StoredNorm, WeightReader, shapes_read_by
 from specfast.models.weights import read_layers
 

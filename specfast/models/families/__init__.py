@@ -18,20 +18,6 @@ from specfast.settings import SAMPLING_DEFAULTS
 _MODULES = llama, experts, qwen3_5, gemma, granite, olmo, gpt2
 FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
 GGUF_ARCHITECTURES = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
-# These keys change the maths in a way that no family here has, unless they have these values.
-_NEUTRAL = {
-    "add_cross_attention": False,
-    "attention_chunk_size": 0,
-    "attn_output_gate": True,
-    "attn_logit_softcapping": 0,
-    "dual_chunk_attention_config": {},
-    "final_logit_softcapping": 0,
-    "is_causal": True,
-    "logit_scale": 1,
-    "rope_interleaved": False,
-    "use_bidirectional_attention": False,
-    "use_mrope": False,
-}
 # For these, the whole model's values come before the text model's.
 _OUTER = ("eos_token_id", "tie_word_embeddings")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -77,7 +63,7 @@ def read_config(files: ModelFiles) -> ModelConfig:
     if kind not in FAMILIES or not _generates_text(named):
         raise _unsupported(config, f"the architecture {named} (model_type {kind!r})")
     quantization = read_quantization(config)
-    for key, neutral in _NEUTRAL.items():
+    for key, neutral in FAMILIES[kind].neutral.items():
         if config.get(key, neutral) != neutral:
             raise config.refuse(f"{key} = {config.get(key)!r} in its config is not supported")
     generation = Fields(files.json("generation_config.json"), files.name)

@@ -1,6 +1,6 @@
 """The record of a family, and the decoder and the config keys that most families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,6 +23,20 @@ _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu"),
     "relu": "relu",
 }
+# These keys change the maths unless they have these values. A family that has the maths leaves its key out.
+NEUTRAL = {
+    "add_cross_attention": False,
+    "attention_chunk_size": 0,
+    "attn_output_gate": True,
+    "attn_logit_softcapping": 0,
+    "dual_chunk_attention_config": {},
+    "final_logit_softcapping": 0,
+    "is_causal": True,
+    "logit_scale": 1,
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+    "use_mrope": False,
+}
 
 
 class Family(NamedTuple):
@@ -30,6 +44,7 @@ class Family(NamedTuple):
     title: str  # The name that users know it by.
     describe: Callable[[Fields], ModelConfig]
     gguf: Architecture | None = None
+    neutral: Mapping[str, object] = NEUTRAL  # A config with another value for one of these is refused.
 
 
 def layer_count(config: Fields, key: str = "num_hidden_layers") -> int:
