@@ -1,4 +1,4 @@
-"""The weights of a decoder, and how they are arranged from a checkpoint's tensors."""
+"""The weights of a decoder, and how they are read from a checkpoint's tensors."""
 
 from dataclasses import dataclass
 from typing import Any, Generic

@@ -187,7 +187,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
 
 
 class TrainedDrafter(Speculator):
-    """A small decoder with its own batch, or with the target's."""
+    """A small decoder that reads the target's hidden states. Its passes have the rows of `batch`."""
 
     samples = True
 
