@@ -5,10 +5,12 @@ import random
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import torch
 import typer
 
+from specfast.backends import select
 from specfast.checkpoint.fields import Fields
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
@@ -91,7 +93,7 @@ def _dflash_config(target: dict[str, Any]) -> dict[str, Any]:
 def _save(folder: Path, config: dict[str, Any]) -> str:
     """Writes a checkpoint of a few megabytes, whose matrices are all overlapping views of the same noise."""
     model = FAMILIES[config["model_type"]].describe(Fields(config, folder.name))
-    shapes = tensor_shapes(model)
+    shapes = dict(tensor_shapes(model))
     if model.tied:
         del shapes[HEAD]
     if section := config.get("dflash_config"):
@@ -125,6 +127,13 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
         )
     context = options.get("max_context") or min(configs["model"]["max_position_embeddings"], _LONGEST)
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}
-    with tempfile.TemporaryDirectory() as folder:
+    device = select.pick_device(options.get("device", "auto"), options.get("backend", "auto"))
+    load = torch.load
+
+    def load_on_device(path: Path, *_: Any, **__: Any) -> Any:
+        """With the noise on a GPU, the gigabytes of its views are not copied there from the host."""
+        return load(path, device, weights_only=True)
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(torch, "load", load_on_device):
         folders = {name: _save(Path(folder, name), config) for name, config in configs.items()}
         return flags.open_engine({**options, **sizes, "draft": "none", **folders, "prefix_cache": False})

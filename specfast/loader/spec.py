@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 from specfast.backends.base import Backend
 from specfast.backends.formats import BFLOAT16, WeightFormat
@@ -10,9 +11,9 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor, stored_format
 from specfast.loader.packing import weight_bytes
 from specfast.loader.shard import Shard
-from specfast.models.shapes import find_tensors, placeholders, tensor_shapes
-from specfast.models.stored import WeightReader
-from specfast.models.weights import StoredWeights, read_weights
+from specfast.models.shapes import find_tensors, tensor_shapes
+from specfast.models.stored import WeightReader, placeholder
+from specfast.models.weights import HEAD, StoredWeights, read_weights
 from specfast.runtime.kv_pool import bytes_per_token
 
 Spec = TypeVar("Spec", bound="ModelSpec")
@@ -20,7 +21,7 @@ Spec = TypeVar("Spec", bound="ModelSpec")
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A drafter with tensors of its own overrides `find_tensors` and `weight_bytes`."""
+    """A drafter with tensors of its own overrides `find_tensors` and `stored`."""
 
     name: str
     shard: Shard
@@ -33,7 +34,10 @@ class ModelSpec:
         """Returns the smallest model that the config allows, with placeholders for its tensors."""
         config = shard.whole
         format = config.quantization.smallest if config.quantization else quantize or BFLOAT16
-        return cls(name, shard, placeholders(tensor_shapes(config), config), format)
+        tensors = {key: placeholder(shape) for key, shape in tensor_shapes(config).items()}
+        if config.tied:
+            tensors[HEAD] = tensors[f"{config.names.embedding}.weight"]
+        return cls(name, shard, tensors, format)
 
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
         return find_tensors(files, self.shard.whole)
@@ -55,11 +59,18 @@ class ModelSpec:
     def reader(self) -> WeightReader:
         return WeightReader(self.tensors, self.format, self.shard.rank, self.exact)
 
+    @cached_property
+    def stored(self) -> Any:
+        """The weights to pack. Sizing and loading share them, since listing many experts takes a while."""
+        return read_weights(self.shard.whole, self.reader, self.shard.whole.vocabulary)
+
     def weights(self, vocabulary: int) -> StoredWeights:
-        return read_weights(self.shard.whole, self.reader, vocabulary)
+        """Returns the weights with the embedding and the head cut to `vocabulary`."""
+        is_whole = vocabulary == self.shard.whole.vocabulary
+        return self.stored if is_whole else read_weights(self.shard.whole, self.reader, vocabulary)
 
     def weight_bytes(self, backend: Backend) -> int:
-        return weight_bytes(self.weights(self.shard.whole.vocabulary), backend)
+        return weight_bytes(self.stored, backend)
 
     def bytes_per_token(self, backend: Backend) -> int:
         return bytes_per_token(self.shard.config, backend)

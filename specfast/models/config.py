@@ -60,7 +60,8 @@ class ModelConfig:
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # The settings that the checkpoint recommends.
+    # The settings that the checkpoint recommends.
+    sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
     model_type: str = ""
     scaled_residual: bool = False  # The hidden states before the final norm are not on their usual scale.
     dtype: str = ""  # This is what config.json claims. The weights themselves may differ.

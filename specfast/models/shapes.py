@@ -1,17 +1,19 @@
 """Lists the tensors that a decoder needs, and finds them in a checkpoint."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles, model_tensors
 from specfast.checkpoint.quantized.exports import merge_quantized
 from specfast.checkpoint.tensors import StoredTensor, check_tensors, text_model
 from specfast.models.config import ModelConfig
-from specfast.models.stored import Shapes, placeholder, shapes_read_by
+from specfast.models.stored import shapes_read_by
 from specfast.models.weights import HEAD, read_weights
 
 
-def tensor_shapes(config: ModelConfig) -> Shapes:
+@lru_cache(maxsize=2)  # A start asks several times, and a model with experts has tens of thousands.
+def tensor_shapes(config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     """Returns each tensor's shape by its name, without the base."""
     return shapes_read_by(lambda reader: read_weights(config, reader, config.vocabulary))
 
@@ -46,11 +48,3 @@ def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTens
         tensors = files.adapter.merge(tensors, names.base, base, transposed)
     check_tensors(files.name, tensors, shapes)
     return {name.removeprefix(base): tensor for name, tensor in tensors.items()}
-
-
-def placeholders(shapes: Shapes, config: ModelConfig) -> dict[str, StoredTensor]:
-    """Returns a placeholder for each tensor. A tied head shares the embedding's."""
-    tensors = {name: placeholder(shape) for name, shape in shapes.items()}
-    if config.tied and HEAD in tensors:
-        tensors[HEAD] = tensors[f"{config.names.embedding}.weight"]
-    return tensors

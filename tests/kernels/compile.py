@@ -164,7 +164,7 @@ def models(config, dtype, format):
     with patch.object(
         Eagle3Spec, "columns", return_value=torch.empty(config.vocabulary, dtype=torch.int32, device=META)
     ):
-        drafters = [spec.drafter(spec, packed(spec.stored()), target) for spec in specs]
+        drafters = [spec.drafter(spec, packed(spec.stored), target) for spec in specs]
     ids = torch.empty(config.vocabulary, dtype=torch.int32, device=META)
     return target, [*drafters, DraftModel(decoder, target.pool, target, ids)]
 

@@ -27,7 +27,6 @@ from specfast.drafters.kinds.dflash_config import (
 from specfast.drafters.kinds.trained import TrainedDrafter, TrainedSpec, TrainedWeights
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.loader.loader import Loader
-from specfast.loader.packing import weight_bytes
 from specfast.models.cache import ModelCache
 from specfast.models.stored import M, N, StoredMatrix, StoredNorm, WeightReader
 from specfast.models.weights import HEAD, read_layers
@@ -94,9 +93,6 @@ class DFlash(TrainedDrafter):
         self._causal.drafts.fill_(config.mask_token)
         self._chains.drafts.fill_(config.mask_token)  # Penalties count these as the tokens in between.
         self.block_size = config.size if config.from_anchor else config.size - 1
-        layers, _ = read_layers(config.decoder, WeightReader(spec.tensors, spec.format))
-        head_bytes = self.ops.weight_bytes(config.decoder.vocabulary, config.decoder.hidden, spec.format)
-        self.bytes_per_pass = weight_bytes(layers, self.ops) + head_bytes
         tables = target.pool.cache.block_tables
         self._cache = ModelCache(
             config.decoder.cache_specs,

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend, Norm, Weight
+from specfast.backends.base import Norm, Weight
 from specfast.backends.formats import BFLOAT16, WeightFormat
 from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.fields import Fields
@@ -17,7 +18,7 @@ from specfast.drafters.base import Speculator
 from specfast.drafters.registry import DrafterSpec
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
-from specfast.loader.packing import packing, weight_bytes
+from specfast.loader.packing import bytes_read, packing
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.config import ModelConfig
@@ -154,15 +155,13 @@ class TrainedSpec(ModelSpec, Generic[Config]):
             )
         return found | {"d2t": offsets}
 
+    @cached_property
     def stored(self) -> Any:
-        return self.read(WeightReader(self.tensors, self.format))
-
-    def weight_bytes(self, backend: Backend) -> int:
-        return weight_bytes(self.stored(), backend)
+        return self.read(self.reader)
 
     def load(self, target: Target) -> Speculator:
-        with packing(self.name, stored := self.stored(), target.backend) as packer:
-            return self.drafter(self, packer.all(stored), target)
+        with packing(self.name, self.stored, target.backend) as packer:
+            return self.drafter(self, packer.all(self.stored), target)
 
     def norm(self, reader: WeightReader, name: str, width: int = 0) -> StoredNorm:
         """Returns a norm of the same kind as the final one, and by default of its width."""
@@ -203,10 +202,12 @@ class TrainedDrafter(Speculator):
         self.weights = weights
         self.target = target
         self.ops = target.backend
-        shared = target.decoder.weights
-        model = ModelWeights(
-            weights.layers, weights.norm, weights.embedding or shared.embedding, weights.head or shared.head
-        )
+        embedding = weights.embedding or target.decoder.weights.embedding
+        head = weights.head or target.decoder.weights.head
+        assert head
+        head_bytes = self.ops.weight_bytes(head.channels, head.columns, head.format)
+        self.bytes_per_pass = bytes_read(spec.stored.layers, self.ops) + head_bytes
+        model = ModelWeights(weights.layers, weights.norm, embedding, head)
         self.decoder = Decoder(self.config.decoder, model, self.ops, batch, context)
         self.buffer = self.decoder.work.buffer
         self.columns = spec.columns(self.ops.device)

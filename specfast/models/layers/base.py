@@ -18,6 +18,7 @@ class Workspace:
     """Holds what the layers of one decoder share: the back end, the batch, buffers and RoPE tables.
 
     A buffer or a table is made on its first use and then stays in place, so a captured pass can hold it.
+    That use is never within a CUDA graph's capture, since the back end runs a pass once before it records it.
     """
 
     def __init__(self, ops: Backend, batch: ForwardBatch, context: int) -> None:
@@ -38,7 +39,8 @@ class Workspace:
 
     def rope_table(self, rope: Rope) -> Tensor:
         if rope not in self._tensors:
-            self._tensors[rope] = rope.table(self._context).to(self.ops.device)
+            with torch.inference_mode(False):
+                self._tensors[rope] = rope.table(self._context).to(self.ops.device)
         return self._tensors[rope]
 
 
