@@ -16,7 +16,7 @@ from torch import Tensor
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.folder import Folder
 from specfast.checkpoint.tensors import read_tensors
-from specfast.settings import MAX_HEAD_BLOCKS, is_integer
+from specfast.settings import MAX_HEAD_BLOCKS
 
 _VERSION = 1  # This is the published layout, which itself names no version.
 _VERSION_KEY = "specfast_format_version"
@@ -35,11 +35,6 @@ class Head:
         return self.output[0].shape[1]
 
 
-def _read_tensors(files: Folder) -> dict[str, Tensor]:
-    stored = read_tensors(files).items()
-    return {name: tensor.read(()).to(torch.float32, copy=True) for name, tensor in stored}
-
-
 def load(place: str | os.PathLike[str]) -> Head:
     files = Folder(place)
     config = Fields(files.json("config.json"), files.name)
@@ -48,10 +43,8 @@ def load(place: str | os.PathLike[str]) -> Head:
     if config.size(_VERSION_KEY, _VERSION) > _VERSION:
         raise config.refuse(f"its format version is {config.get(_VERSION_KEY)}: it needs a newer specfast")
     hidden = config.size("hidden_size")
-    blocks = config.get("num_layers", 0)
-    if not is_integer(blocks) or not 0 <= blocks <= MAX_HEAD_BLOCKS:
-        raise config.refuse(f"num_layers must be a whole number from 0 to {MAX_HEAD_BLOCKS}, not {blocks!r}")
-    tensors = _read_tensors(files)
+    blocks = config.size("num_layers", 0, most=MAX_HEAD_BLOCKS, least=0)
+    tensors = {name: t.read(()).to(torch.float32, copy=True) for name, t in read_tensors(files).items()}
 
     def take(prefix: str, channels: int) -> tuple[Tensor, Tensor]:
         for name, shape in ((prefix + "weight", (channels, hidden)), (prefix + "bias", (channels,))):

@@ -1,5 +1,6 @@
 """Reads typed values from a config file, with errors that name the key."""
 
+from collections.abc import Callable
 from typing import Any
 
 from specfast.errors import ModelError
@@ -26,30 +27,33 @@ class Fields:
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
-    def _checked(self, key: str, value: Any, fine: bool, wanted: str) -> Any:
-        if not fine:
+    def listed(self, key: str) -> list[Any]:
+        """Returns a list, for which a config may also have a single value."""
+        value = self.get(key, [])
+        return value if isinstance(value, list) else [value]
+
+    def _checked(self, key: str, default: Any, wanted: str, is_fine: Callable[[Any], bool]) -> Any:
+        if not is_fine(value := self.get(key, default)):
             raise self.refuse(f"{key} in its config must be {wanted}, not {value!r}")
         return value
 
     def size(self, key: str, default: int | None = None, most: int = 2**31 - 1, least: int = 1) -> int:
-        value = self.get(key, default)
-        fine = is_integer(value) and least <= value <= most
-        return int(self._checked(key, value, fine, f"a whole number from {least} to {most}"))
+        wanted = f"a whole number from {least} to {most}"
+        return int(self._checked(key, default, wanted, lambda n: is_integer(n) and least <= n <= most))
 
     def number(self, key: str, default: float | None = None, least: float = 1e-300) -> float:
-        value = self.get(key, default)
-        fine = (is_integer(value) or isinstance(value, float)) and least <= value < 1e38
-        return float(self._checked(key, value, fine, "a positive number"))
+        def is_fine(value: Any) -> bool:
+            return (is_integer(value) or isinstance(value, float)) and least <= value < 1e38
+
+        return float(self._checked(key, default, "a positive number", is_fine))
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.get(key, default)
-        return bool(self._checked(key, value, isinstance(value, bool), "true or false"))
+        return bool(self._checked(key, default, "true or false", lambda value: isinstance(value, bool)))
 
     def token_ids(self, key: str) -> frozenset[int]:
-        value = self.get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        return frozenset(self._checked(key, ids, all(map(is_integer, ids)), "token ids"))
+        if not all(map(is_integer, ids := self.listed(key))):
+            raise self.refuse(f"{key} in its config must be token ids, not {ids!r}")
+        return frozenset(ids)
 
     def section(self, key: str) -> dict[str, Any]:
-        value = self.get(key, {})
-        return dict(self._checked(key, value, isinstance(value, dict), "an object"))
+        return dict(self._checked(key, {}, "an object", lambda value: isinstance(value, dict)))

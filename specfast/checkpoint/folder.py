@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -72,10 +73,6 @@ class Folder:
     def _lacks(self, what: str) -> ModelError:
         return ModelError(f"{self.name} has no {what}")
 
-    def path(self, name: str) -> Path:
-        """Returns the path of an existing file, after checking that it is no Git LFS pointer."""
-        return no_pointer(self.folder / name)
-
     def json(self, name: str) -> dict[str, Any]:
         """Returns a JSON file's contents, or an empty dict if the file does not exist."""
         path = self.find(name)
@@ -95,13 +92,11 @@ class Folder:
 
     def local(self, name: str) -> Path | None:
         """Returns the path of an optional file, or None, without asking the hub."""
-        return self.path(name) if self._has(name) else None
+        return no_pointer(self.folder / name) if self._has(name) else None
 
     def weights(self) -> list[Path]:
         """Returns the files of the first layout that is complete. Leftovers of another do no harm."""
-        layout = next(filter(self._is_complete, self.WEIGHTS), None)
-        if layout is None:
-            layout = next(filter(self.find, self.WEIGHTS), None)
+        layout = next(chain(filter(self._is_complete, self.WEIGHTS), filter(self.find, self.WEIGHTS)), None)
         if layout is None:
             raise self._lacks(
                 f"{self.WEIGHTS[0]}: it needs that or a {self.WEIGHTS[-1].removesuffix(_INDEX)}"
@@ -126,7 +121,7 @@ class Folder:
 
     def _is_complete(self, layout: str) -> bool:
         def present(name: str) -> bool:
-            return os.path.isfile(self.folder / name) and not _is_pointer(self.folder / name)
+            return os.path.isfile(self.folder / name) and not starts_with(self.folder / name, _POINTER)
 
         return present(layout) and all(map(present, self._weight_names(layout)))
 
@@ -202,7 +197,7 @@ def is_at_hand(name: str) -> bool:
 
 
 def no_pointer(path: Path) -> Path:
-    if _is_pointer(path):
+    if starts_with(path, _POINTER):
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there")
     return path
 
@@ -211,7 +206,7 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _WEIGHTS)
 
 
-def _is_pointer(path: Path) -> bool:
+def starts_with(path: Path, magic: bytes) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:  # Its reader reports any other fault.
-        return file.read(len(_POINTER)) == _POINTER
+        return file.read(len(magic)) == magic
     return False

@@ -1,20 +1,14 @@
 """Says which modules an adapter's config names, by PEFT's rules."""
 
 import re
-from typing import Any
 
 from specfast.checkpoint.fields import Fields
-
-
-def _listed(config: Fields, key: str) -> list[Any]:
-    value = config.get(key, [])
-    return value if isinstance(value, list) else [value]
 
 
 def _matches(config: Fields, key: str, module: str) -> bool:
     """A text in the config is a regular expression for the whole name. A list has the names' last parts."""
     if not isinstance(pattern := config.get(key), str):
-        return any(f".{module}".endswith(f".{name}") for name in _listed(config, key))
+        return any(f".{module}".endswith(f".{name}") for name in config.listed(key))
     try:
         return re.fullmatch(pattern, module) is not None
     except re.error as error:
@@ -23,13 +17,13 @@ def _matches(config: Fields, key: str, module: str) -> bool:
 
 def is_saved_whole(config: Fields, module: str) -> bool:
     """Says whether the module, or one that contains it, was trained in full."""
-    return any(f".{name}." in f".{module}." for name in _listed(config, "modules_to_save"))
+    return any(f".{name}." in f".{module}." for name in config.listed("modules_to_save"))
 
 
 def is_target(config: Fields, module: str) -> bool:
     """Says whether the module gets a low-rank update."""
     if not _matches(config, "target_modules", module) or _matches(config, "exclude_modules", module):
         return False
-    layers = _listed(config, "layers_to_transform")
+    layers = config.listed("layers_to_transform")
     layer = re.search(r"\.(\d+)\.", module)
     return not layers or (layer is not None and int(layer[1]) in layers)

@@ -19,8 +19,14 @@ from specfast.checkpoint.folder import Folder
 from specfast.errors import ModelError, one_line
 
 FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
-_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
-_NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
+_NAMES = {
+    **{format.dtype: name for name, format in FORMATS.items()},
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+}
 
 _MAPPED = 1 << 24  # After this many bytes, a file is mapped again.
 _OTHER_MODALITIES = re.compile(r"(model\.(language_model\.)*)?(vision_tower|multi_modal_projector|visual)\.")
@@ -52,7 +58,7 @@ class QuantState(Protocol):
     def layout(self, columns: range) -> Layout | None:
         """Returns how these columns keep their codes, or None if no format can hold them."""
 
-    def codes(self, index: Index) -> tuple[Tensor, Sequence[Tensor]]:
+    def codes(self, rows: slice, columns: slice) -> tuple[Tensor, Sequence[Tensor]]:
         """Returns a rectangle's codes and planes, in the form of `QuantizedSource.codes`."""
 
 
@@ -69,8 +75,10 @@ class StoredTensor:
     held_as: WeightFormat | None = None
 
     @classmethod
-    def whole(cls, read: Callable[[Index], Tensor], dtype: str, shape: Sequence[int]) -> "StoredTensor":
-        return cls(read, dtype, tuple(map(range, shape)))
+    def whole(
+        cls, read: Callable[[Index], Tensor], dtype: str, shape: Sequence[int], **fields: Any
+    ) -> "StoredTensor":
+        return cls(read, dtype, tuple(map(range, shape)), **fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,7 +119,7 @@ class StoredTensor:
 
     def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
         assert self.quant_state
-        return self.quant_state.codes(self._index(rows))
+        return self.quant_state.codes(*self._index(rows))
 
 
 class StackedTensor:

@@ -13,16 +13,16 @@ from specfast.models.families import GGUF_ARCHITECTURES
 Name = str | os.PathLike[str]
 
 
-def _whole(model: Name, revision: str | None) -> ModelFiles:
+def _whole(model: Name, revision: str | None, adapter: Adapter | None = None) -> ModelFiles:
     shards = find_gguf(model, revision, GGUF_ARCHITECTURES)
-    return GgufFiles(os.fspath(model), shards, GGUF_ARCHITECTURES) if shards else ModelFiles(model, revision)
+    files = GgufFiles(os.fspath(model), shards, GGUF_ARCHITECTURES) if shards else ModelFiles(model, revision)
+    files.adapter = adapter
+    return files
 
 
 def open_model(model: Name, revision: str | None = None, adapter: Name | None = None) -> ModelFiles:
     if adapter is not None:
-        files = _whole(model, revision)
-        files.adapter = Adapter(AdapterFiles(adapter))
-        return files
+        return _whole(model, revision, Adapter(AdapterFiles(adapter)))
     try:
         return _whole(model, revision)
     except IsAdapter:
@@ -31,10 +31,8 @@ def open_model(model: Name, revision: str | None = None, adapter: Name | None = 
     if not lora.base:
         raise ModelError(f"{lora.files.name} does not say which model it adapts: {remedy}")
     try:
-        files = _whole(lora.base, lora.revision)
+        return _whole(lora.base, lora.revision, lora)
     except ModelError as error:
         raise ModelError(
             f"the base of {lora.files.name} cannot be opened ({error}); for another, {remedy}"
         ) from error
-    files.adapter = lora
-    return files

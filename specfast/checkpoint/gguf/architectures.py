@@ -4,7 +4,7 @@ Each family lists its own architectures. What most of them share is here, and is
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,9 +89,16 @@ class Architecture:
         """Returns the checkpoint's tensors under their own names, without reading them."""
         found = {}
         for fused_name, fused in stored.items():
-            for name, tensor in self._unfused(metadata, fused_name, stored):
+            layer, _, part = fused_name.rpartition(".")[0].rpartition(".")
+            sizes = self.fused_parts(metadata, layer, part, len(fused.rows), stored)
+            if min(sizes.values()) < 1:
+                raise fused.misfit()
+            for piece, rows in zip(
+                sizes, np.split(fused.rows, np.cumsum([*sizes.values()])[:-1]), strict=True
+            ):
+                name = fused_name.replace(part, piece)
                 try:
-                    tensor = self.reordered(metadata, name, tensor)
+                    tensor = self.reordered(metadata, name, replace(fused, rows=rows))
                 except ValueError as error:
                     raise fused.misfit() from error
                 original_name = self.original_name(metadata, name)
@@ -105,17 +112,6 @@ class Architecture:
             return self.original_name(metadata, f"{early[1]}_exps.weight").format(early[2])
         names = {**_NAMES, **self.names}
         return ".".join(names.get(part, part) for part in name.split("."))
-
-    def _unfused(
-        self, metadata: Fields, name: str, stored: Mapping[str, GgufTensor]
-    ) -> Iterator[tuple[str, GgufTensor]]:
-        tensor = stored[name]
-        layer, _, part = name.rpartition(".")[0].rpartition(".")
-        sizes = self.fused_parts(metadata, layer, part, len(tensor.rows), stored)
-        if min(sizes.values()) < 1:
-            raise tensor.misfit()
-        for piece, rows in zip(sizes, np.split(tensor.rows, np.cumsum([*sizes.values()])[:-1]), strict=True):
-            yield name.replace(part, piece), replace(tensor, rows=rows)
 
     def fused_parts(
         self, metadata: Fields, layer: str, part: str, rows: int, stored: Mapping[str, GgufTensor]

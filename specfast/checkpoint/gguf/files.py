@@ -129,9 +129,9 @@ class GgufFiles(ModelFiles):
         return found
 
     def json(self, name: str) -> dict[str, Any]:
-        if name == "generation_config.json":
-            return self._generation_config()
-        return self._config if name == "config.json" else {}
+        return {"config.json": self._config, "generation_config.json": self._generation_config()}.get(
+            name, {}
+        )
 
     def _generation_config(self) -> dict[str, Any]:
         config = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants
 
-from specfast.checkpoint.folder import has_weights, is_at_hand, no_pointer
+from specfast.checkpoint.folder import has_weights, is_at_hand, no_pointer, starts_with
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
 from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id
 from specfast.errors import ModelError
@@ -34,13 +34,10 @@ def _models(names: Iterable[str]) -> list[str]:
     return sorted({_shards(name)[0] for name in files})
 
 
-def _matching(models: list[str], tag: str) -> list[str]:
-    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
-    return [tag] if tag in models else [name for name in models if not tag or pattern.search(name)]
-
-
 def _choose(place: str, models: list[str], tag: str) -> str:
-    if len(matching := _matching(models, tag)) == 1:
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
+    matching = [tag] if tag in models else [name for name in models if not tag or pattern.search(name)]
+    if len(matching) == 1:
         return matching[0]
     if not models:
         raise ModelError(f"{place} has no GGUF file: leave ':{tag}' out")
@@ -96,12 +93,6 @@ def _on_hub(repo: str, tag: str, revision: str | None, known: Mapping[str, Archi
     return paths
 
 
-def _is_gguf(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"GGUF"  # Ollama's files have no suffix.
-    return False
-
-
 def find_gguf(
     model: str | os.PathLike[str], revision: str | None, known: Mapping[str, Architecture]
 ) -> list[Path]:
@@ -113,7 +104,8 @@ def find_gguf(
         models = [] if has_weights(path) or (path / "adapter_config.json").exists() else _within(path, "*")
         return _local(path / _choose(name, models, "")) if models else []
     if os.path.isfile(path):
-        return _local(path) if path.suffix.lower() == ".gguf" or _is_gguf(path) else []
+        # Ollama's files have no suffix.
+        return _local(path) if path.suffix.lower() == ".gguf" or starts_with(path, b"GGUF") else []
     if place and tag and os.path.isdir(folder := Path(os.path.expanduser(place))):
         return _local(folder / _choose(place, _within(folder), tag))
     if place and tag and is_hub_id(place):

@@ -90,8 +90,6 @@ class GgufTensor:
 
     def stored(self) -> list[StoredTensor]:
         """Returns the tensor, or each expert's matrix."""
-        import gguf
-
         name = self.kind.name
         shape = (len(self.rows), *self.shape[1:])
         step = self.shape[0] * self.row_bytes
@@ -104,12 +102,10 @@ class GgufTensor:
             raise ModelError(
                 f"{self.path}: the type {name} is not supported: take a file of another kind, like Q4_K_M"
             ) from error
-        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
-        spans = tuple(map(range, shape))
-        held_as = INT4 if 8 * size < _FEW_BITS * weights else INT8
+        held_as = INT4 if 8 * self.row_bytes < _FEW_BITS * self.shape[1] else INT8
         return [
-            StoredTensor(
-                matrix.values, "F32", spans, quant_state=matrix if name in _KEPT else None, held_as=held_as
+            StoredTensor.whole(
+                matrix.values, "F32", shape, quant_state=matrix if name in _KEPT else None, held_as=held_as
             )
             for matrix in matrices
         ]
@@ -147,11 +143,10 @@ class GgufTensor:
         apart = self.columns is not None and (np.diff(self.columns.reshape(-1, span) // span) != 0).any()
         return None if apart or columns.start % span else Layout(format)
 
-    def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
+    def codes(self, rows: slice, columns: slice) -> tuple[Tensor, list[Tensor]]:
         import gguf
 
-        (rows, columns) = index
-        (format, unpack) = _KEPT[self.kind.name]
+        format, unpack = _KEPT[self.kind.name]
 
         def cut(plane: np.ndarray, span: int) -> Tensor:
             plane = plane.reshape(len(plane), -1)

@@ -6,7 +6,9 @@ times its block's scale. The scales may in turn be bytes, with a table and scale
 
 import json
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,17 +20,15 @@ from specfast.checkpoint.tensors import Index, Layout, StoredTensor
 from specfast.errors import ModelError, one_line
 from specfast.settings import is_integer
 
-FORMAT = TABLE4
 _STATE = ".quant_state.bitsandbytes__"
 _SIZES = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}  # the codes' bytes may be labelled as any of these
 
 
-@dataclass(frozen=True)
-class _Nesting:
-    table: StoredTensor
-    scales: StoredTensor
-    block: int
-    offset: float
+def _nested(
+    table: StoredTensor, scales: StoredTensor, block: int, offset: float, codes: Tensor, places: Tensor
+) -> Tensor:
+    """Decodes the scales at these places, where each `block` of them is bytes with a scale of its own."""
+    return table[:][codes.long()] * scales[:][places // block] + offset
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _QuantState:
     scales: StoredTensor
     block: int
     columns: int
-    nesting: _Nesting | None
+    nesting: Callable[[Tensor, Tensor], Tensor] | None  # This decodes the scales, if they are bytes.
 
     def _bytes(self, start: int, stop: int) -> Tensor:
         size = _SIZES[self.pairs.dtype]
@@ -50,24 +50,20 @@ class _QuantState:
     def _scales_at(self, places: Tensor) -> Tensor:
         """Returns the scale at each of these ascending places in the flattened matrix."""
         blocks = places // self.block
-        nesting = self.nesting
         first = int(blocks[0])
         last = int(blocks[-1])
         scales = self.scales[first : last + 1][blocks - first]
-        if nesting is None:
-            return scales
-        return nesting.table[:][scales.long()] * nesting.scales[:][blocks // nesting.block] + nesting.offset
+        return self.nesting(scales, blocks) if self.nesting else scales
 
     def layout(self, columns: range) -> Layout | None:
         edges = self.columns, self.block, columns.start, columns.stop
-        return None if any(edge % FORMAT.group_size for edge in edges) else Layout(FORMAT, self.table)
+        return None if any(edge % TABLE4.group_size for edge in edges) else Layout(TABLE4, self.table)
 
-    def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
-        (rows, columns) = index
+    def codes(self, rows: slice, columns: slice) -> tuple[Tensor, list[Tensor]]:
         width = self.columns
         pairs = self._bytes(rows.start * width // 2, rows.stop * width // 2).view(-1, width // 2)
         starts = torch.arange(rows.start, rows.stop)[:, None] * width
-        places = starts + torch.arange(columns.start, columns.stop, FORMAT.group_size)
+        places = starts + torch.arange(columns.start, columns.stop, TABLE4.group_size)
         scales = self._scales_at(places.flatten()).view(places.shape)
         return nibbles((pairs >> 4) | (pairs << 4))[:, columns], [scales]
 
@@ -81,7 +77,7 @@ class _QuantState:
         return values.view(-1, self.columns)[:, columns]
 
 
-def merge_quant_states(model: str, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def merge_quant_states(model: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Returns the tensors with each 4-bit matrix and its companion tensors merged into one."""
     tensors = dict(tensors)
     for key in [key for key in tensors if _STATE in key]:
@@ -124,7 +120,7 @@ def _gather(model: str, name: str, state: Fields, tensors: dict[str, StoredTenso
         outer = state.size("nested_blocksize")
         table = take(".nested_quant_map", "F32", 256)
         scales = take(".nested_absmax", "F32", -(-blocks // outer))
-        nesting = _Nesting(table, scales, outer, state.number("nested_offset", least=0))
+        nesting = partial(_nested, table, scales, outer, state.number("nested_offset", least=0))
     quant_state = _QuantState(
         take("", None, -(-math.prod(shape) // 2)),
         take(".quant_map", "F32", 16)[:].clone(),
@@ -133,4 +129,4 @@ def _gather(model: str, name: str, state: Fields, tensors: dict[str, StoredTenso
         shape[1],
         nesting,
     )
-    return replace(StoredTensor.whole(quant_state.values, "F32", shape), quant_state=quant_state)
+    return StoredTensor.whole(quant_state.values, "F32", shape, quant_state=quant_state)

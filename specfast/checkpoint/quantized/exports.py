@@ -11,14 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.formats import FLOAT8, Scheme, WeightFormat
+from specfast.backends.formats import FLOAT8, TABLE4, Scheme, WeightFormat
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.quantized import bitsandbytes
 from specfast.checkpoint.quantized.grouped import GroupedState, Rows, bytes_of, nibbles
 from specfast.checkpoint.tensors import FORMATS, StoredTensor
 from specfast.errors import ModelError
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # These nibbles of a word hold its eight channels.
 # These scales are for rounding activations and the cache, which specfast leaves in more bits.
@@ -76,7 +74,7 @@ def read_quantization(config: Fields) -> Quantization | None:
     if method == "bitsandbytes":
         if not (section.get("load_in_4bit") or section.get("_load_in_4bit")):
             raise refuse("quantisation with bitsandbytes in 8 bits")
-        return Quantization(bitsandbytes.FORMAT, method)
+        return Quantization(TABLE4, method)
     if method == "compressed-tensors":
         return _compressed_tensors(section, refuse)
     if method in ("fp8", "fbgemm_fp8") or (method, section.get("quant_algo")) == ("modelopt", "FP8"):
@@ -315,10 +313,13 @@ def _unsigned(read: Rows) -> Rows:
 
 
 def merge_quantized(
-    model: str, tensors: Mapping[str, StoredTensor], shapes: Shapes, config: Quantization | None
+    model: str,
+    tensors: Mapping[str, StoredTensor],
+    shapes: Mapping[str, tuple[int, ...]],
+    config: Quantization | None,
 ) -> dict[str, StoredTensor]:
     """Returns the tensors with those of each quantised matrix in `shapes` merged into one."""
-    merged = bitsandbytes.merge_quant_states(model, dict(tensors))
+    merged = bitsandbytes.merge_quant_states(model, tensors)
     if config is None:
         return merged
     for key, shape in shapes.items():

@@ -1,7 +1,7 @@
 """Presents a matrix of codes whose columns share scales in groups of any size, in any order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -36,8 +36,9 @@ class GroupedState:
     _plans: dict[range, tuple[Layout, Tensor]] = field(default_factory=dict)
 
     def tensor(self, channels: int) -> StoredTensor:
-        whole = StoredTensor.whole(self.values, "F32", (channels, len(self.groups)))
-        return replace(whole, quant_state=self, held_as=INT8)
+        return StoredTensor.whole(
+            self.values, "F32", (channels, len(self.groups)), quant_state=self, held_as=INT8
+        )
 
     def values(self, index: Index) -> Tensor:
         rows, columns = index
@@ -80,8 +81,7 @@ class GroupedState:
     def layout(self, columns: range) -> Layout:
         return self._plan(columns)[0]
 
-    def codes(self, index: Index) -> tuple[Tensor, list[Tensor]]:
-        rows, columns = index
+    def codes(self, rows: slice, columns: slice) -> tuple[Tensor, list[Tensor]]:
         layout, groups = self._plan(range(columns.start, columns.stop))
         codes = self.read_codes(rows)[:, columns]
         if layout.order is not None:

@@ -28,12 +28,11 @@ def _unsupported(config: Fields, what: str) -> ModelError:
     return config.refuse(f"{what} is not supported; take a {', '.join(titles)} or {last} model")
 
 
-def _generates_text(architectures: object) -> bool:
+def _generates_text(names: list[object]) -> bool:
     """As in transformers, model_type decides. A class's name only tells of a head for another task."""
-    names = architectures if isinstance(architectures, list) else [architectures]
     families = "|".join(FAMILIES).replace("_", "_?")
     pattern = rf"(FSDP)?({families})(Text)?(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)"
-    return not architectures or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
+    return not any(names) or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
 
 
 def _sampling(generation: Fields) -> dict[str, Any]:
@@ -55,13 +54,12 @@ def read_config(files: ModelFiles) -> ModelConfig:
             quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
         )
     kind = str(config.get("model_type")).removesuffix("_text")
-    named = config.get("architectures")
+    if kind not in FAMILIES or not _generates_text(config.listed("architectures")):
+        raise _unsupported(config, f"the architecture {config.get('architectures')} (model_type {kind!r})")
     # A multimodal checkpoint describes its text model in a section.
     text = {key: value for key, value in config.section("text_config").items() if value is not None}
     outer = {key: config.get(key) for key in _OUTER if config.get(key)}
     config = Fields(config.values | text | outer, files.name)
-    if kind not in FAMILIES or not _generates_text(named):
-        raise _unsupported(config, f"the architecture {named} (model_type {kind!r})")
     quantization = read_quantization(config)
     for key, neutral in FAMILIES[kind].neutral.items():
         if config.get(key, neutral) != neutral:
