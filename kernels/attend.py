@@ -289,8 +289,8 @@ def attend(
     layer: int,
     batch: state.ForwardBatch,
     out: Tensor,
-    window: int | None,
-    scale: float | None,
+    window: int | None = None,
+    scale: float | None = None,
 ) -> None:
     _, kv_heads, pool, _ = cache.keys.shape
     size = cache.head_dim

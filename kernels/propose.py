@@ -66,7 +66,7 @@ def propose(
     sampler: Sampler,
     tokens: Tensor,
     scores: Tensor,
-    target_ids: Tensor | None,
+    target_ids: Tensor | None = None,
 ) -> None:
     arguments, constants = score_rows(scratch, logits, batch, sampler, target_ids)
     launch(

@@ -1,4 +1,4 @@
-"""The protocol through which the engine calls its kernels."""
+"""The protocol through which the engine calls its kernels, and what its back ends share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
-from specfast.backends.state import ForwardBatch, HiddenCache, KVCache, Sampler, StateCache
+from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sampler, StateCache
 from specfast.backends.trees import DraftTrees
 
 Activation = Literal["none", "silu", "gelu", "relu"]  # GELU is in its tanh form.
@@ -32,14 +32,11 @@ class Weight:
     order: Tensor | None = None  # Each column then multiplies the input with this index, or 0 for -1.
     rest: "Weight | None" = None  # This has further channels, in another format.
 
-    def pieces(self) -> Iterator[tuple[int, "Weight"]]:
+    def pieces(self, first: int = 0) -> Iterator[tuple[int, "Weight"]]:
         """Yields this weight and its rest, each with the first channel of the output that it writes."""
-        first = 0
-        piece: Weight | None = self
-        while piece:
-            yield first, piece
-            first += piece.channels
-            piece = piece.rest
+        yield first, self
+        if self.rest:
+            yield from self.rest.pieces(first + self.channels)
 
 
 @dataclass(frozen=True)
@@ -318,3 +315,20 @@ class Backend(Protocol):
 
         `values` gets N + 1 log-probabilities, the chosen token's first.
         """
+
+
+class TorchBackend:
+    """Is the base of a back end whose cache is a PyTorch tensor in the type of the activations."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def cache_bytes(self, head_dim: int) -> int:
+        return 2 * head_dim * self.dtype.itemsize
+
+    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
+        pool = torch.empty(2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device)
+        return KVCache(pool[0], pool[1], block_tables, head_dim)
+
+    def collective(self, exchange: Callable[[], None]) -> None:
+        exchange()  # In a CUDA graph, NCCL's kernels are captured with ours.

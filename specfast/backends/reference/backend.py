@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends.base import Activation, Norm, Source, Weight
+from specfast.backends.base import Activation, Norm, Source, TorchBackend, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.quantize import quantized
 from specfast.backends.queue import Queue
@@ -31,7 +31,7 @@ def _visible(row: Row) -> list[int]:
     return [*range(row.base), *(row.base + node for node in range(NODES) if row.ancestors >> node & 1)]
 
 
-class ReferenceBackend:
+class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, sampling.SamplingOps):
     """Quantised weights get their format's values, but are held in the activations' dtype."""
 
     name = "reference"
@@ -47,9 +47,6 @@ class ReferenceBackend:
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return channels * columns * self.dtype.itemsize
-
-    def cache_bytes(self, head_dim: int) -> int:
-        return 2 * head_dim * self.dtype.itemsize
 
     def pack(
         self,
@@ -71,17 +68,8 @@ class ReferenceBackend:
         bias = None if bias is None else bias.flatten().to(values)
         return Weight(format, channels, columns, len(parts) == 2, values.flatten(0, 1), bias)
 
-    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
-        keys, values = torch.empty(
-            2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device
-        )
-        return KVCache(keys, values, block_tables, head_dim)
-
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         return ops
-
-    def collective(self, exchange: Callable[[], None]) -> None:
-        exchange()
 
     def close(self) -> None:
         """Does nothing, since its collectives run in Python."""
@@ -173,18 +161,7 @@ class ReferenceBackend:
                 scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
                 out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
 
-    experts = staticmethod(layers.experts)
-    gate = staticmethod(layers.gate)
-    recur = staticmethod(layers.recur)
-    store_hidden = staticmethod(drafting.store_hidden)
-    load_hidden = staticmethod(drafting.load_hidden)
-    convolve = staticmethod(drafting.convolve)
-    gather_logits = staticmethod(drafting.gather_logits)
-    rescore = staticmethod(drafting.rescore)
-    propose = staticmethod(sampling.propose)
     grow = staticmethod(grow)
-    accept = staticmethod(sampling.accept)
-    logprobs = staticmethod(sampling.logprobs)
 
     def commit(self, cache: KVCache, batch: ForwardBatch) -> None:
         for row, token in zip(batch.read(), batch.chosen[: int(batch.outputs)].tolist(), strict=False):

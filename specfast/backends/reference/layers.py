@@ -18,36 +18,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def experts(
-    x: Tensor,
-    router: Tensor,
-    top_k: int,
-    scoring: Scoring,
-    up: Weight,
-    down: Weight,
-    out: Tensor,
-    count: Tensor,
-    activation: Activation,
-) -> None:
-    logits = router[: int(count)]
-    total = torch.zeros_like(x[: int(count)], dtype=torch.float32)
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    shares = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)).gather(1, chosen)
-    if scoring == "chosen":
-        shares = shares / shares.sum(1, keepdim=True)
-    gates, ups = up.values.unflatten(0, (2, router.shape[1], -1))
-    downs = down.values.unflatten(0, (router.shape[1], -1))
-    for expert in chosen.unique().tolist():
-        rows, places = (chosen == expert).nonzero(as_tuple=True)
-        inner = ACTIVATIONS[activation](F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
-        total[rows] += shares[rows, places, None] * F.linear(inner, downs[expert])
-    out[: len(total)] = total
-
-
-def gate(x: Tensor, gates: Tensor, count: Tensor) -> None:
-    x[: int(count)] = x[: int(count)].float() * gates[: int(count)].float().sigmoid()
-
-
 def _step(x: Tensor, position: int, state: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
     """Returns the state after one token, and that token's output."""
     heads = len(state)
@@ -77,34 +47,69 @@ def _step(x: Tensor, position: int, state: Tensor, rule: DeltaRule) -> tuple[Ten
     return torch.cat([matrix.flatten(1), recent.flatten(1)], dim=1), read.flatten() * F.silu(gates)
 
 
-def recur(
-    x: Tensor,
-    rule: DeltaRule,
-    cache: StateCache,
-    layer: int,
-    batch: ForwardBatch,
-    out: Tensor,
-    commit: bool = False,
-) -> None:
-    states = cache.states[layer]
-    rows = batch.read()
-    chosen = batch.chosen.tolist()
-    for req_index in {row.req_index for row in rows}:
-        slots = StateSlots(*cache.slots[req_index].tolist())
-        in_order = sorted((row.base, row.node, r) for r, row in enumerate(rows) if row.req_index == req_index)
-        state = states[slots.own if commit else slots.source].clone()
-        if not commit and in_order[0][0] == 0:
-            state.zero_()
-        by_path = {1: state}
-        for _, node, r in in_order:
-            row = rows[r]
-            if commit and (not node or chosen[r] == OFF_PATH):
-                continue
-            after, output = _step(x[r], row.position, by_path[row.ancestors ^ 1 << node if node else 1], rule)
-            by_path[row.ancestors] = after
-            if not commit:
-                out[r] = output
-            if commit or not node:
-                states[slots.own] = after
-                if row.position + 1 == slots.snapshot_length:
-                    states[slots.snapshot] = after
+class LayerOps:
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        top_k: int,
+        scoring: Scoring,
+        up: Weight,
+        down: Weight,
+        out: Tensor,
+        count: Tensor,
+        activation: Activation,
+    ) -> None:
+        logits = router[: int(count)]
+        total = torch.zeros_like(x[: int(count)], dtype=torch.float32)
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        shares = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)).gather(1, chosen)
+        if scoring == "chosen":
+            shares = shares / shares.sum(1, keepdim=True)
+        gates, ups = up.values.unflatten(0, (2, router.shape[1], -1))
+        downs = down.values.unflatten(0, (router.shape[1], -1))
+        for expert in chosen.unique().tolist():
+            rows, places = (chosen == expert).nonzero(as_tuple=True)
+            inner = ACTIVATIONS[activation](F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
+            total[rows] += shares[rows, places, None] * F.linear(inner, downs[expert])
+        out[: len(total)] = total
+
+    def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
+        x[: int(count)] = x[: int(count)].float() * gates[: int(count)].float().sigmoid()
+
+    def recur(
+        self,
+        x: Tensor,
+        rule: DeltaRule,
+        cache: StateCache,
+        layer: int,
+        batch: ForwardBatch,
+        out: Tensor,
+        commit: bool = False,
+    ) -> None:
+        states = cache.states[layer]
+        rows = batch.read()
+        chosen = batch.chosen.tolist()
+        for req_index in {row.req_index for row in rows}:
+            slots = StateSlots(*cache.slots[req_index].tolist())
+            in_order = sorted(
+                (row.base, row.node, r) for r, row in enumerate(rows) if row.req_index == req_index
+            )
+            state = states[slots.own if commit else slots.source].clone()
+            if not commit and in_order[0][0] == 0:
+                state.zero_()
+            by_path = {1: state}
+            for _, node, r in in_order:
+                row = rows[r]
+                if commit and (not node or chosen[r] == OFF_PATH):
+                    continue
+                after, output = _step(
+                    x[r], row.position, by_path[row.ancestors ^ 1 << node if node else 1], rule
+                )
+                by_path[row.ancestors] = after
+                if not commit:
+                    out[r] = output
+                if commit or not node:
+                    states[slots.own] = after
+                    if row.position + 1 == slots.snapshot_length:
+                        states[slots.snapshot] = after

@@ -69,22 +69,6 @@ def _rank(x: Tensor, tokens: Tensor, scores: Tensor) -> None:
     tokens.copy_(order[: len(tokens)].masked_fill(scores == -math.inf, 0))
 
 
-def propose(
-    logits: Tensor,
-    batch: ForwardBatch,
-    sampler: Sampler,
-    tokens: Tensor,
-    scores: Tensor,
-    target_ids: Tensor | None = None,
-) -> None:
-    rows = batch.read()[: int(batch.outputs)]
-    for r, row in enumerate(rows):
-        q = _Distribution(logits[r], row, batch, sampler, target_ids)
-        _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
-        if q.uses_rejection:
-            sampler.proposals[row.req_index][row.node] = q.scores.softmax(0)
-
-
 def _ratio_test(target: _Distribution, q: Tensor, token: int) -> int:
     """Returns the drafted token with probability min(1, p / q), and else a draw from max(0, p - q)."""
     p = target.scores.softmax(0)
@@ -102,36 +86,52 @@ def _masked(logits: Tensor, sampler: Sampler, r: int) -> Tensor:
     return logits.masked_fill(sampler.masks[index, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
 
 
-def accept(logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
-    rows = batch.read()[: int(batch.outputs)]
-    drafts = batch.drafts.tolist()
-    batch.chosen[: len(rows)] = OFF_PATH
-    reached = {r for r, row in enumerate(rows) if row.node == 0}
-    for r, row in enumerate(rows):
-        if r not in reached:
-            continue
-        p = _Distribution(_masked(logits[r], sampler, r), row, batch, sampler)
-        children = [
-            (drafts[row.req_index][other.node], c)
-            for c, other in enumerate(rows)
-            if other.req_index == row.req_index and other.ancestors ^ row.ancestors == 1 << other.node
-        ]
-        if not p.valid:
-            token = INVALID
-        elif p.uses_rejection and children:
-            token = _ratio_test(p, sampler.proposals[row.req_index][row.node], children[0][0])
-        else:
-            token = int(p.with_noise(Stream.DRAW).argmax())
-        batch.chosen[r] = token
-        reached.update([c for drafted, c in children if drafted == token][:1])
-    for row, token in zip(rows, batch.chosen.tolist(), strict=False):
-        if token >= 0:
-            sampler.seen[row.req_index, token] += 2
+class SamplingOps:
+    def propose(
+        self,
+        logits: Tensor,
+        batch: ForwardBatch,
+        sampler: Sampler,
+        tokens: Tensor,
+        scores: Tensor,
+        target_ids: Tensor | None = None,
+    ) -> None:
+        rows = batch.read()[: int(batch.outputs)]
+        for r, row in enumerate(rows):
+            q = _Distribution(logits[r], row, batch, sampler, target_ids)
+            _rank(q.with_noise(Stream.PROPOSAL if q.uses_rejection else Stream.DRAW), tokens[r], scores[r])
+            if q.uses_rejection:
+                sampler.proposals[row.req_index][row.node] = q.scores.softmax(0)
 
+    def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
+        rows = batch.read()[: int(batch.outputs)]
+        drafts = batch.drafts.tolist()
+        batch.chosen[: len(rows)] = OFF_PATH
+        reached = {r for r, row in enumerate(rows) if row.node == 0}
+        for r, row in enumerate(rows):
+            if r not in reached:
+                continue
+            p = _Distribution(_masked(logits[r], sampler, r), row, batch, sampler)
+            children = [
+                (drafts[row.req_index][other.node], c)
+                for c, other in enumerate(rows)
+                if other.req_index == row.req_index and other.ancestors ^ row.ancestors == 1 << other.node
+            ]
+            if not p.valid:
+                token = INVALID
+            elif p.uses_rejection and children:
+                token = _ratio_test(p, sampler.proposals[row.req_index][row.node], children[0][0])
+            else:
+                token = int(p.with_noise(Stream.DRAW).argmax())
+            batch.chosen[r] = token
+            reached.update([c for drafted, c in children if drafted == token][:1])
+        for row, token in zip(rows, batch.chosen.tolist(), strict=False):
+            if token >= 0:
+                sampler.seen[row.req_index, token] += 2
 
-def logprobs(logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:
-    for r, token in enumerate(batch.chosen[: int(batch.outputs)].tolist()):
-        if token >= 0:
-            _rank(logits[r], tokens[r], values[r, 1:])
-            values[r, 0] = logits[r, token]
-            values[r] -= logits[r].logsumexp(0)
+    def logprobs(self, logits: Tensor, batch: ForwardBatch, tokens: Tensor, values: Tensor) -> None:
+        for r, token in enumerate(batch.chosen[: int(batch.outputs)].tolist()):
+            if token >= 0:
+                _rank(logits[r], tokens[r], values[r, 1:])
+                values[r, 0] = logits[r, token]
+                values[r] -= logits[r].logsumexp(0)

@@ -6,10 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Activation, Source, Weight
+from specfast.backends.base import Activation, Source, TorchBackend, Weight
 from specfast.backends.formats import WeightFormat
 from specfast.backends.queue import Queue
-from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
 from specfast.backends.triton.cuda_graphs import CudaGraphs
 from specfast.backends.triton.staging import CudaQueue, StagedQueue
 from specfast.kernels import (
@@ -35,7 +34,7 @@ from specfast.kernels import (
 from specfast.kernels.common import Scratch
 
 
-class TritonBackend:
+class TritonBackend(TorchBackend):
     name = "triton"
     buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
     max_head_dim = 256  # A wider head would outgrow the registers.
@@ -51,13 +50,12 @@ class TritonBackend:
         # These ops take the scratch before the protocol's arguments.
         self.experts = partial(experts.experts, self.scratch, self.buckets[-1])
         self.rescore = partial(node_logits.rescore, self.scratch)
+        self.attend = partial(attend.attend, self.scratch)
+        self.propose = partial(propose.propose, self.scratch)
         self.accept = partial(accept.accept, self.scratch)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         return weights.packed_bytes(channels, columns, format, self.dtype)
-
-    def cache_bytes(self, head_dim: int) -> int:
-        return 2 * head_dim * self.dtype.itemsize
 
     def pack(
         self,
@@ -67,10 +65,6 @@ class TritonBackend:
         importance: Tensor | None = None,
     ) -> Weight:
         return weights.pack(parts, format, bias, importance, self.dtype, self.device)
-
-    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
-        pool = torch.empty(2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device)
-        return KVCache(pool[0], pool[1], block_tables, head_dim)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Returns a replay whose first call runs the ops directly, to compile them, and records them."""
@@ -87,9 +81,6 @@ class TritonBackend:
 
         return run
 
-    def collective(self, exchange: Callable[[], None]) -> None:
-        exchange()  # NCCL's kernels are captured with ours.
-
     def close(self) -> None:
         if self.graphs:
             self.graphs.free()
@@ -104,29 +95,6 @@ class TritonBackend:
                 else linear.reordered(self.scratch, x, piece.order, count, self.buckets[-1])
             )
             linear.linear(self.scratch, inputs, piece, out, first, count, activation)
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cache: KVCache,
-        layer: int,
-        batch: ForwardBatch,
-        out: Tensor,
-        window: int | None = None,
-        scale: float | None = None,
-    ) -> None:
-        attend.attend(self.scratch, qkv, cache, layer, batch, out, window, scale)
-
-    def propose(
-        self,
-        logits: Tensor,
-        batch: ForwardBatch,
-        sampler: Sampler,
-        tokens: Tensor,
-        scores: Tensor,
-        target_ids: Tensor | None = None,
-    ) -> None:
-        propose.propose(self.scratch, logits, batch, sampler, tokens, scores, target_ids)
 
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)
