@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from specfast.bench.hardware import Bandwidth, bytes_per_pass
 from specfast.engine.core import EngineCore
 from specfast.errors import PromptError, SpecfastError
 from specfast.results import Stats
 from specfast.text.prompt_files import Conversation
+from specfast.utils.progress import with_progress
 
 PLAIN = "0"  # This is --speculate's value for plain decoding.
 
@@ -49,9 +47,7 @@ def run_turns(
     for mode in modes.values():
         engine.warmup(**mode)
     done = 0
-    for conversation in track(
-        conversations, "generating", console=Console(stderr=True), transient=True, auto_refresh=False
-    ):
+    for conversation in with_progress(conversations, transient=True):
         answers: list[str] = []
         while len(answers) < len(conversation.turns):
             prompt = conversation.prompt(answers, engine.text_tokenizer)

@@ -28,7 +28,6 @@ class Launcher:
 
     def __init__(self, target: Target, speculator: Speculator | None, planner: Planner) -> None:
         self._target = target
-        self._max_outputs = target.config.max_outputs
         self._speculator = speculator
         self._planner = planner
         self.drafting = Drafting(target.backend, target.trees, target.batch, target.sampler, speculator)
@@ -70,7 +69,7 @@ class Launcher:
                 request.rule.max_draft = request.max_draft
                 planned[request] = request.rule
         # Each planned request needs one row for its last token. What is left can hold drafted tokens.
-        spare_rows = max(self._max_outputs - other_rows - len(planned), 0)
+        spare_rows = max(self._target.config.max_outputs - other_rows - len(planned), 0)
         plan = self._planner.plan(list(planned.values()), other_rows, spare_rows, now) if planned else None
         drafts.update(zip(planned, plan.drafts, strict=True) if plan else dict.fromkeys(planned))
         return drafts, plan

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection, Sequence
+from functools import cache, partial
 from itertools import islice
 
 from specfast.text.tokenizer import Tokenizer
@@ -15,31 +16,26 @@ BYTE_LETTERS = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def _token_bytes(tokenizer: Tokenizer | None, token: int, first: bool = False) -> bytes:
+    """Returns a token's bytes. As the `first` of a text, it may lose a leading space."""
+    if tokenizer is None or not (piece := tokenizer.id_to_token(token)):
+        return b""  # The id only pads the vocabulary.
+    once = tokenizer.decode([token])
+    twice = tokenizer.decode([token, token])
+    if _BROKEN in once:
+        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        if all(letter in BYTE_LETTERS for letter in piece):
+            return bytes(BYTE_LETTERS[letter] for letter in piece)
+    return (once if first else twice[len(once) :]).encode()
+
+
 class Vocabulary:
     """Knows the bytes that each token adds to a text. They need not be whole characters."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer = tokenizer
         self.special = {} if tokenizer is None else tokenizer.special_tokens
-        self._known: dict[tuple[int, bool], bytes] = {}
-
-    def bytes_of(self, token: int, first: bool = False) -> bytes:
-        """Returns a token's bytes. As the `first` of a text, it may lose a leading space."""
-        if (token, first) not in self._known:
-            self._known[token, first] = self._find_bytes(token, first)
-        return self._known[token, first]
-
-    def _find_bytes(self, token: int, first: bool) -> bytes:
-        if self._tokenizer is None or not (piece := self._tokenizer.id_to_token(token)):
-            return b""  # The id only pads the vocabulary.
-        once = self._tokenizer.decode([token])
-        twice = self._tokenizer.decode([token, token])
-        if _BROKEN in once:
-            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-                return bytes.fromhex(fallback[1])
-            if all(letter in BYTE_LETTERS for letter in piece):
-                return bytes(BYTE_LETTERS[letter] for letter in piece)
-        return (once if first else twice[len(once) :]).encode()
+        self.bytes_of = cache(partial(_token_bytes, tokenizer))
 
 
 class Detokenizer:

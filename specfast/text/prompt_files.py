@@ -128,18 +128,14 @@ def _entries(path: Path) -> Entries:
     return ((f"{name}, line {number}", line) for number, line in enumerate(lines, start=1) if line.strip())
 
 
-def _messages(place: str, messages: object) -> list[Message]:
-    if not isinstance(messages, list):
-        raise PromptError(f"{place}: 'messages' must be a list")
-    try:
-        return plain_messages(messages)
-    except PromptError as error:
-        raise PromptError(f"{place}: {error}") from error
-
-
 def _split_chat(place: str, given: object) -> tuple[list[Message], Any, list[Message]]:
     """Returns the messages before the user's last one, its text, and the recorded answer behind it."""
-    messages = _messages(place, given)
+    if not isinstance(given, list):
+        raise PromptError(f"{place}: 'messages' must be a list")
+    try:
+        messages = plain_messages(given)
+    except PromptError as error:
+        raise PromptError(f"{place}: {error}") from error
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not users:
         raise PromptError(f"{place}: none of the messages is the user's")

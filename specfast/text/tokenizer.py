@@ -1,8 +1,8 @@
 """A model's tokenizer: a pipeline of the library `tokenizers`, its named tokens and its chat templates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import tokenizers
 from tokenizers import processors
@@ -40,6 +40,8 @@ class Tokenizer:
             for index, token in added.items()
             if token.special or token.content in self.named_tokens.values()
         }
+        self.token_to_id: Callable[[str], int | None] = backend.token_to_id
+        self.id_to_token: Callable[[int], str | None] = backend.id_to_token
         self.bos_token_id = self.added_tokens.get(named_tokens.get("bos_token", ""))
         self.eos_token_id = self.added_tokens.get(named_tokens.get("eos_token", ""))
 
@@ -53,14 +55,6 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
-
-    def token_to_id(self, spelling: str) -> int | None:
-        token: int | None = self.backend.token_to_id(spelling)
-        return token
-
-    def id_to_token(self, token: int) -> str | None:
-        spelling: str | None = self.backend.id_to_token(token)
-        return spelling
 
     def surround(self, bos: bool, eos: bool) -> None:
         """Sets whether `encode` puts the start token before a text, and the end token behind it."""
@@ -88,8 +82,7 @@ class Tokenizer:
     def chat_template(self) -> ChatTemplates:
         """Programs set `engine.tokenizer.chat_template`, so that object has the last word once it exists."""
         if "for_transformers" in vars(self):
-            template: ChatTemplates = self.for_transformers.chat_template
-            return template
+            return cast(ChatTemplates, self.for_transformers.chat_template)
         return self._chat_template
 
     @chat_template.setter
@@ -108,11 +101,10 @@ class Tokenizer:
             for spelling in self.special_tokens.values()
             if spelling not in self.named_tokens.values()
         ]
-        tokenizer: PreTrainedTokenizerBase = PreTrainedTokenizerFast(
+        return PreTrainedTokenizerFast(
             tokenizer_object=self.backend,
             chat_template=self._chat_template,
             extra_special_tokens=extra,
             **self.named_tokens,
             **self._transformers_options,
         )
-        return tokenizer

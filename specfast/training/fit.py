@@ -1,7 +1,6 @@
 """Fits an acceptance head to its examples."""
 
 import math
-from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from specfast.checkpoint.acceptance_head import Head
 from specfast.training.labels import Examples
+from specfast.utils.progress import with_progress
 
 _REJECTION_WEIGHT = 6  # This is the paper's. A rejection is rarer and costlier than an acceptance.
 _BATCH = 128
@@ -50,7 +50,6 @@ def fit(
     epochs: int,
     device: torch.device,
     random: torch.Generator,
-    track: Callable[[list[Tensor]], Iterable[Tensor]],
 ) -> Head:
     count, width = examples.hidden.shape
     start = [*constant(examples).output, torch.zeros(width, width), torch.zeros(width)]
@@ -67,7 +66,7 @@ def fit(
     cosine = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: math.cos(step / len(batches) * math.pi / 2) ** 2
     )
-    for batch in track(batches):
+    for batch in with_progress(batches, what="training"):
         total, weight = _loss(
             forward(head(weights), examples.hidden[batch]), examples.probabilities[batch].to(device)
         )

@@ -1,13 +1,9 @@
 """Trains an acceptance head on the target's answers to some prompts."""
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from specfast.checkpoint.acceptance_head import Head
 from specfast.engine.core import EngineCore
@@ -16,11 +12,10 @@ from specfast.text.prompt_files import Conversation
 from specfast.training import fit
 from specfast.training.labels import Examples, examples
 from specfast.utils import machine
+from specfast.utils.progress import with_progress
 
 _DRAWS = 4  # An answer is used this often if memory allows, which costs only the draft model's passes.
 _HELD_OUT = 10  # One prompt in this many is held out.
-
-Item = TypeVar("Item")
 
 
 class Score(NamedTuple):
@@ -28,10 +23,6 @@ class Score(NamedTuple):
     held_out_examples: int
     held_out_loss: float
     constant_loss: float  # This is the loss of the best head that ignores its input.
-
-
-def _track(what: str, items: Sequence[Item]) -> Iterable[Item]:
-    return track(items, what, console=Console(stderr=True), auto_refresh=False)
 
 
 def _joined(parts: list[Examples]) -> Examples:
@@ -77,7 +68,7 @@ def train(
 
     random = torch.Generator().manual_seed(seed)
     made = []
-    for index in _track("labelling", torch.randperm(len(prompts), generator=random).tolist()):
+    for index in with_progress(torch.randperm(len(prompts), generator=random).tolist(), what="labelling"):
         prompt = prompts[index]
         length = min(max_new_tokens, context - len(prompt))
         answer = engine.generate(
@@ -99,9 +90,7 @@ def train(
     split = max(len(made) // _HELD_OUT, 1)
     held_out = _joined(made[:split])
     training = _joined(made[split:])
-    head = fit.fit(
-        training, layers, epochs, draft.decoder.backend.device, random, partial(_track, "training")
-    )
+    head = fit.fit(training, layers, epochs, draft.decoder.backend.device, random)
     losses = [fit.loss(candidate, held_out) for candidate in (head, fit.constant(training))]
     if not math.isfinite(losses[0]):
         raise SettingError("the training diverged: lower --layers")

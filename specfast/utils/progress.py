@@ -9,5 +9,8 @@ from rich.progress import track
 Item = TypeVar("Item")
 
 
-def with_progress(items: Iterable[Item], total: int) -> Iterable[Item]:
-    return track(items, "generating", total=total, console=Console(stderr=True), auto_refresh=False)
+def with_progress(
+    items: Iterable[Item], total: int | None = None, what: str = "generating", transient: bool = False
+) -> Iterable[Item]:
+    """Without a total, the items must have a length. A transient bar disappears at the end."""
+    return track(items, what, total, console=Console(stderr=True), auto_refresh=False, transient=transient)

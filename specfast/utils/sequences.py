@@ -5,8 +5,5 @@ from collections.abc import Sequence
 
 def common_start(one: Sequence[int], other: Sequence[int]) -> int:
     """Returns how many leading tokens are the same in both."""
-    length = 0
-    most = min(len(one), len(other))
-    while length < most and one[length] == other[length]:
-        length += 1
-    return length
+    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))

@@ -43,7 +43,7 @@ def test_fitting_finds_the_weighted_optimum(blocks):
     """With a weight of 6 on rejections, a label of a gives a / (a + 6 (1 - a))."""
     kinds = torch.arange(4096) % 2
     examples = labels.Examples(torch.eye(8)[kinds].bfloat16(), torch.tensor([0.5, 0.9])[kinds])
-    head = fit.fit(examples, blocks, 20, torch.device("cpu"), torch.Generator().manual_seed(0), iter)
+    head = fit.fit(examples, blocks, 20, torch.device("cpu"), torch.Generator().manual_seed(0))
     assert fit.forward(head, examples.hidden[:2]).softmax(1)[:, 1].tolist() == pytest.approx(
         [1 / 7, 0.6], abs=0.01
     )

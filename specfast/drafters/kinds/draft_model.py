@@ -16,6 +16,7 @@ from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Target
 from specfast.runtime.tree import root_row
+from specfast.utils.sequences import common_start
 
 _SINK = 4  # The draft model always sees this many first tokens, which are its attention sink.
 
@@ -119,10 +120,7 @@ class DraftModelProposer(Proposer):
 
     def advance(self, top_ks: Sequence[int]) -> None:
         """Keeps the cache entries of the accepted nodes that already lie at their positions."""
-        kept = 1
-        while kept < len(top_ks) and top_ks[kept] == kept:
-            kept += 1
-        self._block_table.num_computed += kept - 1
+        self._block_table.num_computed += common_start(top_ks[1:], range(1, NODES))
 
     def release(self) -> None:
         self._model.pool.release(self._block_table)

@@ -30,6 +30,7 @@ from specfast.drafters.kinds.trained import (
 from specfast.drafters.registry import DrafterSpec, register
 from specfast.errors import ModelError
 from specfast.loader.loader import Loader
+from specfast.loader.packing import bytes_read
 from specfast.models.config import ModelConfig
 from specfast.models.families.common import llama_like, with_windows
 from specfast.models.layers.attention import Attention
@@ -173,6 +174,7 @@ class Eagle(TrainedDrafter):
         super().__init__(spec, weights, target, target.batch, target.decoder.context)
         self._fuses_input = spec.fuses_input
         self._norm_output = spec.norm_output
+        self.bytes_per_pass += bytes_read(spec.stored.fc if spec.fuses_input else [], self.ops)
         self.pool = KVPool(
             self.config.decoder,
             self.ops,
