@@ -96,8 +96,9 @@ def packed_bytes(channels: int, columns: int, format: WeightFormat, dtype: torch
 def pack(
     parts: Sequence[Source],
     format: WeightFormat,
-    bias: Tensor | None,
-    importance: Tensor | None,
+    bias: Tensor | None = None,
+    importance: Tensor | None = None,
+    *,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Weight:

@@ -320,8 +320,9 @@ class Backend(Protocol):
 class TorchBackend:
     """Is the base of a back end whose cache is a PyTorch tensor in the type of the activations."""
 
-    device: torch.device
-    dtype: torch.dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
 
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * head_dim * self.dtype.itemsize

@@ -1,7 +1,6 @@
 """Quantises a matrix in PyTorch. This defines the values that the back ends store."""
 
 import itertools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +10,9 @@ from specfast.backends.formats import WeightFormat
 _TINY = 1e-30
 _LEAST_VARIANCE = 1e-6  # If a grid's codes vary by less than this, a fit is rounding noise.
 
-
-class Codes(NamedTuple):
-    """A weight is (code - zero) * scale. Each tensor is float32 [channels, groups, 1 or group size]."""
-
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor
+# The codes, scales and zero points, where a weight is (code - zero) * scale. Each is float32
+# [channels, groups, 1 or group size].
+Codes = tuple[Tensor, Tensor, Tensor]
 
 
 def quantize(weight: Tensor, format: WeightFormat, importance: Tensor | None = None) -> Codes:
@@ -46,7 +41,7 @@ def _bfloat16_ceiling(x: Tensor) -> Tensor:
 def _int8(w: Tensor) -> Codes:
     """Rounds each group to signed 8-bit codes, with a bfloat16 scale."""
     scale = _bfloat16_ceiling(w.abs().amax(-1, keepdim=True).clamp(min=_TINY) / 127)
-    return Codes((w * (1 / scale)).round(), scale, torch.zeros_like(scale))
+    return (w * (1 / scale)).round(), scale, torch.zeros_like(scale)
 
 
 def _int4(w: Tensor, importance: Tensor) -> Codes:
@@ -79,4 +74,4 @@ def _int4(w: Tensor, importance: Tensor) -> Codes:
         middle = torch.where(better, centre + fitted * (7.5 - mean(codes)), middle)
     scale = _bfloat16_ceiling(scale.clamp(min=_TINY))
     zero = ((7.5 - middle / scale) * 16).round().clamp(0, 255) / 16
-    return Codes((w / scale + zero).clamp(0, 15).round(), scale, zero)
+    return (w / scale + zero).clamp(0, 15).round(), scale, zero

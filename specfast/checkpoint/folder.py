@@ -202,10 +202,6 @@ def no_pointer(path: Path) -> Path:
     return path
 
 
-def has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _WEIGHTS)
-
-
 def starts_with(path: Path, magic: bytes) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:  # Its reader reports any other fault.
         return file.read(len(magic)) == magic

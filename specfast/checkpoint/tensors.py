@@ -220,12 +220,12 @@ def _pickled(path: Path) -> dict[str, StoredTensor]:
     return {name: stored[place] for name, place in places.items()}
 
 
-def read_file(path: Path) -> dict[str, StoredTensor]:
-    return _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
-
-
 def read_tensors(files: Folder) -> dict[str, StoredTensor]:
-    return {name: tensor for path in files.weights() for name, tensor in read_file(path).items()}
+    shards = (
+        _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
+        for path in files.weights()
+    )
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
 def text_model(tensors: Mapping[str, Entry]) -> dict[str, Entry]:

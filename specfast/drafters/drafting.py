@@ -63,7 +63,7 @@ class Drafting:
     ) -> None:
         self._queue = backend.queue
         self._trees = trees
-        self._speculator = speculator
+        self._speculator = speculator or Speculator()
         self._grows = {
             last: backend.capture(partial(backend.grow, trees, batch, sampler, last))
             for last in (False, True)
@@ -94,7 +94,6 @@ class Drafting:
             self._grow(last=not rewrites)
         passes = 0
         while growing:
-            assert self._speculator
             if passes == 0:
                 rows = self._speculator.run(list(first_passes.values()))
             else:
@@ -155,7 +154,7 @@ class Drafting:
     def _upload_shapes(self, drafts: Sequence[Draft | None], first_passes: dict[int, SequenceInput]) -> None:
         shapes: list[int] = []
         guesses: list[int] = []
-        single_pass = self._speculator is not None and self._speculator.single_pass
+        single_pass = self._speculator.single_pass
         first = 0
         for index, draft in enumerate(drafts):
             if not draft or not draft.nodes:

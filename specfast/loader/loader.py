@@ -131,7 +131,13 @@ class Loader:
         if self._args.max_batch * 8 * self.config.vocabulary > _HEADROOM // 4:
             remedies.insert(0, "a lower max_batch")
         if counts := [count for count in rank_counts(self.config) if count > model.shard.rank.count]:
-            enough = (n for n in counts if model.with_ranks(n).weight_bytes(self.backend) <= 0.9 * self._free)
+            # The first rank's shard is the largest.
+            enough = (
+                n
+                for n in counts
+                if replace(model, shard=Shard(self.config, 0, n)).weight_bytes(self.backend)
+                <= 0.9 * self._free
+            )
             count = next(enough, counts[-1])
             per_machine = max(torch.cuda.device_count(), 1) if self._on_gpu else 1
             command = launch.command(model.name, count, per_machine)

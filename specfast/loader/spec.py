@@ -51,10 +51,6 @@ class ModelSpec:
         usual = stored_format({name: tensor for name, tensor in tensors.items() if not name.endswith(apart)})
         return replace(self, tensors=tensors, format=format or usual)
 
-    def with_ranks(self, count: int) -> "ModelSpec":
-        """Returns the shard of the first of `count` ranks, which is the largest."""
-        return replace(self, shard=Shard(self.shard.whole, 0, count))
-
     @property
     def reader(self) -> WeightReader:
         return WeightReader(self.tensors, self.format, self.shard.rank, self.exact)

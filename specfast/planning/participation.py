@@ -3,6 +3,8 @@
 All times are in plain rounds. docs/planner.md has all rules and defines the symbols.
 """
 
+from itertools import accumulate
+
 import numpy as np
 
 from specfast.backends.state import NODES
@@ -35,13 +37,12 @@ def choose_drafters(
     del candidates[min((forecast.size + forecast.spare_rows) // usual_rows, forecast.spare_rows) :]
 
     # The k best take part, for the k with the largest saving = (their gains) / (B R) - D(their rows).
-    savings = [0.0]
-    gain = 0.0
-    rows = 0
-    for request in candidates:
-        gain += gains[request]
-        rows += min(request.proposer.pending_rows, usual_rows)
-        savings.append(gain / forecast.batch_rate - forecast.costs.draft(rows))
+    total_gains = accumulate(gains[request] for request in candidates)
+    total_rows = accumulate(min(request.proposer.pending_rows, usual_rows) for request in candidates)
+    savings = [0.0] + [
+        gain / forecast.batch_rate - forecast.costs.draft(rows)
+        for gain, rows in zip(total_gains, total_rows, strict=True)
+    ]
     saving = max(savings)
     count = savings.index(saving)
     allowed = {request: _catch_up_rows(forecast, request, saving, stats) for request in candidates[:count]}

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import tokenizers
-from tokenizers import processors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -58,15 +57,11 @@ class Tokenizer:
 
     def surround(self, bos: bool, eos: bool) -> None:
         """Sets whether `encode` puts the start token before a text, and the end token behind it."""
-        pieces = ["$A"]
-        tokens = []
-        if bos and self.bos_token_id is not None:
-            pieces.insert(0, "bos")
-            tokens.append(("bos", self.bos_token_id))
-        if eos and self.eos_token_id is not None:
-            pieces.append("eos")
-            tokens.append(("eos", self.eos_token_id))
-        self.backend.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=tokens)
+        before = {"bos": self.bos_token_id} if bos and self.bos_token_id is not None else {}
+        behind = {"eos": self.eos_token_id} if eos and self.eos_token_id is not None else {}
+        self.backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*before, "$A", *behind], special_tokens=[*before.items(), *behind.items()]
+        )
 
     def has_same_tokens(self, other: "Tokenizer") -> bool:
         """Compares two vocabularies, without the added tokens, which Llama 3's releases name differently."""

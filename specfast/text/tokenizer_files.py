@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.folder import Folder
@@ -131,7 +130,7 @@ def _spelling(entry: str | dict[str, Any]) -> str:
 def _added_token(entry: str | dict[str, Any]) -> Any:
     if isinstance(entry, str):
         return entry
-    return AddedToken(**{field: entry[field] for field in _TOKEN_FIELDS if field in entry})
+    return tokenizers.AddedToken(**{field: entry[field] for field in _TOKEN_FIELDS if field in entry})
 
 
 def _tokens_of_the_model(files: Folder, backend: tokenizers.Tokenizer, roles: set[str]) -> dict[str, str]:

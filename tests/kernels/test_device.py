@@ -60,7 +60,6 @@ def test_the_cuda_queue_keeps_to_pytorchs_signatures_and_to_one_stream(monkeypat
 
     for name in ("Event", "current_stream", "stream"):
         monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     event, stream, scatter = torch.cuda.Event.return_value, torch.cuda.current_stream.return_value, Mock()
     queue, tensor = CudaQueue(torch.device("cpu"), lambda _: scatter), torch.arange(5)
     queue.upload(tensor, [7]), queue.upload(tensor, [8], start=3), queue.flush(), queue.flush()

@@ -41,8 +41,7 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
     compilations = 0
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+        super().__init__(device, dtype)
         self.queue = Queue(device)
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:

@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Activation, Source, TorchBackend, Weight
-from specfast.backends.formats import WeightFormat
+from specfast.backends.base import Activation, TorchBackend, Weight
 from specfast.backends.queue import Queue
 from specfast.backends.triton.cuda_graphs import CudaGraphs
 from specfast.backends.triton.staging import CudaQueue, StagedQueue
@@ -41,30 +40,19 @@ class TritonBackend(TorchBackend):
     cheap_rows = 64
 
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
-        self.device = device
-        self.dtype = dtype
+        super().__init__(device, dtype)
         self.graphs = graphs
         self.scratch = Scratch(device)
         self.compilations = 0
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
+        self.weight_bytes = partial(weights.packed_bytes, dtype=dtype)
+        self.pack = partial(weights.pack, dtype=dtype, device=device)
         # These ops take the scratch before the protocol's arguments.
         self.experts = partial(experts.experts, self.scratch, self.buckets[-1])
         self.rescore = partial(node_logits.rescore, self.scratch)
         self.attend = partial(attend.attend, self.scratch)
         self.propose = partial(propose.propose, self.scratch)
         self.accept = partial(accept.accept, self.scratch)
-
-    def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
-        return weights.packed_bytes(channels, columns, format, self.dtype)
-
-    def pack(
-        self,
-        parts: Sequence[Source],
-        format: WeightFormat,
-        bias: Tensor | None = None,
-        importance: Tensor | None = None,
-    ) -> Weight:
-        return weights.pack(parts, format, bias, importance, self.dtype, self.device)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Returns a replay whose first call runs the ops directly, to compile them, and records them."""

@@ -29,7 +29,9 @@ class StagedQueue(Queue):
         self, device: torch.device, capture: Callable[[Callable[[], None]], Callable[[], None]]
     ) -> None:
         super().__init__(device)
-        self._out, self._in = (self._host_buffer() for _ in range(2))
+        self._out, self._in = torch.empty(
+            2, _BYTES, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
+        )
         self._out_words = self._out.numpy().view(np.int32)
         self._in_bytes = self._in.numpy()
         self._staged = torch.zeros(_BYTES, dtype=torch.uint8, device=device)
@@ -38,9 +40,6 @@ class StagedQueue(Queue):
         self._pending: list[tuple[Tensor, int, np.ndarray]] = []
         self._bytes = 8
         self._sent = self.mark()
-
-    def _host_buffer(self) -> Tensor:
-        return torch.empty(_BYTES, dtype=torch.uint8, device="cpu")
 
     def _wait(self, mark: Any) -> None:
         """Waits until the device has reached a mark."""
@@ -99,9 +98,6 @@ class CudaQueue(StagedQueue):
     ) -> None:
         self._stream = torch.cuda.current_stream(device)
         super().__init__(device, capture)
-
-    def _host_buffer(self) -> Tensor:
-        return super()._host_buffer().pin_memory()
 
     def _wait(self, mark: torch.cuda.Event) -> None:
         mark.synchronize()

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants
 
-from specfast.checkpoint.folder import has_weights, is_at_hand, no_pointer, starts_with
+from specfast.checkpoint.folder import AdapterFiles, Folder, is_at_hand, no_pointer, starts_with
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
 from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id
 from specfast.errors import ModelError
@@ -65,7 +64,7 @@ def _local(first: Path) -> list[Path]:
 
 def _cached(repo: str, tag: str, revision: str | None) -> list[Path]:
     """Looks into the cache's layout itself, since the hub's client only finds files by their names."""
-    home = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    home = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
     with contextlib.suppress(OSError, ModelError):
         reference = home / "refs" / (revision or "main")
         folder = home / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
@@ -101,7 +100,8 @@ def find_gguf(
     path = Path(os.path.expanduser(name))
     (place, _, tag) = name.rpartition(":")
     if name and os.path.isdir(path):
-        models = [] if has_weights(path) or (path / "adapter_config.json").exists() else _within(path, "*")
+        is_other_kind = any((path / file).is_file() for file in (*Folder.WEIGHTS, AdapterFiles.CONFIG))
+        models = [] if is_other_kind else _within(path, "*")
         return _local(path / _choose(name, models, "")) if models else []
     if os.path.isfile(path):
         # Ollama's files have no suffix.

@@ -233,9 +233,7 @@ def _gptq_or_awq(module: _Module) -> GroupedState:
         raise module.misfit("scales")
     zeros = module.take("qzeros", ["I32"], (scales.shape[0], -(-channels * bits // 32)))
     # The writers subtract the ones from whole words, so a zero point of 0 borrows from its neighbour.
-    ones = 0
-    if module.config.less_one:
-        ones = 0x11111111 if bits == 4 else 0x01010101
+    ones = {4: 0x11111111, 8: 0x01010101}[bits] if module.config.less_one else 0
     order = _AWQ_ORDER if awq else None
     return GroupedState(
         bits,
