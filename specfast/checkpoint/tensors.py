@@ -239,9 +239,8 @@ def check_tensors(
 ) -> None:
     """Checks that the checkpoint has exactly these tensors. One left over would mean other maths."""
     for name, shape in shapes.items():
-        if name not in tensors:
+        if (tensor := tensors.get(name)) is None:
             raise ModelError(f"{model} lacks the tensor {name}; the checkpoint is incomplete")
-        tensor = tensors[name]
         if tensor.shape != shape:
             found, wanted = (list(each[:: -1 if tensor.transposed else 1]) for each in (tensor.shape, shape))
             raise ModelError(f"{model}: {name} has the shape {found}, but its config implies {wanted}")

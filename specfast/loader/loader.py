@@ -203,8 +203,9 @@ class Loader:
     def load_target(self, size: CacheSize) -> tuple[Decoder, KVPool]:
         """Reads and packs this rank's shard of the target, and allocates its pool."""
         batch = ForwardBatch(self.backend.buckets[-1], self._args.max_batch, self.backend.device)
-        sizes = self.config.vocabulary, size.context, pages_for(size.tokens)
-        return self._load(self.target, batch, *sizes, self._group)
+        return self._load(
+            self.target, batch, self.config.vocabulary, size.context, pages_for(size.tokens), self._group
+        )
 
     def load_beside(
         self, target: Target, model: ModelSpec, vocabulary: int, most_tokens: int = sys.maxsize

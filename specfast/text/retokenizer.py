@@ -26,7 +26,7 @@ class TokenSet:
         self.end_tokens = list(dict.fromkeys([*preferred_end, *sorted(end_tokens)]))
         # SentencePiece puts a space before a text. A line break takes that space, and merges with nothing.
         adds_space = b"".join(map(self.vocabulary.bytes_of, self._encode("a"))) != b"a"
-        self._anchor = "\n" * adds_space
+        self._anchor = "\n" if adds_space else ""
         self._anchor_tokens = len(self._encode(self._anchor))
 
     def _encode(self, text: str) -> list[int]:

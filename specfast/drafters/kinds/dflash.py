@@ -104,16 +104,15 @@ class DFlash(TrainedDrafter):
 
     def _store_context(self, aux: AuxHiddenStates) -> None:
         """Turns the target's hidden states into the drafter's keys and values, within the target's pass."""
-        batch = self.target.batch
         states = [aux[number] for number in self.config.aux_layers]
         context = self.buffer("context", self.config.decoder.hidden)[: len(states[0])]
         self.fuse(states, self.weights.context_norm, context)
         for attention, cache in zip(self.weights.context_attentions, self._cache.layers, strict=True):
             entries = self.buffer("context entries", 2 * attention.config.key_width)[: len(context)]
-            self.ops.linear(context, attention.qkv, entries, batch.count)
-            attention.store(entries, cache, batch, self.decoder.work)
+            self.ops.linear(context, attention.qkv, entries, self.batch.count)
+            attention.store(entries, cache, self.batch, self.decoder.work)
         for paged in self._cache.paged:
-            self.ops.commit(paged, batch)
+            self.ops.commit(paged, self.batch)
 
     def _block_pass(self, rows: int) -> None:
         self.propose(self.decoder.forward(self._cache, rows), self._chains)
@@ -173,15 +172,15 @@ class SemiAutoregressive(DFlash):
 
     def _expansion(self, rows: int) -> None:
         self._child_logits(rows, logits := self.target.decoder.logits[:rows])
-        self.target.propose(logits, self.target.batch)
+        self.target.propose(logits, self.batch)
 
     def run(self, inputs: list[SequenceInput]) -> int:
-        starts = np.zeros(self.target.batch.max_batch, dtype=np.int64)
+        starts = np.zeros(self.batch.max_batch, dtype=np.int64)
         starts[[block.req_index for block in inputs[1:]]] = np.cumsum(
             [len(block.outputs) for block in inputs[:-1]]
         )
         self.ops.queue.upload(self._starts, starts)
-        self.ops.queue.upload(self.target.batch.table, table_of([block.outputs[0] for block in inputs]))
+        self.ops.queue.upload(self.batch.table, table_of([block.outputs[0] for block in inputs]))
         rows = super().run(inputs)
         self.expand(len(inputs))
         return rows
@@ -191,7 +190,7 @@ class SemiAutoregressive(DFlash):
 
     def warm_up(self) -> None:
         super().warm_up()
-        self.ops.queue.upload(self.target.batch.table, [0, 0])
+        self.ops.queue.upload(self.batch.table, [0, 0])
         self._expansions.warm_up()
 
 

@@ -150,9 +150,8 @@ class DFlash2(SemiAutoregressive):
         )
 
     def _child_logits(self, rows: int, out: Tensor) -> None:
-        batch = self.target.batch
         parents = self.buffer("parents", self.weights.predecessors.columns)[:rows]
-        self.ops.embed(self.weights.predecessors, batch, parents)
+        self.ops.embed(self.weights.predecessors, self.batch, parents)
         self.ops.rescore(
             self.decoder.logits,
             self._gates,
@@ -160,6 +159,6 @@ class DFlash2(SemiAutoregressive):
             parents[: len(out)],
             self._successors,
             self._top_k,
-            batch,
+            self.batch,
             out,
         )

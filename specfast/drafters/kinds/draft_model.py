@@ -43,25 +43,47 @@ class DraftModel(Speculator):
         return DraftModelProposer(request, self)
 
 
-class DraftModelProposer(Proposer):
-    """Keeps the draft model's own view of the text, which has gaps where it could not afford to read."""
+class AutoregressiveProposer(Proposer):
+    """Serves a drafter that keeps the request's text in a pool of its own, and reads a node in each row."""
 
     first_pass_rows = 2
 
-    def __init__(self, request: RequestState, model: DraftModel) -> None:
+    def __init__(self, request: RequestState, pool: KVPool, salt: bytes) -> None:
         super().__init__(request)
+        self._pool = pool
+        self._block_table = BlockTable(salt)
+        self._seen: list[int] = []  # The part of the text that the drafter gets.
+
+    def _reserve(self) -> bool:
+        """Takes the pages for its text and a tree. Without room, it leaves its own to the other requests."""
+        if self._pool.try_reserve(self._block_table, len(self._seen) + NODES, self.request.req_index):
+            return True
+        self.release()
+        return False
+
+    def first_pass(self, depth: int, nodes: int) -> SequenceInput:
+        root = root_row(self._seen[-1], len(self._seen) - 1, len(self.request.tokens), self.request.req_index)
+        return SequenceInput.of(self._block_table, self._seen, [root], nodes)
+
+    def release(self) -> None:
+        self._pool.release(self._block_table)
+
+
+class DraftModelProposer(AutoregressiveProposer):
+    """Keeps the draft model's own view of the text, which has gaps where it could not afford to read."""
+
+    def __init__(self, request: RequestState, model: DraftModel) -> None:
+        super().__init__(request, model.pool, request.scope.pages)
         self._model = model
-        self._block_table = BlockTable(salt=request.scope.pages)
         self._context = model.decoder.context
         self._text = request.tokens  # The whole text, in the draft model's tokens.
-        self._seen: list[int] = []  # The part of the text that the draft model gets.
         self._synced = 0  # The length of the text at the last `sync`.
         self._all_accepted = 1.0  # A head's probability that all of this round's chain so far is accepted.
 
     def sync(self) -> None:
         self._seen += self._text[self._synced :]
         self._synced = len(self._text)
-        self._model.pool.match_prefix(self._block_table, self._seen, min(len(self._seen), self._context) - 1)
+        self._pool.match_prefix(self._block_table, self._seen, min(len(self._seen), self._context) - 1)
 
     @property
     def pending_rows(self) -> int:
@@ -75,6 +97,7 @@ class DraftModelProposer(Proposer):
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
         context = self._context
+        self._all_accepted = 1.0
         # Once `rows` would give it twice the context that it has, it reads the text again.
         if 2 * len(self._seen) <= min(len(self._text), rows) and len(self._text) < context:
             self._restart(list(self._text))
@@ -89,22 +112,10 @@ class DraftModelProposer(Proposer):
             self._restart(self._seen[-((context + 1) // 2) :])
         return depth if self._reserve() else 0
 
-    def _reserve(self) -> bool:
-        """Takes the pages for its text and a tree. Without room, it leaves its own to the other requests."""
-        if self._model.pool.try_reserve(self._block_table, len(self._seen) + NODES, self.request.req_index):
-            return True
-        self.release()
-        return False
-
     def _restart(self, text: list[int]) -> None:
-        self._model.pool.release(self._block_table)
+        self.release()
         self._seen = text
         self.sync()
-
-    def first_pass(self, depth: int, nodes: int) -> SequenceInput:
-        self._all_accepted = 1.0
-        root = root_row(self._seen[-1], len(self._seen) - 1, len(self.request.tokens), self.request.req_index)
-        return SequenceInput.of(self._block_table, self._seen, [root], nodes)
 
     def ends_chain(self, row: int, drafted: int) -> bool:
         """Applies SpecDec++'s rule. A token is judged by the pass that reads it, so the last never is."""
@@ -121,6 +132,3 @@ class DraftModelProposer(Proposer):
     def advance(self, top_ks: Sequence[int]) -> None:
         """Keeps the cache entries of the accepted nodes that already lie at their positions."""
         self._block_table.num_computed += common_start(top_ks[1:], range(1, NODES))
-
-    def release(self) -> None:
-        self._model.pool.release(self._block_table)

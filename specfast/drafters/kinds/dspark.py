@@ -75,8 +75,9 @@ class DSpark(SemiAutoregressive):
         super().__init__(spec, weights, target)
 
     def _child_logits(self, rows: int, out: Tensor) -> None:
-        batch = self.target.batch
         parents = self.buffer("parents", self.weights.markov_embedding.columns)[:rows]
-        self.ops.embed(self.weights.markov_embedding, batch, parents)
-        self.ops.linear(parents, self.weights.markov_projection, self._bias[:rows], batch.outputs)
-        self.ops.gather_logits(self.decoder.logits, self._starts, self._bias[:rows], self.columns, batch, out)
+        self.ops.embed(self.weights.markov_embedding, self.batch, parents)
+        self.ops.linear(parents, self.weights.markov_projection, self._bias[:rows], self.batch.outputs)
+        self.ops.gather_logits(
+            self.decoder.logits, self._starts, self._bias[:rows], self.columns, self.batch, out
+        )

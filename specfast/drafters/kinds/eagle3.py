@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Weight
-from specfast.backends.state import NODES, PAGE, HiddenCache
+from specfast.backends.state import PAGE, HiddenCache
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor
-from specfast.drafters.base import Proposer
+from specfast.drafters.kinds.draft_model import AutoregressiveProposer
 from specfast.drafters.kinds.trained import (
     NEUTRAL,
     TrainedConfig,
@@ -42,7 +42,6 @@ from specfast.runtime.kv_pool import KVPool
 from specfast.runtime.model_runner import ModelRunner, SequenceInput
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import AuxHiddenStates, Target
-from specfast.runtime.tree import root_row
 
 _EMBEDDING = "embed_tokens.weight"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -192,64 +191,52 @@ class Eagle(TrainedDrafter):
         return EagleProposer(request, self, block_table)
 
     def _store_features(self, aux: AuxHiddenStates) -> None:
-        batch = self.target.batch
         states = [aux[number] for number in self.config.aux_layers]
         for index, norm in enumerate(self.weights.aux_norms):
             normed = self.buffer(f"normed state {index}", self.config.target.hidden)[: len(states[index])]
-            self.ops.add_norm(states[index], None, norm, normed, batch.count)
+            self.ops.add_norm(states[index], None, norm, normed, self.batch.count)
             states[index] = normed
         features = states[0]
         if not self._fuses_input:
             features = self.buffer("features", self.config.decoder.hidden)[: len(features)]
             self.fuse(states, None, features)
-        self.ops.store_hidden(features, self._features, batch, drafted=False)
+        self.ops.store_hidden(features, self._features, self.batch, drafted=False)
 
     def _draft_pass(self, rows: int) -> None:
-        batch = self.target.batch
         embedded = self.buffer("embedded", self.config.decoder.hidden)[:rows]
         residual = self.decoder.residual[:rows]
         hidden = self.decoder.hidden[:rows]
         features = hidden if self._fuses_input else residual
-        self.ops.embed(self.decoder.weights.embedding, batch, embedded)
-        self.ops.add_norm(embedded, None, self.weights.embedding_norm, embedded, batch.count)
-        self.ops.load_hidden(self._features, batch, features)
+        self.ops.embed(self.decoder.weights.embedding, self.batch, embedded)
+        self.ops.add_norm(embedded, None, self.weights.embedding_norm, embedded, self.batch.count)
+        self.ops.load_hidden(self._features, self.batch, features)
         if self.weights.feature_norm:
-            self.ops.add_norm(features, None, self.weights.feature_norm, features, batch.count)
+            self.ops.add_norm(features, None, self.weights.feature_norm, features, self.batch.count)
         if self._fuses_input:
             self.fuse([embedded, features], None, residual)
         logits = self.decoder.transform(self.pool.cache, rows)
-        self.ops.store_hidden(hidden if self._norm_output else residual, self._features, batch, drafted=True)
-        self.propose(logits, batch)
+        self.ops.store_hidden(
+            hidden if self._norm_output else residual, self._features, self.batch, drafted=True
+        )
+        self.propose(logits, self.batch)
 
 
-class EagleProposer(Proposer):
+class EagleProposer(AutoregressiveProposer):
     """Reads all that it has missed in its next first pass, since such rows only need keys and values."""
 
-    first_pass_rows = 2
-
     def __init__(self, request: RequestState, drafter: Eagle, targets_table: BlockTable) -> None:
-        super().__init__(request)
-        self._drafter = drafter
-        self._targets_table = targets_table
         # Its tokens are the request's without the first, on which its cache still depends.
-        self._tokens: list[int] = []
-        self._block_table = BlockTable(salt=request.scope.pages + str(request.tokens[0]).encode())
+        super().__init__(request, drafter.pool, request.scope.pages + str(request.tokens[0]).encode())
+        self._targets_pool = drafter.target.pool
+        self._targets_table = targets_table
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        self._tokens += self.request.tokens[len(self._tokens) + 1 :]
-        self._drafter.pool.match_prefix(self._block_table, self._tokens, len(self._tokens) - 1)
-        if self._drafter.pool.try_reserve(
-            self._block_table, len(self._tokens) + NODES, self.request.req_index
-        ):
-            return depth
-        self.release()
-        return 0
+        self._seen += self.request.tokens[len(self._seen) + 1 :]
+        self._pool.match_prefix(self._block_table, self._seen, len(self._seen) - 1)
+        return depth if self._reserve() else 0
 
     def first_pass(self, depth: int, nodes: int) -> SequenceInput:
-        request = self.request
-        self._drafter.target.pool.reserve(self._targets_table, len(request.tokens) + nodes, request.req_index)
-        root = root_row(self._tokens[-1], len(self._tokens) - 1, len(request.tokens), request.req_index)
-        return SequenceInput.of(self._block_table, self._tokens, [root], nodes)
-
-    def release(self) -> None:
-        self._drafter.pool.release(self._block_table)
+        self._targets_pool.reserve(
+            self._targets_table, len(self.request.tokens) + nodes, self.request.req_index
+        )
+        return super().first_pass(depth, nodes)

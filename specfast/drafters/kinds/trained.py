@@ -186,7 +186,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
 
 
 class TrainedDrafter(Speculator):
-    """A small decoder that reads the target's hidden states. Its passes have the rows of `batch`."""
+    """A small decoder that reads the target's hidden states. Its passes have the rows of `inputs`."""
 
     samples = True
 
@@ -195,27 +195,28 @@ class TrainedDrafter(Speculator):
         spec: TrainedSpec[Any],
         weights: TrainedWeights[Weight, Norm],
         target: Target,
-        batch: ForwardBatch,
+        inputs: ForwardBatch,
         context: int,
     ) -> None:
         self.config = spec.config
         self.weights = weights
         self.target = target
         self.ops = target.backend
+        self.batch = target.batch
         embedding = weights.embedding or target.decoder.weights.embedding
         head = weights.head or target.decoder.weights.head
         assert head
         head_bytes = self.ops.weight_bytes(head.channels, head.columns, head.format)
         self.bytes_per_pass = bytes_read(spec.stored.layers, self.ops) + head_bytes
         model = ModelWeights(weights.layers, weights.norm, embedding, head)
-        self.decoder = Decoder(self.config.decoder, model, self.ops, batch, context)
+        self.decoder = Decoder(self.config.decoder, model, self.ops, inputs, context)
         self.buffer = self.decoder.work.buffer
         self.columns = spec.columns(self.ops.device)
 
     def fuse(self, states: Sequence[Tensor], norm: Norm | None, total: Tensor) -> None:
         """Projects states of the rows in the target's batch by `fc`, and writes the norm of the sum."""
         term = self.buffer("term", total.shape[1])[: len(total)]
-        count = self.target.batch.count
+        count = self.batch.count
         for index, (state, weight) in enumerate(zip(states, self.weights.fc, strict=True)):
             self.ops.linear(state, weight, term if index else total, count)
             is_last = index == len(states) - 1
