@@ -154,14 +154,13 @@ class Drafting:
     def _upload_shapes(self, drafts: Sequence[Draft | None], first_passes: dict[int, SequenceInput]) -> None:
         shapes: list[int] = []
         guesses: list[int] = []
-        single_pass = self._speculator.single_pass
         first = 0
         for index, draft in enumerate(drafts):
             if not draft or not draft.nodes:
                 shapes += _NO_TREE
                 continue
             first_pass = first_passes.get(index)
-            top_ks = (len(first_pass.outputs) if single_pass else 1) if first_pass else 0
+            top_ks = (len(first_pass.outputs) if self._speculator.single_pass else 1) if first_pass else 0
             guess = draft.drafters_tokens(draft.guess)[: draft.depth]
             shapes += Shape(
                 growth=draft.growth,
@@ -172,7 +171,7 @@ class Drafting:
                 match=draft.match,
                 width=draft.width,
                 draft_base=first_pass.stop if first_pass else 0,
-                block=single_pass,
+                block=self._speculator.single_pass,
                 ranked_depth=draft.reach,
                 most_passes=draft.passes,
                 miss=int(draft.miss_logit * MISS_STEPS),

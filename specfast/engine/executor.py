@@ -64,15 +64,14 @@ class DistributedExecutor:
     def call(self, work: Callable[[], Value]) -> Value:
         if threading.current_thread() is not self._thread:  # Threads could reorder the ranks' calls.
             raise SettingError("with tensor_parallel, only the thread that made an engine may use it")
-        group = self._group
         outcome = None
-        with group.synchronized():
+        with self._group.synchronized():
             if self._worker:
-                self._worker.serve(group)
+                self._worker.serve(self._group)
             else:
                 outcome = attempt(work)
-                group.broadcast_inputs([])
-            shared: Value | SpecfastError = group.broadcast_object(outcome)
+                self._group.broadcast_inputs([])
+            shared: Value | SpecfastError = self._group.broadcast_object(outcome)
         if isinstance(shared, SpecfastError):
             raise outcome if isinstance(outcome, SpecfastError) else shared
         return shared

@@ -155,10 +155,9 @@ class Loader:
         self, draft_bytes: int = 0, draft_bytes_per_token: int = 0, most_draft_tokens: int = sys.maxsize
     ) -> CacheSize:
         """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""
-        args = self._args
         longest = self.config.default_context or self.config.context
-        context = args.max_context or min(longest, args.cache_tokens or longest)
-        tokens = args.cache_tokens or context
+        context = self._args.max_context or min(longest, self._args.cache_tokens or longest)
+        tokens = self._args.cache_tokens or context
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
         if self._on_gpu and draft_bytes:
             # Under rejection sampling, each slot keeps the drafter's distribution for every node.
@@ -177,16 +176,16 @@ class Loader:
             return max((bisect_right(range(1 << 48), size, key=needed) - 1) * PAGE - NODES, 0)
 
         fitting = held_by(free)
-        if self._on_gpu and not args.cache_tokens:
+        if self._on_gpu and not self._args.cache_tokens:
             # A GPU's pool takes all its memory at once, so it leaves room for a second engine: the
             # context gets half of what the weights leave, and spare pages only fill up the first half.
             tokens = max(tokens, min(_GPU_CONTEXTS * context, held_by(free - self._free // 2)))
-            if not args.max_context:
+            if not self._args.max_context:
                 # Recurrent states take the same room at any context, so they count as weights.
                 fitting = max(held_by((free + needed(0)) // 2), min(fitting, _SHORTEST_CONTEXT))
         if tokens <= fitting:
             return CacheSize(context, tokens)
-        if args.max_context or args.cache_tokens or fitting < _SHORTEST_CONTEXT:
+        if self._args.max_context or self._args.cache_tokens or fitting < _SHORTEST_CONTEXT:
             raise CapacityError(
                 f"a cache of {tokens} tokens needs {_size(needed(pages_for(tokens)))} of memory, but"
                 f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"

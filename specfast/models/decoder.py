@@ -50,21 +50,19 @@ class Decoder:
         `aux` has a buffer for each auxiliary hidden state to keep. They are numbered as in
         transformers: n is the input of layer n, and the last is the output of the final norm.
         """
-        ops = self.backend
-        weights = self.weights
         residual = self.residual[:rows]
-        if weights.project_in:
+        if self.weights.project_in:
             embedded = self.work.buffer("projected", self.config.embedding_width)[:rows]
-            ops.embed(weights.embedding, self.batch, embedded)
-            ops.linear(embedded, weights.project_in, residual, self.batch.count)
+            self.backend.embed(self.weights.embedding, self.batch, embedded)
+            self.backend.linear(embedded, self.weights.project_in, residual, self.batch.count)
         else:
-            ops.embed(weights.embedding, self.batch, residual)
-        if weights.embedding_norm:
-            ops.add_norm(residual, None, weights.embedding_norm, residual, self.batch.count)
+            self.backend.embed(self.weights.embedding, self.batch, residual)
+        if self.weights.embedding_norm:
+            self.backend.add_norm(residual, None, self.weights.embedding_norm, residual, self.batch.count)
         positions = None
-        if weights.positions:
+        if self.weights.positions:
             positions = self.work.buffer("result", self.config.hidden)[:rows]
-            ops.embed(weights.positions, self.batch, positions, by_position=True)
+            self.backend.embed(self.weights.positions, self.batch, positions, by_position=True)
         return self.transform(cache, rows, positions, aux)
 
     def transform(
@@ -75,7 +73,6 @@ class Decoder:
         aux: Mapping[int, Tensor] | None = None,
     ) -> Tensor:
         """Runs the layers and the head on `residual` plus `delta`, and returns the logits."""
-        ops = self.backend
         count = self.batch.count
         residual = self.residual[:rows]
         x = self.hidden[:rows]
@@ -83,26 +80,26 @@ class Decoder:
 
         def keep(number: int, hidden: Tensor) -> None:
             if aux and number in aux:
-                ops.add_norm(hidden, None, None, aux[number], count)
+                self.backend.add_norm(hidden, None, None, aux[number], count)
 
         for index, (config, layer) in enumerate(zip(self.config.layers, self.weights.layers, strict=True)):
-            ops.add_norm(residual, delta, layer.mixer_norm, x, count)
+            self.backend.add_norm(residual, delta, layer.mixer_norm, x, count)
             keep(index, residual)
             if index == len(self.config.layers) - 1 and not (aux or self.group or layer.mlp.needs_all_rows):
                 count = self.batch.outputs  # The other rows only need their keys and values stored.
             layer.mixer.forward(x, cache.layers[index], result, count, self.work)
             delta = self._delta(config.mixer, result, layer.mixer_result_norm, count)
-            ops.add_norm(residual, delta, layer.mlp_norm, x, count)
+            self.backend.add_norm(residual, delta, layer.mlp_norm, x, count)
             layer.mlp.forward(x, cache.layers[index], result, count, self.work)
             delta = self._delta(config.mlp, result, layer.mlp_result_norm, count)
-        ops.add_norm(residual, delta, self.weights.norm, x, count)
+        self.backend.add_norm(residual, delta, self.weights.norm, x, count)
         keep(len(self.config.layers), x)
         if self.weights.project_out:
             projected = self.work.buffer("projected", self.config.embedding_width)[:rows]
-            ops.linear(x, self.weights.project_out, projected, self.batch.outputs)
+            self.backend.linear(x, self.weights.project_out, projected, self.batch.outputs)
             x = projected
         if self.weights.head:
-            ops.linear(x, self.weights.head, self.logits[:rows], self.batch.outputs)
+            self.backend.linear(x, self.weights.head, self.logits[:rows], self.batch.outputs)
         return self.logits[:rows]
 
     def commit(self, cache: ModelCache) -> None:

@@ -27,24 +27,23 @@ def renamed(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[st
 
 def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTensor]:
     """Returns the tensors that `tensor_shapes` lists, after checking every name and shape."""
-    names = config.names
     found = text_model(model_tensors(files))
     found = renamed(
-        {name: tensor for name, tensor in found.items() if not name.startswith(names.ignored)}, config
+        {name: tensor for name, tensor in found.items() if not name.startswith(config.names.ignored)}, config
     )
-    base = names.base if any(name.startswith(names.base) for name in found) else ""
+    base = config.names.base if any(name.startswith(config.names.base) for name in found) else ""
     shapes = {name if name == HEAD else base + name: shape for name, shape in tensor_shapes(config).items()}
     found = merge_quantized(files.name, found, shapes, config.quantization)
-    tensors = {name: tensor for name, tensor in found.items() if not name.endswith(names.buffers)}
-    transposed = f"{base}{names.layers}." if names.transposed else ""
+    tensors = {name: tensor for name, tensor in found.items() if not name.endswith(config.names.buffers)}
+    transposed = f"{base}{config.names.layers}." if config.names.transposed else ""
     if transposed and not isinstance(files, GgufFiles):  # Quantisers and converters turn their matrices.
         for name, tensor in tensors.items():
             if name.startswith(transposed) and len(tensor.shape) == 2 and not tensor.quant_state:
                 tensors[name] = tensor.transpose()
-    embedding = f"{base}{names.embedding}.weight"
+    embedding = f"{base}{config.names.embedding}.weight"
     if config.tied and (either := tensors.get(embedding) or tensors.get(HEAD)):
         tensors = {embedding: either, HEAD: either, **tensors}
     if files.adapter:
-        tensors = files.adapter.merge(tensors, names.base, base, transposed)
+        tensors = files.adapter.merge(tensors, config.names.base, base, transposed)
     check_tensors(files.name, tensors, shapes)
     return {name.removeprefix(base): tensor for name, tensor in tensors.items()}

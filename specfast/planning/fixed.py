@@ -36,18 +36,17 @@ class FixedRule:
         """Returns the round's draft, which is at most `max_draft` tokens deep."""
         if not (depth := min(self._nodes, max_draft)):
             return None
-        proposer = self._proposer
-        if proposer is None or not proposer.first_pass_rows:
-            chain = proposer.guess(depth) if proposer else self._ngram_draft(depth)
+        if self._proposer is None or not self._proposer.first_pass_rows:
+            chain = self._proposer.guess(depth) if self._proposer else self._ngram_draft(depth)
             return Draft(Growth.CHAIN, len(chain), depth, chain) if chain else None
-        if not (depth := proposer.begin(depth)):
+        if not (depth := self._proposer.begin(depth)):
             return None
         if not isinstance(self._speculate, Tree):
             return Draft(
                 Growth.CHAIN,
                 nodes=depth,
                 depth=depth,
-                proposer=proposer,
+                proposer=self._proposer,
                 reach=depth,
                 passes=1 if self._speculator.single_pass else depth,
                 has_head=isinstance(self._speculate, HeadSettings),
@@ -57,7 +56,7 @@ class FixedRule:
             Growth.LIKELIEST,
             self._nodes,
             depth,
-            proposer=proposer,
+            proposer=self._proposer,
             reach=self._speculator.block_size or depth,
         )
         if not self._speculator.single_pass:

@@ -105,15 +105,14 @@ def _probe_rows(forecast: Forecast, request: RequestPlan, stats: PlannerStats) -
     Only a drafter that is left out for its low acceptance is tested again. One that is too slow, or that is
     not needed beside a good n-gram draft, would be left out even if all its candidates were right.
     """
-    proposer = request.proposer
     ngram = forecast.ngrams[request.match]
-    best_gain = ngram.miss_probability * max(proposer.first_pass_rows - 1, 1) * (1 - ngram.threshold)
-    usual_cost = forecast.rate * forecast.costs.draft(proposer.first_pass_rows * forecast.size)
-    if best_gain < usual_cost or proposer.first_pass_rows > forecast.size + forecast.spare_rows:
+    best_gain = ngram.miss_probability * max(request.proposer.first_pass_rows - 1, 1) * (1 - ngram.threshold)
+    usual_cost = forecast.rate * forecast.costs.draft(request.proposer.first_pass_rows * forecast.size)
+    if best_gain < usual_cost or request.proposer.first_pass_rows > forecast.size + forecast.spare_rows:
         return 0
     # Where rows are cheap it reads more, since a lack of context may be what keeps its acceptance low.
-    rows = max(_fewest_rows(proposer), forecast.costs.draft_rows(2 * forecast.costs.draft(1)))
-    cost = forecast.costs.draft(max(min(rows, proposer.pending_rows), 1))
+    rows = max(_fewest_rows(request.proposer), forecast.costs.draft_rows(2 * forecast.costs.draft(1)))
+    cost = forecast.costs.draft(max(min(rows, request.proposer.pending_rows), 1))
     if stats.probe_budget < cost or not _good_drafter_saving(forecast):
         return 0
     stats.probe_budget = min(stats.probe_budget - cost, cost)  # At most one more probe stays saved up.

@@ -57,18 +57,17 @@ class Planner:
             spare_rows: The most draft tokens that the pass has room for.
             now: The clock's time at the start of the round.
         """
-        stats = self.stats
-        if stats.host.out_of_budget(now):
+        if self.stats.host.out_of_budget(now):
             return None
-        plan = Plan(requests, [None] * len(requests), wants_timing=stats.host.should_time(now))
+        plan = Plan(requests, [None] * len(requests), wants_timing=self.stats.host.should_time(now))
         can_draft = spare_rows and any(request.max_draft for request in requests)
         # Until a first timing is in, the costs are unknown and the round is plain.
-        if not (can_draft and stats.costs.current and stats.host.should_plan(plan.wants_timing)):
+        if not (can_draft and self.stats.costs.current and self.stats.host.should_plan(plan.wants_timing)):
             return plan
 
         forecast = self._assess(requests, other_rows, spare_rows)
         plan.costs = forecast.costs
-        drafter_rows = choose_drafters(forecast, requests, stats)
+        drafter_rows = choose_drafters(forecast, requests, self.stats)
         # These requests get a tree, and each needs at least one spare row.
         active = [
             request for request in requests if request in drafter_rows or forecast.ngrams[request.match].pays
@@ -95,24 +94,23 @@ class Planner:
 
     def _assess(self, requests: list[RequestPlan], other_rows: int, spare_rows: int) -> Forecast:
         """Finds each request's n-gram match, the current rate, and what n-gram drafts are worth at it."""
-        stats = self.stats
         size = len(requests)
         spare_rows = min(spare_rows, MAX_DRAFT * size)
-        costs = stats.costs.for_batch(size, other_rows, stats.host.seconds(False, size))
+        costs = self.stats.costs.for_batch(size, other_rows, self.stats.host.seconds(False, size))
         # C(n): the extra time if every request drafts n nodes.
         node_costs = costs.node_costs(size)[: max(spare_rows // size, 1) + 1].tolist()
-        matches = [request.find_match(stats.calibration) for request in requests]
+        matches = [request.find_match(self.stats.calibration) for request in requests]
         expected = {
             match: [0.0]
             if match == NO_MATCH
-            else stats.calibration.expected_tokens(match, len(node_costs) - 1)
+            else self.stats.calibration.expected_tokens(match, len(node_costs) - 1)
             for match in set(matches)
         }
         # R = max(the last round's rate, max over n of (1 + G(n)) / (1 + C(n))), with the batch's mean G.
         # The second term lets a long match raise the rate at once.
         mean = _mean_over_batch(expected, matches)
         ngram_rate = max((1 + tokens) / (1 + cost) for tokens, cost in zip(mean, node_costs, strict=False))
-        rate = max(stats.rates[size], ngram_rate)
+        rate = max(self.stats.rates[size], ngram_rate)
         ngrams = {match: _value_of_ngram(tokens, node_costs, rate) for match, tokens in expected.items()}
         return Forecast(size, size + other_rows, spare_rows, costs, rate, ngrams)
 
@@ -121,11 +119,10 @@ class Planner:
 
         That is the bucket of the n that maximises (tokens expected of n nodes each) - (1 + margin) B R C(n).
         """
-        stats = self.stats
-        if len(stats.buckets) == 1:
-            return paid_rows(stats.buckets, 1)
+        if len(self.stats.buckets) == 1:
+            return paid_rows(self.stats.buckets, 1)
         # A tree should gain as much as the better of its two sources, each by its number of nodes.
-        from_drafter = stats.node_probabilities.cumsum() - stats.node_probabilities[0]
+        from_drafter = self.stats.node_probabilities.cumsum() - self.stats.node_probabilities[0]
         expected = np.zeros(NODES)
         kinds = Counter((request.match, request in drafter_rows) for request in active)
         for (match, has_drafter), count in kinds.items():
@@ -133,30 +130,28 @@ class Planner:
             expected += count * (np.maximum(from_ngram, from_drafter) if has_drafter else from_ngram)
         net = expected - forecast.batch_rate * (1 + _ROW_MARGIN) * forecast.costs.node_costs(len(active))
         nodes = 1 + int(net[1 : forecast.spare_rows // len(active) + 1].argmax())
-        return paid_rows(stats.buckets, forecast.plain_rows + nodes * len(active))
+        return paid_rows(self.stats.buckets, forecast.plain_rows + nodes * len(active))
 
     def _upload_costs(self, forecast: Forecast, bucket: range, trees: int, drafters: int) -> None:
         """Tells `grow` what rows and passes cost in tokens. The trees share each cost equally."""
-        stats = self.stats
-        table = self._table
         # A pass costs at least as much as with its bucket's fewest rows, so those come free.
         node_costs = forecast.costs.node_costs(trees, fewest_rows=max(bucket.start - forecast.plain_rows, 0))
-        table["nodes"] = node_costs * (forecast.batch_rate * (1 + _ROW_MARGIN) / trees)
-        if drafters and not stats.single_pass:
+        self._table["nodes"] = node_costs * (forecast.batch_rate * (1 + _ROW_MARGIN) / trees)
+        if drafters and not self.stats.single_pass:
             # Expanding n nodes in each tree costs D(n * drafters) - D(1) more than a pass of one row.
-            later_pass = forecast.costs.drafter * stats.later_pass_share
+            later_pass = forecast.costs.drafter * self.stats.later_pass_share
             extra = (
                 later_pass.take(np.arange(-1, NODES * drafters - 1, drafters), mode="clip") - later_pass[0]
             )
-            table["expansions"] = extra * (forecast.batch_rate / drafters)
+            self._table["expansions"] = extra * (forecast.batch_rate / drafters)
             # The pass is launched in any case, so using it costs only what it takes beyond an idle one.
-            table["draft_pass"] = forecast.batch_rate * later_pass[0] * (1 - stats.idle_share)
+            self._table["draft_pass"] = forecast.batch_rate * later_pass[0] * (1 - self.stats.idle_share)
         if self._uploads < _REFRESH or self._uploads % _REFRESH == 0:
-            stats.calibration.fill(table)
-            if not stats.single_pass:
-                probabilities = [*chain(*stats.recent_expansions)]
-                table["child_probabilities"][: len(probabilities)] = probabilities
-                table["child_weight"] = 1 / len(stats.recent_expansions)
+            self.stats.calibration.fill(self._table)
+            if not self.stats.single_pass:
+                probabilities = [*chain(*self.stats.recent_expansions)]
+                self._table["child_probabilities"][: len(probabilities)] = probabilities
+                self._table["child_weight"] = 1 / len(self.stats.recent_expansions)
         self._uploads += 1
         self._upload_table()
 

@@ -74,16 +74,15 @@ class ModelRunner:
         outputs: list[Row] = []
         others: list[Row] = []
         for sequence in inputs:
-            table = sequence.block_table
             entries = sequence.stop
-            if table.num_computed < sequence.stop:
-                self._pool.match_prefix(table, sequence.tokens, sequence.stop)
+            if sequence.block_table.num_computed < sequence.stop:
+                self._pool.match_prefix(sequence.block_table, sequence.tokens, sequence.stop)
                 others += committed_rows(
-                    sequence.tokens, table.num_computed, sequence.stop, sequence.req_index
+                    sequence.tokens, sequence.block_table.num_computed, sequence.stop, sequence.req_index
                 )
             if sequence.outputs:
                 entries = sequence.outputs[-1].base + sequence.outputs[-1].node + 1
-            self._pool.reserve(table, entries + sequence.room, sequence.req_index)
+            self._pool.reserve(sequence.block_table, entries + sequence.room, sequence.req_index)
             sequence.first = len(outputs)
             outputs += sequence.outputs
         assert len(outputs) + added <= batch.max_outputs, "more outputs than logits"

@@ -45,10 +45,9 @@ class SamplerState(Sampler):
 
     def _reset(self, request: RequestState, rejection: bool) -> None:
         settings = request.settings
-        index = request.req_index
         vocabulary = self.bias.shape[1]
         if rejection := rejection and settings.temperature > 0:
-            self.allocate_proposals(index)
+            self.allocate_proposals(request.req_index)
         row = SamplingParams(
             temperature=settings.temperature,
             top_k=min(settings.top_k, vocabulary),
@@ -64,8 +63,7 @@ class SamplerState(Sampler):
         bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
         seen[request.prompt] = 1
         np.add.at(seen, request.tokens[len(request.prompt) :], 2)
-        upload = self._queue.upload
-        upload(self.settings, row, start=index * len(row))
-        upload(self.seeds, [request.noise_key], start=index)
-        upload(self.bias, bias, start=index * vocabulary)
-        upload(self.seen, seen, start=index * vocabulary)
+        self._queue.upload(self.settings, row, start=request.req_index * len(row))
+        self._queue.upload(self.seeds, [request.noise_key], start=request.req_index)
+        self._queue.upload(self.bias, bias, start=request.req_index * vocabulary)
+        self._queue.upload(self.seen, seen, start=request.req_index * vocabulary)

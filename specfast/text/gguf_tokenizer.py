@@ -96,7 +96,6 @@ def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> t
 
 
 def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
-    metadata = files.metadata
     tokens = files.listed("tokens")
     if not tokens:
         return None
@@ -105,13 +104,13 @@ def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
         types[token] = _Type.CONTROL
     used = 1 + max(index for index, kind in enumerate(types) if kind != _Type.UNUSED)  # The rest only pad.
     ids = {token: index for index, token in enumerate(tokens[:used])}
-    if (kind := metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama"):
-        raise metadata.refuse(
+    if (kind := files.metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama"):
+        raise files.metadata.refuse(
             f"a tokenizer of the kind {kind!r} is not supported: take the model's original files"
         )
     backend, starts = _byte_level(files, ids) if kind == "gpt2" else _sentencepiece(files, ids, types)
     # Phi-3's markers of a turn swallow the white space behind them.
-    strips = (kind, metadata.get("general.architecture")) == ("llama", "phi3")
+    strips = (kind, files.metadata.get("general.architecture")) == ("llama", "phi3")
     added = _Type.UNKNOWN, _Type.CONTROL, _Type.USER_DEFINED
     backend.add_tokens(
         [
@@ -130,14 +129,14 @@ def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
     named = {
         role: tokens[index]
         for role, key in roles.items()
-        if (index := metadata.get(f"tokenizer.ggml.{key}_token_id")) in range(used)
+        if (index := files.metadata.get(f"tokenizer.ggml.{key}_token_id")) in range(used)
     }
-    template = metadata.get("tokenizer.chat_template")
-    if for_tools := metadata.get("tokenizer.chat_template.tool_use"):
+    template = files.metadata.get("tokenizer.chat_template")
+    if for_tools := files.metadata.get("tokenizer.chat_template.tool_use"):
         template = {"default": template, "tool_use": for_tools}
     tokenizer = Tokenizer(backend, named, template)
     tokenizer.surround(
-        bos=metadata.flag("tokenizer.ggml.add_bos_token", starts),
-        eos=metadata.flag("tokenizer.ggml.add_eos_token", False),
+        bos=files.metadata.flag("tokenizer.ggml.add_bos_token", starts),
+        eos=files.metadata.flag("tokenizer.ggml.add_eos_token", False),
     )
     return tokenizer

@@ -43,16 +43,15 @@ class _Distribution:
         self.scores = self._filter(x) if settings.temperature else x
 
     def _filter(self, x: Tensor) -> Tensor:
-        settings = self.settings
-        ranked, order = ((x - x.max()) / settings.temperature).sort(descending=True, stable=True)
-        if settings.top_k:
-            ranked[int(settings.top_k) :] = -math.inf
-        if 0 < settings.top_p < 1:
+        ranked, order = ((x - x.max()) / self.settings.temperature).sort(descending=True, stable=True)
+        if self.settings.top_k:
+            ranked[int(self.settings.top_k) :] = -math.inf
+        if 0 < self.settings.top_p < 1:
             # A float32 sum loses the long tail, and Apple's GPUs have no float64.
             mass = ranked.cpu().double().softmax(0).cumsum(0)
-            ranked[int((mass < settings.top_p).sum()) + 1 :] = -math.inf
-        if settings.min_p:
-            ranked[ranked < math.log(settings.min_p)] = -math.inf
+            ranked[int((mass < self.settings.top_p).sum()) + 1 :] = -math.inf
+        if self.settings.min_p:
+            ranked[ranked < math.log(self.settings.min_p)] = -math.inf
         return torch.empty_like(x).scatter(0, order, ranked)
 
     def with_noise(self, stream: Stream) -> Tensor:

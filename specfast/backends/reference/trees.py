@@ -72,12 +72,11 @@ class _Tree:
         return [(probability, place, token) for token, (probability, place) in children.items()]
 
     def _child(self, parent: _Node, index: int, token: int, probability: float) -> _Node:
-        shape = self._shape
         depth = parent.depth + 1
-        if shape.block:
-            ranking = depth if depth < shape.ranked else -1
+        if self._shape.block:
+            ranking = depth if depth < self._shape.ranked else -1
         else:
-            keys = self._state["keys"][1 : shape.ranked].tolist()
+            keys = self._state["keys"][1 : self._shape.ranked].tolist()
             key = token * NODES + parent.ranking
             ranking = 1 + keys.index(key) if parent.ranking >= 0 and key in keys else -1
         on_guess = parent.on_guess and self._guess[parent.depth : depth] == [token]
@@ -103,25 +102,23 @@ class _Tree:
         return nodes
 
     def grow(self) -> None:
-        state = self._state
-        shape = self._shape
         costs = self._costs
         nodes = self._likeliest()
-        totals = np.cumsum([node.probability for node in nodes[: shape.nodes + 1]])
+        totals = np.cumsum([node.probability for node in nodes[: self._shape.nodes + 1]])
         net = totals - costs["nodes"][: len(totals)]
         selected = int(net.argmax()) if self._planned else len(totals) - 1
         frontier = [
             index
-            for index, node in enumerate(nodes[: selected + 1 if self._planned else shape.nodes])
-            if node.ranking < 0 <= node.parent_ranking and node.depth < shape.ranked_depth
+            for index, node in enumerate(nodes[: selected + 1 if self._planned else self._shape.nodes])
+            if node.ranking < 0 <= node.parent_ranking and node.depth < self._shape.ranked_depth
         ]
-        another_pass = shape.passes + 1 < shape.most_passes
-        frontier = frontier[: min(shape.width, NODES - shape.ranked)] if another_pass else []
+        another_pass = self._shape.passes + 1 < self._shape.most_passes
+        frontier = frontier[: min(self._shape.width, NODES - self._shape.ranked)] if another_pass else []
         wanted = len(frontier)
         surplus = math.inf if frontier else 0
         if self._planned and frontier:
             # One more node would have to beat this probability, to pay for a row or to take another's.
-            one_more = totals[: shape.nodes] - costs["nodes"][1 : len(totals[: shape.nodes]) + 1]
+            one_more = totals[: self._shape.nodes] - costs["nodes"][1 : len(totals[: self._shape.nodes]) + 1]
             row_cost = max(net.max() - one_more.max(), 0)
             gains = [
                 (nodes[index].probability * costs["child_probabilities"] - row_cost).clip(min=0).sum()
@@ -133,17 +130,17 @@ class _Tree:
             wanted = int(net.argmax())
             surplus = net.max()
 
-        state["probabilities"] = 0
-        state["queued"] = -1
-        state["queued"][frontier] = range(len(frontier))
+        self._state["probabilities"] = 0
+        self._state["queued"] = -1
+        self._state["queued"][frontier] = range(len(frontier))
         names = "probabilities", "tokens", "depths", "ancestors", "rankings", "parent_rankings"
         for name, values in zip(names, zip(*nodes, strict=True), strict=False):
-            state[name][: len(nodes)] = values
-        state["size"] = len(nodes)
-        state["selected"] = selected
-        state["expected"] = totals[selected]
-        state["wanted"] = wanted
-        state["surplus"] = surplus
+            self._state[name][: len(nodes)] = values
+        self._state["size"] = len(nodes)
+        self._state["selected"] = selected
+        self._state["expected"] = totals[selected]
+        self._state["wanted"] = wanted
+        self._state["surplus"] = surplus
 
 
 def _target_rows(state: Any, root: Row, drafts: Any) -> list[Row]:

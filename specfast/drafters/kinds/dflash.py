@@ -81,7 +81,6 @@ class DFlash(TrainedDrafter):
     weights: DFlashWeights[Weight, Norm]
 
     def __init__(self, spec: DFlashSpec, weights: DFlashWeights[Weight, Norm], target: Target) -> None:
-        config = spec.config
         batch = target.batch
         # A pass has the same rows in the first two, which differ in what a row sees. The third is for
         # `propose`, and has each row's logits as those of a chain's node.
@@ -90,17 +89,17 @@ class DFlash(TrainedDrafter):
         )
         super().__init__(spec, weights, target, self._causal, target.decoder.context + NODES)
         self.decoder.work.non_causal_batch = self._whole
-        self._causal.drafts.fill_(config.mask_token)
-        self._chains.drafts.fill_(config.mask_token)  # Penalties count these as the tokens in between.
-        self.block_size = config.size if config.from_anchor else config.size - 1
+        self._causal.drafts.fill_(spec.config.mask_token)
+        self._chains.drafts.fill_(spec.config.mask_token)  # Penalties count these as the tokens in between.
+        self.block_size = spec.config.size if spec.config.from_anchor else spec.config.size - 1
         tables = target.pool.cache.block_tables
         self._cache = ModelCache(
-            config.decoder.cache_specs,
+            spec.config.decoder.cache_specs,
             lambda kv_spec, layers: kv_spec.allocate(self.ops, layers, target.pool.size, tables),
             tables,
         )
         self._graphs = GraphRunner(self.ops, self._block_pass, batch.max_outputs + batch.max_batch)
-        target.keep_aux_hidden_states(config.aux_layers, self._store_context)
+        target.keep_aux_hidden_states(spec.config.aux_layers, self._store_context)
 
     def _store_context(self, aux: AuxHiddenStates) -> None:
         """Turns the target's hidden states into the drafter's keys and values, within the target's pass."""

@@ -140,10 +140,9 @@ def default_layers(layers: int, targets: int) -> list[int]:
 def _mask_token(config: Fields, loader: Loader) -> int:
     """Returns the mask token's id. The earliest drafters name none, and add one to the tokenizer."""
     token = config.get("mask_token_id")
-    tokenizer = loader.tokenizer
     vocabulary = loader.config.vocabulary
-    if token is None and tokenizer is not None:
-        token = tokenizer.added_tokens.get("<|MASK|>", len(tokenizer))
+    if token is None and loader.tokenizer is not None:
+        token = loader.tokenizer.added_tokens.get("<|MASK|>", len(loader.tokenizer))
     if not is_integer(token) or not 0 <= token < vocabulary:
         raise config.refuse(f"mask_token_id must be an id from 0 to {vocabulary - 1}, not {token!r}")
     return int(token)

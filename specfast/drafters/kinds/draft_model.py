@@ -96,20 +96,19 @@ class DraftModelProposer(AutoregressiveProposer):
         return SequenceInput(table, self._seen, [], self.request.req_index, table.num_computed + rows)
 
     def begin(self, depth: int, rows: float = math.inf) -> int:
-        context = self._context
         self._all_accepted = 1.0
         # Once `rows` would give it twice the context that it has, it reads the text again.
-        if 2 * len(self._seen) <= min(len(self._text), rows) and len(self._text) < context:
+        if 2 * len(self._seen) <= min(len(self._text), rows) and len(self._text) < self._context:
             self._restart(list(self._text))
         # It skips the oldest unread tokens that `rows` has no room for, except for the attention sink.
         if self.pending_rows > rows:
             kept = max(self._block_table.num_computed, min(_SINK, int(rows) - 1))
             del self._seen[kept : kept + self.pending_rows - int(rows)]
         # At the end of its own context, it goes on from the latest half.
-        if len(self._seen) + depth - 1 > context:
-            depth = min(depth, max(context // 2, 1))
-        if len(self._seen) + depth - 1 > context:
-            self._restart(self._seen[-((context + 1) // 2) :])
+        if len(self._seen) + depth - 1 > self._context:
+            depth = min(depth, max(self._context // 2, 1))
+        if len(self._seen) + depth - 1 > self._context:
+            self._restart(self._seen[-((self._context + 1) // 2) :])
         return depth if self._reserve() else 0
 
     def _restart(self, text: list[int]) -> None:

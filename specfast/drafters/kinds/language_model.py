@@ -20,14 +20,13 @@ _TOKENS_PER_SLOT = 2048
 @register(lambda config: True, priority=-4)  # Whatever no other kind claims is taken for a language model.
 def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config = read_config(files)
-    backend = loader.backend
     tokenizer = loader.tokenizer
     if config.is_recurrent:
         raise ModelError(f"{files.name} has recurrent layers, so it cannot draft: take a model that has none")
     draft_tokenizer = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), loader.draft_format))
-    weights = spec.weight_bytes(backend)
-    cache = spec.bytes_per_token(backend)
+    weights = spec.weight_bytes(loader.backend)
+    cache = spec.bytes_per_token(loader.backend)
     if tokenizer is None or draft_tokenizer is None or tokenizer.has_same_tokens(draft_tokenizer):
         # It must not propose ids that only the padding of its own vocabulary has.
         shared = min(config.vocabulary, loader.config.vocabulary)

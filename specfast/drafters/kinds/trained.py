@@ -165,9 +165,8 @@ class TrainedSpec(ModelSpec, Generic[Config]):
 
     def norm(self, reader: WeightReader, name: str, width: int = 0) -> StoredNorm:
         """Returns a norm of the same kind as the final one, and by default of its width."""
-        decoder = self.config.decoder
-        assert decoder.final_norm
-        return decoder.final_norm.weights(reader, name, width or decoder.hidden)
+        assert self.config.decoder.final_norm
+        return self.config.decoder.final_norm.weights(reader, name, width or self.config.decoder.hidden)
 
     def fc(self, reader: WeightReader, states: int) -> list[StoredMatrix]:
         """Returns the slice of the projection `fc` for each of that many states of the target's width."""
@@ -202,7 +201,7 @@ class TrainedDrafter(Speculator):
         self.weights = weights
         self.target = target
         self.ops = target.backend
-        self.batch = target.batch
+        self.batch = target.batch  # A block drafter's own `inputs` are another batch.
         embedding = weights.embedding or target.decoder.weights.embedding
         head = weights.head or target.decoder.weights.head
         assert head

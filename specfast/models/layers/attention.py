@@ -174,15 +174,14 @@ class Attention(Sublayer, Generic[M, N]):
         count: Tensor,
         work: Workspace,
     ) -> None:
-        config = self.config
-        qkv = work.buffer("qkv", config.qkv_width)[: len(x)]
-        attended = work.buffer("attended", config.query_width)[: len(x)]
+        qkv = work.buffer("qkv", self.config.qkv_width)[: len(x)]
+        attended = work.buffer("attended", self.config.query_width)[: len(x)]
         self.project(x, qkv, work)
         self.store(qkv, cache, work.batch, work)
-        mask = work.batch if config.causal else work.non_causal_batch
-        work.ops.attend(qkv, cache.store, cache.layer, mask, attended, config.window, config.scale)
+        mask = work.batch if self.config.causal else work.non_causal_batch
+        work.ops.attend(qkv, cache.store, cache.layer, mask, attended, self.config.window, self.config.scale)
         if self.gate:
-            gates = work.buffer("gates", config.query_width)[: len(x)]
+            gates = work.buffer("gates", self.config.query_width)[: len(x)]
             work.ops.linear(x, self.gate, gates, count)
             work.ops.gate(attended, gates, count)
         work.ops.linear(attended, self.out, out, count)
