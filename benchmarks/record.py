@@ -1,4 +1,4 @@
-"""Records a model's answers, its drafter's rankings and the times of their passes, for planner.py."""
+"""Records a model's answers, its drafter's top-k lists and the times of their passes, for planner.py."""
 
 import gzip
 import json
@@ -12,10 +12,11 @@ import measure
 import named_sets
 import typer
 from measure import DEFAULT_MODEL, medians
+from passes import timer
 from replay import Answer
 
 from specfast import SettingError, SpecfastError
-from specfast.bench.hardware import describe, seconds
+from specfast.bench.hardware import describe
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
 from specfast.errors import one_line
@@ -53,8 +54,8 @@ def load(path: Path) -> tuple[dict[str, Any], list[Answer]]:
         raise SpecfastError(f"{path} is not a recording of record.py ({one_line(error)})") from error
 
 
-def _rankings(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[TopK]:
-    """Returns the drafter's ranking for each of the tokens, when it has read only so much of the prompt."""
+def _top_ks(engine: EngineCore, request: RequestState, tokens: list[int], read: int) -> list[TopK]:
+    """Returns the drafter's top-k list for each token, when it has read only so much of the prompt."""
     assert engine.speculator
     target = engine.target
     proposer = engine.speculator.proposer(request, BlockTable())
@@ -78,7 +79,7 @@ def _answer(engine: EngineCore, prompt: Any, **given: Any) -> Answer:
     ids = result.prompt_token_ids
     tokens = result.token_ids
     reads = [*(read for read in _CONTEXTS if 1.5 * read < len(ids)), len(ids)]
-    return Answer(ids, tokens, {n: _rankings(engine, RequestState(ids, settings), tokens, n) for n in reads})
+    return Answer(ids, tokens, {n: _top_ks(engine, RequestState(ids, settings), tokens, n) for n in reads})
 
 
 def _passes(engine: EngineCore, draft: ModelRunner, repeats: int) -> dict[str, Any]:
@@ -93,7 +94,7 @@ def _passes(engine: EngineCore, draft: ModelRunner, repeats: int) -> dict[str, A
         runners[name].run([SequenceInput.of(tables[name], tokens, committed_rows(tokens, 64, 64 + rows))])
 
     cases = [(name, rows) for name in runners for rows in _ROWS]
-    times = medians({case: partial(seconds, partial(run, *case), backend.device) for case in cases}, repeats)
+    times = medians({case: timer(partial(run, *case), backend) for case in cases}, repeats)
     sizes = [runner.decoder.weights.bytes_per_pass for runner in runners.values()]
     return {
         **{name: [round(times[name, rows], 5) for rows in _ROWS] for name in runners},

@@ -19,8 +19,14 @@ from specfast.checkpoint.folder import Folder
 from specfast.errors import ModelError, one_line
 
 FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
-_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
-_NAMES |= {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64", torch.float8_e4m3fn: "F8_E4M3"}
+_NAMES = {
+    **{format.dtype: name for name, format in FORMATS.items()},
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+}
 
 _MAPPED = 1 << 24  # After this many bytes, a file is mapped again.
 _OTHER_MODALITIES = re.compile(r"(model\.(language_model\.)*)?(vision_tower|multi_modal_projector|visual)\.")
@@ -52,7 +58,7 @@ class QuantState(Protocol):
     def layout(self, columns: range) -> Layout | None:
         """Returns how these columns keep their codes, or None if no format can hold them."""
 
-    def codes(self, index: Index) -> tuple[Tensor, Sequence[Tensor]]:
+    def codes(self, rows: slice, columns: slice) -> tuple[Tensor, Sequence[Tensor]]:
         """Returns a rectangle's codes and planes, in the form of `QuantizedSource.codes`."""
 
 
@@ -69,8 +75,10 @@ class StoredTensor:
     held_as: WeightFormat | None = None
 
     @classmethod
-    def whole(cls, read: Callable[[Index], Tensor], dtype: str, shape: Sequence[int]) -> "StoredTensor":
-        return cls(read, dtype, tuple(map(range, shape)))
+    def whole(
+        cls, read: Callable[[Index], Tensor], dtype: str, shape: Sequence[int], **fields: Any
+    ) -> "StoredTensor":
+        return cls(read, dtype, tuple(map(range, shape)), **fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,7 +119,7 @@ class StoredTensor:
 
     def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
         assert self.quant_state
-        return self.quant_state.codes(self._index(rows))
+        return self.quant_state.codes(*self._index(rows))
 
 
 class StackedTensor:
@@ -212,12 +220,12 @@ def _pickled(path: Path) -> dict[str, StoredTensor]:
     return {name: stored[place] for name, place in places.items()}
 
 
-def read_file(path: Path) -> dict[str, StoredTensor]:
-    return _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
-
-
 def read_tensors(files: Folder) -> dict[str, StoredTensor]:
-    return {name: tensor for path in files.weights() for name, tensor in read_file(path).items()}
+    shards = (
+        _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
+        for path in files.weights()
+    )
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
 def text_model(tensors: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -231,9 +239,8 @@ def check_tensors(
 ) -> None:
     """Checks that the checkpoint has exactly these tensors. One left over would mean other maths."""
     for name, shape in shapes.items():
-        if name not in tensors:
+        if (tensor := tensors.get(name)) is None:
             raise ModelError(f"{model} lacks the tensor {name}; the checkpoint is incomplete")
-        tensor = tensors[name]
         if tensor.shape != shape:
             found, wanted = (list(each[:: -1 if tensor.transposed else 1]) for each in (tensor.shape, shape))
             raise ModelError(f"{model}: {name} has the shape {found}, but its config implies {wanted}")

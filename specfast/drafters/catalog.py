@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from specfast.models.config import ModelConfig
-from specfast.models.shapes import HEAD, tensor_shapes
+from specfast.models.shapes import tensor_shapes
+from specfast.models.weights import HEAD
 from specfast.text.chat_template import render
 from specfast.text.tokenizer import Tokenizer
 from specfast.utils.sequences import common_start
@@ -100,9 +101,8 @@ _TRAINED = [
     ),
 ]
 _PADDING = 1024
-_LEAST_FOR_ANY = (
-    1.0  # From this many billions of parameters on, SmolLM2-135M is at most a seventh of a target.
-)
+# From this many billions of parameters on, SmolLM2-135M is at most a seventh of a target.
+_LEAST_FOR_ANY = 1.0
 
 
 def _billions(config: ModelConfig) -> float:

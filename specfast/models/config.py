@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from specfast.checkpoint.quantized.exports import Quantization
 from specfast.models.cache import CacheSpec, KVSpec, StateSpec
@@ -11,6 +11,7 @@ from specfast.models.layers.norm import NormConfig
 
 Kind = TypeVar("Kind", bound=SublayerConfig)
 
+MTP = "mtp."  # The prefix of the tensors of a built-in drafter.
 _ROPE_TABLES = "inv_freq", "original_inv_freq", "cos_cached", "sin_cached", "_cos_cached", "_sin_cached"
 
 
@@ -39,6 +40,7 @@ class TensorNames:
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     result_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
     transposed: bool = False  # The layers' matrices are stored as [columns, channels].
+    ignored: tuple[str, ...] = (MTP,)  # Tensors with these prefixes belong to another model.
     # Tensors with these endings are no weights. Some trainers save RoPE's tables.
     buffers: tuple[str, ...] = tuple(f"rotary_emb.{name}" for name in _ROPE_TABLES)
 
@@ -53,12 +55,13 @@ class ModelConfig:
     default_context: int | None = None  # An engine takes this one unless max_context asks for more.
     post_norm: bool = False  # Each input norm follows its sublayer instead, and gives the next residual.
     tied: bool = False
-    embedding_width: int | None = None  # An embedding of another width is projected to and from `hidden`.
+    embedding_width: int = 0  # If set, the embedding has this width and is projected to and from `hidden`.
     embedding_scale: float = 1
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # The settings that the checkpoint recommends.
+    # The settings that the checkpoint recommends.
+    sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
     model_type: str = ""
     scaled_residual: bool = False  # The hidden states before the final norm are not on their usual scale.
     dtype: str = ""  # This is what config.json claims. The weights themselves may differ.
@@ -86,6 +89,10 @@ class ModelConfig:
     def with_layers(self, **changes: Any) -> "ModelConfig":
         """Returns the same decoder with these fields replaced in every layer."""
         return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
+
+    def with_attention(self, **changes: Any) -> "ModelConfig":
+        """Returns the same decoder with these fields replaced in each mixer, which must be attention."""
+        return self.with_mixers([replace(cast(Any, layer.mixer), **changes) for layer in self.layers])
 
     def with_mixers(self, mixers: Sequence[MixerConfig]) -> "ModelConfig":
         """Returns the same decoder with a new mixer in each layer."""

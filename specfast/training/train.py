@@ -1,13 +1,9 @@
 """Trains an acceptance head on the target's answers to some prompts."""
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from specfast.checkpoint.acceptance_head import Head
 from specfast.engine.core import EngineCore
@@ -16,11 +12,10 @@ from specfast.text.prompt_files import Conversation
 from specfast.training import fit
 from specfast.training.labels import Examples, examples
 from specfast.utils import machine
+from specfast.utils.progress import with_progress
 
 _DRAWS = 4  # An answer is used this often if memory allows, which costs only the draft model's passes.
 _HELD_OUT = 10  # One prompt in this many is held out.
-
-Item = TypeVar("Item")
 
 
 class Score(NamedTuple):
@@ -30,13 +25,9 @@ class Score(NamedTuple):
     constant_loss: float  # This is the loss of the best head that ignores its input.
 
 
-def _track(what: str, items: Sequence[Item]) -> Iterable[Item]:
-    return track(items, what, console=Console(stderr=True), auto_refresh=False)
-
-
 def _joined(parts: list[Examples]) -> Examples:
     joined = Examples(*map(torch.cat, zip(*parts, strict=True)))
-    if not len(joined.chances):
+    if not len(joined.probabilities):
         raise PromptError("the answers are too short to learn from: give more prompts")
     return joined
 
@@ -51,7 +42,6 @@ def train(
     epochs: int,
     seed: int,
 ) -> tuple[Head, Score]:
-    target = engine.target.runner
     draft = engine.speculator.draft_model if engine.speculator else None
     if draft is None:
         raise SettingError("a head is trained for a draft model of the target's kind: name one with --draft")
@@ -78,24 +68,30 @@ def train(
 
     random = torch.Generator().manual_seed(seed)
     made = []
-    for index in _track("labelling", torch.randperm(len(prompts), generator=random).tolist()):
+    for index in with_progress(torch.randperm(len(prompts), generator=random).tolist(), what="labelling"):
         prompt = prompts[index]
         length = min(max_new_tokens, context - len(prompt))
         answer = engine.generate(
             prompt, max_new_tokens=length, temperature=temperature, seed=(seed + index) % 2**64
         )
         made.append(
-            examples(target, draft, prompt + answer.token_ids, len(prompt), temperature, draws, random)
+            examples(
+                engine.target.runner,
+                draft,
+                prompt + answer.token_ids,
+                len(prompt),
+                temperature,
+                draws,
+                random,
+            )
         )
         if not all(part.isfinite().all() for part in made[-1]):
             raise ModelError("the draft model gives NaN or infinite values: try --dtype float32")
     split = max(len(made) // _HELD_OUT, 1)
     held_out = _joined(made[:split])
     training = _joined(made[split:])
-    head = fit.fit(
-        training, layers, epochs, draft.decoder.backend.device, random, partial(_track, "training")
-    )
-    losses = [fit.loss(conversation, held_out) for conversation in (head, fit.constant(training))]
+    head = fit.fit(training, layers, epochs, draft.decoder.backend.device, random)
+    losses = [fit.loss(candidate, held_out) for candidate in (head, fit.constant(training))]
     if not math.isfinite(losses[0]):
         raise SettingError("the training diverged: lower --layers")
-    return head, Score(len(training.chances), len(held_out.chances), *losses)
+    return head, Score(len(training.probabilities), len(held_out.probabilities), *losses)

@@ -1,14 +1,13 @@
 """The back end that runs the Triton kernels in kernels/. A captured pass is a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Activation, Scoring, Source, Weight
-from specfast.backends.formats import WeightFormat
+from specfast.backends.base import Activation, TorchBackend, Weight
 from specfast.backends.queue import Queue
-from specfast.backends.state import PAGE, ForwardBatch, KVCache, Sampler
 from specfast.backends.triton.cuda_graphs import CudaGraphs
 from specfast.backends.triton.staging import CudaQueue, StagedQueue
 from specfast.kernels import (
@@ -34,38 +33,26 @@ from specfast.kernels import (
 from specfast.kernels.common import Scratch
 
 
-class TritonBackend:
+class TritonBackend(TorchBackend):
     name = "triton"
     buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
     max_head_dim = 256  # A wider head would outgrow the registers.
     cheap_rows = 64
 
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
-        self.device = device
-        self.dtype = dtype
+        super().__init__(device, dtype)
         self.graphs = graphs
         self.scratch = Scratch(device)
         self.compilations = 0
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
-
-    def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
-        return weights.packed_bytes(channels, columns, format, self.dtype)
-
-    def cache_bytes(self, head_dim: int) -> int:
-        return 2 * head_dim * self.dtype.itemsize
-
-    def pack(
-        self,
-        parts: Sequence[Source],
-        format: WeightFormat,
-        bias: Tensor | None = None,
-        importance: Tensor | None = None,
-    ) -> Weight:
-        return weights.pack(parts, format, bias, importance, self.dtype, self.device)
-
-    def new_cache(self, layers: int, heads: int, head_dim: int, pages: int, block_tables: Tensor) -> KVCache:
-        pool = torch.empty(2, layers, heads, pages, PAGE * head_dim, dtype=self.dtype, device=self.device)
-        return KVCache(pool[0], pool[1], block_tables, head_dim)
+        self.weight_bytes = partial(weights.packed_bytes, dtype=dtype)
+        self.pack = partial(weights.pack, dtype=dtype, device=device)
+        # These ops take the scratch before the protocol's arguments.
+        self.experts = partial(experts.experts, self.scratch, self.buckets[-1])
+        self.rescore = partial(node_logits.rescore, self.scratch)
+        self.attend = partial(attend.attend, self.scratch)
+        self.propose = partial(propose.propose, self.scratch)
+        self.accept = partial(accept.accept, self.scratch)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
         """Returns a replay whose first call runs the ops directly, to compile them, and records them."""
@@ -82,9 +69,6 @@ class TritonBackend:
 
         return run
 
-    def collective(self, exchange: Callable[[], None]) -> None:
-        exchange()  # NCCL's kernels are captured with ours.
-
     def close(self) -> None:
         if self.graphs:
             self.graphs.free()
@@ -99,61 +83,6 @@ class TritonBackend:
                 else linear.reordered(self.scratch, x, piece.order, count, self.buckets[-1])
             )
             linear.linear(self.scratch, inputs, piece, out, first, count, activation)
-
-    def experts(
-        self,
-        x: Tensor,
-        router: Tensor,
-        top_k: int,
-        scoring: Scoring,
-        up: Weight,
-        down: Weight,
-        out: Tensor,
-        count: Tensor,
-        activation: Activation,
-    ) -> None:
-        experts.experts(
-            self.scratch, self.buckets[-1], x, router, top_k, scoring, up, down, out, count, activation
-        )
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cache: KVCache,
-        layer: int,
-        batch: ForwardBatch,
-        out: Tensor,
-        window: int | None = None,
-        scale: float | None = None,
-    ) -> None:
-        attend.attend(self.scratch, qkv, cache, layer, batch, out, window, scale)
-
-    def rescore(
-        self,
-        logits: Tensor,
-        gates: Tensor,
-        starts: Tensor,
-        predecessor: Tensor,
-        successors: Tensor,
-        top_k: int,
-        batch: ForwardBatch,
-        out: Tensor,
-    ) -> None:
-        node_logits.rescore(self.scratch, logits, gates, starts, predecessor, successors, top_k, batch, out)
-
-    def propose(
-        self,
-        logits: Tensor,
-        batch: ForwardBatch,
-        sampler: Sampler,
-        tokens: Tensor,
-        scores: Tensor,
-        target_ids: Tensor | None = None,
-    ) -> None:
-        propose.propose(self.scratch, logits, batch, sampler, tokens, scores, target_ids)
-
-    def accept(self, logits: Tensor, batch: ForwardBatch, sampler: Sampler) -> None:
-        accept.accept(self.scratch, logits, batch, sampler)
 
     embed = staticmethod(embed.embed)
     add_norm = staticmethod(add_norm.add_norm)

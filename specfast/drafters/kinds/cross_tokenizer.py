@@ -10,8 +10,8 @@ from contextlib import suppress
 import torch
 
 from specfast.backends.state import NODES, PAGE
+from specfast.drafters.host_trees import TreeTranslator
 from specfast.drafters.kinds.draft_model import DraftModel, DraftModelProposer
-from specfast.drafters.translation import TreeTranslator
 from specfast.errors import PromptError
 from specfast.models.decoder import Decoder
 from specfast.runtime.block_table import BlockTable
@@ -93,5 +93,5 @@ class CrossTokenizerProposer(DraftModelProposer):
         length = next((index for index, key in enumerate(keys) if key % NODES != index), len(keys))
         return [key // NODES for key in keys[:length]]
 
-    def advance(self, rankings: object) -> None:
+    def advance(self, top_ks: object) -> None:
         """Does nothing, since only the next `sync` can tell which of its tokens the text has."""

@@ -18,20 +18,6 @@ from specfast.settings import SAMPLING_DEFAULTS
 _MODULES = llama, experts, qwen3_5, gemma, granite, olmo, gpt2
 FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
 GGUF_ARCHITECTURES = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
-# These keys change the maths in a way that no family here has, unless they have these values.
-_NEUTRAL = {
-    "add_cross_attention": False,
-    "attention_chunk_size": 0,
-    "attn_output_gate": True,
-    "attn_logit_softcapping": 0,
-    "dual_chunk_attention_config": {},
-    "final_logit_softcapping": 0,
-    "is_causal": True,
-    "logit_scale": 1,
-    "rope_interleaved": False,
-    "use_bidirectional_attention": False,
-    "use_mrope": False,
-}
 # For these, the whole model's values come before the text model's.
 _OUTER = ("eos_token_id", "tie_word_embeddings")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -42,12 +28,11 @@ def _unsupported(config: Fields, what: str) -> ModelError:
     return config.refuse(f"{what} is not supported; take a {', '.join(titles)} or {last} model")
 
 
-def _generates_text(architectures: object) -> bool:
+def _generates_text(names: list[object]) -> bool:
     """As in transformers, model_type decides. A class's name only tells of a head for another task."""
-    names = architectures if isinstance(architectures, list) else [architectures]
     families = "|".join(FAMILIES).replace("_", "_?")
     pattern = rf"(FSDP)?({families})(Text)?(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)"
-    return not architectures or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
+    return not any(names) or any(re.fullmatch(pattern, str(name), re.IGNORECASE) for name in names)
 
 
 def _sampling(generation: Fields) -> dict[str, Any]:
@@ -69,15 +54,14 @@ def read_config(files: ModelFiles) -> ModelConfig:
             quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
         )
     kind = str(config.get("model_type")).removesuffix("_text")
-    named = config.get("architectures")
+    if kind not in FAMILIES or not _generates_text(config.listed("architectures")):
+        raise _unsupported(config, f"the architecture {config.get('architectures')} (model_type {kind!r})")
     # A multimodal checkpoint describes its text model in a section.
     text = {key: value for key, value in config.section("text_config").items() if value is not None}
     outer = {key: config.get(key) for key in _OUTER if config.get(key)}
     config = Fields(config.values | text | outer, files.name)
-    if kind not in FAMILIES or not _generates_text(named):
-        raise _unsupported(config, f"the architecture {named} (model_type {kind!r})")
     quantization = read_quantization(config)
-    for key, neutral in _NEUTRAL.items():
+    for key, neutral in FAMILIES[kind].neutral.items():
         if config.get(key, neutral) != neutral:
             raise config.refuse(f"{key} = {config.get(key)!r} in its config is not supported")
     generation = Fields(files.json("generation_config.json"), files.name)
