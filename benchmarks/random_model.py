@@ -134,6 +134,10 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
         """With the noise on a GPU, the gigabytes of its views are not copied there from the host."""
         return load(path, device, weights_only=True)
 
-    with tempfile.TemporaryDirectory() as folder, patch.object(torch, "load", load_on_device):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(torch, "load", load_on_device),
+        patch.dict("os.environ", SPECFAST_CACHE_GB="0"),  # They would evict real packed weights.
+    ):
         folders = {name: _save(Path(folder, name), config) for name, config in configs.items()}
         return flags.open_engine({**options, **sizes, "draft": "none", **folders, "prefix_cache": False})
