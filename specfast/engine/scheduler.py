@@ -69,7 +69,7 @@ class Scheduler:
         return True
 
     def admit(self) -> list[EngineRequest]:
-        """Preempts and admits as pages and slots allow. Returns the requests that take part in the round."""
+        """Preempts and admits as pages and slots allow. Returns the batch: the requests of this round."""
         self._rounds += 1
         while self.running and not self._has_free_pages(0):
             self._preempt_latest()
@@ -82,53 +82,35 @@ class Scheduler:
         retried = [request for request in self.running if request.runs_alone]
         return self.throttle.members(retried[:1] or self.running)
 
-    def schedule_scoring(self, members: list[EngineRequest]) -> tuple[ScoreRequest, range] | None:
+    def schedule_scoring(self, batch: list[EngineRequest]) -> tuple[ScoreRequest, range] | None:
         """Returns a prompt that is ready to be scored, and the positions for a pass of its own."""
         ready = [
-            request for request in members if isinstance(request, ScoreRequest) and not request.num_uncomputed
+            request for request in batch if isinstance(request, ScoreRequest) and not request.num_uncomputed
         ]
         if not ready:
             return None
         request = self._by_priority(ready, lambda request: request.num_unscored)[0]
         rows = min(request.num_unscored, self._config.max_outputs)
-        if len(members) > len(ready):
+        if len(batch) > len(ready):  # The other requests wait for this pass.
             rows = min(rows, self._config.prefill_chunk)
         return request, range(request.next_position, request.next_position + rows)
 
-    def schedule(self, members: list[EngineRequest]) -> SchedulerOutput:
+    def schedule(self, batch: list[EngineRequest]) -> SchedulerOutput:
         """Shares out the rows of the target's pass: first to decoding, and then to prefill."""
-        for request in members:
+        for request in batch:
             self._match_prefix(request)
-        lagging = {request: chunk for request in members if (chunk := self._draft_prefill(request))}
-        ready = [request for request in members if request not in lagging]
-        decodes, free_outputs = self._schedule_decodes(ready)
-
-        prefills = []
-        budget = self._config.prefill_chunk if decodes else self._config.max_rows
-        free_rows = budget
-        for request in self._by_priority(ready, lambda request: request.num_uncomputed):
-            rows = min(request.num_uncomputed, free_rows)
-            if not rows:
-                continue
-            free_rows -= rows
-            # The last chunk of a prompt gives the first token. After a preemption it gives none.
-            needs_first_token = not request.has_output and not isinstance(request, ScoreRequest)
-            if needs_first_token and free_rows and free_outputs:
-                decodes.append(request)
-                free_outputs -= 1
-                free_rows -= 1
-            else:
-                table = request.block_table
-                stop = table.num_computed + rows
-                prefills.append(SequenceInput(table, request.tokens, [], request.req_index, stop))
-
+        lagging = {request: chunk for request in batch if (chunk := self._draft_prefill(request))}
+        ready = [request for request in batch if request not in lagging]
+        decodes, outputs_left = self._schedule_decodes(ready)
+        token_budget = self._config.prefill_chunk if decodes else self._config.max_rows
+        last_chunks, prefills, prefill_rows = self._schedule_prefills(ready, token_budget, outputs_left)
         draft_prefills = self._by_priority(lagging.values(), _unread_tokens)
         return SchedulerOutput(
-            decodes,
+            decodes + last_chunks,
             prefills,
-            prefill_rows=budget - free_rows,
+            prefill_rows,
             draft_prefill=draft_prefills[0] if draft_prefills else None,
-            speculates=any(request.proposer for request in members),
+            speculates=any(request.proposer for request in batch),
         )
 
     def keep_accepted(self, request: EngineRequest, accepted: int) -> None:
@@ -155,17 +137,43 @@ class Scheduler:
     def _schedule_decodes(self, ready: list[EngineRequest]) -> tuple[list[EngineRequest], int]:
         """Returns the prefilled requests that decode in this round, and the output rows that they leave."""
         decodes = []
-        free_outputs = self._config.max_outputs
+        outputs_left = self._config.max_outputs
         # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
         for request in sorted(ready, key=lambda request: request.last_round):
             if request.num_uncomputed or isinstance(request, ScoreRequest):
                 continue
             rows = request.rule.reserved_rows(request.max_draft)
-            if rows <= free_outputs:
+            if rows <= outputs_left:
                 decodes.append(request)
                 request.last_round = self._rounds
-                free_outputs -= rows
-        return decodes, free_outputs
+                outputs_left -= rows
+        return decodes, outputs_left
+
+    def _schedule_prefills(
+        self, ready: list[EngineRequest], token_budget: int, outputs_left: int
+    ) -> tuple[list[EngineRequest], list[SequenceInput], int]:
+        """Returns the requests whose prompts end in this round, the chunks of others, and the rows of both.
+
+        A prompt that ends takes one more row, whose logits give its first token.
+        """
+        last_chunks: list[EngineRequest] = []
+        chunks = []
+        scheduled = 0
+        for request in self._by_priority(ready, lambda request: request.num_uncomputed):
+            rows = min(request.num_uncomputed, token_budget - scheduled)
+            if not rows:
+                continue
+            scheduled += rows
+            # A request that is recomputed after a preemption already has its first token.
+            needs_first_token = not request.has_output and not isinstance(request, ScoreRequest)
+            if needs_first_token and scheduled < token_budget and len(last_chunks) < outputs_left:
+                last_chunks.append(request)
+                scheduled += 1
+            else:
+                table = request.block_table
+                stop = table.num_computed + rows
+                chunks.append(SequenceInput(table, request.tokens, [], request.req_index, stop))
+        return last_chunks, chunks, scheduled
 
     def _by_priority(self, work: Iterable[_Work], rows_left: Callable[[_Work], int]) -> list[_Work]:
         """Takes work in the order of admission, and returns it in the order in which it gets rows."""
