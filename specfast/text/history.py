@@ -5,15 +5,14 @@ each call, and rewritten until all the numbers appear. Each rewrite leaves a mes
 that a chat keeps its cached prefix as it grows.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, takewhile
+from itertools import chain, groupby, takewhile
 from typing import Any
 
 from specfast.errors import PromptError
-from specfast.text.messages import REASONING_KEYS, RESULT_ROLES, Message
+from specfast.text.messages import REASONING_KEYS, RESULT_ROLES, Message, as_text
 from specfast.utils.logging import log
 
 Chat = list[Message]
@@ -38,12 +37,8 @@ def _calls(message: Message) -> list[Message]:
     return message.get("tool_calls") or []
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _paragraphs(values: Iterable[Any]) -> str:
-    return "\n\n".join(filter(None, map(_text, values)))
+    return "\n\n".join(filter(None, map(as_text, values)))
 
 
 def _with_function(call: Message, **fields: Any) -> Message:
@@ -51,7 +46,7 @@ def _with_function(call: Message, **fields: Any) -> Message:
 
 
 def _as_user(message: Message) -> Message:
-    text = _text(message["content"])
+    text = as_text(message["content"])
     return {"role": "user", "content": f"Tool result: {text}" if _is_result(message) else text}
 
 
@@ -66,8 +61,20 @@ def _with_results(chat: Chat) -> Iterator[tuple[Message, Chat]]:
         start = end
 
 
+def _places_of_calls(calls: list[Message], results: Chat) -> list[int]:
+    """Returns the index of each result's call. Where ids are missing or repeated, the order decides."""
+    ids = [str(call["id"]) for call in calls]
+    by_id = {call_id: place for place, call_id in enumerate(ids)}
+    places = []
+    for index, result in enumerate(results):
+        call_id = str(result.get("tool_call_id"))
+        in_order = min(index, len(calls) - 1)
+        places.append(in_order if ids[in_order] == call_id else by_id.get(call_id, in_order))
+    return places
+
+
 def _link_results(chat: Chat) -> Chat:
-    """Gives each call an id, and each result the id and the name of its call. Without ids, order decides."""
+    """Gives each call an id, and each result the id and the name of its call."""
     linked: Chat = []
     for message, results in _with_results(chat):
         if not _calls(message):
@@ -79,15 +86,14 @@ def _link_results(chat: Chat) -> Chat:
             for index, call in enumerate(_calls(message))
         ]
         linked.append({**message, "tool_calls": calls})
-        by_id = {str(call["id"]): call for call in calls}
-        for index, result in enumerate(results):
-            call = by_id.get(str(result.get("tool_call_id")), calls[min(index, len(calls) - 1)])
+        for result, place in zip(results, _places_of_calls(calls, results), strict=True):
+            call = calls[place]
             linked.append({**result, "tool_call_id": call["id"], "name": call["function"]["name"]})
     return linked
 
 
 def _contents_as_text(chat: Chat) -> Chat:
-    return [{**message, "content": _text(message["content"])} for message in chat]
+    return [{**message, "content": as_text(message["content"])} for message in chat]
 
 
 def _join_first_systems(chat: Chat) -> Chat:
@@ -136,13 +142,16 @@ def _one_call_a_turn(chat: Chat) -> Chat:
     """Turns parallel calls into a sequence, in which each is followed by its result."""
     rewritten = []
     for message, results in _with_results(_link_results(chat)):
-        if not _calls(message):
+        if not (calls := _calls(message)):
             rewritten.append(message)
-        for call in _calls(message):
-            rewritten.append({**message, "tool_calls": [call]})
-            rewritten += [result for result in results if result["tool_call_id"] == call["id"]]
-            results = [result for result in results if result["tool_call_id"] != call["id"]]
-            message = {"role": message["role"], "content": ""}
+            continue
+        further = {"role": message["role"], "content": ""}  # Only the first turn has the text.
+        turns = [
+            [{**(further if place else message), "tool_calls": [call]}] for place, call in enumerate(calls)
+        ]
+        for result, place in zip(results, _places_of_calls(calls, results), strict=True):
+            turns[place].append(result)
+        rewritten += chain.from_iterable(turns)
     return rewritten
 
 
@@ -180,7 +189,7 @@ def _arguments_as_text(chat: Chat) -> Chat:
     rewritten = []
     for message in chat:
         calls = [
-            _with_function(call, arguments=_text(call["function"]["arguments"])) for call in _calls(message)
+            _with_function(call, arguments=as_text(call["function"]["arguments"])) for call in _calls(message)
         ]
         rewritten.append({**message, "tool_calls": calls} if calls else message)
     return rewritten
@@ -191,7 +200,7 @@ def _tools_as_text(chat: Chat) -> Chat:
     rewritten = []
     for message in chat:
         if functions := [call["function"] for call in _calls(message)]:
-            calls = [f"Tool call: {each['name']}({_text(each['arguments'])})" for each in functions]
+            calls = [f"Tool call: {each['name']}({as_text(each['arguments'])})" for each in functions]
             message = {**message, "content": _paragraphs([message["content"], *calls]), "tool_calls": None}
         rewritten.append(_as_user(message) if _is_result(message) else message)
     return _join_turns(rewritten)

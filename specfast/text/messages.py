@@ -39,6 +39,11 @@ def as_data(value: Any) -> Any:
     return str(value)
 
 
+def as_text(value: Any) -> str:
+    """Returns a string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _part_text(part: object, index: int) -> str:
     if isinstance(part, str):
         return part

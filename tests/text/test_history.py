@@ -7,6 +7,7 @@ import re
 import pytest
 
 from specfast import PromptError
+from specfast.text.history import fit_to_template
 from specfast.text.prompts import PromptEncoder
 from tests import tiny
 from tests.text.helpers import ours
@@ -149,6 +150,35 @@ def test_a_result_stays_with_the_call_that_its_id_names(shown):
     results = [said("tool", name.upper(), tool_call_id=name) for name in "gf"]
     text = shown(TEMPLATES["one call and no text"], [said("assistant", None, tool_calls=calls), *results])
     assert text == "[assistant]<f {}>[tool]F[assistant]<g {}>[tool]G"
+
+
+def test_results_follow_their_calls_in_order_if_all_have_one_id(shown):
+    calls = [{"id": "same", "function": {"name": name, "arguments": {}}} for name in "fg"]
+    results = [said("tool", text, tool_call_id="same") for text in "FG"]
+    text = shown(TEMPLATES["one call and no text"], [said("assistant", None, tool_calls=calls), *results])
+    assert text == "[assistant]<f {}>[tool]F[assistant]<g {}>[tool]G"
+
+
+def test_the_work_of_splitting_parallel_calls_grows_no_faster_than_their_number():
+    comparisons = []
+
+    class Id(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return str.__eq__(self, other)
+
+    def one_call_a_turn(chat):
+        if any(len(message.get("tool_calls", ())) > 1 for message in chat):
+            raise PromptError("not like this")
+        return str(chat)
+
+    ids = [Id(number) for number in range(200)]
+    calls = [{"id": each, "function": {"name": "f", "arguments": {}}} for each in ids]
+    results = [said("tool", "R", tool_call_id=each) for each in ids]
+    assert len(fit_to_template([said("assistant", "", tool_calls=calls), *results], one_call_a_turn)) == 400
+    assert len(comparisons) < 2000
 
 
 def test_a_late_system_message_leaves_the_prefix_as_it_was(shown):

@@ -1,12 +1,11 @@
 """The format for a template that knows no tools. It is Hermes's, which a system prompt explains."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from specfast.text.messages import RESULT_ROLES, Message
+from specfast.text.messages import RESULT_ROLES, Message, as_text
 from specfast.text.tool_formats.base import Trust
 from specfast.text.tool_formats.hermes import END, START, HermesFormat
 
@@ -22,15 +21,11 @@ To call one, answer with its name and its arguments in exactly this form:
 Once you have its result, or if you need no function, answer in plain text."""
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
 def _results_as_user(chat: list[Message]) -> list[Message]:
     rewritten: list[Message] = []
     for are_results, messages in groupby(chat, lambda message: message["role"] in RESULT_ROLES):
         if are_results:
-            results = [f"<tool_response>\n{_text(each['content'])}\n</tool_response>" for each in messages]
+            results = [f"<tool_response>\n{as_text(each['content'])}\n</tool_response>" for each in messages]
             rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
             rewritten += messages
@@ -47,7 +42,7 @@ class GenericFormat(HermesFormat):
     ) -> list[Message]:
         if not tools:
             return chat
-        functions = "\n".join(_text(tool["function"]) for tool in tools)
+        functions = "\n".join(as_text(tool["function"]) for tool in tools)
         instructions = _INSTRUCTIONS.format(functions=functions, start=trust(START), end=trust(END))
         first, *rest = _results_as_user(self.with_calls_in_content(chat, trust))
         if first["role"] == "system":
