@@ -76,7 +76,7 @@ class AnswerReader:
         return events
 
     def finish(self, text: str, cut_off: bool) -> list[Event]:
-        """Takes the last piece. `cut_off` says that the answer has reached its limit of tokens."""
+        """Takes the last piece. `cut_off` says that a limit or a stop string has ended the answer."""
         self._cursor.ended = True
         self._cursor.cut_off = cut_off
         return self.add(text)
@@ -123,9 +123,8 @@ class AnswerReader:
                     self._emit_call(event)
                 return
         cursor.at = start
-        while cursor.at < draft_end and not (
-            yield from cursor.peek(end)
-        ):  # A draft may have run over the tag.
+        # A draft may have run over the tag that ends the reasoning.
+        while cursor.at < draft_end and not (yield from cursor.peek(end)):
             cursor.at += 1
         self._reasoning.write(cursor.slice(start, cursor.at))
 

@@ -13,6 +13,7 @@ from specfast.text.cursor import Unreadable
 Schema = Mapping[str, Any]
 
 _COMBINATORS = "allOf", "anyOf", "oneOf"
+_MAX_DEPTH = 128
 _TYPE_NAMES = {
     str: "string",
     int: "number",
@@ -24,60 +25,6 @@ _TYPE_NAMES = {
 }
 
 
-class References:
-    """Follows the $refs of one schema. A malformed schema can make the library raise anything."""
-
-    def __init__(self, root: Schema) -> None:
-        self._root = root
-
-    @cached_property
-    def _resolver(self) -> Any:
-        """Has indexed the anchors once, since it would otherwise search the schema for each."""
-        from referencing import Registry
-        from referencing.jsonschema import DRAFT201909
-
-        with suppress(Exception):
-            resource = DRAFT201909.create_resource(self._root)
-            uri = resource.id() or ""
-            return Registry[Any]().with_resource(uri, resource).crawl().resolver(uri)
-        return None
-
-    def follow(self, reference: object) -> Any:
-        """Returns the part of the schema that a $ref points to, or None."""
-        with suppress(Exception):
-            return self._resolver.lookup(reference).contents
-        return None
-
-
-def _parts(schemas: Sequence[Any], references: References) -> list[Schema]:
-    """Returns the schemas and all that they refer to or combine, each once."""
-    found: dict[int, Schema] = {}
-    waiting = list(schemas)
-    while waiting:
-        schema = waiting.pop()
-        if not isinstance(schema, Mapping) or id(schema) in found:
-            continue
-        found[id(schema)] = schema
-        if "$ref" in schema:
-            waiting.append(references.follow(schema["$ref"]))
-        for keyword in _COMBINATORS:
-            if isinstance(schema.get(keyword), list):
-                waiting += schema[keyword]
-    return list(found.values())
-
-
-def _names_no_type(schema: Any) -> bool:
-    return schema is True or (
-        isinstance(schema, Mapping) and not schema.keys() & {"type", "enum", "const", "$ref", *_COMBINATORS}
-    )
-
-
-def _has_open_branch(schema: Schema) -> bool:
-    """Says whether one of a union's branches allows any type."""
-    branches = schema.get("anyOf", schema.get("oneOf"))
-    return "type" not in schema and isinstance(branches, list) and any(map(_names_no_type, branches))
-
-
 @dataclass(frozen=True)
 class Types:
     """What a parameter may be. An integer counts as a "number"."""
@@ -86,25 +33,35 @@ class Types:
     strings: frozenset[str] | None  # The strings that it may be, or None for any.
 
     @classmethod
-    def of(cls, schemas: Sequence[Any], references: References) -> "Types":
-        names: set[str] = set()
-        strings: set[str] = set()
-        any_string = False
-        for part in _parts(schemas, references):
-            if _has_open_branch(part):
-                return ANY_TYPE
-            values = [part["const"]] if "const" in part else part.get("enum")
-            declared = part.get("type")
-            if isinstance(values, list):
-                names.update(_TYPE_NAMES.get(type(value), "string") for value in values)
-                strings.update(value for value in values if isinstance(value, str))
-            elif isinstance(declared, str | list):
-                listed = [declared] if isinstance(declared, str) else declared
-                names.update("number" if name == "integer" else str(name) for name in listed)
-                any_string |= "string" in listed
-            if part.get("nullable") is True:
-                names.add("null")
-        return cls(frozenset(names), None if any_string else frozenset(strings))
+    def declared_by(cls, schema: Schema) -> "Types":
+        """Returns what a schema's own `const`, `enum` or `type` allows."""
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list):
+            names = frozenset(_TYPE_NAMES.get(type(value), "string") for value in values)
+            return cls(names, frozenset(value for value in values if isinstance(value, str)))
+        declared = schema.get("type")
+        if not isinstance(declared, str | list):
+            return ANY_TYPE
+        listed = [declared] if isinstance(declared, str) else declared
+        names = frozenset("number" if name == "integer" else str(name) for name in listed)
+        return cls(names, None if "string" in names else frozenset())
+
+    @classmethod
+    def union(cls, options: Sequence["Types"]) -> "Types":
+        if not all(option.names for option in options):
+            return ANY_TYPE
+        names = frozenset(name for option in options for name in option.names)
+        if any(option.strings is None for option in options):
+            return cls(names, None)
+        return cls(names, frozenset(text for option in options for text in option.strings or ()))
+
+    def intersection(self, other: "Types") -> "Types":
+        if not self.names or not other.names:
+            return self if self.names else other
+        names = self.names & other.names
+        if self.strings is None:
+            return Types(names, other.strings)
+        return Types(names, self.strings if other.strings is None else self.strings & other.strings)
 
     @property
     def only_string(self) -> bool:
@@ -126,6 +83,73 @@ class Types:
 
 
 ANY_TYPE = Types(frozenset(), frozenset())
+_NULL = Types(frozenset({"null"}), frozenset())
+
+
+class RootSchema:
+    """Follows the $refs of one schema, and finds the types of its parts. The schema may be malformed."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._types: dict[int, tuple[Schema, Types]] = {}  # Holding a part keeps its id from being reused.
+
+    @cached_property
+    def _resolver(self) -> Any:
+        """Has indexed the anchors once, since it would otherwise search the schema for each."""
+        from referencing import Registry
+        from referencing.jsonschema import DRAFT201909
+
+        with suppress(Exception):  # A malformed schema can make the library raise anything.
+            resource = DRAFT201909.create_resource(self._schema)
+            uri = resource.id() or ""
+            return Registry[Any]().with_resource(uri, resource).crawl().resolver(uri)
+        return None
+
+    def follow(self, reference: object) -> Any:
+        """Returns the part of the schema that a $ref points to, or None."""
+        with suppress(Exception):
+            return self._resolver.lookup(reference).contents
+        return None
+
+    def alternatives(self) -> list[Schema]:
+        """Returns the schema and all that it refers to or combines, each once."""
+        found: dict[int, Schema] = {}
+        waiting: list[Any] = [self._schema]
+        while waiting:
+            part = waiting.pop()
+            if not isinstance(part, Mapping) or id(part) in found:
+                continue
+            found[id(part)] = part
+            if "$ref" in part:
+                waiting.append(self.follow(part["$ref"]))
+            for keyword in _COMBINATORS:
+                waiting += _branches(part, keyword)
+        return list(found.values())
+
+    def types(self, part: Any, depth: int = 0) -> Types:
+        if not isinstance(part, Mapping) or depth > _MAX_DEPTH:
+            return ANY_TYPE
+        if id(part) not in self._types:
+            self._types[id(part)] = part, ANY_TYPE  # A part that refers to itself finds this.
+            self._types[id(part)] = part, self._combined_types(part, depth + 1)
+        return self._types[id(part)][1]
+
+    def _combined_types(self, part: Schema, depth: int) -> Types:
+        types = Types.declared_by(part)
+        if "$ref" in part:
+            types = types.intersection(self.types(self.follow(part["$ref"]), depth))
+        for branch in _branches(part, "allOf"):
+            types = types.intersection(self.types(branch, depth))
+        for keyword in ("anyOf", "oneOf"):
+            options = [self.types(branch, depth) for branch in _branches(part, keyword)]
+            types = types.intersection(Types.union(options))
+        return Types.union([types, _NULL]) if part.get("nullable") is True else types
+
+
+def _branches(schema: Schema, keyword: str) -> list[Any]:
+    """Leaves out the schema `false`, which nothing fits."""
+    branches = schema.get(keyword)
+    return [branch for branch in branches if branch is not False] if isinstance(branches, list) else []
 
 
 class Function:
@@ -137,14 +161,14 @@ class Function:
         lists_all = "properties" in schema and not schema.keys() & {"$ref", *_COMBINATORS}
         closed = {"additionalProperties": False} if lists_all or not schema else {}
         self.schema: Schema = {"type": "object", **closed, **schema}
-        self._references = References(self.schema)
+        self._root = RootSchema(self.schema)
         self._types: dict[str | None, Types] = {}
 
     @cached_property
     def _parameters(self) -> dict[str | None, list[Any]]:
         """The schemas of each parameter, in all the root's alternatives. None stands for other names."""
         found: dict[str | None, list[Any]] = {None: []}
-        for part in _parts([self.schema], self._references):
+        for part in self._root.alternatives():
             if isinstance(properties := part.get("properties"), Mapping):
                 for key, schema in properties.items():
                     found.setdefault(key, []).append(schema)
@@ -159,7 +183,9 @@ class Function:
     def types(self, key: str) -> Types:
         name = key if self.declares(key) else None
         if name not in self._types:
-            self._types[name] = Types.of(self._parameters[name], self._references)
+            # An alternative may list a parameter only to describe it.
+            options = [self._root.types(schema) for schema in self._parameters[name]]
+            self._types[name] = Types.union([option for option in options if option.names])
         return self._types[name]
 
 

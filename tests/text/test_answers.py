@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,7 +11,7 @@ from specfast import ModelError
 from specfast.text.answers import AnswerFormat, AnswerReader, Thinking
 from specfast.text.cursor import Cursor
 from specfast.text.events import Arguments, CallBroken, CallEnd, CallStart, Parts, Text, joined
-from specfast.text.functions import functions_of
+from specfast.text.functions import Types, functions_of
 from specfast.text.tool_formats.described import as_described
 from specfast.text.tool_formats.generic import GenericFormat
 from specfast.text.tool_formats.granite import GraniteFormat
@@ -100,6 +101,9 @@ def test_a_call_that_is_cut_off_anywhere_is_text_or_has_all_its_arguments(format
         (tagged(r'{"name": "f", "arguments": {"a": "\d+\."}}'), {"a": r"\d+\."}),
         (tagged(r'{"name": "f", "arguments": {"a": "\ud83d\ude00\u00e9\n"}}'), {"a": "😀é\n"}),
         (tagged('{"name": "f", "arguments": {"a": 1.10, "b": "[1]"}}'), {"a": "1.10", "b": [1]}),
+        (tagged('{"arguments": {"a": 3.10}, "name": "f"}'), {"a": "3.10"}),
+        (tagged('{"name": "f", "a": 3.10, "b": [1]}'), {"a": "3.10", "b": [1]}),
+        (tagged(r'{"name": "f", "arguments": "{\"a\": 3.10}"}'), {"a": "3.10"}),
         (tagged('{"name": "f", "arguments": {"b": "12", "c": "12"}}'), {"b": "12", "c": "12"}),
         ('<tool_call>{"name": "f", "arguments": {"a": "x"}}', {"a": "x"}),
         ('{"name": "f", "arguments": {"a": "x"}}\n</tool_call>', {"a": "x"}),
@@ -167,6 +171,23 @@ def test_a_json_argument_that_fits_its_schema_keeps_its_type():
     assert read(text, functions=functions_of([tool]))[2] == [("f", arguments)]
 
 
+@pytest.mark.parametrize("other", [{"$ref": "#/$defs/anything"}, {"allOf": [{"minimum": 0}]}], ids=str)
+def test_a_number_stays_one_if_a_union_allows_any_type_indirectly(other):
+    tool = agents.tool("f", a={"anyOf": [STRING, other]})
+    tool["function"]["parameters"]["$defs"] = {"anything": {}}
+    text = tagged('{"name": "f", "arguments": {"a": 5}}')
+    assert read(text, functions=functions_of([tool]))[2] == [("f", {"a": 5})]
+
+
+def test_a_definition_that_many_parameters_share_is_read_once(monkeypatch):
+    tool = agents.tool("f", **{f"p{number}": {"$ref": "#/$defs/a"} for number in range(50)})
+    tool["function"]["parameters"]["$defs"] = {"a": {"anyOf": [{"const": number} for number in range(50)]}}
+    function = functions_of([tool])["f"]
+    monkeypatch.setattr(Types, "declared_by", counted := Mock(wraps=Types.declared_by))
+    assert {function.types(f"p{number}").names for number in range(50)} == {frozenset({"number"})}
+    assert counted.call_count == 101
+
+
 BOTH = xml("f", a="x", b="[1]")
 
 
@@ -196,6 +217,7 @@ def test_an_xml_call_may_lack_a_tag(text):
         "It ends at </parameter> here.",
         "<parameter=k>v</parameter></function>".join("ab"),
         "<b>",
+        "<list>\n  <parameter>\n  </parameter>\n</list>",
     ],
 )
 def test_an_xml_string_is_kept_as_written(value):
@@ -210,6 +232,9 @@ def test_an_xml_string_is_kept_as_written(value):
         xml("unknown", a=xml("g")),
         BOTH.replace("x\n</parameter>\n", "x "),
         BOTH.replace("=b>", "=a>"),
+        BOTH.replace("=b>", ' name="b">'),
+        BOTH.replace("=b>", ' name="b">').replace("\n", ""),
+        BOTH.replace("<parameter=b>", "And now:\n<parameter=b>"),
         BOTH.replace("<parameter=b>", "</function>\n<parameter=b>"),
     ],
 )
@@ -227,6 +252,9 @@ def test_xml_that_could_be_read_in_two_ways_stays_text(text):
         ({"type": ["string", "null"]}, "[1]", "[1]"),
         ({"type": ["string", "number"]}, "1.10", "1.10"),
         ({"allOf": [{"description": "a"}, STRING]}, "12", "12"),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": "integer"}]}, "12", 12),
+        ({"type": ["string", "integer"], "anyOf": [{"const": "all"}, {"type": "integer"}]}, "12", 12),
+        ({"allOf": [STRING], "nullable": True}, "null", None),
         ({"$ref": "#/properties/b"}, "true", "true"),
         ({"$ref": "#word", "$defs": {"w": {"$anchor": "word", **STRING}}}, "12", "12"),
         ({"$ref": "#/properties/a"}, "true", True),

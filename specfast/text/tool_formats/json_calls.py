@@ -1,16 +1,14 @@
 """Reads, enforces and writes the call that many formats share: {"name": ..., "arguments": {...}}."""
 
-import json
 from collections.abc import Callable
-from typing import Any
 
 from specfast.text import lenient_json
 from specfast.text.calls import Calls
-from specfast.text.cursor import Cursor, Reading, Unreadable, complete
+from specfast.text.cursor import Cursor, Reading, Unreadable, complete, discard
 from specfast.text.functions import ANY_TYPE, Function
 from specfast.text.lark import Lark
 from specfast.text.lenient_json import QUOTES, dumps
-from specfast.text.messages import Message
+from specfast.text.messages import Message, as_text
 from specfast.text.tool_formats.base import Schemas
 
 FENCES = "```json", "```"
@@ -73,7 +71,7 @@ def _read_call(calls: Calls, followers: tuple[str, ...], tagged: bool, own_key: 
     function = None
     started = False
     seen: set[str] = set()
-    others: dict[str, Any] = {}
+    others: dict[str, str] = {}  # The values stay as written, since 3.10 may be meant as a string.
     while (key := (yield from lenient_json.next_key(cursor, seen))) is not None:
         if key == "name":
             function = calls.function((yield from lenient_json.read_value(cursor)))
@@ -81,7 +79,7 @@ def _read_call(calls: Calls, followers: tuple[str, ...], tagged: bool, own_key: 
             yield from read_arguments(calls, function, cursor)
             started = True
         elif tagged or key in (*_ARGUMENT_KEYS, *_IDLE_KEYS):
-            others[key] = yield from lenient_json.read_value(cursor)
+            others[key] = yield from _read_as_written(cursor)
         else:
             raise Unreadable
         # Models often leave out the last brace.
@@ -93,7 +91,7 @@ def _read_call(calls: Calls, followers: tuple[str, ...], tagged: bool, own_key: 
         raise Unreadable
     if not started:
         arguments = _pop_arguments(others, function, tagged, own_key)
-        complete(read_arguments(calls, function, Cursor(dumps(arguments), ended=True)))
+        complete(read_arguments(calls, function, Cursor(arguments, ended=True)))
     if any(key not in _IDLE_KEYS or _is_parameter(key, others[key], function) for key in others):
         raise Unreadable
 
@@ -102,18 +100,27 @@ def _argument_keys(function: Function, own_key: str) -> list[str]:
     return [key for key in _ARGUMENT_KEYS if key == own_key or not function.declares(key)]
 
 
-def _is_parameter(key: str, value: Any, function: Function) -> bool:
-    return function.declares(key) and (key, value) != ("type", "function")
+def _read_as_written(cursor: Cursor) -> Reading[str]:
+    """Moves over a value, and returns its text."""
+    start = cursor.at
+    yield from lenient_json.copy_value(cursor, discard)
+    return cursor.slice(start, cursor.at)
 
 
-def _pop_arguments(members: dict[str, Any], function: Function, tagged: bool, own_key: str) -> Any:
+def _is_parameter(key: str, written: str, function: Function) -> bool:
+    """A call may say "type": "function" about itself."""
+    return function.declares(key) and (key, written[1:-1]) != ("type", "function")
+
+
+def _pop_arguments(members: dict[str, str], function: Function, tagged: bool, own_key: str) -> str:
     """Takes the arguments out of a call's members. They have a key of their own, or stand beside the name."""
     for key in _argument_keys(function, own_key):
         if key in members:
             return members.pop(key)
     if not tagged or members.keys() & _ARGUMENT_KEYS:
         raise Unreadable
-    return {key: members.pop(key) for key in list(members) if _is_parameter(key, members[key], function)}
+    keys = [key for key, written in members.items() if _is_parameter(key, written, function)]
+    return "{" + ", ".join(f"{dumps(key)}: {members.pop(key)}" for key in keys) + "}"
 
 
 def read_arguments(calls: Calls, function: Function, cursor: Cursor) -> Reading[None]:
@@ -123,13 +130,10 @@ def read_arguments(calls: Calls, function: Function, cursor: Cursor) -> Reading[
         yield from _copy_arguments(calls, function, cursor)
         return
     value = yield from lenient_json.read_value(cursor)
-    if value in (None, ""):
-        value = {}
-    elif isinstance(value, str):
-        value = lenient_json.loads(value)
-    if not isinstance(value, dict):
+    text = "{}" if value in (None, "") else value
+    if not isinstance(text, str) or not isinstance(lenient_json.loads(text), dict):
         raise Unreadable
-    yield from read_arguments(calls, function, Cursor(dumps(value), ended=True))
+    yield from read_arguments(calls, function, Cursor(text, ended=True))
 
 
 def _copy_arguments(calls: Calls, function: Function, cursor: Cursor) -> Reading[None]:
@@ -144,9 +148,8 @@ def _copy_arguments(calls: Calls, function: Function, cursor: Cursor) -> Reading
             value = types.value_of(text)
             calls.write(dumps(value if types.allows(value) else text))
         elif (first.isdigit() or first == "-") and types.allows("") and not types.allows(0):
-            start = cursor.at
-            yield from lenient_json.read_value(cursor)
-            calls.write(dumps(cursor.slice(start, cursor.at)))
+            number = yield from _read_as_written(cursor)
+            calls.write(dumps(number))
         else:
             yield from lenient_json.copy_value(cursor, calls.write)
 
@@ -172,7 +175,7 @@ def with_calls_in_content(chat: list[Message], write: Callable[[list[str]], str]
     for message in chat:
         if functions := [call["function"] for call in message.get("tool_calls") or ()]:
             calls = [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
-            written = write([json.dumps(call, ensure_ascii=False) for call in calls])
+            written = write([as_text(call) for call in calls])
             content = "\n".join(filter(None, [str(message["content"]), written]))
             message = {**message, "content": content, "tool_calls": None}
         rewritten.append(message)

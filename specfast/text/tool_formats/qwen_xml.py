@@ -93,6 +93,11 @@ def _copy_value(cursor: Cursor, function: Function, seen: set[str], write: Write
             if (yield from _ends_value(cursor, tag, within_line, function, seen)):
                 cursor.at = start + len(tag) if tag == _END_PARAMETER else start
                 return
+            # Unknown text follows what looks like the closing tag, and may be a misspelled parameter.
+            if tag == _END_PARAMETER and (
+                not has_own_lines or (line_break and (yield from cursor.peek("\n")))
+            ):
+                raise Unreadable
         cursor.at = start + len(tag)
         write(line_break + tag)
     raise Unreadable

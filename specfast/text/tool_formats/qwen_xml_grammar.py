@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
-from specfast.text.functions import References, Schema, Types
+from specfast.text.functions import RootSchema, Schema
 from specfast.text.lark import Lark
 from specfast.text.tool_formats.base import Schemas
 
@@ -32,19 +32,17 @@ class _Shape(NamedTuple):
         return _Shape(self.properties | other.properties | both, self.required | other.required, additional)
 
 
-def _shapes(schema: Any, references: References, enclosing: tuple[int, ...] = ()) -> list[_Shape]:
+def _shapes(schema: Any, root: RootSchema, enclosing: tuple[int, ...] = ()) -> list[_Shape]:
     if not isinstance(schema, Mapping) or id(schema) in enclosing:
         return [_Shape({}, frozenset(), None)]
     enclosing = (*enclosing, id(schema))
     # A list of alternatives for each thing that the object has to meet.
-    demands = [_shapes(part, references, enclosing) for part in schema.get("allOf", ())]
+    demands = [_shapes(part, root, enclosing) for part in schema.get("allOf", ())]
     if "$ref" in schema:
-        demands.append(_shapes(references.follow(schema["$ref"]), references, enclosing))
+        demands.append(_shapes(root.follow(schema["$ref"]), root, enclosing))
     for keyword in ("anyOf", "oneOf"):
         if keyword in schema:
-            demands.append(
-                [shape for part in schema[keyword] for shape in _shapes(part, references, enclosing)]
-            )
+            demands.append([shape for part in schema[keyword] for shape in _shapes(part, root, enclosing)])
     additional = schema.get("additionalProperties")
     if patterns := schema.get("patternProperties"):
         additional = {"anyOf": [*patterns.values(), additional or False]}
@@ -54,7 +52,7 @@ def _shapes(schema: Any, references: References, enclosing: tuple[int, ...] = ()
     return shapes
 
 
-def _standalone(schema: Any, references: References) -> Schema:
+def _standalone(schema: Any, root: RootSchema) -> Schema:
     """Returns a part of a schema with its own copy of just those parts that it refers to."""
     names: dict[str, str] = {}  # Each $ref has the name of its copy.
     waiting: list[str] = []
@@ -70,7 +68,7 @@ def _standalone(schema: Any, references: References) -> Schema:
                 names[reference] = str(len(names))
                 waiting.append(reference)
             copy["$ref"] = f"#/$defs/{names[reference]}"
-        if isinstance(value.get("$id"), str):  # It would change what the new references point to.
+        if isinstance(value.get("$id"), str):  # It would change what the new $refs point to.
             del copy["$id"]
         return copy
 
@@ -78,19 +76,19 @@ def _standalone(schema: Any, references: References) -> Schema:
     definitions = {}
     while waiting:
         reference = waiting.pop()
-        definitions[names[reference]] = copied(references.follow(reference))
+        definitions[names[reference]] = copied(root.follow(reference))
     return {**whole, "$defs": definitions}
 
 
-def _value(lark: Lark, schema: Any, references: References) -> str:
+def _value(lark: Lark, schema: Any, root: RootSchema) -> str:
     """Returns the grammar of a value with its closing tag."""
-    types = Types.of([schema], references)
+    types = root.types(schema)
     if types.strings is None or not types.names:
         return lark.rule(f"{lark.text_without(_TAGGED_LINE)} {_END_VALUE}", "[lazy]")
     words = [word for name in sorted(types.names) for word in _PYTHON_WORDS.get(name, ())]
     options = [json.dumps(text, ensure_ascii=False) for text in (*sorted(types.strings), *words)]
     if not types.only_string:
-        options.append(lark.json(_standalone(schema, references)))
+        options.append(lark.json(_standalone(schema, root)))
     return f"({' | '.join(options)}) {_END_VALUE}"
 
 
@@ -98,7 +96,7 @@ def _fits_nothing(schema: Any) -> bool:
     return schema is False or (isinstance(schema, Mapping) and schema.get("enum") == [])
 
 
-def _parameters(lark: Lark, shape: _Shape, references: References) -> str:
+def _parameters(lark: Lark, shape: _Shape, root: RootSchema) -> str:
     additional = shape.additional
     if additional is None:
         additional = not shape.properties
@@ -107,10 +105,10 @@ def _parameters(lark: Lark, shape: _Shape, references: References) -> str:
     for key, schema in (shape.properties | unlisted).items():
         if not _fits_nothing(schema):
             start = json.dumps(f"<parameter={key}>\n", ensure_ascii=False)
-            parameter = f"({start} {_value(lark, schema, references)})"
+            parameter = f"({start} {_value(lark, schema, root)})"
             parts.append(parameter if key in shape.required else f"{parameter}?")
     if not _fits_nothing(additional):
-        parts.append(rf"(/<parameter=[^<>\n]+>\n/ {_value(lark, additional, references)})*")
+        parts.append(rf"(/<parameter=[^<>\n]+>\n/ {_value(lark, additional, root)})*")
     return " ".join(parts)
 
 
@@ -119,7 +117,7 @@ def call_rule(lark: Lark, schemas: Schemas) -> str:
     options = []
     for name, schema in schemas.items():
         start = lark.text(f"<function={name}>\n")
-        references = References(schema)
-        for shape in _shapes(schema, references):
-            options.append(f"{start} {_parameters(lark, shape, references)}")
+        root = RootSchema(schema)
+        for shape in _shapes(schema, root):
+            options.append(f"{start} {_parameters(lark, shape, root)}")
     return lark.rule(f'({" | ".join(options)}) "</function>"')
