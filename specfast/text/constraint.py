@@ -16,9 +16,8 @@ if TYPE_CHECKING:
 
 Path = tuple[int, ...]
 
-_ROUND_SECONDS = (
-    0.025  # The budget of one request's grammar in a round. A usual mask takes a hundredth of it.
-)
+# The budget of one request's grammar in a round. A usual mask takes a hundredth of it.
+_ROUND_SECONDS = 0.025
 
 
 class Constraint:

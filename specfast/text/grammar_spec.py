@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from specfast.errors import SettingError, one_line
 from specfast.settings import CONSTRAINTS, Settings
 from specfast.text.answers import AnswerFormat, Thinking
-from specfast.text.lark import Lark
+from specfast.text.lark import ANY_TEXT, Lark
 from specfast.text.tool_formats.base import Schemas, ToolFormat
 
 if TYPE_CHECKING:
@@ -167,13 +167,15 @@ def _with_reasoning(lark: Lark, spec: GrammarSpec, schemas: Schemas, answer: str
         return answer
     format = spec.format
     rest = rf"{lark.text_through(format.reasoning.end)} /\n{{0,2}}/ {answer}"
+    if spec.only_strict_calls:  # A model may end without closing its reasoning, and runs on if it cannot.
+        rest = f"{rest} | {ANY_TEXT}"
     if schemas and lark.is_token(format.starts[0]):  # Free text has no such token.
         calls = format.behind_start(lark, schemas, spec.several_calls)
         draft = lark.rule(f"{lark.text_through(format.starts[0])} {calls}")
         rest = f"{draft}* ({rest} | {draft})"
-    return (
-        rest if spec.thinking == Thinking.OPEN else f"{lark.text(format.reasoning.start)} {rest} | {answer}"
-    )
+    if spec.thinking == Thinking.OPEN:
+        return rest
+    return f"{lark.text(format.reasoning.start)} ({rest}) | {answer}"
 
 
 def _users_grammar(spec: GrammarSpec) -> str:

@@ -69,16 +69,16 @@ class Grammars:
 
     def check_answer(self, spec: GrammarSpec, stops: Sequence[str], result: Result) -> None:
         """Raises a ConstraintError unless a finished answer meets its whole constraint."""
-        if result.finish_reason == "length":  # That already tells the caller that it is incomplete.
+        schemas = dict(spec.functions)
+        for call in result.tool_calls:  # A client may run these even if the answer is cut off behind them.
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            _validate(f"the call of {call.name}", schemas.get(call.name, "{}"), arguments, result)
+        # The reason "length" already tells the caller that the answer is incomplete.
+        if result.tool_calls or result.finish_reason == "length":
             return
-        if result.tool_calls:
-            schemas = dict(spec.functions)
-            for call in result.tool_calls:
-                arguments = json.dumps(call.arguments, ensure_ascii=False)
-                _validate(f"the call of {call.name}", schemas.get(call.name, "{}"), arguments, result)
-        elif spec.must_call:
+        if spec.must_call:
             raise ConstraintError("the answer has no complete call, though tool_choice asks for one", result)
-        elif spec.json_schema is not None:
+        if spec.json_schema is not None:
             _validate("the answer", spec.json_schema, result.content, result)
         elif spec.constrains_text and result.token_ids[-1] not in self._end_tokens:
             # The grammar may include the stop string, which the content leaves out.

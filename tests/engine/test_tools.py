@@ -224,6 +224,25 @@ def test_a_grammar_allows_a_call_within_the_reasoning(agent, tool_choice, rest):
     assert result.text == text.replace("7", "6") and calls_of(result) == [("roll", {"sides": 6})]
 
 
+@pytest.mark.parametrize("opening", ["<think>", ""], ids=["by the model", "by the prompt"])
+@pytest.mark.parametrize("signs", SIGNS[:2] + SIGNS[4:])
+def test_a_strict_function_lets_an_answer_end_within_its_reasoning(agent, signs, opening):
+    settings = asking(signs, tools=[rolling(True)], max_new_tokens=30)
+    settings["chat_template_kwargs"]["thinks"] = None if opening else True
+    with agents.scripted(agent, f"{opening}It rains."):
+        result = agent.generate(CHAT, **settings)
+    assert (result.reasoning, result.finish_reason) == ("It rains.", "stop")
+
+
+def test_a_strict_call_is_validated_even_if_the_answer_is_cut_off_behind_it(agent):
+    tool = agents.tool("roll", sides={"not": {"const": 7}})
+    tool["function"]["strict"] = True
+    limit = len(agent.text_tokenizer.encode(ROLLS[0], add_special_tokens=False))
+    with agents.scripted(agent, ROLLS[0]), pytest.raises(ConstraintError, match="the call of roll") as caught:
+        agent.generate(CHAT, **asking(tools=[tool], max_new_tokens=limit))
+    assert caught.value.result.finish_reason == "length"
+
+
 def test_a_strict_function_does_not_turn_granites_empty_list_into_a_call(agent):
     with agents.scripted(agent, text := "<|tool_call|>[]"):
         assert agent.generate(CHAT, **asking(SIGNS[5], tools=[rolling(True)])).text == text
