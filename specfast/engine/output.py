@@ -100,10 +100,14 @@ class OutputProcessor:
         stats.drafted += new.verified.drafted
         stats.accepted += len(accepted)
 
+    def is_cut_off(self, finish_reason: FinishReason) -> bool:
+        """Says whether a limit or a stop string has ended the answer, where the model would have gone on."""
+        return finish_reason == "length" or bool(self.stops.found)
+
     def result(self, request: RequestState, finish_reason: FinishReason) -> Result:
         text = "".join(self._pieces)
         reader = AnswerReader(self.answer)
-        parts = Parts.of(reader.finish(text, cut_off=finish_reason == "length"))
+        parts = Parts.of(reader.finish(text, self.is_cut_off(finish_reason)))
         return Result(
             text=text,
             token_ids=request.tokens[len(request.prompt) :],

@@ -26,7 +26,8 @@ class Answer:
         """
         self.result = chunk.result
         if chunk.result:
-            events = self._reader.finish(chunk.text, cut_off=chunk.result.finish_reason == "length")
+            cut_off = self.request.output.is_cut_off(chunk.result.finish_reason)
+            events = self._reader.finish(chunk.text, cut_off)
         else:
             events = self._reader.add(chunk.text)
         events = self._release(events)

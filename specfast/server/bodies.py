@@ -194,7 +194,7 @@ class Body(Object):
 
 class _Function(Object):
     name: str
-    arguments: str | Schema = ""
+    arguments: Any = ""
 
 
 class _Call(Object):

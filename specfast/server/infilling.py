@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from specfast.server.errors import ApiError
+from specfast.text.prompts import PromptEncoder
 from specfast.text.tokenizer import Tokenizer
 
 # Each of these has the tokens before the prefix, before the suffix and before the answer.
@@ -30,7 +31,11 @@ class Infilling(NamedTuple):
         message = "suffix is not supported by this model: its tokenizer has no tokens for infilling"
         raise ApiError(400, message, "suffix", "unsupported_parameter")
 
-    def prompt(self, prefix: object, suffix: str) -> str:
+    def prompt(self, encoder: PromptEncoder, prefix: object, suffix: str) -> list[int]:
+        """A file may spell a special token, which stays text."""
         if not isinstance(prefix, str):
             raise ApiError(400, "with a suffix, the prompt must be text", "prompt")
-        return self.before_prefix + prefix + self.before_suffix + suffix + self.before_answer
+        template = (
+            self.before_prefix + "{{ prefix }}" + self.before_suffix + "{{ suffix }}" + self.before_answer
+        )
+        return encoder.fill_in(template, prefix=prefix, suffix=suffix)

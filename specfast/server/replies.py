@@ -15,10 +15,6 @@ from specfast.text.events import Arguments, CallEnd, CallStart, Event, Reasoning
 Json = dict[str, Any]
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
 class Reply(ABC):
     """Turns a job's chunks into the events of a stream, or collects them into one response."""
 
@@ -27,7 +23,7 @@ class Reply(ABC):
     end_of_stream = ""
 
     def __init__(self, job: Job, model: str) -> None:
-        self.id = new_id(self.id_prefix)
+        self.id = self.id_prefix + secrets.token_hex(12)
         self._job = job
         self._model = model
         self._prompt_tokens = sum(map(len, job.prompts))

@@ -80,7 +80,7 @@ class Service:
         settings = self.settings(body.settings())
         if isinstance(body, TextBody) and body.suffix:
             infilling = Infilling.of(self.engine.text_tokenizer)
-            given = [infilling.prompt(prefix, body.suffix) for prefix in given]
+            given = [infilling.prompt(self.engine.encoder, prefix, body.suffix) for prefix in given]
             settings.stop_token_ids += infilling.end_tokens
         per_token = 1 + (settings.logprobs or 0)
         if settings.logprobs is not None:

@@ -28,7 +28,7 @@ class Cursor:
     def __init__(self, text: str = "", ended: bool = False) -> None:
         self.at = 0
         self.ended = ended  # Whether all of the text has arrived.
-        self.cut_off = False  # Whether a limit has ended it, where its writer would have gone on.
+        self.cut_off = False  # Whether it has ended where its writer would have gone on.
         self._buffer = io.StringIO(text, newline="")
 
     def add(self, text: str) -> None:

@@ -159,9 +159,19 @@ class PromptEncoder:
         chat = _for_template(messages, tools, template, format, marked)
         render_chat = partial(self._render, marked, variables=variables)
         rendered = render_chat(fit_to_template(chat, render_chat))
-        ids = marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
+        ids = self._tokenize_marked(marked, rendered)
         kept = [] if tools or template_kwargs.keys() & _BESIDE_MESSAGES else messages
         return ChatTokens(ids, kept, continued, in_tool_loop=messages[-1]["role"] in RESULT_ROLES)
+
+    def fill_in(self, template: str, **texts: str) -> list[int]:
+        """Returns the ids of a prompt in which only the template writes control tokens, and no text does."""
+        tokenizer = self._text_tokenizer()
+        start = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
+        marked = self._marked(template)
+        return start + self._tokenize_marked(marked, self._render(marked, [], texts))
+
+    def _tokenize_marked(self, marked: MarkedTemplate, rendered: str) -> list[int]:
+        return marked.correct(rendered, self.tokenize(marked.unmarked(rendered), special_tokens=False))
 
     def _render(self, marked: MarkedTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:

@@ -180,6 +180,14 @@ def test_a_broken_call_is_text_when_whole_and_ends_a_stream_as_incomplete(engine
     assert not arguments.endswith("}")
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_stop_string_does_not_turn_a_draft_in_the_reasoning_into_a_call(engine, send, route):
+    with scripted(engine, f"<think>{WRITTEN[1]} No, wait."):
+        whole, streamed = both_ways(send, route, stop_sequences=[" No"])
+    assert (whole[0], whole[2]) == (WRITTEN[1], []) and streamed == whole
+    assert whole[3] not in ("tool_calls", "tool_use")
+
+
 def test_the_order_of_the_events(engine, send):
     def outline(route):
         events = send(route, {**BODIES[route], "stream": True})[1]
@@ -382,14 +390,26 @@ def test_a_stream_is_kept_alive_while_the_engine_gives_nothing(engine, port, mon
 def test_a_suffix_needs_the_tokens_for_infilling(engine, send, prompts, monkeypatch):
     body = {"prompt": "one", "suffix": "three"}
     assert "no tokens for infilling" in send("/v1/completions", body)[1]["error"]["message"]
-    tokens = dict.fromkeys(
-        ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"], engine.text_tokenizer.token_to_id("!")
-    )
-    monkeypatch.setattr(engine.text_tokenizer, "added_tokens", engine.text_tokenizer.added_tokens | tokens)
-    with scripted(engine, "two!more"):
+    monkeypatch.setattr("specfast.server.infilling._SPELLINGS", [agents.SPECIAL_MARKERS])
+    with scripted(engine, "two[ARGS]more"):
         assert send("/v1/completions", body)[1]["choices"][0]["text"] == "two"
-    assert prompts == ["<s><fim_prefix>one<fim_suffix>three<fim_middle>"]
-    assert [send("/v1/completions", body | change)[0] for change in ({"prompt": [5]}, {"echo": True})] == [
-        400,
-        400,
-    ]
+    assert prompts == ["<s>[TOOL_CALLS]one[ARGS]three<|python_tag|>"]
+    for change in ({"prompt": [5]}, {"echo": True}):
+        assert send("/v1/completions", body | change)[0] == 400
+
+
+@pytest.mark.parametrize("field", ["prompt", "suffix"])
+def test_a_special_token_in_a_file_to_fill_stays_text(send, monkeypatch, field):
+    monkeypatch.setattr("specfast.server.infilling._SPELLINGS", [agents.SPECIAL_MARKERS])
+    body = {"prompt": "a", "suffix": "a", "max_tokens": 1, field: "[ARGS]"}
+    assert send("/v1/completions", body)[1]["usage"]["prompt_tokens"] == 4 + len("a[ARGS]")
+
+
+def test_earlier_arguments_that_are_no_object_reach_the_template(send, prompts):
+    function = {"name": "note", "arguments": [1]}
+    message = {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
+    send(COMPLETIONS, {"messages": [*CHAT, message], "max_tokens": 1})
+    send(
+        RESPONSES, {"input": [*CHAT, {"type": "function_call", "call_id": "a", **function}], "max_tokens": 1}
+    )
+    assert ['(a note {"arguments": [1]})' in prompt for prompt in prompts] == [True, True]

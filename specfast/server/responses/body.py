@@ -44,7 +44,7 @@ class _CallItem(Object):
     type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: str | Schema = ""
+    arguments: Any = ""
 
 
 class _OutputItem(Object):
