@@ -155,13 +155,17 @@ class PromptEncoder:
         if "enable_thinking" in variables:
             variables.setdefault(format.thinking_switch, variables["enable_thinking"])
         if tools:
-            variables |= format.tool_variables(tools, template)
+            variables |= format.tool_variables(tools)
         chat = _for_template(messages, tools, template, format, marked)
         render_chat = partial(self._render, marked, variables=variables)
         rendered = render_chat(fit_to_template(chat, render_chat))
+        in_tool_loop = messages[-1]["role"] in RESULT_ROLES
+        has_reasoning_tag = rendered.rstrip().endswith(format.reasoning)
+        if in_tool_loop and variables["add_generation_prompt"] and not has_reasoning_tag:
+            rendered += marked.trust(format.reasoning_behind_result, format.reasoning)
         ids = self._tokenize_marked(marked, rendered)
         kept = [] if tools or template_kwargs.keys() & _BESIDE_MESSAGES else messages
-        return ChatTokens(ids, kept, continued, in_tool_loop=messages[-1]["role"] in RESULT_ROLES)
+        return ChatTokens(ids, kept, continued, in_tool_loop)
 
     def fill_in(self, template: str, **texts: str) -> list[int]:
         """Returns the ids of a prompt in which only the template writes control tokens, and no text does."""

@@ -178,6 +178,17 @@ def test_a_template_that_leaves_calls_out_gets_them_as_the_model_wrote_them(agen
     assert f"[assistant]{written}[tool]4" in prompt_of(agent, LOOP, f"{NO_TOOLS}{{# {signs} #}}", tools=TOOLS)
 
 
+def test_smollm3_does_not_reason_behind_a_result(agent):
+    template = "{{ xml_tools | length }}" + NO_TOOLS + "{# <tool_call> #}"
+    assert prompt_of(agent, CHAT, template, tools=TOOLS) == "2[user]go[assistant]"
+    empty = "<think>\n\n</think>\n"
+    for ending in ("", empty):  # The template writes that itself if thinking is off.
+        variables = {"chat_template": f"{template}{{{{ {ending!r} }}}}"}
+        result = agent.generate(LOOP, tools=TOOLS, chat_template_kwargs=variables, max_new_tokens=1)
+        assert agent.text_tokenizer.decode(result.prompt_token_ids).endswith(f"[tool]4[assistant]{empty}")
+        assert agent.text_tokenizer.token_to_id("</think>") in result.prompt_token_ids
+
+
 def test_mistrals_templates_get_ids_of_nine_characters(agent):
     prompt = prompt_of(agent, LOOP, agents.template(SIGNS[2]), tools=TOOLS)
     own_id = prompt.partition("[assistant](")[2].split()[0]
@@ -212,6 +223,22 @@ def test_a_strict_function_is_held_to_its_schema_and_all_else_is_free(agent, sig
         ]
     with agents.scripted(agent, plain := '{"a": "<tool"} é\n'):
         assert agent.generate(CHAT, **asking(signs, tools=[rolling(True)])).content == plain
+
+
+@pytest.mark.parametrize("fixture", ["agent", "engine"], ids=["tags as tokens", "plain tags"])
+@pytest.mark.parametrize("index", [0, 1, 2, 3, 5], ids=SIGNS.__getitem__)
+def test_text_may_stand_between_and_behind_strict_calls(request, fixture, index):
+    engine = request.getfixturevalue(fixture)
+    with agents.scripted(engine, text := f"{ROLLS[index]}\n{ROLLS[index]}\nSo."):
+        result = engine.generate(CHAT, **asking(SIGNS[index], tools=[rolling(True)], max_new_tokens=250))
+    assert result.text == text.replace("7", "6") and calls_of(result) == [("roll", {"sides": 6})] * 2
+
+
+def test_a_line_break_behind_a_required_call_forces_no_other(agent):
+    with agents.scripted(agent, text := ROLLS[0].removeprefix("So.") + "\n"):
+        assert agent.generate(CHAT, **asking(tools=[rolling(False)], tool_choice="required")).text == (
+            text.replace("7", "6")
+        )
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])

@@ -9,10 +9,12 @@ from specfast.text.tool_formats.hermes import HermesFormat
 from specfast.text.tool_formats.llama import LlamaFormat
 from specfast.text.tool_formats.mistral import MistralFormat, NewMistralFormat
 from specfast.text.tool_formats.qwen_xml import XmlFormat
+from specfast.text.tool_formats.smollm3 import SmolLM3Format
 
 # A chat template has the first format whose signs it all contains.
 _BY_SIGNS: list[tuple[tuple[str, ...], ToolFormat]] = [
     (("<tool_call>", "<function="), XmlFormat()),
+    (("<tool_call>", "xml_tools"), SmolLM3Format()),
     (("<tool_call>", "arguments"), HermesFormat()),
     (("[TOOL_CALLS]", "[ARGS]"), NewMistralFormat()),
     (("[TOOL_CALLS]",), MistralFormat()),

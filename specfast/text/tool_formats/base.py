@@ -28,6 +28,8 @@ class ToolFormat(ABC):
     reasoning: Tags = THINK
     wrapper: Tags | None = None  # These enclose the text behind the reasoning, and are no part of it.
     thinking_switch: str = "enable_thinking"  # The template's variable that turns reasoning on or off.
+    # The prompt ends with this behind a tool's result, unless the template opens or closes the reasoning.
+    reasoning_behind_result: str = ""
     starts: tuple[str, ...] = ()  # A call may start with any of these. A grammar uses the first.
     first_starts: tuple[str, ...] = ()  # As the first thing in an answer, it may start with these too.
     # Behind a broken call, the next is looked for only from one of these on, since an argument may quote one.
@@ -48,11 +50,17 @@ class ToolFormat(ABC):
         return f"{lark.text(self.starts[0])} {self.behind_start(lark, schemas, several)}"
 
     def optional_grammar(self, lark: Lark, schemas: Schemas, several: bool) -> str:
-        """Returns the grammar of any text, which may end with calls."""
-        calls = self.behind_start(lark, schemas, several)
-        return f"{lark.text_through(self.starts[0])} {calls} | {ANY_TEXT}"
+        """Returns the grammar of any text with calls in it.
 
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]], template: str) -> dict[str, Any]:
+        Text may follow a call. A model that could only write another call there would do so without end.
+        """
+        return f"({self.text_and_call(lark, schemas, several)}){'*' if several else '?'} {ANY_TEXT}"
+
+    def text_and_call(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+        """Returns the grammar of any text that ends with one call or with several."""
+        return f"{lark.text_through(self.starts[0])} {self.behind_start(lark, schemas, several)}"
+
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Returns the template's variables that offer the tools."""
         return {"tools": list(tools)}
 

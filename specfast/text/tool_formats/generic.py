@@ -34,7 +34,7 @@ def _results_as_user(chat: list[Message]) -> list[Message]:
 
 @dataclass(frozen=True)
 class GenericFormat(HermesFormat):
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]], template: str) -> dict[str, Any]:
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return {}
 
     def for_template(

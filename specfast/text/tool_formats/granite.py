@@ -6,7 +6,7 @@ from typing import Any
 
 from specfast.text.calls import Calls
 from specfast.text.cursor import Reading, Unreadable
-from specfast.text.lark import ANY_TEXT, Lark
+from specfast.text.lark import Lark
 from specfast.text.messages import Message
 from specfast.text.tool_formats import hermes, json_calls
 from specfast.text.tool_formats.base import Schemas, Tags, ToolFormat, Trust
@@ -36,10 +36,10 @@ class GraniteFormat(ToolFormat):
     def behind_start(self, lark: Lark, schemas: Schemas, several: bool) -> str:
         return json_calls.list_of(json_calls.call_rule(lark, schemas), several)
 
-    def optional_grammar(self, lark: Lark, schemas: Schemas, several: bool) -> str:
+    def text_and_call(self, lark: Lark, schemas: Schemas, several: bool) -> str:
         """To call nothing, it may write an empty list."""
         starts = " | ".join(map(lark.text_through, self.starts))
-        return f'({starts}) ({self.behind_start(lark, schemas, several)} | "[" "]") | {ANY_TEXT}'
+        return f'({starts}) ({self.behind_start(lark, schemas, several)} | "[" "]")'
 
     def for_template(
         self, chat: list[Message], tools: Sequence[Mapping[str, Any]], template: str, trust: Trust

@@ -1,4 +1,4 @@
-"""The format of Hermes, Qwen2.5, Qwen3 and SmolLM3: a JSON object between <tool_call> tags."""
+"""The format of Hermes, Qwen2.5 and Qwen3: a JSON object between <tool_call> tags."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ END = "</tool_call>"
 def between_tags(lark: Lark, call: str, several: bool) -> str:
     """Returns the grammar of calls that each have both tags, without the first tag of all."""
     rest = lark.rule(f'"\\n" {call} "\\n" {lark.text(END)}')
-    return f'{rest} ("\\n" {lark.text(START)} {rest})*' if several else rest
+    # A line break behind a call must not force another.
+    return f'{rest} ("\\n" {lark.text(START)} {rest})* "\\n"?' if several else rest
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,6 @@ class HermesFormat(ToolFormat):
 
     def behind_start(self, lark: Lark, schemas: Schemas, several: bool) -> str:
         return between_tags(lark, json_calls.call_rule(lark, schemas), several)
-
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]], template: str) -> dict[str, Any]:
-        """SmolLM3's first template knew the tools only by a name of its own."""
-        names = ["tools", "xml_tools"] if "xml_tools" in template else ["tools"]
-        return {name: list(tools) for name in names}
 
     def for_template(
         self, chat: list[Message], tools: Sequence[Mapping[str, Any]], template: str, trust: Trust
