@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import time
 from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -40,6 +42,8 @@ class Folder:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and os.path.isdir(self.folder))
+        # A file that changes after this may be read half old and half new. The hub's files never change.
+        self.opened_at = math.inf if self._on_hub else time.time()
         self.cached = False  # The weights were in the cache, so the model can do without the hub.
         self._hub_error: ModelError | None = None  # After this, the hub is not asked again.
         if self._on_hub:

@@ -57,13 +57,13 @@ def _limit() -> float:
     raise SettingError(f"{_LIMIT_VARIABLE} must be a number of gigabytes, or 0 for no cache, not {given!r}")
 
 
-def _sources(files: ModelFiles) -> list[Path]:
-    """Returns the files that the weights are made from."""
-    paths: list[Path | None] = []
+def _sources(files: ModelFiles) -> dict[Path, float]:
+    """Returns the files that the weights are made from, each with the time at which its model was opened."""
+    found: dict[Path, float] = {}
     for source in [files, files.adapter.files] if files.adapter else [files]:
-        paths += source.weights()
-        paths += [source.local(path.name) for path in sorted(source.folder.glob("*config.json"))]
-    return [path.resolve() for path in paths if path]
+        configs = [source.local(path.name) for path in sorted(source.folder.glob("*config.json"))]
+        found |= {path.resolve(): source.opened_at for path in [*source.weights(), *configs] if path}
+    return found
 
 
 def _checksum(blocks: Iterable[Tensor], threads: int) -> str:
@@ -97,13 +97,15 @@ class WeightCache:
         self._limit = _limit()
         self._padded = [size + -size % 64 for size in sizes]  # The kernels need whole cache lines.
         self._file_bytes = _HEADER_BYTES + sum(self._padded)
-        self._enabled = _SMALLEST_BYTES <= self._file_bytes <= self._limit
         folder = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         sources = _sources(files)
+        stats = {path: path.stat() for path in sources}
+        settled = all(stats[path].st_ctime <= opened_at for path, opened_at in sources.items())
+        self._enabled = settled and _SMALLEST_BYTES <= self._file_bytes <= self._limit
         # The name says which weights these are, and the stamp whether they are current.
-        key = xxh3_128_hexdigest(repr((sources, settings)).encode())
+        key = xxh3_128_hexdigest(repr((list(sources), settings)).encode())
         self._path = Path(folder, "specfast", key + _SUFFIX)
-        changes = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, sources)]
+        changes = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats.values()]
         self._stamp = xxh3_128_hexdigest(repr((key, changes, _CODE, torch.__version__)).encode())
 
     def _header(self, blocks: Iterable[Tensor]) -> bytes:

@@ -70,6 +70,18 @@ def test_weights_that_were_replaced_in_place_are_packed_anew(folder, target, dra
     assert len(list(folder.iterdir())) == 2
 
 
+def test_weights_that_change_while_they_load_are_not_kept(folder, target, tmp_path):
+    model = shutil.copytree(target, tmp_path / "model")
+
+    def change_the_weights(files):
+        while (model / "model.safetensors").stat().st_ctime <= files.opened_at:
+            (model / "model.safetensors").touch()
+
+    with patch("specfast.loader.loader.load_tokenizer", change_the_weights):
+        start(model)
+    assert not folder.exists()
+
+
 def test_other_code_or_another_config_does_not_use_the_file(folder, target, tmp_path):
     model = shutil.copytree(target, tmp_path / "model")
     start(model, quantize="int4")

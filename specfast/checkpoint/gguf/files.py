@@ -1,6 +1,7 @@
 """Presents a GGUF file as the checkpoint that it was converted from: a config and named tensors."""
 
 import struct
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,7 @@ class GgufFiles(ModelFiles):
         self.name = name
         self.folder = shards[0].parent
         self.cached = True
+        self.opened_at = time.time()
         self._shards = shards
         values, entries = _read(shards[0])
         entries_by_shard = [entries, *(_read(path)[1] for path in shards[1:])]
