@@ -15,12 +15,12 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.errors import SettingError
@@ -43,7 +43,7 @@ def _code_digest() -> str:
     """Hashes the package, since a change to almost any of its files can change a packed weight."""
     package = Path(__file__).parents[1]
     paths = sorted(path for pattern in ("*.so", "**/*.py") for path in package.glob(pattern))
-    return xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
+    return sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 _CODE = _code_digest()  # An upgrade can replace the files while this process runs.
@@ -67,6 +67,8 @@ def _sources(files: ModelFiles) -> dict[Path, float]:
 
 
 def _checksum(blocks: Iterable[Tensor], threads: int) -> str:
+    from xxhash import xxh3_128_digest, xxh3_128_hexdigest  # A GPU runs without this package.
+
     chunks = [chunk.numpy().data for block in blocks for chunk in block.split(_CHUNK_BYTES)]
     with ThreadPoolExecutor(threads) as pool:
         return xxh3_128_hexdigest(b"".join(pool.map(xxh3_128_digest, chunks)))
@@ -103,10 +105,10 @@ class WeightCache:
         settled = all(stats[path].st_ctime <= opened_at for path, opened_at in sources.items())
         self._enabled = settled and _SMALLEST_BYTES <= self._file_bytes <= self._limit
         # The name says which weights these are, and the stamp whether they are current.
-        key = xxh3_128_hexdigest(repr((list(sources), settings)).encode())
+        key = sha256(repr((list(sources), settings)).encode()).hexdigest()
         self._path = Path(folder, "specfast", key + _SUFFIX)
         changes = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats.values()]
-        self._stamp = xxh3_128_hexdigest(repr((key, changes, _CODE, torch.__version__)).encode())
+        self._stamp = sha256(repr((key, changes, _CODE, torch.__version__)).encode()).hexdigest()
 
     def _header(self, blocks: Iterable[Tensor]) -> bytes:
         checksum = _checksum(blocks, self._backend.threads)

@@ -18,7 +18,7 @@ META = torch.device("meta")
 ABSENT = [
     *("specfast._native", "accelerate", "bitsandbytes", "datasets", "fastapi", "gguf", "jsonschema"),
     *("llguidance", "matplotlib", "openai", "prometheus_client", "prompt_toolkit", "pydantic"),
-    *("pydantic_core", "referencing", "sentencepiece", "starlette", "uvicorn"),
+    *("pydantic_core", "referencing", "sentencepiece", "starlette", "uvicorn", "xxhash"),
 ]
 
 

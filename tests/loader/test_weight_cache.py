@@ -8,10 +8,11 @@ from unittest.mock import patch
 import pytest
 
 from specfast import Engine, SettingError
-from specfast.backends.cpu.backend import CpuBackend
 from tests import tiny
-from tests.checkpoint.ggufs import convert
-from tests.checkpoint.test_gguf import SHAPE
+from tests.checkpoint.ggufs import SHAPE, convert
+
+pytest.importorskip("xxhash")
+CpuBackend = pytest.importorskip("specfast.backends.cpu.backend", exc_type=ImportError).CpuBackend
 
 FORMATS = [{}, {"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "float16"}]
 
