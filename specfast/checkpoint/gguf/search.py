@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from specfast.checkpoint.folder import AdapterFiles, Folder, is_at_hand, no_pointer, starts_with
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
@@ -64,7 +65,7 @@ def _local(first: Path) -> list[Path]:
 
 def _cached(repo: str, tag: str, revision: str | None) -> list[Path]:
     """Looks into the cache's layout itself, since the hub's client only finds files by their names."""
-    home = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    home = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
     with contextlib.suppress(OSError, ModelError):
         reference = home / "refs" / (revision or "main")
         folder = home / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")

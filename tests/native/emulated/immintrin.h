@@ -29,3 +29,11 @@ Out in_halves(In in, Convert convert) {
 #define _mm512_cvtepu8_epi32(x) in_halves<__m512i, __m128i>(x, simde_mm256_cvtepu8_epi32)
 #define _mm512_cvtps_ph(x, mode) \
   in_halves<__m256i, __m256>(x, [](__m256 part) { return simde_mm256_cvtps_ph(part, mode); })
+
+// SIMDe rounds the product before it adds. The instruction rounds once, and integer.h relies on that.
+inline __m512 fused_mul_add(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+}
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps fused_mul_add
