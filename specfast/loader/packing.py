@@ -122,8 +122,8 @@ def pack_model(
         )
     looked_up = {stored.embedding, stored.positions} - {stored.head}
     stored = replace(stored, bytes_per_pass=bytes_read(list(set(every) - looked_up), backend))
-    # Ranks calibrate together, so none could skip that for a cache that only it has.
     cpu = cast("CpuBackend", backend)
+    # Ranks use no cache: all take part in int4's calibration, so one that skipped it would hang the rest.
     cache = WeightCache(files, pieces, cpu) if backend.name == "cpu" and not group else None
     if cache and (blocks := cache.load()):
         adopter = Packer(cast(Backend, _AdoptingBackend(cpu, blocks)), lambda: None)

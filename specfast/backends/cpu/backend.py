@@ -125,7 +125,7 @@ class CpuBackend:
     def adopt(
         self, parts: Sequence[Source], format: WeightFormat, bias: Tensor | None, blocks: Tensor | None = None
     ) -> Weight:
-        """Returns what `pack` does, around the `blocks` that it has once filled, or around empty ones."""
+        """Wraps already packed `blocks` in a Weight. Without them, it allocates blocks for `pack` to fill."""
         channels, columns = parts[0].shape
         source = cast(QuantizedSource, parts[0])
         table, order = (source.table, source.order) if format.imported else (None, None)
@@ -138,6 +138,7 @@ class CpuBackend:
         return Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table, order=order)
 
     def copy_to_huge_pages(self, data: Tensor) -> Tensor:
+        """Copies packed bytes into the memory that `pack` would have used, on all threads."""
         copy = self._take(len(data))
         targets, sources = (np.array_split(each.numpy(), self.threads) for each in (copy, data))
         with ThreadPoolExecutor(self.threads) as pool:
