@@ -18,6 +18,7 @@ from specfast.kernels.common import (
     OFF_PATH,
     POSITION,
     REQ_INDEX,
+    Scratch,
     begin,
     launch,
     narrow,
@@ -217,6 +218,7 @@ def _recur(
 
 
 def recur(
+    scratch: Scratch,
     x: Tensor,
     rule: DeltaRule,
     cache: state.StateCache,

@@ -12,7 +12,12 @@ from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, KVCache, Sampler, StateCache
 from specfast.backends.trees import DraftTrees
 
-Activation = Literal["none", "silu", "gelu", "relu"]  # GELU is in its tanh form.
+# GELU is in its tanh form. "softcap" is SOFTCAP * tanh(y / SOFTCAP). "clamped_swiglu" is for gated weights.
+# It is g * sigmoid(SWIGLU_ALPHA * g) * (u + 1), with g = min(gate, SWIGLU_LIMIT) and u = up within ± that.
+Activation = Literal["none", "silu", "gelu", "relu", "sigmoid", "softcap", "clamped_swiglu"]
+SOFTCAP = 30.0
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
 # An expert's weight is its share of a softmax over all experts or over the chosen ones, or a sigmoid.
 Scoring = Literal["all", "chosen", "sigmoid"]
 
@@ -31,6 +36,7 @@ class Weight:
     table: Tensor | None = None
     order: Tensor | None = None  # Each column then multiplies the input with this index, or 0 for -1.
     rest: "Weight | None" = None  # This has further channels, in another format.
+    factors: Tensor | None = None  # float32 [parts, channels], which multiply the sums before the bias
 
     def pieces(self, first: int = 0) -> Iterator[tuple[int, "Weight"]]:
         """Yields this weight and its rest, each with the first channel of the output that it writes."""
@@ -78,6 +84,10 @@ class QuantizedSource(Source, Protocol):
     @property
     def order(self) -> Tensor | None:
         """Is as in `Weight`, in int32. It brings the columns that share a scale together."""
+
+    @property
+    def factors(self) -> Tensor | None:
+        """A float32 factor for each channel, if the format is `factored`."""
 
     def codes(self, rows: slice, /) -> tuple[Tensor, Sequence[Tensor]]:
         """Returns the rows' codes in that order, a byte each, and a matrix for each plane of the format."""
@@ -134,15 +144,25 @@ class Backend(Protocol):
         """Looks up each row's token, or its position. One that the weight lacks gives zeros."""
 
     def add_norm(
-        self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm | None,
+        out: Tensor,
+        count: Tensor,
+        scale: Tensor | None = None,
     ) -> None:
         """Adds `delta` to `residual`, and writes the sum's norm, or without a norm the sum, to `out`.
 
         `out` may be the residual. Several deltas, stacked, are added in their order.
+        `scale` is one float32, which multiplies the sum before it is stored as the residual.
         """
 
     def norm_columns(self, x: Tensor, first: int, norm: Norm, count: Tensor) -> None:
-        """Applies an RMS norm in place to the columns of x from `first` on, as many as it has gains."""
+        """Applies an RMS norm in place to the columns of x from `first` on, as many as it has gains.
+
+        With gains [groups, width], each group of neighbouring columns is normed apart.
+        """
 
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
@@ -160,15 +180,20 @@ class Backend(Protocol):
         out: Tensor,
         count: Tensor,
         activation: Activation,
+        gains: Tensor | None = None,
     ) -> None:
         """Runs each row through the `top_k` MLPs with its highest logits in `router`, which is float32.
 
-        The weights have all experts' channels, one after the other. The results are weighed, and added in
-        the order of the experts. Ties go to the lowest.
+        The weights and their biases have all experts' channels, one after the other. The results are weighed,
+        and added in the order of the experts. Ties go to the lowest. The float32 `gains` multiply each
+        expert's share.
         """
 
     def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
         """Multiplies x by the sigmoid of the gates."""
+
+    def multiply(self, x: Tensor, other: Tensor, first: int, count: Tensor) -> None:
+        """Multiplies x in place by the columns of `other` from `first` on."""
 
     def recur(
         self,
@@ -195,12 +220,15 @@ class Backend(Protocol):
         layer: int,
         batch: ForwardBatch,
         norm: Norm | None = None,
+        query_scales: Tensor | None = None,
+        queries_only: bool = False,
     ) -> None:
         """Norms and rotates the queries in place, and stores keys so treated and the values.
 
         `rope` is float32 [positions, head_dim]: the cosines, then the sines. With None, nothing is
-        rotated. `qkv` may lack the queries.
-        The norm is over each head, and its gain [2, head_dim]: the queries', then the keys'.
+        rotated. `qkv` may lack the queries, and with `queries_only` it has nothing else.
+        The norm is over each head. Its gain has a row for the queries, one for the keys, and may have a
+        third for the values. The float32 `query_scales` multiply the rotated queries of each position.
         """
 
     def attend(
@@ -212,11 +240,13 @@ class Backend(Protocol):
         out: Tensor,
         window: int | None = None,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """Attends from each row's queries to the cache entries that the row may see.
 
         Entries that lie `window` or more positions before the row are left out. The scores are
-        multiplied by `scale`, which by default is 1 / sqrt(head_dim).
+        multiplied by `scale`, which by default is 1 / sqrt(head_dim). `sinks` has a float32 score for each
+        head, which takes its share of the softmax and has no value. `qkv` may have the queries alone.
         """
 
     def store_hidden(self, x: Tensor, cache: HiddenCache, batch: ForwardBatch, drafted: bool) -> None:
@@ -227,6 +257,9 @@ class Backend(Protocol):
 
     def load_hidden(self, cache: HiddenCache, batch: ForwardBatch, out: Tensor) -> None:
         """Gives each root the entry `base`, and each other node what was stored for its drafted parent."""
+
+    def as_roots(self, batch: ForwardBatch, out: ForwardBatch) -> None:
+        """Copies a batch's counts and rows, and puts each row in the place of its tree's root, at `base`."""
 
     def convolve(
         self,

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-Scheme = Literal["symmetric", "zero_point", "offset", "nested", "table", "float8"]
+Scheme = Literal["symmetric", "zero_point", "offset", "nested", "table", "float8", "float4"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class WeightFormat:
         nested      The same, but the scale and the offset are each a byte times a factor for 64 columns.
         table       table[code] * scale, with a float32 table from the checkpoint
         float8      The code read as E4M3, times the scale
+        float4      The code read as E2M1, times the scale. A scale of type uint8 is E8M0: 2 ** (byte - 127).
     """
 
     bits: int
@@ -28,6 +29,11 @@ class WeightFormat:
     group_size: int = 0  # An unquantised format has no groups.
     scheme: Scheme = "symmetric"
     imported: bool = False  # Its codes come from the checkpoint, and no back end computes them.
+
+    @property
+    def factored(self) -> bool:
+        """Whether each channel also has a float32 factor. Scales in E4M3 have too little range without."""
+        return self.dtype == torch.float8_e4m3fn
 
     @property
     def planes(self) -> list[tuple[torch.dtype, int]]:
@@ -50,6 +56,9 @@ INT8 = WeightFormat(8, torch.bfloat16, group_size=64)
 INT4 = WeightFormat(4, torch.bfloat16, group_size=32, scheme="zero_point")
 TABLE4 = WeightFormat(4, torch.float32, group_size=64, scheme="table", imported=True)
 FLOAT8 = WeightFormat(8, torch.float32, group_size=64, scheme="float8", imported=True)
+MXFP4 = WeightFormat(4, torch.uint8, group_size=32, scheme="float4", imported=True)
+NVFP4 = WeightFormat(4, torch.float8_e4m3fn, group_size=16, scheme="float4", imported=True)
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 FLOATS = {format.dtype: format for format in (FLOAT32, FLOAT16, BFLOAT16)}
 QUANTIZED = {"int8": INT8, "int4": INT4}  # These are the values of `quantize`.

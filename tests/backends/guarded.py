@@ -20,6 +20,7 @@ _ACTIVATIONS = {
     "states",
     "dynamic",
     "gates",
+    "other",
     "predecessor",
     "successors",
 }

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from specfast.backends.formats import FLOAT8, FLOAT32, TABLE4, WeightFormat
+from specfast.backends.formats import E2M1, FLOAT8, FLOAT32, MXFP4, NVFP4, TABLE4, WeightFormat
 from tests.backends.helpers import activations, count, one_rounding, poisoned, rounded
 from tests.backends.test_linear import unpack
 
@@ -19,6 +19,8 @@ def grouped(bits, dtype, size, scheme):
 FORMATS = {
     "nf4": TABLE4,
     "fp8": FLOAT8,
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
     "gptq": grouped(4, torch.float16, 64, "zero_point"),
     "gptq 8": grouped(8, torch.float32, 32, "zero_point"),
     "w4a16": grouped(4, torch.float32, 64, "symmetric"),
@@ -47,6 +49,11 @@ class Source:
             ).to(kind)
             for kind, span in format.planes
         ]
+        self.factors = torch.rand(channels) / 4096 if format.factored else None
+        if format.scheme == "float4":
+            low, high = (1, 127) if format.factored else (115, 122)
+            scales = torch.randint(low, high, self._planes[0].shape, dtype=torch.uint8)
+            self._planes = [scales.view(format.dtype)]
         scale, *more = (
             each.double().repeat_interleave(span, 1)[:, :stored]
             for each, (_, span) in zip(self._planes, format.planes, strict=True)
@@ -61,6 +68,10 @@ class Source:
             "nested": lambda: codes * scale * more[1] - more[0] * more[2],
             "table": lambda: table[codes] * scale,
             "float8": lambda: self._codes.view(torch.float8_e4m3fn).double() * scale,
+            "float4": lambda: (
+                torch.tensor(E2M1)[codes]
+                * (scale * self.factors[:, None] if format.factored else 2 ** (scale - 127))
+            ),
         }[format.scheme]().float()
         self._values = values if order is None else values[:, order.argsort()[-columns:]]
 

@@ -80,13 +80,19 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
             out[r] = weight.values[index] if index < len(weight.values) else 0
 
     def add_norm(
-        self, residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm | None,
+        out: Tensor,
+        count: Tensor,
+        scale: Tensor | None = None,
     ) -> None:
         n = int(count)
         x = residual[:n].float()
         for term in () if delta is None else delta.view(-1, *residual.shape):
             x = x + term[:n]
-        residual[:n] = x
+        residual[:n] = x if scale is None else x * scale
         x = residual[:n].float()
         if norm and norm.bias is not None:
             x = F.layer_norm(x, x.shape[1:], norm.gain, norm.bias, norm.eps)
@@ -95,18 +101,15 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
         out[:n] = x
 
     def norm_columns(self, x: Tensor, first: int, norm: Norm, count: Tensor) -> None:
-        columns = x[: int(count), first : first + len(norm.gain)]
-        columns[:] = F.rms_norm(columns.float(), norm.gain.shape, norm.gain, norm.eps)
+        columns = x[: int(count), first : first + norm.gain.numel()].unflatten(1, norm.gain.shape)
+        columns[:] = F.rms_norm(columns.float(), norm.gain.shape[-1:], eps=norm.eps) * norm.gain
 
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
     ) -> None:
         for first, piece in weight.pieces():
-            y, *up = F.linear(x[: int(count)], piece.values, piece.bias).chunk(
-                2 if piece.gated else 1, dim=-1
-            )
-            y = layers.ACTIVATIONS[activation](y)
-            out[: len(y), first : first + piece.channels] = y * up[0] if up else y
+            parts = F.linear(x[: int(count)], piece.values, piece.bias).split(piece.channels, dim=-1)
+            out[: int(count), first : first + piece.channels] = layers.activate(activation, *parts)
 
     def rope_store(
         self,
@@ -116,19 +119,27 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
         layer: int,
         batch: ForwardBatch,
         norm: Norm | None = None,
+        query_scales: Tensor | None = None,
+        queries_only: bool = False,
     ) -> None:
         rows = batch.read()
-        kv_heads = cache.keys.shape[1]
+        positions = [row.position for row in rows]
         heads = qkv.unflatten(1, (-1, cache.head_dim))[: len(rows)]
-        rotated = heads[:, :-kv_heads].float()
-        if norm:
-            gains = norm.gain[[0] * (rotated.shape[1] - kv_heads) + [1] * kv_heads]
-            rotated = F.rms_norm(rotated, [cache.head_dim], eps=norm.eps) * gains
-        if rope is not None:
-            cos, sin = rope[[row.position for row in rows], None].chunk(2, dim=-1)
-            a, b = rotated.chunk(2, dim=-1)
-            rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-        heads[:, :-kv_heads] = rotated
+        kv_heads = 0 if queries_only else cache.keys.shape[1]
+        parts = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        for index, part in enumerate(parts):  # These are the queries, the keys and the values.
+            x = part.float()
+            if norm and index < len(norm.gain):
+                x = F.rms_norm(x, [cache.head_dim], eps=norm.eps) * norm.gain[index]
+            if rope is not None and index < 2:
+                cos, sin = rope[positions, None].chunk(2, dim=-1)
+                a, b = x.chunk(2, dim=-1)
+                x = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+            if query_scales is not None and index == 0:
+                x = x * query_scales[positions, None, None]
+            part[:] = x
+        if queries_only:
+            return
         slots = _slots(cache, [row.req_index for row in rows], [row.base + row.node for row in rows])
         keys, values = heads[:, -2 * kv_heads :].transpose(0, 1).chunk(2)
         _entries(cache, cache.keys)[layer][:, slots] = keys
@@ -143,6 +154,7 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
         out: Tensor,
         window: int | None = None,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         shape = (cache.keys.shape[1], -1, cache.head_dim)
         for req_index, members in groupby(enumerate(batch.read()), key=lambda member: member[1].req_index):
@@ -158,7 +170,15 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
                 seen = slice(start, row.base + 1) if row.ancestors == 1 else _visible(row)[start:]
                 queries = qkv[r, : out.shape[1]].view(shape).float()
                 scores = queries @ keys[:, seen].mT * (scale or cache.head_dim**-0.5)
-                out[r] = (scores.softmax(-1) @ values[:, seen]).flatten()
+                if sinks is None:
+                    weights = scores.softmax(-1)
+                else:
+                    weights = torch.cat([scores, sinks.view(*shape[:2], 1)], dim=-1).softmax(-1)[..., :-1]
+                out[r] = (weights @ values[:, seen]).flatten()
+
+    def as_roots(self, batch: ForwardBatch, out: ForwardBatch) -> None:
+        roots = [row._replace(position=row.base, node=0, ancestors=1) for row in batch.read()]
+        out.write(roots[: int(batch.outputs)], roots[int(batch.outputs) :])
 
     grow = staticmethod(grow)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfast.backends.base import Activation, DeltaRule, Scoring, Weight
+from specfast.backends.base import SOFTCAP, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, DeltaRule, Scoring, Weight
 from specfast.backends.state import OFF_PATH, ForwardBatch, StateCache, StateSlots
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -15,7 +15,26 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "sigmoid": torch.sigmoid,
+    "softcap": lambda y: SOFTCAP * torch.tanh(y / SOFTCAP),
 }
+
+
+def activate(activation: Activation, y: Tensor, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        return ACTIVATIONS[activation](y)
+    if activation == "clamped_swiglu":
+        gate = y.clamp(max=SWIGLU_LIMIT)
+        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return ACTIVATIONS[activation](y) * up
+
+
+def _expert_linear(x: Tensor, weight: Weight, expert: int, experts: int) -> list[Tensor]:
+    """Multiplies by one expert's channels of each part of a weight."""
+    shape = (2 if weight.gated else 1, experts, -1)
+    matrices = weight.values.unflatten(0, shape)[:, expert]
+    biases = [None] * len(matrices) if weight.bias is None else weight.bias.view(shape)[:, expert]
+    return [F.linear(x, matrix, bias) for matrix, bias in zip(matrices, biases, strict=True)]
 
 
 def _step(x: Tensor, position: int, state: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
@@ -59,6 +78,7 @@ class LayerOps:
         out: Tensor,
         count: Tensor,
         activation: Activation,
+        gains: Tensor | None = None,
     ) -> None:
         logits = router[: int(count)]
         total = torch.zeros_like(x[: int(count)], dtype=torch.float32)
@@ -66,16 +86,20 @@ class LayerOps:
         shares = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)).gather(1, chosen)
         if scoring == "chosen":
             shares = shares / shares.sum(1, keepdim=True)
-        gates, ups = up.values.unflatten(0, (2, router.shape[1], -1))
-        downs = down.values.unflatten(0, (router.shape[1], -1))
+        if gains is not None:
+            shares = shares * gains[chosen]
         for expert in chosen.unique().tolist():
             rows, places = (chosen == expert).nonzero(as_tuple=True)
-            inner = ACTIVATIONS[activation](F.linear(x[rows], gates[expert])) * F.linear(x[rows], ups[expert])
-            total[rows] += shares[rows, places, None] * F.linear(inner, downs[expert])
+            inner = activate(activation, *_expert_linear(x[rows], up, expert, router.shape[1]))
+            (result,) = _expert_linear(inner, down, expert, router.shape[1])
+            total[rows] += shares[rows, places, None] * result
         out[: len(total)] = total
 
     def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
         x[: int(count)] = x[: int(count)].float() * gates[: int(count)].float().sigmoid()
+
+    def multiply(self, x: Tensor, other: Tensor, first: int, count: Tensor) -> None:
+        x[: int(count)] *= other[: int(count), first : first + x.shape[1]]
 
     def recur(
         self,
