@@ -49,7 +49,7 @@ class Source:
             ).to(kind)
             for kind, span in format.planes
         ]
-        self.factors = torch.rand(channels) / 4096 if format.factored else None
+        self.factors = 2.0 ** torch.randint(-15, -11, (channels,)) if format.factored else None
         if format.scheme == "float4":
             low, high = (1, 127) if format.factored else (115, 122)
             scales = torch.randint(low, high, self._planes[0].shape, dtype=torch.uint8)
@@ -58,6 +58,8 @@ class Source:
             each.double().repeat_interleave(span, 1)[:, :stored]
             for each, (_, span) in zip(self._planes, format.planes, strict=True)
         )
+        if format.scheme == "float4":
+            scale = scale * self.factors[:, None] if format.factored else 2 ** (scale - 127)
         if format.scheme == "float8":
             self._codes[self._codes & 127 == 127] = 1  # These would be NaN.
         codes = self._codes.long()
@@ -68,10 +70,7 @@ class Source:
             "nested": lambda: codes * scale * more[1] - more[0] * more[2],
             "table": lambda: table[codes] * scale,
             "float8": lambda: self._codes.view(torch.float8_e4m3fn).double() * scale,
-            "float4": lambda: (
-                torch.tensor(E2M1)[codes]
-                * (scale * self.factors[:, None] if format.factored else 2 ** (scale - 127))
-            ),
+            "float4": lambda: torch.tensor(E2M1)[codes] * scale,
         }[format.scheme]().float()
         self._values = values if order is None else values[:, order.argsort()[-columns:]]
 
