@@ -41,6 +41,7 @@ from specfast.kernels.common import (
 
 _PROGRAMS = 128  # A sequence's body is spread over about one program for each multiprocessor.
 _FEW_SEQUENCES = 8  # Each split has a program for every so many request slots.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _FAR = tl.constexpr(1 << 30)
 _NO_RUN = tl.constexpr(1 << 62)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is a number
@@ -129,7 +130,7 @@ def _runs(
 
 @triton.jit
 def _attend_body(
-    qkv: tl.tensor,  # [rows, KV_HEADS * (GROUP + 2), SIZE]
+    qkv: tl.tensor,  # [rows, WIDTH, SIZE], the queries first
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
     values: tl.tensor,
     table: tl.tensor,  # [requests, pages]
@@ -139,6 +140,7 @@ def _attend_body(
     partial_norms: tl.tensor,  # the same, with a peak and a total for SPAN
     slots: tl.tensor,
     pages: tl.tensor,
+    WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -162,7 +164,7 @@ def _attend_body(
     )
     if tl.max(owned.to(tl.int32)) > 0:
         dims = tl.arange(0, SPAN)[None, :]
-        source = qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims
+        source = qkv + (r * WIDTH + head)[:, None] * SIZE + dims
         q = tl.load(source, owned[:, None] & (dims < SIZE), other=0)
         partial = r * (KV_HEADS * GROUP) + head
         all_peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
@@ -204,6 +206,7 @@ def _attend_body(
 @triton.jit
 def _attend_edges(
     out: tl.tensor,  # [rows, KV_HEADS * GROUP, SIZE]
+    sinks: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -214,6 +217,7 @@ def _attend_edges(
     partial_norms: tl.tensor,
     slots: tl.tensor,
     pages: tl.tensor,
+    WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -235,7 +239,7 @@ def _attend_edges(
         head = kv_head * GROUP + member
         dims = tl.arange(0, SPAN)[None, :]
         inside = live[:, None] & (dims < SIZE)
-        q = tl.load(qkv + (r * (KV_HEADS * (GROUP + 2)) + head)[:, None] * SIZE + dims, inside, other=0)
+        q = tl.load(qkv + (r * WIDTH + head)[:, None] * SIZE + dims, inside, other=0)
 
         row = rows + r * FIELDS
         block_table = table + tl.load(row + REQ_INDEX) * pages
@@ -270,14 +274,18 @@ def _attend_edges(
         all_total = tl.full([MEMBERS], 0, tl.float32)
         all_sums = tl.full([MEMBERS, SPAN], 0, tl.float32)
         PARTIALS: tl.constexpr = 1 if FOLD else SPLITS
-        # A short text leaves the later splits empty. They are loaded eight at a time.
-        for split in tl.range(tl.minimum((closing + 7) // 8 * 8, PARTIALS), loop_unroll_factor=8):
+        # A short text leaves the later splits empty. As many are loaded at once as the registers hold.
+        AT_ONCE: tl.constexpr = 8 if SPAN <= 256 else 2
+        for split in tl.range(tl.minimum((closing + 7) // 8 * 8, PARTIALS), loop_unroll_factor=AT_ONCE):
             filled = (0 if FOLD else (split + SPLITS - opening % SPLITS) % SPLITS) < skipped
             wanted = own_member < tl.where(filled, GROUP, 0)
             partial = query * PARTIALS + split
             other, weight, more = _load(partial_sums, partial_norms, partial, wanted, SPAN)
             all_peak, all_total, all_sums = _merge(all_peak, all_total, all_sums, other, weight, more)
-        _, total, sums = _merge(all_peak, all_total, all_sums, peak, total, sums)
+        peak, total, sums = _merge(all_peak, all_total, all_sums, peak, total, sums)
+        if sinks is not None:
+            sink = tl.load(sinks + kv_head * GROUP + own_member, own_member < GROUP, other=0) * _LOG2_E
+            total += tl.exp2(sink - peak)
         stored = (own_member < GROUP)[:, None] & (dims < SIZE)
         tl.store(out + query[:, None] * SIZE + dims, narrow(sums / total[:, None], q.dtype), stored)
 
@@ -291,6 +299,7 @@ def attend(
     out: Tensor,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     _, kv_heads, pool, _ = cache.keys.shape
     size = cache.head_dim
@@ -309,14 +318,19 @@ def attend(
     arguments = *tensors, sums, norms, pool * state.PAGE, pages
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "SPAN": span, "TILE": tile, "SPLITS": splits}
     rule = {
-        "SCALE": math.log2(math.e) * (scale or size**-0.5),
+        "SCALE": _LOG2_E.value * (scale or size**-0.5),
         "WINDOW": min(window or _FAR.value, _FAR.value),
     }
     constants = {**shape, **rule, "FOLD": fold, "num_warps": 4 if span <= 128 else 8}
+    constants["WIDTH"] = qkv.shape[1] // size
+    if architecture(out.device):  # The assembler would spill to make room for more programs.
+        constants["maxnreg"] = 255
     # Only Hopper has the registers for a head of 128 in four warps. The warps decide the order of a sum.
     body = constants | {"num_warps": 4 if span <= (128 if architecture(out.device) == 90 else 64) else 8}
 
-    queries = 16 if qkv.dtype == torch.float32 else 64 if span <= 128 else 32  # More would spill.
+    queries = (
+        16 if qkv.dtype == torch.float32 or span > 256 else 64 if span <= 128 else 32
+    )  # More would spill.
     used = 1 if fold else min(splits, triton.cdiv(pages * state.PAGE, tile))  # no sequence has more tiles
     # A program that finds no sequence of its own still takes its turn, so a small batch gets fewer.
     sequences = max(min(sequences, len(out), batch.max_batch // (1 if fold else _FEW_SEQUENCES)), 1)
@@ -326,4 +340,6 @@ def attend(
     launch(_attend_body, grid, *arguments, **body, QUERIES=queries, SEQUENCES=sequences, num_stages=stages)
     grid = (len(out), kv_heads, triton.cdiv(group, 16))
     members = min(max(triton.next_power_of_2(group), 2), 16)
-    launch(_attend_edges, grid, out, *arguments, **constants, QUERIES=16, MEMBERS=members, num_stages=1)
+    launch(
+        _attend_edges, grid, out, sinks, *arguments, **constants, QUERIES=16, MEMBERS=members, num_stages=1
+    )

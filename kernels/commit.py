@@ -52,6 +52,6 @@ def commit(cache: state.KVCache, batch: state.ForwardBatch) -> None:
         *(pages * state.PAGE, cache.block_tables.shape[1]),
         SIZE=cache.head_dim,
         SPAN=triton.next_power_of_2(cache.head_dim),
-        ROWS=16,
+        ROWS=16 if cache.head_dim <= 256 else 8,
         num_stages=1,
     )

@@ -37,6 +37,7 @@ class Rig:
         self.cache.keys.fill_(math.nan)
         self.cache.values.fill_(math.nan)
         self.angles, self.norm, self.scale = torch.rand(512, size // 2) * 7, None, None
+        self.sinks = None
 
     def random(self, rows):
         return activations(self.backend, rows, sum(self.split) * self.size)
@@ -50,9 +51,10 @@ class Rig:
         assert (qkv[-1] == 1).all()
         return qkv
 
-    def run(self, qkv, outputs=(), others=()):
+    def run(self, qkv, outputs=(), others=(), queries_only=False):
         qkv, out = self.store(qkv, outputs, others), poisoned(len(qkv) + 1, self.split[0] * self.size)
-        self.backend.attend(qkv, self.cache, LAYER, self.batch, out, self.window, self.scale)
+        qkv = qkv[:, : out.shape[1]].contiguous() if queries_only else qkv
+        self.backend.attend(qkv, self.cache, LAYER, self.batch, out, self.window, self.scale, self.sinks)
         assert out[-1].isnan().all()
         return out[:-1]
 
@@ -70,6 +72,10 @@ class Rig:
         q, k, v = rounded(self.backend, q), *(x.to(self.dtype).float() for x in (k, v))
         behind = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
         seen = ((behind >= 0) | (not causal)) & (behind < (self.window or math.inf))
+        if self.sinks is not None:  # A sink is one more entry, of zeros, whose bias is its score.
+            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+            bias = torch.where(seen, 0.0, -math.inf).expand(len(q), -1, -1)
+            seen = torch.cat([bias, self.sinks[:, None, None].expand(-1, len(qkv), 1)], -1)[None]
         out = F.scaled_dot_product_attention(
             q[None], k[None], v[None], seen, scale=self.scale, enable_gqa=True
         )
@@ -179,6 +185,15 @@ def test_a_layer_without_rope_and_with_a_scale_of_its_own(backend):
     rig.check(rig.run(qkv, others=prompt(0, 21)), rig.dense(qkv))
 
 
+@pytest.mark.parametrize("backend", [INTERPRETED[0], GPU, "reference"], indirect=True)
+@pytest.mark.parametrize("shape", [(6, 2, 20), (2, 1, 512)])
+def test_sinks_and_queries_alone(backend, shape):
+    rig = Rig(backend, *shape, pages=9)
+    rig.sinks, qkv = torch.tensor([3, 200, -200, 0, 5, -math.inf])[: shape[0]], rig.random(140)
+    rig.store(qkv[:135], others=prompt(0, 135))
+    rig.check(rig.run(qkv[135:], others=prompt(135, 140), queries_only=True), rig.dense(qkv)[135:])
+
+
 def test_nan_in_a_sibling_stays_there(backend):
     rig = Rig(backend, 6, 2, 20)
     tree = rig.random(4)
@@ -199,6 +214,11 @@ def test_commit_keeps_the_accepted_path(backend, shape):
     sequence = torch.cat([prefix, tree[path], rig.random(1)])
     out = rig.run(sequence[-1:], prompt(len(sequence) - 1, len(sequence)))
     rig.check(out[0], rig.dense(sequence)[-1])
+
+
+@pytest.mark.parametrize("backend", [INTERPRETED[0], GPU], indirect=True)
+def test_commit_takes_the_widest_heads(backend):
+    test_commit_keeps_the_accepted_path(backend, (1, 1, 512))
 
 
 def test_the_16_bit_cache_rounds_to_float16_and_gives_nan_beyond_it(cpu):
