@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -44,6 +44,7 @@ class Layout:
     format: WeightFormat
     table: Tensor | None = None
     order: Tensor | None = None
+    factors: Callable[[slice], Tensor] | None = None  # This gives those of some rows, in a factored format.
 
     def matches(self, other: "Layout") -> bool:
         pairs = (self.table, other.table), (self.order, other.order)
@@ -73,6 +74,8 @@ class StoredTensor:
     quant_state: QuantState | None = None
     # A tensor that is computed as it is read, and keeps no codes, loses next to nothing in this format.
     held_as: WeightFormat | None = None
+    # A stack of quantised matrices gives each one with a `quant_state`. The argument is that of `unstack`.
+    matrices: Callable[[bool], list["StoredTensor"]] | None = None
 
     @classmethod
     def whole(
@@ -80,22 +83,39 @@ class StoredTensor:
     ) -> "StoredTensor":
         return cls(read, dtype, tuple(map(range, shape)), **fields)
 
+    @classmethod
+    def stack(cls, shape: Sequence[int], matrices: Callable[[bool], list["StoredTensor"]]) -> "StoredTensor":
+        """Returns a tensor of three dimensions, whose entries are quantised matrices."""
+
+        def read(index: Index) -> Tensor:
+            return torch.stack([matrix.read(index[1:]) for matrix in matrices(False)[index[0]]])
+
+        return cls.whole(read, "F32", shape, matrices=matrices)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.spans))
 
     def cut(self, dimension: int, part: range | slice) -> "StoredTensor":
+        """The part may have a step. A quantised matrix keeps its codes unless its columns have one."""
         spans = list(self.spans)
-        spans[dimension] = spans[dimension][part.start : part.stop]
+        spans[dimension] = spans[dimension][part.start : part.stop : part.step]
         return replace(self, spans=tuple(spans))
 
-    def unstack(self) -> list["StoredTensor"]:
-        """Returns the entries along the first dimension of a whole tensor."""
+    def unstack(self, transposed: bool = False) -> list["StoredTensor"]:
+        """Returns the entries along the first dimension of a whole tensor.
+
+        With `transposed`, the file has matrices of [columns, channels], and they are turned. That never
+        applies to a stack of 4-bit floats, whose shape is always [entries, channels, columns].
+        """
+        if self.matrices:
+            return self.matrices(transposed)
 
         def read(entry: int, index: Index) -> Tensor:
             return self.read((slice(entry, entry + 1), *index))[0]
 
-        return [replace(self, read=partial(read, entry), spans=self.spans[1:]) for entry in self.spans[0]]
+        entries = [replace(self, read=partial(read, entry), spans=self.spans[1:]) for entry in self.spans[0]]
+        return [entry.transpose() for entry in entries] if transposed else entries
 
     def mapped(self, change: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> "StoredTensor":
         """Returns a small tensor whose values are `change` of these, by default in the same shape."""
@@ -106,20 +126,34 @@ class StoredTensor:
         return replace(self, spans=self.spans[::-1], transposed=not self.transposed)
 
     def _index(self, rows: slice) -> Index:
-        index = tuple(slice(span.start, span.stop) for span in self.cut(0, rows).spans)
+        """Returns the smallest rectangle of the file that has these rows, without any steps."""
+        spans = self.cut(0, rows).spans
+        index = tuple(slice(span.start, span[-1] + 1 if span else span.start) for span in spans)
         return index[::-1] if self.transposed else index
 
     def __getitem__(self, rows: slice) -> Tensor:
         values = self.read(self._index(rows))
-        return (values.T if self.transposed else values).contiguous()
+        steps = tuple(slice(None, None, span.step) for span in self.spans)
+        return (values.T if self.transposed else values)[steps].contiguous()
 
     @property
     def layout(self) -> Layout | None:
-        return self.quant_state.layout(self.spans[1]) if self.quant_state else None
+        if not self.quant_state or self.spans[1].step != 1:
+            return None
+        return self.quant_state.layout(self.spans[1])
+
+    @property
+    def factors(self) -> Tensor | None:
+        if not (layout := self.layout) or not layout.factors:
+            return None
+        return layout.factors(self._index(slice(None))[0])[:: self.spans[0].step]
 
     def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
         assert self.quant_state
-        return self.quant_state.codes(*self._index(rows))
+        codes, planes = self.quant_state.codes(*self._index(rows))
+        if (step := self.spans[0].step) == 1:
+            return codes, planes
+        return codes[::step].contiguous(), [plane[::step].contiguous() for plane in planes]
 
 
 class StackedTensor:
@@ -147,6 +181,12 @@ class StackedTensor:
     @property
     def order(self) -> Tensor | None:
         return layout.order if (layout := self.parts[0].layout) else None
+
+    @property
+    def factors(self) -> Tensor | None:
+        if self.parts[0].factors is None:
+            return None
+        return _joined([cast(Tensor, part.factors) for part in self.parts]).contiguous()
 
     def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
         codes, planes = zip(*(part.codes(some) for part, some in self._pieces(rows)), strict=True)

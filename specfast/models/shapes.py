@@ -6,6 +6,7 @@ from functools import lru_cache
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles, model_tensors
 from specfast.checkpoint.quantized.exports import merge_quantized
+from specfast.checkpoint.quantized.stacks import merge_stacks
 from specfast.checkpoint.tensors import StoredTensor, check_tensors, text_model
 from specfast.models.config import ModelConfig
 from specfast.models.stored import shapes_read_by
@@ -20,6 +21,7 @@ def tensor_shapes(config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
 
 def renamed(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
     """Lets each kind of sublayer bring its tensors into the form that it reads."""
+    tensors = merge_stacks(tensors, config.quantization)
     for sublayer in dict.fromkeys(config.sublayers):
         tensors = sublayer.renamed(tensors)
     return dict(tensors)

@@ -105,6 +105,45 @@ def fp8(block=None):
     return {"quant_method": "fp8", "weight_block_size": block}, write
 
 
+def _float4(shape, size):
+    """Returns random codes in pairs, and the numbers that they stand for."""
+    codes = torch.randint(16, shape, dtype=torch.uint8)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() & 7]
+    numbers = torch.where(codes > 7, -magnitudes, magnitudes)
+    return codes[:, ::2] | codes[:, 1::2] << 4, numbers.unflatten(1, (-1, size))
+
+
+def _compressed_float4(name, size):
+    groups = {"group_0": {"weights": {"num_bits": 4, "type": "float", "group_size": size}}}
+    return {"quant_method": "compressed-tensors", "format": f"{name}-pack-quantized", "config_groups": groups}
+
+
+def mxfp4():
+    def write(shape):
+        pairs, numbers = _float4(shape, 32)
+        scales = torch.randint(120, 123, numbers.shape[:2], dtype=torch.uint8)
+        values = torch.ldexp(numbers, scales.int()[..., None] - 127).flatten(1)
+        return {"weight_packed": pairs, "weight_scale": scales}, values
+
+    return _compressed_float4("mxfp4", 32), write
+
+
+def nvfp4(modelopt=True):
+    def write(shape):
+        pairs, numbers = _float4(shape, 16)
+        scales = (448 * torch.rand(numbers.shape[:2])).to(torch.float8_e4m3fn)
+        scales[0, :2] = torch.tensor([0, 2**-9])
+        factor = (0.5 + torch.rand(())) / 12000
+        stored = {"weight_packed": pairs, "weight_global_scale": 1 / factor[None]}
+        stored["input_global_scale"] = torch.ones(1)
+        if modelopt:
+            stored = {"weight": pairs, "weight_scale_2": factor, "input_scale": torch.ones(())}
+        return {**stored, "weight_scale": scales}, (numbers * scales.float()[..., None] * factor).flatten(1)
+
+    own = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    return own if modelopt else _compressed_float4("nvfp4", 16), write
+
+
 def export(source, folder, config, write, skip="nothing"):
     """Replaces the projections of the source with random quantised ones."""
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ import numpy as np
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
-from specfast.checkpoint.gguf.tensors import GgufTensor
+from specfast.checkpoint.gguf.tensors import GgufTensor, with_factors
 from specfast.checkpoint.tensors import StoredTensor, read_tensors
 from specfast.errors import ModelError, one_line
 
@@ -113,7 +113,7 @@ class GgufFiles(ModelFiles):
             for path, entries in zip(shards, entries_by_shard, strict=True)
             for entry in entries
         }
-        self.tensors = architecture.tensors(settings, found)
+        self.tensors = architecture.tensors(settings, with_factors(found))
         if (embedding := self.tensors.get(architecture.original_name(settings, "token_embd.weight"))) is None:
             raise metadata.refuse("it has no token_embd.weight, so it is no whole model")
         tokens = self.listed("tokens")

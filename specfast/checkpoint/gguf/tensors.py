@@ -1,6 +1,6 @@
-"""Reads the tensors of a GGUF file. Four types keep their codes, and the gguf package decodes the rest."""
+"""Reads the tensors of a GGUF file. Six types keep their codes, and the gguf package decodes the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.formats import INT4, INT8, Scheme, WeightFormat
+from specfast.backends.formats import INT4, INT8, MXFP4, NVFP4, Scheme, WeightFormat
 from specfast.checkpoint.tensors import FORMATS, Index, Layout, StoredTensor
 from specfast.errors import ModelError, one_line
 
@@ -43,6 +43,12 @@ def _q4_k(blocks: np.ndarray) -> Arrays:
     )
 
 
+def _nvfp4(blocks: np.ndarray) -> Arrays:
+    """In ggml a scale has no sign, and the byte that is NaN in E4M3 stands for 0."""
+    scales = blocks[..., :4]
+    return _split(blocks[..., 4:], 8), np.where(scales == 0x7F, 0, scales & 0x7F)
+
+
 def _format(bits: int, scheme: Scheme) -> WeightFormat:
     return WeightFormat(bits, torch.float16, 32, scheme, imported=True)
 
@@ -56,7 +62,11 @@ _KEPT: dict[str, tuple[WeightFormat, Callable[[np.ndarray], Arrays]]] = {
         lambda blocks: (_split(blocks[..., 4:], 16), _halves(blocks, 0), -_halves(blocks, 2)),
     ),
     "Q4_K": (_format(4, "nested"), _q4_k),
+    "MXFP4": (MXFP4, lambda blocks: (_split(blocks[..., 1:], 16), blocks[..., :1])),
+    "NVFP4": (NVFP4, _nvfp4),
 }
+# These scales are for rounding activations and the cache, which specfast leaves in more bits.
+_UNUSED = ".input_scale", ".k_scale", ".v_scale"
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +82,7 @@ class GgufTensor:
     row_bytes: int
     rows: np.ndarray  # Each row has its place in the file.
     columns: np.ndarray | None = None  # This is the same for the columns, if they have been moved.
+    factors: tuple[float, ...] = ()  # Each matrix in NVFP4 may have one, which multiplies all its weights.
 
     @classmethod
     def of(cls, path: Path, entry: Any) -> "GgufTensor":
@@ -93,7 +104,10 @@ class GgufTensor:
         name = self.kind.name
         shape = (len(self.rows), *self.shape[1:])
         step = self.shape[0] * self.row_bytes
-        matrices = [replace(self, start=self.start + index * step, count=1) for index in range(self.count)]
+        matrices = [
+            replace(self, start=self.start + index * step, count=1, factors=self.factors[index : index + 1])
+            for index in range(self.count)
+        ]
         if name in FORMATS:
             return [StoredTensor.whole(matrix.values, name, shape) for matrix in matrices]
         try:
@@ -132,6 +146,8 @@ class GgufTensor:
             values = torch.from_numpy(data).view(FORMATS[self.kind.name].dtype)
         else:
             values = torch.from_numpy(gguf.dequantize(data, self.kind))
+        if self.factors:
+            values *= self.factors[0]
         if len(index) == 1:
             return values[:, 0].float()
         return values[:, index[1] if self.columns is None else torch.from_numpy(self.columns[index[1]])]
@@ -141,7 +157,12 @@ class GgufTensor:
         span = max(span for _, span in format.planes)
         # Columns that share a scale must have stayed together.
         apart = self.columns is not None and (np.diff(self.columns.reshape(-1, span) // span) != 0).any()
-        return None if apart or columns.start % span else Layout(format)
+        if apart or columns.start % span:
+            return None
+        return Layout(format, factors=self._factors if format.factored else None)
+
+    def _factors(self, rows: slice) -> Tensor:
+        return torch.full(self.rows[rows].shape, self.factors[0] if self.factors else 1, dtype=torch.float32)
 
     def codes(self, rows: slice, columns: slice) -> tuple[Tensor, list[Tensor]]:
         import gguf
@@ -156,7 +177,19 @@ class GgufTensor:
 
         data = self._read(rows)
         codes, *planes = unpack(data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[self.kind][1]))
-        return cut(codes, 1), [cut(each, span) for each, (_, span) in zip(planes, format.planes, strict=True)]
+        pairs = zip(planes, format.planes, strict=True)
+        return cut(codes, 1), [cut(plane, span).view(dtype) for plane, (dtype, span) in pairs]
+
+
+def with_factors(stored: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
+    """Returns the tensors with each one in NVFP4 and its tensor of factors merged into one."""
+    merged = {name: tensor for name, tensor in stored.items() if not name.endswith(_UNUSED)}
+    for name, tensor in stored.items():
+        if tensor.kind.name == "NVFP4" and (scale := merged.pop(name.replace(".weight", ".scale"), None)):
+            if scale.shape != (tensor.count,):
+                raise scale.misfit()
+            merged[name] = replace(tensor, factors=tuple(scale.values((slice(None),)).tolist()))
+    return merged
 
 
 def _misfit(path: Path, name: str, shape: Sequence[int]) -> ModelError:

@@ -1,18 +1,20 @@
-"""Reads the matrices of GPTQ, AWQ, compressed-tensors and FP8 checkpoints.
+"""Reads the matrices of GPTQ, AWQ, compressed-tensors, FP8, MXFP4 and NVFP4 checkpoints.
 
 The config says which tool wrote them. A matrix's bits and groups follow from its own tensors.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.formats import FLOAT8, TABLE4, Scheme, WeightFormat
+from specfast.backends.formats import FLOAT8, MXFP4, NVFP4, TABLE4, Scheme, WeightFormat
 from specfast.checkpoint.fields import Fields
+from specfast.checkpoint.folder import Folder
 from specfast.checkpoint.quantized import bitsandbytes
 from specfast.checkpoint.quantized.grouped import GroupedState, Rows, bytes_of, nibbles
 from specfast.checkpoint.tensors import FORMATS, StoredTensor
@@ -22,6 +24,7 @@ _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # These nibbles of a word hold its eight 
 # These scales are for rounding activations and the cache, which specfast leaves in more bits.
 _UNUSED = (
     ".input_scale",
+    ".input_global_scale",
     ".input_zero_point",
     ".input_scale_ub",
     ".activation_scale",
@@ -32,6 +35,8 @@ _UNUSED = (
     ".kv_scale",
 )
 _INSTEAD = "take the model's original weights with quantize='int4', or its GPTQ, AWQ, FP8 or GGUF export"
+_MODELOPT = {"FP8": FLOAT8, "FP8_PER_CHANNEL_PER_TOKEN": FLOAT8, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
+_COMPRESSED_FLOAT4 = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,19 @@ def _sizes(*values: object) -> tuple[int, ...]:
     return tuple(value for value in values if isinstance(value, int) and value > 0)
 
 
-def read_quantization(config: Fields) -> Quantization | None:
+def _settings_apart(files: Folder) -> dict[str, Any]:
+    """Returns the settings of the early exports of GPTQ and of modelopt, which have a file of their own."""
+    name = files.name.lower()
+    if (files.find if "gptq" in name else files.local)("quantize_config.json"):
+        return {"quant_method": "gptq", **files.json("quantize_config.json")}
+    # A model whose weights are in the cache must start without the hub.
+    ask_hub = not files.cached or "fp4" in name or "fp8" in name
+    if (files.find if ask_hub else files.local)("hf_quant_config.json"):
+        return {"quant_method": "modelopt", **files.json("hf_quant_config.json")}
+    return {}
+
+
+def read_quantization(config: Fields, files: Folder) -> Quantization | None:
     """Refuses what cannot be read, before any weight is downloaded."""
 
     def refuse(what: str) -> ModelError:
@@ -63,21 +80,23 @@ def read_quantization(config: Fields) -> Quantization | None:
 
     if config.get("quantization"):
         raise refuse("MLX quantisation")
-    section = Fields(
-        config.section("quantization_config") or config.section("compression_config"), config.model
-    )
+    settings = config.section("quantization_config") or config.section("compression_config")
+    section = Fields(settings or _settings_apart(files), config.model)
     if not section.values:
         return None
-    method = str(
-        section.get("quant_method", "bitsandbytes" if "load_in_4bit" in section.values else None)
-    ).lower()
+    unnamed = "bitsandbytes" if "load_in_4bit" in settings else section.section("producer").get("name")
+    method = str(section.get("quant_method", unnamed)).lower()
     if method == "bitsandbytes":
         if not (section.get("load_in_4bit") or section.get("_load_in_4bit")):
             raise refuse("quantisation with bitsandbytes in 8 bits")
         return Quantization(TABLE4, method)
     if method == "compressed-tensors":
         return _compressed_tensors(section, refuse)
-    if method in ("fp8", "fbgemm_fp8") or (method, section.get("quant_algo")) == ("modelopt", "FP8"):
+    if method == "mxfp4":
+        return Quantization(MXFP4, method)
+    if method.startswith("modelopt"):
+        return _modelopt(section, refuse)
+    if method in ("fp8", "fbgemm_fp8"):
         block = section.get("weight_block_size")
         rows, columns = block if isinstance(block, list) and len(block) == 2 else (None, None)
         return Quantization(FLOAT8, "fp8", _sizes(columns), _sizes(rows))
@@ -103,6 +122,23 @@ def read_quantization(config: Fields) -> Quantization | None:
     return Quantization(_integers(section, section.get("bits"), method), method, sizes, less_one=less_one)
 
 
+def _modelopt(section: Fields, refuse: Callable[[str], ModelError]) -> Quantization:
+    """Reads the settings of NVIDIA's Model Optimizer, which may differ from layer to layer."""
+    section = section.with_defaults(**section.section("quantization"))  # hf_quant_config.json nests them.
+    layers = [section] if section.get("quant_algo") else []  # Without one, only the cache is quantised.
+    if section.get("quant_algo") == "MIXED_PRECISION":
+        listed = Fields(section.section("quantized_layers"), section.model)
+        layers = [Fields(listed.section(name), section.model) for name in listed.values]
+    formats = set()
+    for layer in layers:
+        if (format := _MODELOPT.get(algorithm := str(layer.get("quant_algo")))) is None:
+            raise refuse(f"modelopt's {algorithm}")
+        if format == NVFP4 and layer.get("group_size", NVFP4.group_size) != NVFP4.group_size:
+            raise refuse(f"NVFP4 in groups of {layer.get('group_size')}")
+        formats.add(format)
+    return Quantization(min(formats, key=lambda format: format.bits, default=FLOAT8), "modelopt")
+
+
 def _compressed_tensors(section: Fields, refuse: Callable[[str], ModelError]) -> Quantization:
     if (
         section.get("transform_config")
@@ -116,6 +152,11 @@ def _compressed_tensors(section: Fields, refuse: Callable[[str], ModelError]) ->
     for group in (Fields(groups.section(name), section.model) for name in groups.values):
         weights = group.section("weights")
         layout = group.get("format", section.get("format"))
+        if format := _COMPRESSED_FLOAT4.get(str(layout)):
+            if weights.get("group_size") != format.group_size:
+                raise refuse(f"{layout} in groups of {weights.get('group_size')}")
+            formats.append(format)
+            continue
         if layout not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
             raise refuse(f"compressed-tensors in the layout {layout!r}")
         if weights.get("type") == "float" and weights.get("num_bits") != 8:
@@ -131,6 +172,11 @@ def _compressed_tensors(section: Fields, refuse: Callable[[str], ModelError]) ->
         _sizes(*sizes),
         _sizes(*rows),
     )
+
+
+@lru_cache(maxsize=64)  # A model with experts has tens of thousands of matrices, in a few shapes.
+def _even_groups(length: int, size: int) -> np.ndarray:
+    return np.arange(length, dtype=np.int32) // size
 
 
 class _Module:
@@ -152,6 +198,9 @@ class _Module:
 
     def has(self, part: str) -> bool:
         return f"{self._name}.{part}" in self._tensors
+
+    def dtype(self, part: str) -> str | None:
+        return self._tensors[f"{self._name}.{part}"].dtype if self.has(part) else None
 
     def misfit(self, part: str) -> ModelError:
         return ModelError(
@@ -181,11 +230,19 @@ class _Module:
             raise ModelError(f"{self._model}: {self._name}.weight holds a NaN; the checkpoint is damaged")
         return data
 
+    def float4_scales(self, scales: Tensor) -> Tensor:
+        """Checks for what the kernels would misread: NaN, and in E4M3 a sign."""
+        if scales.view(torch.uint8).numpy().max() >= (0xFF if scales.dtype == torch.uint8 else 0x7F):
+            raise ModelError(
+                f"{self._model}: {self._name} has a scale that is NaN or negative; the checkpoint is damaged"
+            )
+        return scales
+
     def spread(self, part: str, length: int, count: int, sizes: Collection[int]) -> np.ndarray:
         """Divides so many columns or channels into `count` groups, and returns each one's group."""
         for size in (*sizes, length // max(count, 1) or 1):
             if -(-length // size) == count:
-                return np.arange(length, dtype=np.int32) // size
+                return _even_groups(length, size)
         raise self.misfit(part)
 
     def groups(self, part: str, count: int, explicit: str) -> np.ndarray:
@@ -255,9 +312,43 @@ def _by_rows(module: _Module, part: str, stored: StoredTensor) -> tuple[Rows, in
     height, count = (*stored.shape, 1, 1)[:2]
     if height == module.channels:
         return lambda rows: stored[rows].view(-1, count), count
-    owners = torch.from_numpy(module.spread(part, module.channels, height, module.config.block_rows)).long()
-    everything = tuple(slice(None) for _ in stored.shape)
-    return lambda rows: stored.read(everything).view(height, count)[owners[rows]], count
+    owners = torch.from_numpy(module.spread(part, module.channels, height, module.config.block_rows))
+
+    def read(rows: slice) -> Tensor:
+        everything = stored[:] if stored.shape else stored.read(())
+        return everything.view(height, count)[owners[rows]]
+
+    return read, count
+
+
+def _float4(module: _Module) -> GroupedState:
+    """Reads MXFP4 and NVFP4, which have two codes in a byte, the first in its low half."""
+    channels = module.channels
+    columns = module.columns
+    pairs = module.take(
+        "weight_packed" if module.has("weight_packed") else "weight", ["U8"], (channels, -(-columns // 2))
+    )
+    format = MXFP4 if module.dtype("weight_scale") == "U8" else NVFP4
+    scales = module.take("weight_scale", ["U8", "F8_E4M3"], (channels, -(-columns // format.group_size)))
+    return GroupedState(
+        4,
+        "float4",
+        False,
+        _even_groups(columns, format.group_size),
+        lambda rows: nibbles(pairs[rows])[:, :columns],
+        lambda rows: module.float4_scales(scales[rows]),
+        read_factors=_factors(module) if format.factored else None,
+    )
+
+
+def _factors(module: _Module) -> Rows:
+    """Reads NVFP4's scale for the whole tensor. compressed-tensors stores its inverse."""
+    inverse = module.has("weight_global_scale")
+    part = "weight_global_scale" if inverse else "weight_scale_2"
+    read, count = _by_rows(module, part, module.take(part, FORMATS))
+    if count != 1:
+        raise module.misfit(part)
+    return lambda rows: 1 / read(rows)[:, 0].float() if inverse else read(rows)[:, 0].float()
 
 
 def _row_major(module: _Module) -> GroupedState:
@@ -328,6 +419,8 @@ def merge_quantized(
             merged[key] = _gptq_or_awq(module).tensor(shape[0])
             if module.has("bias") and f"{name}.bias" not in shapes and not merged[f"{name}.bias"][:].any():
                 del merged[f"{name}.bias"]  # AutoGPTQ gave every projection one.
+        elif module.has("weight_scale") and "U8" in (module.dtype("weight"), module.dtype("weight_packed")):
+            merged[key] = _float4(module).tensor(shape[0])
         elif module.has("weight_scale") or module.has("weight_scale_inv") or module.has("weight_packed"):
             merged[key] = _row_major(module).tensor(shape[0])
     return {name: tensor for name, tensor in merged.items() if not name.endswith(_UNUSED)}

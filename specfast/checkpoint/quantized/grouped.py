@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.formats import FLOAT8, INT8, Scheme, WeightFormat
+from specfast.backends.formats import E2M1, FLOAT8, INT8, MXFP4, NVFP4, Scheme, WeightFormat
 from specfast.checkpoint.tensors import Index, Layout, StoredTensor
 
 Rows = Callable[[slice], Tensor]
@@ -33,6 +33,7 @@ class GroupedState:
     read_codes: Rows  # It gives a byte for each weight.
     read_scales: Rows  # This and the next give a number for each group.
     read_zeros: Rows | None = None
+    read_factors: Rows | None = None  # Floats of 4 bits are NVFP4 with this, and MXFP4 without.
     _plans: dict[range, tuple[Layout, Tensor]] = field(default_factory=dict)
 
     def tensor(self, channels: int) -> StoredTensor:
@@ -44,6 +45,8 @@ class GroupedState:
         rows, columns = index
         codes = self.read_codes(rows)[:, columns]
         groups = torch.from_numpy(self.groups[columns]).long()
+        if self.scheme == "float4":
+            return torch.tensor(E2M1)[codes.long()] * self._float4_scales(rows)[:, groups]
         if self.scheme == "float8":
             centred = codes.contiguous().view(torch.float8_e4m3fn).float()
         else:
@@ -51,6 +54,20 @@ class GroupedState:
                 self.read_zeros(rows)[:, groups] if self.read_zeros else 2 ** (self.bits - 1)
             )
         return centred * self.read_scales(rows).float()[:, groups]
+
+    def _float4_scales(self, rows: slice) -> Tensor:
+        scales = self.read_scales(rows).float()
+        return scales * self.read_factors(rows)[:, None] if self.read_factors else 2 ** (scales - 127)
+
+    def _format(self, counts: np.ndarray) -> WeightFormat:
+        """Returns the format for groups of so many columns."""
+        if self.scheme == "float4":
+            return NVFP4 if self.read_factors else MXFP4
+        if self.scheme == "float8":
+            return FLOAT8
+        wide_wastes_little = (-counts % 64).sum() - (-counts % 32).sum() < 64
+        dtype = torch.float16 if self.half else torch.float32
+        return WeightFormat(self.bits, dtype, 64 if wide_wastes_little else 32, self.scheme, imported=True)
 
     def _plan(self, columns: range) -> tuple[Layout, Tensor]:
         """Returns the columns' layout, and the file's group behind each of the format's.
@@ -60,21 +77,14 @@ class GroupedState:
         if columns not in self._plans:
             groups = self.groups[columns.start : columns.stop]
             numbers, counts = np.unique(groups, return_counts=True)
-            padded = {size: -(-counts // size) * size for size in (32, 64)}
-            wide_wastes_little = padded[64].sum() - padded[32].sum() < 64
-            size = 64 if wide_wastes_little or self.scheme == "float8" else 32
-            room = padded[size]
+            format = self._format(counts)
+            size = format.group_size
+            room = counts + -counts % size
             order = np.full(room.sum(), -1, np.int32)
             shifts = (room - counts).cumsum() - (room - counts)
             order[np.repeat(shifts, counts) + np.arange(len(groups))] = groups.argsort(kind="stable")
             in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
-            format = WeightFormat(
-                self.bits, torch.float16 if self.half else torch.float32, size, self.scheme, imported=True
-            )
-            layout = Layout(
-                FLOAT8 if self.scheme == "float8" else format,
-                order=None if in_order else torch.from_numpy(order),
-            )
+            layout = Layout(format, None, None if in_order else torch.from_numpy(order), self.read_factors)
             self._plans[columns] = layout, torch.from_numpy(np.repeat(numbers, room // size)).long()
         return self._plans[columns]
 
@@ -89,4 +99,10 @@ class GroupedState:
         planes = [self.read_scales(rows).to(layout.format.dtype)]
         if self.read_zeros:
             planes.append(self.read_zeros(rows) << (8 - self.bits))
-        return codes, [torch.from_numpy(plane.numpy().take(groups.numpy(), axis=1)) for plane in planes]
+        return codes, [_columns(plane, groups) for plane in planes]
+
+
+def _columns(plane: Tensor, chosen: Tensor) -> Tensor:
+    """Picks columns with NumPy, which starts no threads but has no floats of 8 bits."""
+    numbers = plane.view(torch.uint8) if plane.itemsize == 1 else plane
+    return torch.from_numpy(numbers.numpy().take(chosen.numpy(), axis=1)).view(plane.dtype)

@@ -47,12 +47,6 @@ def _sampling(generation: Fields) -> dict[str, Any]:
 
 def read_config(files: ModelFiles) -> ModelConfig:
     config = Fields(files.json("config.json"), files.name)
-    look = files.find if "gptq" in files.name.lower() else files.local
-    # Early GPTQ checkpoints have only this file.
-    if not config.get("quantization_config") and look("quantize_config.json"):
-        config = config.with_defaults(
-            quantization_config={"quant_method": "gptq", **files.json("quantize_config.json")}
-        )
     kind = str(config.get("model_type")).removesuffix("_text")
     if kind not in FAMILIES or not _generates_text(config.listed("architectures")):
         raise _unsupported(config, f"the architecture {config.get('architectures')} (model_type {kind!r})")
@@ -60,7 +54,7 @@ def read_config(files: ModelFiles) -> ModelConfig:
     text = {key: value for key, value in config.section("text_config").items() if value is not None}
     outer = {key: config.get(key) for key in _OUTER if config.get(key)}
     config = Fields(config.values | text | outer, files.name)
-    quantization = read_quantization(config)
+    quantization = read_quantization(config, files)
     for key, neutral in FAMILIES[kind].neutral.items():
         if config.get(key, neutral) != neutral:
             raise config.refuse(f"{key} = {config.get(key)!r} in its config is not supported")
