@@ -12,6 +12,7 @@ from specfast.kernels.common import begin, launch, narrow
 def _add_norm(
     residual: tl.tensor,  # [rows, WIDTH], as is out
     delta: tl.tensor,  # [TERMS, rows, WIDTH]
+    scale: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -31,6 +32,9 @@ def _add_norm(
         if delta is not None:
             for term in tl.static_range(TERMS):
                 y += tl.load(delta + term * tl.num_programs(0) * WIDTH + at, inside, other=0).to(tl.float32)
+        if scale is not None:
+            y *= tl.load(scale)
+        if delta is not None or scale is not None:
             x = narrow(y, x.dtype)
             tl.debug_barrier()
             tl.store(residual + at, x, inside)
@@ -45,13 +49,20 @@ def _add_norm(
         tl.store(out + at, narrow(y, x.dtype), inside)
 
 
-def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm | None, out: Tensor, count: Tensor) -> None:
+def add_norm(
+    residual: Tensor,
+    delta: Tensor | None,
+    norm: Norm | None,
+    out: Tensor,
+    count: Tensor,
+    scale: Tensor | None = None,
+) -> None:
     gain, bias, eps = (norm.gain, norm.bias, norm.eps) if norm else (None, None, 0)
     span = triton.next_power_of_2(out.shape[1])
     launch(
         _add_norm,
         (len(out),),
-        *(residual, delta, gain, bias, out, count, float(eps)),
+        *(residual, delta, scale, gain, bias, out, count, float(eps)),
         TERMS=0 if delta is None else delta.numel() // out.numel(),
         WIDTH=out.shape[1],
         SPAN=span,

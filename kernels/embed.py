@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specfast.backends.base import Weight
 from specfast.backends.state import ForwardBatch
-from specfast.kernels.common import FIELDS, NODE, NODES, POSITION, REQ_INDEX, TOKEN, begin, launch
+from specfast.kernels.common import FIELDS, NODE, NODES, POSITION, REQ_INDEX, TOKEN, begin, launch, narrow
 from specfast.kernels.weights import format_constants, unpack
 
 
@@ -16,6 +16,7 @@ def _embed(
     values: tl.tensor,
     words: tl.tensor,
     table: tl.tensor,
+    factors: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
     drafts: tl.tensor,
@@ -51,7 +52,7 @@ def _embed(
                 block + channel,
                 token % TILE + channel,
                 group,
-                out.dtype.element_ty,
+                out.dtype.element_ty if factors is None else tl.float32,
                 TILE,
                 BLOCK,
                 BITS,
@@ -59,6 +60,8 @@ def _embed(
                 SCHEME,
                 SCALE,
             )
+            if factors is not None:
+                w = narrow(w * tl.load(factors + token), out.dtype.element_ty)
             at = tl.program_id(1) * BLOCK + group * GROUP + tl.arange(0, GROUP)[None, :]
             tl.store(out + r * columns + at, tl.where(known, w, tl.zeros_like(w)), at < columns)
 
@@ -67,7 +70,8 @@ def embed(weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = 
     launch(
         _embed,
         (len(out), weight.values.shape[1]),
-        *(out, weight.values, weight.scales, weight.table, batch.count, batch.rows, batch.drafts),
+        *(out, weight.values, weight.scales, weight.table, weight.factors),
+        *(batch.count, batch.rows, batch.drafts),
         *(weight.channels, weight.columns),
         **format_constants(weight.format),
         BY_POSITION=by_position,

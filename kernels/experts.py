@@ -18,6 +18,7 @@ _BLOCK = 1024
 @triton.jit(do_not_specialize_on_alignment=["count"])
 def _route(
     router: tl.tensor,  # [rows, EXPERTS]
+    gains: tl.tensor,  # [EXPERTS], or None
     chosen: tl.tensor,  # [routes], as are the shares
     shares: tl.tensor,
     count: tl.tensor,
@@ -42,6 +43,8 @@ def _route(
         else:
             share = tl.exp(logits - tl.max(ranks))
             share /= tl.sum(share if SCORING == "all" else tl.where(taken, share, 0))
+        if gains is not None:
+            share *= tl.load(gains + ids, taken)
         at = r * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
         tl.store(chosen + at, ids, taken)
         tl.store(shares + at, share, taken)
@@ -102,6 +105,7 @@ def experts(
     out: Tensor,
     count: Tensor,
     activation: Activation,
+    gains: Tensor | None = None,
 ) -> None:
     (rows, width) = x.shape
     number = router.shape[1]
@@ -119,6 +123,7 @@ def experts(
         _route,
         (rows,),
         router,
+        gains,
         chosen,
         shares,
         count,

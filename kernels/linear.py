@@ -18,6 +18,7 @@ from torch import Tensor
 
 from specfast.backends.base import Activation, Weight
 from specfast.kernels import tiles
+from specfast.kernels.activations import activate
 from specfast.kernels.common import Scratch, architecture, begin, dot, launch, narrow, shared_memory
 from specfast.kernels.tiles import LinearTile
 from specfast.kernels.weights import TILE, block_of, format_constants, unpack
@@ -38,6 +39,7 @@ def _linear(
     values: tl.tensor,
     words: tl.tensor,
     table: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
     sums: tl.tensor,  # [tiles of the output, SEGMENTS, CHANNELS, ROWS], if each segment has a program
@@ -123,7 +125,12 @@ def _linear(
                         partial_sums + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"
                     )
         if last:
-            y = _finish(y, up, bias, channel[:, None], channels, PARTS, ACTIVATION)
+            own = expert * channels + channel[:, None]
+            y = _adjusted(y, factors, bias, own, channel[:, None] < channels)
+            if PARTS == 2:
+                own += channels if routes is None else channels * tl.num_programs(2)
+                up = _adjusted(up, factors, bias, own, channel[:, None] < channels)
+            y = activate(y, up, PARTS == 2, ACTIVATION)
             stored = (rows < live) & (channel[:, None] < channels)
             tl.store(
                 out + places.to(tl.int64) * width + first_channel + channel[:, None],
@@ -133,27 +140,13 @@ def _linear(
 
 
 @triton.jit
-def _finish(
-    y: tl.tensor,
-    up: tl.tensor,
-    bias: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-    PARTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+def _adjusted(
+    y: tl.tensor, factors: tl.tensor, bias: tl.tensor, at: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
+    if factors is not None:
+        y *= tl.load(factors + at, inside)
     if bias is not None:
-        y += tl.load(bias + channel, channel < channels)
-        if PARTS == 2:
-            up += tl.load(bias + channels + channel, channel < channels)
-    if ACTIVATION == "silu":
-        y = y / (1 + tl.exp(-y))
-    elif ACTIVATION == "gelu":
-        y = y / (1 + tl.exp(-y * (1.59576912 + 0.0713548163 * y * y)))
-    elif ACTIVATION == "relu":
-        y = tl.where(y < 0, 0, y)  # keeps a NaN
-    if PARTS == 2:
-        y *= up
+        y += tl.load(bias + at, inside)
     return y
 
 
@@ -258,7 +251,8 @@ def linear(
     launch(
         _linear,
         (*grid, segments if tile.split_k else 1),
-        *(x, out, weight.values, weight.scales, weight.table, weight.bias, count, *partials, None, 0),
+        *(x, out, weight.values, weight.scales, weight.table, weight.factors, weight.bias, count),
+        *(*partials, None, 0),
         *(weight.channels, first_channel, out.shape[1]),
         SHARING=1,
         SEGMENTS=segments,
@@ -282,7 +276,8 @@ def routed_linear(
             weight.values,
             weight.scales,
             weight.table,
-            None,
+            weight.factors,
+            weight.bias,
             counts,
             None,
             None,

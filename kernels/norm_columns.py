@@ -1,4 +1,4 @@
-"""Applies an RMS norm in place to a range of a matrix's columns. Each row has a program."""
+"""Applies an RMS norm in place to groups of a matrix's columns. Each group of a row has a program."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ from specfast.kernels.common import begin, launch, narrow
 @triton.jit(do_not_specialize_on_alignment=["count"])
 def _norm_columns(
     x: tl.tensor,  # [rows, STRIDE]
-    gain: tl.tensor,  # [WIDTH]
+    gain: tl.tensor,  # [groups, WIDTH]
     count: tl.tensor,
     eps: tl.tensor,
     STRIDE: tl.constexpr,
@@ -21,8 +21,8 @@ def _norm_columns(
 ) -> None:
     begin()
     if tl.program_id(0) < tl.load(count):
-        columns = tl.arange(0, SPAN)
-        inside = columns < WIDTH
+        inside = tl.arange(0, SPAN) < WIDTH
+        columns = tl.program_id(1) * WIDTH + tl.arange(0, SPAN)
         at = x + tl.program_id(0) * STRIDE + FIRST + columns
         stored = tl.load(at, inside, other=0)
         y = stored.to(tl.float32)
@@ -32,14 +32,15 @@ def _norm_columns(
 
 
 def norm_columns(x: Tensor, first: int, norm: Norm, count: Tensor) -> None:
-    span = triton.next_power_of_2(len(norm.gain))
+    width = norm.gain.shape[-1]
+    span = triton.next_power_of_2(width)
     launch(
         _norm_columns,
-        (len(x),),
+        (len(x), norm.gain.numel() // width),
         *(x, norm.gain, count, float(norm.eps)),
         STRIDE=x.shape[1],
         FIRST=first,
-        WIDTH=len(norm.gain),
+        WIDTH=width,
         SPAN=span,
         num_warps=min(max(span // 512, 1), 16),
     )

@@ -18,7 +18,8 @@ _HEADS = 16  # The heads that one program takes, whether of queries, keys or val
 def _rope_store(
     qkv: tl.tensor,  # [rows, QUERIES + 2 KV_HEADS, SIZE]
     rope: tl.tensor,  # [positions, SIZE], or None
-    gains: tl.tensor,  # [2, SIZE], or None
+    gains: tl.tensor,  # [2, SIZE], with NORMED_VALUES [3, SIZE], or None
+    query_scales: tl.tensor,  # [positions], or None
     eps: tl.tensor,
     keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
     values: tl.tensor,
@@ -32,6 +33,7 @@ def _rope_store(
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     HEADS: tl.constexpr,
+    NORMED_VALUES: tl.constexpr,
 ) -> None:
     begin()
     if tl.program_id(0) < tl.load(count):
@@ -48,13 +50,22 @@ def _rope_store(
         if gains is not None:
             scale = tl.rsqrt(tl.sum(wide_a * wide_a + wide_b * wide_b, 1) / SIZE + eps)[:, None]
             gain = gains + tl.where(head < QUERIES, 0, SIZE) + dims
+            if NORMED_VALUES:
+                gain += tl.where(head < QUERIES + KV_HEADS, 0, SIZE)
             wide_a = wide_a * scale * tl.load(gain, inside)
             wide_b = wide_b * scale * tl.load(gain + HALF, inside)
+            if NORMED_VALUES:
+                a = narrow(wide_a, a.dtype)
+                b = narrow(wide_b, a.dtype)
         if rope is not None:
             angles = rope + tl.load(row + POSITION) * SIZE + dims
             cos = tl.load(angles, dims < HALF)
             sin = tl.load(angles + HALF, dims < HALF)
             wide_a, wide_b = wide_a * cos - wide_b * sin, wide_b * cos + wide_a * sin
+        if query_scales is not None:
+            factor = tl.where(head < QUERIES, tl.load(query_scales + tl.load(row + POSITION)), 1)
+            wide_a *= factor
+            wide_b *= factor
         turned_a = narrow(wide_a, a.dtype)
         turned_b = narrow(wide_b, a.dtype)
         tl.debug_barrier()
@@ -65,7 +76,7 @@ def _rope_store(
         is_query = inside & (head < QUERIES)
         is_key = inside & (head >= QUERIES) & (head < QUERIES + KV_HEADS)
         is_value = inside & (head >= QUERIES + KV_HEADS)
-        entry = ((tl.maximum(head - QUERIES, 0) % KV_HEADS).to(tl.int64) * slots + slot) * SIZE + dims
+        entry = ((tl.maximum(head - QUERIES, 0) % max(KV_HEADS, 1)).to(tl.int64) * slots + slot) * SIZE + dims
         tl.store(source, turned_a, is_query)
         tl.store(source + HALF, turned_b, is_query)
         tl.store(keys + entry, turned_a, is_key)
@@ -81,10 +92,13 @@ def rope_store(
     layer: int,
     batch: state.ForwardBatch,
     norm: Norm | None = None,
+    query_scales: Tensor | None = None,
+    queries_only: bool = False,
 ) -> None:
     gains, eps = (norm.gain, norm.eps) if norm else (None, 0)
     heads = qkv.shape[1] // cache.head_dim
-    (_, kv_heads, pages, _) = cache.keys.shape
+    kv_heads = 0 if queries_only else cache.keys.shape[1]
+    pages = cache.keys.shape[2]
     launch(
         _rope_store,
         (len(qkv), triton.cdiv(heads, _HEADS)),
@@ -92,6 +106,7 @@ def rope_store(
             qkv,
             rope,
             gains,
+            query_scales,
             float(eps),
             cache.keys[layer],
             cache.values[layer],
@@ -105,4 +120,5 @@ def rope_store(
         SIZE=cache.head_dim,
         SPAN=triton.next_power_of_2(cache.head_dim // 2),
         HEADS=_HEADS,
+        NORMED_VALUES=gains is not None and len(gains) == 3,
     )

@@ -64,7 +64,7 @@ def format_constants(format: WeightFormat) -> dict[str, Any]:
         "BITS": format.bits,
         "GROUP": format.group_size or _FLOAT_BLOCK,
         "SCHEME": format.scheme,
-        "SCALE": getattr(tl, str(format.dtype).removeprefix("torch.")),
+        "SCALE": str(format.dtype).removeprefix("torch."),
     }
 
 
@@ -128,7 +128,13 @@ def pack(
                 words[first : first + slab, :, index] = _blocks(grids, blocks[1]).mT
             values[first : first + slab, :, index] = _blocks(rows, blocks[1])
     bias = None if bias is None else bias.to(device, torch.float32).contiguous()
-    return Weight(format, channels, columns, len(parts) == 2, values, bias, words, table, order)
+    factors = None
+    if format.factored:
+        factors = torch.stack([cast(Tensor, cast(QuantizedSource, part).factors) for part in parts])
+        factors = factors.to(device, torch.float32)
+    return Weight(
+        format, channels, columns, len(parts) == 2, values, bias, words, table, order, factors=factors
+    )
 
 
 def _padded(rows: Tensor, width: int) -> Tensor:
@@ -139,6 +145,11 @@ def _blocks(rows: Tensor, blocks: int) -> Tensor:
     return rows.reshape(len(rows) // TILE, TILE, blocks, -1).transpose(1, 2)
 
 
+def _held(plane: Tensor) -> Tensor:
+    """Views FP8 as bytes, which every op of PyTorch takes."""
+    return plane.view(torch.uint8) if plane.dtype == torch.float8_e4m3fn else plane
+
+
 def _codes(
     part: Source, rows: slice, format: WeightFormat, importance: Tensor | None, device: torch.device
 ) -> tuple[Tensor, list[Tensor]]:
@@ -147,7 +158,7 @@ def _codes(
         codes, planes = cast(QuantizedSource, part).codes(rows)
         pairs = zip(planes, format.planes, strict=True)
         return _padded(codes.to(device), BLOCK), [
-            _padded(plane.to(device), BLOCK // span) for plane, (_, span) in pairs
+            _padded(_held(plane).to(device), BLOCK // span) for plane, (_, span) in pairs
         ]
     codes, scales, zeros = quantize(_padded(part[rows].to(device), BLOCK), format, importance)
     padded_planes = [
@@ -177,13 +188,24 @@ def _above_2_to_23(small: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _e4m3(codes: tl.tensor) -> tl.tensor:
+    """Returns FP8 codes' values over 256, which their bits make as float16. Ampere has no FP8 type."""
+    return ((codes + (codes & 0x80)) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def _scale(words: tl.tensor, group: tl.constexpr, TILE: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
     """Loads one group's scale for each channel, as float32."""
-    if tl.float32 == SCALE:
+    if SCALE == "float32":
         scale = tl.load(words + group * TILE).to(tl.float32, bitcast=True)
+    elif SCALE == "uint8":
+        exponent = (tl.load(words + group // 4 * TILE) >> (group % 4 * 8)) & 0xFF
+        scale = tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif SCALE == "float8_e4m3fn":
+        scale = _e4m3((tl.load(words + group // 4 * TILE) >> (group % 4 * 8)) & 0xFF) * 256
     else:
         half = tl.load(words + group // 2 * TILE) >> (group % 2 * 16)
-        if tl.bfloat16 == SCALE:
+        if SCALE == "bfloat16":
             scale = (half << 16).to(tl.float32, bitcast=True)
         else:
             scale = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
@@ -218,7 +240,9 @@ def unpack(
         w = stored.to(dtype)
     else:
         SCALE_WORDS: tl.constexpr = (
-            1 if SCHEME == "nested" else BLOCK // GROUP // (1 if tl.float32 == SCALE else 2)
+            1
+            if SCHEME == "nested"
+            else BLOCK // GROUP // (1 if SCALE == "float32" else 4 if SCHEME == "float4" else 2)
         )
         MORE: tl.constexpr = (
             3
@@ -247,12 +271,14 @@ def unpack(
             # A load for each weight would be prefetched into shared memory, so the table is gathered from.
             entries = tl.broadcast_to(tl.load(table + tl.arange(0, 16))[None, :], codes.shape[0], 16)
             w = narrow(tl.gather(entries, codes, 1) * scale, dtype)
-        elif SCHEME == "float8":  # Its bits make the float16 of its value over 256. Ampere has no FP8 type.
-            half = ((codes + (codes & 0x80)) << 7).to(tl.int16).to(tl.float16, bitcast=True)
-            w = narrow(half.to(tl.float32) * (scale * 256), dtype)
+        elif SCHEME == "float8":
+            w = narrow(_e4m3(codes) * (scale * 256), dtype)
+        elif SCHEME == "float4":  # Its bits make the float16 of its value over 2¹⁴.
+            half = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
+            w = narrow(half.to(tl.float32) * 2.0**14 * scale, dtype)
         elif SCHEME == "offset" or SCHEME == "nested":
             w = narrow(tl.fma(_above_2_to_23(codes) - 2.0**23, scale, -offset), dtype)
-        elif INTERPRETED or dtype != tl.bfloat16 or tl.bfloat16 != SCALE:
+        elif INTERPRETED or dtype != tl.bfloat16 or SCALE != "bfloat16":
             middle = zero if SCHEME == "zero_point" else 2.0 ** (BITS - 1)
             w = narrow((_above_2_to_23(codes) - 2.0**23 - middle) * scale, dtype)
         elif SCHEME == "zero_point":

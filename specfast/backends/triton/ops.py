@@ -20,10 +20,12 @@ from specfast.kernels import (
     hidden,
     linear,
     logprobs,
+    multiply,
     node_logits,
     norm_columns,
     propose,
     recur,
+    roots,
     rope_store,
     weights,
 )
@@ -32,7 +34,7 @@ from specfast.kernels.common import Scratch
 
 class TritonOps(TorchBackend):
     buckets: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
-    max_head_dim = 256  # A wider head would outgrow the registers.
+    max_head_dim = 512  # A wider head would outgrow the registers.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -66,6 +68,8 @@ class TritonOps(TorchBackend):
     add_norm = staticmethod(add_norm.add_norm)
     norm_columns = staticmethod(norm_columns.norm_columns)
     gate = staticmethod(gate.gate)
+    multiply = staticmethod(multiply.multiply)
+    as_roots = staticmethod(roots.as_roots)
     rope_store = staticmethod(rope_store.rope_store)
     store_hidden = staticmethod(hidden.store_hidden)
     load_hidden = staticmethod(hidden.load_hidden)
