@@ -26,8 +26,9 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
   return Enum(found - names.begin());
 }
 
-inline Activation activation_named(const std::string& name) {
-  return named<Activation>(name, {"none", "silu", "gelu", "relu"});
+inline Activation activation_of(const Weight& weight, const std::string& name) {
+  require(name != "clamped_swiglu" || weight.parts == 2, "clamped_swiglu needs a gated weight");
+  return named<Activation>(name, {"none", "silu", "gelu", "relu", "sigmoid", "softcap", "clamped_swiglu"});
 }
 
 // A weight without blocks, in the layout that holds a WeightFormat of specfast/backends/formats.py.

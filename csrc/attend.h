@@ -74,7 +74,8 @@ class Attention {
     int64_t own = std::clamp<int64_t>(row.position, 0, row.base + __builtin_popcountll(row.ancestors) - 1);
     return std::max<int64_t>(own + 1 - op_.window, 0);
   }
-  int64_t column(int64_t q) const { return (head_ * group_ + q % group_) * cache_.head_dim; }
+  int64_t query_head(int64_t q) const { return head_ * group_ + q % group_; }
+  int64_t column(int64_t q) const { return query_head(q) * cache_.head_dim; }
   float* score_at(int64_t q, int64_t index) const {
     return scores_ + (index / kPage * count_ + q) * kPage + index % kPage;
   }
@@ -102,7 +103,7 @@ class Attention {
     }
   }
 
-  // Leaves the query's weights in the order of their positions, and returns their sum.
+  // Leaves the query's weights in the order of their positions, and returns their sum with the sink's.
   float softmax(int64_t q) const {
     const Row& row = rows_[q / group_];
     int64_t n = row.base, first = start(row);
@@ -111,7 +112,8 @@ class Attention {
     while (n % kPage) *score_at(q, n++) = -kInfinity;
     while (first % kPage) *score_at(q, --first) = -kInfinity;
     float *const begin = score_at(q, first), *const end = begin + (n - first) * count_;
-    F32 peaks = splat(-kInfinity), total = {};
+    const float sink = op_.sinks ? op_.sinks[query_head(q)] : -kInfinity;
+    F32 peaks = splat(sink), total = {};
     for (float* page = begin; page < end; page += count_ * kPage) {
       F32 peak = splat(-kInfinity);
       EACH_VECTOR(v) peak = max(peak, load<F32>(page + v * kLanes));
@@ -124,7 +126,7 @@ class Attention {
         store(page + v * kLanes, weights);
         total += weights;
       }
-    return sum_lanes(total);
+    return sum_lanes(total) + bounded_exp(splat(sink - peak))[0];
   }
 
   // Entries of one page.

@@ -5,8 +5,8 @@
 
 INLINE void narrow(float* to, F32 x) { store(to, x); }
 
-// A number beyond float16's range becomes NaN, which ends its request with an error. An infinite key would not
-// do that, since a score of minus infinity only hides its token.
+// A number beyond float16's range becomes NaN, which ends its request with an error. An infinite key would
+// not do that, since a score of minus infinity only hides its token.
 INLINE void narrow(Half* to, F32 x) {
   I32 overflows = max(x, -x) > 65504.f;
   to_half(to, select(overflows, splat(std::numeric_limits<float>::quiet_NaN()), x));
@@ -36,16 +36,24 @@ template <class T>
 void rope_store_as(Pool& pool, const RopeStore& op) {
   const KVCache& cache = op.cache;
   int64_t d = cache.head_dim, rows = *op.batch.count;
-  int64_t query_heads = op.qkv.cols / d - 2 * cache.heads, group = query_heads / cache.heads;
+  int64_t query_heads = op.qkv.cols / d - (op.queries_only ? 0 : 2 * cache.heads),
+          group = query_heads / cache.heads;
+  enum Part { queries, keys, values };
+  auto transform = [&](float* x, Part part, int64_t position) {
+    if (part < op.gains.rows) normalize(x, {op.gains[part], nullptr, op.eps}, x, d);
+    if (part != values && op.rope.data) rotate(x, op.rope[position], d);
+    if (part == queries && op.query_scales)
+      for (int64_t i = 0; i < d; i++) x[i] *= op.query_scales[position];
+  };
   pool.run(cache.heads, ceil_div(8, rows + 1), [&](int64_t head, int) {
     for (int64_t r = 0; r < rows; r++) {
       const Row& row = op.batch.rows[r];
+      for (int64_t g = 0; g < group; g++)
+        transform(op.qkv[r] + (head * group + g) * d, queries, row.position);
+      if (op.queries_only) continue;
       float *key = op.qkv[r] + (query_heads + head) * d, *value = key + cache.heads * d;
-      for (int64_t g = 0; g <= group; g++) {  // the key last
-        float* x = g < group ? op.qkv[r] + (head * group + g) * d : key;
-        if (op.norm.gain) normalize(x, {op.norm.gain + (g == group) * d, nullptr, op.norm.eps}, x, d);
-        if (op.rope.data) rotate(x, op.rope[row.position], d);
-      }
+      transform(key, keys, row.position);
+      transform(value, values, row.position);
       int64_t index = row.base + row.node, page = cache.page(op.layer, head, row.req_index, index);
       write_entry(static_cast<T*>(cache.keys) + page + index % kPage, kPage, key, d);
       write_entry(static_cast<T*>(cache.values) + page + index % kPage * cache.width, 1, value, d);

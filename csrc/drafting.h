@@ -12,6 +12,17 @@ inline void move_hidden(Pool& pool, const MoveHidden& op) {
   });
 }
 
+inline void as_roots(Pool&, const AsRoots& op) {
+  *op.count = *op.batch.count;
+  *op.outputs = *op.batch.outputs;
+  for (int64_t r = 0; r < *op.count; r++) {
+    Row& root = op.rows[r] = op.batch.rows[r];
+    root.position = root.base;
+    root.node = 0;
+    root.ancestors = 1;
+  }
+}
+
 inline void convolve(Pool& pool, const Convolve& op) {
   int64_t taps = op.fixed.rows / 2, groups = op.dynamic.cols / op.fixed.rows, size = op.x.cols / groups;
   pool.run(*op.count, 2, [&](int64_t r, int) {

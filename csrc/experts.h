@@ -33,6 +33,7 @@ inline void route(const Experts& op, const float* logits, int64_t* ids, Route* r
     routes[i] = {ids[i],
                  op.scoring == Scoring::sigmoid ? 1 / (1 + std::exp(-logit)) : std::exp(logit - peak) / total,
                  0};
+    if (op.gains) routes[i].share *= op.gains[ids[i]];
   }
 }
 

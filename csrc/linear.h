@@ -1,6 +1,7 @@
 // out = x * weight^T + bias, activated, and gated where the weight is. Threads share out the output channels.
 #pragma once
 
+#include "activations.h"
 #include "integer.h"
 
 template <int Rows, class Block>
@@ -91,15 +92,6 @@ inline void multiply_float8(Strip<Float8Block> strip, int64_t blocks, const Inpu
   }
 }
 
-INLINE F32 activate(Activation activation, F32 y) {
-  switch (activation) {
-    case Activation::silu: return y / (1 + exp(-y));
-    case Activation::gelu: return y / (1 + exp(-y * (1.59576912f + 0.0713548163f * y * y)));  // the tanh form
-    case Activation::relu: return max(y, F32{});
-    default: return y;
-  }
-}
-
 template <class Block>
 constexpr bool kGrouped = std::is_same_v<Block, Codes<4>> || std::is_same_v<Block, Codes<8>>;
 
@@ -158,8 +150,9 @@ void linear_with(Pool& pool, const Linear& op) {
     for (int64_t t = 0; t < tiles; t += weight.parts)
       for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < kVectors; v++) {
-          F32 y = activate(op.activation, sum(t, r).vector[v]);
-          if (weight.parts == 2) y *= sum(1, r).vector[v];
+          F32 y = sum(t, r).vector[v];
+          y = weight.parts == 2 ? activate_gated(op.activation, y, sum(1, r).vector[v])
+                                : activate(op.activation, y);
           float* out = op.out[group.first_row + r];
           int64_t channel = (first + t) / weight.parts * kTile + v * kLanes - group.first_channel;
           if (channel >= 0)

@@ -108,11 +108,15 @@ Op embed(Object weight, Object batch, Object out, bool by_position) {
           }};
 }
 
-Op add_norm(Object residual, Object delta, Object norm, Object out, Object count) {
+Op add_norm(Object residual, Object delta, Object norm, Object out, Object count, Object scale) {
   Arguments in;
   auto r = in.matrix<float>(residual);
-  AddNorm op = {r, in.optional<const float>(delta, -1, r.cols), in.norm(norm, 1, r.cols),
-                in.matrix<float>(out, r.rows, r.cols), in.scalar(count)};
+  AddNorm op = {r,
+                in.optional<const float>(delta, -1, r.cols),
+                in.norm(norm, 1, r.cols),
+                in.matrix<float>(out, r.rows, r.cols),
+                in.scalar(count),
+                in.optional<const float>(scale, 1, 1).data};
   require(op.deltas.rows % r.rows == 0, "a delta has the wrong shape");
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, op.out.rows);
@@ -122,9 +126,10 @@ Op add_norm(Object residual, Object delta, Object norm, Object out, Object count
 
 Op norm_columns(Object x, int64_t first, Object norm, Object count) {
   Arguments in;
-  int64_t width = in.matrix<const float>(norm.attr("gain"), 1).cols;
-  NormColumns op = {in.matrix<float>(x), first, width, in.norm(norm, 1, width), in.scalar(count)};
-  require(first >= 0 && first <= op.x.cols - width, "the norm reaches beyond the columns");
+  auto gains = in.matrix<const float>(norm.attr("gain"));
+  NormColumns op = {in.matrix<float>(x), first, gains.rows, gains.cols, in.norm(norm, gains.rows, gains.cols),
+                    in.scalar(count)};
+  require(first >= 0 && first <= op.x.cols - op.groups * op.width, "the norm reaches beyond the columns");
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, op.x.rows);
             kernels.norm_columns(pool, op);
@@ -136,7 +141,7 @@ Op linear(Object x, Object weight, Object out, int64_t first, Object count, cons
   Arguments in;
   Weight w = in.weight(weight);
   Linear op = {in.matrix<const float>(x),    w,        in.matrix<float>(out), in.scalar(count),
-               activation_named(activation), may_round};
+               activation_of(w, activation), may_round};
   op.weight.order = in.indices(weight.attr("order"), w.columns, -1, op.x.cols);
   int64_t end = first + w.channels;
   require((op.weight.order || op.x.cols == w.columns) && first >= 0 &&
@@ -150,19 +155,21 @@ Op linear(Object x, Object weight, Object out, int64_t first, Object count, cons
 }
 
 Op experts(Object x, Object router, int64_t top_k, const std::string& scoring, Object up, Object down,
-           Object out, Object count, const std::string& activation, bool may_round) {
+           Object out, Object count, const std::string& activation, Object gains, bool may_round) {
   Arguments in;
   auto rows = in.matrix<const float>(x);
+  Weight gate_and_up = in.weight(up);
   Experts op = {rows,
                 in.matrix<const float>(router, rows.rows),
                 top_k,
                 named<Scoring>(scoring, {"all", "chosen", "sigmoid"}),
-                in.weight(up),
+                gate_and_up,
                 in.weight(down),
                 in.matrix<float>(out, rows.rows, rows.cols),
                 in.scalar(count),
-                activation_named(activation),
+                activation_of(gate_and_up, activation),
                 may_round};
+  op.gains = in.optional<const float>(gains, 1, op.router.cols).data;
   require(top_k > 0 && top_k <= op.router.cols && op.up.columns == rows.cols &&
               op.up.channels == op.router.cols * op.down.columns &&
               op.down.channels == op.router.cols * rows.cols,
@@ -180,6 +187,16 @@ Op gate(Object x, Object gates, Object count) {
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.count, op.x.rows);
             kernels.gate(pool, op);
+          }};
+}
+
+Op multiply(Object x, Object other, int64_t first, Object count) {
+  Arguments in;
+  Multiply op = {in.matrix<float>(x), in.matrix<const float>(other), first, in.scalar(count)};
+  require(first >= 0 && first <= op.other.cols - op.x.cols, "the product reaches beyond the columns");
+  return {in, [op](const Kernels& kernels, Pool& pool) {
+            check(op.count, std::min(op.x.rows, op.other.rows));
+            kernels.multiply(pool, op);
           }};
 }
 
@@ -212,47 +229,62 @@ Op recur(Object x, Object rule, Object cache, int64_t layer, Object batch, Objec
           }};
 }
 
-// Returns the width of the queries within a row of qkv, which is 0 if the row has only keys and values.
-int64_t query_width(int64_t qkv_width, const KVCache& cache, int64_t layer) {
+// Requires a row of qkv to hold queries for all the cache's heads, or none, and then the keys and values.
+void check_heads(int64_t qkv_width, bool queries_only, const KVCache& cache, int64_t layer) {
   int64_t keys = cache.heads * cache.head_dim;
   require(layer >= 0 && layer < cache.layers, "the cache lacks that layer");
-  require(qkv_width % keys == 0 && qkv_width >= 2 * keys, "qkv does not fit the cache's heads");
-  return qkv_width - 2 * keys;
+  require(qkv_width % keys == 0 && (queries_only || qkv_width >= 2 * keys),
+          "qkv does not fit the cache's heads");
 }
 
-Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object batch, Object norm) {
+Op rope_store(Object qkv, Object rope, Object cache, int64_t layer, Object batch, Object norm,
+              Object query_scales, bool queries_only) {
   Arguments in;
   ForwardBatch s = in.batch(batch);
   KVCache c = in.cache(cache);
-  RopeStore op = {in.matrix<float>(qkv, s.max_rows),
-                  in.optional<const float>(rope, -1, c.head_dim),
-                  in.norm(norm, 2, c.head_dim),
-                  c,
-                  layer,
-                  s};
-  query_width(op.qkv.cols, c, layer);
-  return {in, [op](const Kernels& kernels, Pool& pool) {
+  auto scales = in.optional<const float>(query_scales, 1);
+  RopeStore op = {
+      in.matrix<float>(qkv, s.max_rows),
+      in.optional<const float>(rope, -1, c.head_dim),
+      norm.is_none() ? Matrix<const float>{} : in.matrix<const float>(norm.attr("gain"), -1, c.head_dim),
+      in.norm(norm, -1, c.head_dim).eps,
+      c,
+      layer,
+      s,
+      scales.data,
+      queries_only};
+  check_heads(op.qkv.cols, queries_only, c, layer);
+  require(op.gains.rows <= 3 && (op.gains.rows != 1 || queries_only), "the norm's gains do not fit qkv");
+  return {in, [op, scales](const Kernels& kernels, Pool& pool) {
             check(op.batch, op.cache);
-            for (int64_t r = 0; op.rope.data && r < *op.batch.count; r++)
-              require(op.batch.rows[r].position < op.rope.rows, "a position lies beyond the RoPE table");
+            for (const Row* row = op.batch.rows; row < op.batch.rows + *op.batch.count; row++) {
+              require(!op.rope.data || row->position < op.rope.rows, "a position lies beyond the RoPE table");
+              require(!scales.data || row->position < scales.cols,
+                      "a position lies beyond the queries' scales");
+            }
             kernels.rope_store(pool, op);
           }};
 }
 
 Op attend(Object qkv, Object cache, int64_t layer, Object batch, Object out, std::optional<int64_t> window,
-          std::optional<float> scale) {
+          std::optional<float> scale, Object sinks) {
   require(window.value_or(1) > 0, "a window must hold at least one position");
   Arguments in;
   ForwardBatch s = in.batch(batch);
   KVCache c = in.cache(cache);
   auto x = in.matrix<const float>(qkv, s.max_rows);
+  auto result = in.matrix<float>(out, s.max_rows);
+  const bool queries_only = x.cols == result.cols;
+  check_heads(x.cols, queries_only, c, layer);
+  require(queries_only || x.cols == result.cols + 2 * c.heads * c.head_dim, "a tensor has the wrong shape");
   Attend op = {x,
                c,
                layer,
                s,
-               in.matrix<float>(out, s.max_rows, query_width(x.cols, c, layer)),
+               result,
                window.value_or(std::numeric_limits<int64_t>::max()),
-               scale.value_or(1 / std::sqrt(float(c.head_dim)))};
+               scale.value_or(1 / std::sqrt(float(c.head_dim))),
+               in.optional<const float>(sinks, 1, result.cols / c.head_dim).data};
   return {in, [op](const Kernels& kernels, Pool& pool) {
             check(op.batch, op.cache);
             kernels.attend(pool, op);
@@ -286,6 +318,19 @@ Op store_hidden(Object x, Object cache, Object batch, bool drafted) {
 
 Op load_hidden(Object cache, Object batch, Object out) {
   return move_hidden(MoveHidden::load, out, cache, batch);
+}
+
+Op as_roots(Object batch, Object out) {
+  Arguments in;
+  auto counter = [&](const char* name) { return in.matrix<int64_t>(out.attr(name), 1, 1).data; };
+  const ForwardBatch room = in.batch(out);
+  AsRoots op = {in.batch(batch), counter("count"), counter("outputs"),
+                in.records<Row, int64_t>(out.attr("rows"), -1)};
+  return {in, [op, room](const Kernels& kernels, Pool& pool) {
+            check(op.batch);
+            check(op.batch.count, room.max_rows);
+            kernels.as_roots(pool, op);
+          }};
 }
 
 Op convolve(Object x, Object fixed, Object dynamic, bool side, Object previous, Object out, Object count) {
@@ -440,12 +485,14 @@ PYBIND11_MODULE(_native, m) {
   m.def("experts", experts);
   m.def("norm_columns", norm_columns);
   m.def("gate", gate);
+  m.def("multiply", multiply);
   m.def("recur", recur);
   m.def("rope_store", rope_store);
   m.def("attend", attend);
   m.def("commit", commit);
   m.def("store_hidden", store_hidden);
   m.def("load_hidden", load_hidden);
+  m.def("as_roots", as_roots);
   m.def("convolve", convolve);
   m.def("gather_logits", gather_logits);
   m.def("rescore", rescore);

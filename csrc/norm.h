@@ -1,7 +1,7 @@
 // Adds a sublayer's output to the residual stream, and takes the norm of the sum.
 #pragma once
 
-#include "maths.h"
+#include "activations.h"
 
 INLINE float mean_of(const float* x, int64_t n) {
   F32 sum = {};
@@ -32,6 +32,9 @@ inline void add_norm(Pool& pool, const AddNorm& op) {
       for (int64_t i = 0; i < n; i += kLanes)
         store_some(residual + i, n - i,
                    load_some(residual + i, n - i) + load_some(op.deltas[term] + i, n - i));
+    if (op.scale)
+      for (int64_t i = 0; i < n; i += kLanes)
+        store_some(residual + i, n - i, load_some(residual + i, n - i) * *op.scale);
     if (op.norm.gain)
       normalize(residual, op.norm, op.out[r], n);
     else
@@ -41,12 +44,21 @@ inline void add_norm(Pool& pool, const AddNorm& op) {
 
 inline void norm_columns(Pool& pool, const NormColumns& op) {
   pool.run(*op.count, 2, [&](int64_t r, int) {
-    float* columns = op.x[r] + op.first;
-    normalize(columns, op.norm, columns, op.width);
+    for (int64_t at = 0; at < op.groups * op.width; at += op.width) {
+      float* columns = op.x[r] + op.first + at;
+      normalize(columns, {op.norm.gain + at, nullptr, op.norm.eps}, columns, op.width);
+    }
   });
 }
 
-INLINE F32 sigmoid(F32 x) { return 1 / (1 + exp(-x)); }
+inline void multiply_columns(Pool& pool, const Multiply& op) {
+  pool.run(*op.count, 4, [&](int64_t r, int) {
+    float* x = op.x[r];
+    const float* other = op.other[r] + op.first;
+    for (int64_t i = 0, n = op.x.cols; i < n; i += kLanes)
+      store_some(x + i, n - i, load_some(x + i, n - i) * load_some(other + i, n - i));
+  });
+}
 
 inline void gate(Pool& pool, const Gate& op) {
   pool.run(*op.count, 4, [&](int64_t r, int) {

@@ -31,7 +31,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 enum class Format { float32, float16, bfloat16, int8, int4, table4, float8, grouped };
-enum class Activation { none, silu, gelu, relu };
+enum class Activation { none, silu, gelu, relu, sigmoid, softcap, clamped_swiglu };
 
 // A block holds kTile channels by kBlock columns. Each vector lane owns one channel, so a sum runs
 // over the columns in order whatever else is computed beside it.
@@ -232,6 +232,7 @@ struct AddNorm {
   Norm norm;
   Matrix<float> out;
   const int64_t* count;
+  const float* scale = nullptr;  // multiplies the sum
 };
 struct RowGroup {  // some rows, and the first of the channels that they are multiplied by
   int64_t first_row, rows, first_channel;
@@ -259,16 +260,23 @@ struct Experts {
   const int64_t* count;
   Activation activation;
   bool may_round;
+  const float* gains = nullptr;  // [experts]: each multiplies its expert's share
 };
 struct NormColumns {
   Matrix<float> x;
-  int64_t first, width;
-  Norm norm;
+  int64_t first, groups, width;
+  Norm norm;  // its gain is [groups][width]
   const int64_t* count;
 };
 struct Gate {
   Matrix<float> x;
   Matrix<const float> gates;
+  const int64_t* count;
+};
+struct Multiply {
+  Matrix<float> x;
+  Matrix<const float> other;
+  int64_t first;  // the column of `other` that multiplies the first of x
   const int64_t* count;
 };
 struct StateSlots {
@@ -286,11 +294,14 @@ struct Recur {
 };
 struct RopeStore {
   Matrix<float> qkv;
-  Matrix<const float> rope;  // empty for a layer without RoPE
-  Norm norm;                 // its gain is [2][head_dim], for the queries and the keys
+  Matrix<const float> rope;   // empty for a layer without RoPE
+  Matrix<const float> gains;  // of the norms: a row each for the queries, keys and values, as far as it goes
+  float eps;
   KVCache cache;
   int64_t layer;
   ForwardBatch batch;
+  const float* query_scales = nullptr;  // [positions]
+  bool queries_only = false;
 };
 struct Attend {
   Matrix<const float> qkv;
@@ -299,7 +310,8 @@ struct Attend {
   ForwardBatch batch;
   Matrix<float> out;
   int64_t window;
-  float scale;  // multiplies the scores before the softmax
+  float scale;                   // multiplies the scores before the softmax
+  const float* sinks = nullptr;  // [query heads]: a score that has no value
 };
 struct Commit {
   KVCache cache;
@@ -319,6 +331,11 @@ struct MoveHidden {
     if (mode == drafted) return r < *batch.outputs ? row.base + 1 + row.node : -1;
     return r < *batch.outputs && batch.chosen[r] == kOffPath ? -1 : row.position;
   }
+};
+struct AsRoots {
+  ForwardBatch batch;
+  int64_t *count, *outputs;  // These and the rows are the other batch's.
+  Row* rows;
 };
 struct Convolve {
   Matrix<const float> x;
@@ -375,11 +392,13 @@ struct Kernels {
   void (*norm_columns)(Pool&, const NormColumns&);
   void (*linear)(Pool&, const Linear&);
   void (*gate)(Pool&, const Gate&);
+  void (*multiply)(Pool&, const Multiply&);
   void (*recur)(Pool&, const Recur&);
   void (*rope_store)(Pool&, const RopeStore&);
   void (*attend)(Pool&, const Attend&);
   void (*commit)(Pool&, const Commit&);
   void (*move_hidden)(Pool&, const MoveHidden&);
+  void (*as_roots)(Pool&, const AsRoots&);
   void (*convolve)(Pool&, const Convolve&);
   void (*gather_logits)(Pool&, const GatherLogits&);
   void (*rescore)(Pool&, const Rescore&);
