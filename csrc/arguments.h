@@ -43,6 +43,10 @@ inline Weight layout_of(py::handle format) {
     if (scheme == "table") return {Format::table4};
     if (scheme == "float8") return {Format::float8};
   }
+  if (scheme == "float4") {
+    if (size == kMxGroup && dtype == "torch.uint8") return {Format::mxfp4};
+    if (size == kNvGroup && dtype == "torch.float8_e4m3fn") return {Format::nvfp4};
+  }
   const bool half = dtype == "torch.float16";
   require(
       (bits == 4 || bits == 8) && (size == kGroup || size == kBlock) && (half || dtype == "torch.float32"),
@@ -101,6 +105,7 @@ class Arguments {
     require(reinterpret_cast<uintptr_t>(w.blocks) % 64 == 0, "a weight is not aligned");
     if (!packed.attr("bias").is_none()) w.bias = matrix<float>(packed.attr("bias"), tiles, kTile).data;
     if (w.format == Format::table4) w.table = matrix<float>(packed.attr("table"), 1, 16).data;
+    if (w.format == Format::nvfp4) w.factors = matrix<float>(packed.attr("factors"), tiles, kTile).data;
     return w;
   }
 

@@ -1,6 +1,7 @@
 // Reads each row's token, or its position, out of a packed weight, so that a tied head is stored once.
 #pragma once
 
+#include "float4.h"
 #include "hadamard.h"
 #include "imported.h"
 
@@ -42,6 +43,13 @@ void decode(const Weight& weight, const Codes<Bits>& block, int channel, float* 
   decode(weight, wide, channel, values);
 }
 
+template <int Group>
+void decode(const Weight& weight, const Float4Block<Group>& block, int channel, float* values) {
+  Float32Block wide;
+  widen(block, wide);
+  decode(weight, wide, channel, values);
+}
+
 inline void decode(const Weight& weight, const Float8Block& block, int channel, float* values) {
   Float16Block wide;
   widen(block, wide, 0);
@@ -64,6 +72,7 @@ inline void embed(Pool& pool, const Embed& op) {
         decode(weight, *weight.block<const std::remove_pointer_t<decltype(type)>>(b), token % kTile, values);
         std::copy_n(values, std::min<int64_t>(kBlock, weight.columns - first), op.out[r] + first);
       }
+      for (int64_t i = 0; weight.factors && i < weight.columns; i++) op.out[r][i] *= weight.factors[token];
     });
   };
   SPECFAST_WITH_BLOCK(weight, body)

@@ -2,6 +2,7 @@
 // A row is quantised alone, so it cannot tell which rows it shares a batch with.
 #pragma once
 
+#include "float4.h"
 #include "hadamard.h"
 
 // Activations of 8 bits that share a scale.
@@ -31,6 +32,10 @@ struct Input<Int4Block> {
 };
 template <int Bits, bool Offsets>
 struct Input<Rounding<Bits, Offsets>> : Input<Int4Block> {};
+template <int Group>
+struct Input<Float4Block<Group>> {
+  Rounded<Group> groups[kBlock / Group];
+};
 
 // The largest of the lanes, none of which is negative. It compares bits, so a NaN wins.
 template <int apart = kLanes / 2>
@@ -85,4 +90,14 @@ INLINE void prepare(float* x, Input<Rounding<Bits, Offsets>>& input) {
   constexpr int middle = Offsets ? 0 : Bits == 4 ? 8 : kByteOffset;
   for (int g = 0; g < kBlock / kGroup; g++)
     quantize(x + g * kGroup, Bits == 8 && kNarrowPairs, middle, input.groups[g]);
+}
+
+// Levels go up to 24, so 16 bits hold eight of their products with 127. For sixteen, the pairs must be
+// bounded.
+template <int Group>
+INLINE void prepare(float* x, Input<Float4Block<Group>>& input) {
+  for (int g = 0; g < kBlock / Group; g++) {
+    quantize(x + g * Group, kNarrowPairs && Group > 16, kFloat4Zero, input.groups[g]);
+    input.groups[g].scale *= kFloat4Unit<Group>;
+  }
 }

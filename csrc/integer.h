@@ -39,7 +39,7 @@ INLINE void multiply_group(const ReadCodes& codes, const ReadScales& scales, con
   I32 dots[Rows][kWidth];
   if constexpr (!in_halves) EACH(r, Rows) EACH(v, kWidth) dots[r][v] = splat(x[r * next_row].start);
   auto step = [&](int k) INLINE_LAMBDA {
-    U32 weights[kWidth];
+    decltype(codes(k, 0)) weights[kWidth];  // A dependent type, since not all sets declare `nibbles`.
     EACH(v, kWidth) weights[v] = codes(k, v);
     EACH(r, Rows) {
       I32 four = splat(load<int32_t>(x[r * next_row].codes + 4 * k));
@@ -83,16 +83,19 @@ INLINE void multiply_many(const ReadCodes& codes, const ReadScales& scales, int6
                           const Rounded<Columns>* x, Tile* sums) {
   constexpr bool in_registers = kLanes == 16;
   struct {
-    U32 codes[kGroup / 4][kWidth];
+    U32 codes[Columns / 4][kWidth];
     F32 scale[kWidth], offset[kWidth];  // GCC would copy a Scales 16 bytes at a time.
   } group;
-  if constexpr (Bits == 4) EACH(k, kGroup / 4) EACH(v, kWidth) group.codes[k][v] = codes(k, v);
+  if constexpr (Bits == 4) EACH(k, Columns / 4) EACH(v, kWidth) group.codes[k][v] = codes(k, v);
   EACH(v, kWidth) {
     const Scales read = scales(v);
     group.scale[v] = read.scale;
     if (Offsets) group.offset[v] = read.offset;
   }
-  constexpr int most = !in_registers || Columns == kBlock ? kTileRows : Bits == 8 ? 8 : Offsets ? 4 : 5;
+  constexpr int most = !in_registers || Columns == kBlock ? kTileRows
+                       : Bits == 8 || Columns == kNvGroup ? 8
+                       : Offsets                          ? 4
+                                                          : 5;
   for_row_runs<most>(rows, [&](int64_t first, auto length) INLINE_LAMBDA {
     const auto* kept = in_registers ? &group : opaque(&group);
     multiply_group<length, Bits, Offsets>(
@@ -102,13 +105,15 @@ INLINE void multiply_many(const ReadCodes& codes, const ReadScales& scales, int6
   });
 }
 
-// Each format says where a block has a group's codes, as lines of kTile words, and what its scales are.
+// Each format says where a block has a group's codes, as lines of kTile words, which bytes they are
+// multiplied as, and what its scales are.
 struct Int8Reader {
-  static constexpr int bits = 8, columns = kBlock, flip = 0;
+  static constexpr int bits = 8, columns = kBlock;
   static constexpr bool offsets = false;
   int64_t bytes() const { return sizeof(Int8Block); }
   int64_t scales_at() const { return offsetof(Int8Block, scales); }
   const void* line(const Int8Block& block, int, int k) const { return block.codes[k]; }
+  INLINE U32 decode(U32 codes) const { return codes; }
   INLINE Scales scales(const Int8Block& block, int, int v) const {
     return {from_brain(block.scales, v), F32{}};
   }
@@ -120,6 +125,7 @@ struct Int4Reader {
   int64_t bytes() const { return sizeof(Int4Block); }
   int64_t scales_at() const { return offsetof(Int4Block, scales); }
   const void* line(const Int4Block& block, int g, int k) const { return block.codes[g * bits + k]; }
+  INLINE U32 decode(U32 codes) const { return codes; }
   INLINE Scales scales(const Int4Block& block, int g, int v) const {
     F32 scale = from_brain(block.scales[g], v);
     return {scale, scale * to_float(from_uint8(block.zeros[g] + v * kLanes))};
@@ -135,11 +141,24 @@ struct GroupedReader {
   int64_t bytes() const { return format.bytes(); }
   int64_t scales_at() const { return sizeof(Codes<Bits>); }
   const void* line(const Codes<Bits>& block, int g, int k) const { return block.words[g * Bits + k]; }
+  INLINE U32 decode(U32 codes) const { return codes ^ flip; }
   INLINE Scales scales(const Codes<Bits>& block, int g, int v) const {
     auto [scale, offset] = read_grid<Bits, Offsets>(format, &block, g, v);
     if (flip) offset -= 128 * scale;
     return {(F32)((U32)scale & ~3u), offset};  // Only a float32 scale has those two bits.
   }
+};
+
+template <int Group>
+struct Float4Reader {
+  using Block = Float4Block<Group>;
+  static constexpr int bits = 4, columns = Group;
+  static constexpr bool offsets = false;
+  int64_t bytes() const { return sizeof(Block); }
+  int64_t scales_at() const { return offsetof(Block, scales); }
+  const void* line(const Block& block, int g, int k) const { return block.words[g * Group / 8 + k]; }
+  INLINE U32 decode(U32 codes) const { return float4_levels(codes); }
+  INLINE Scales scales(const Block& block, int g, int v) const { return {read_scales(block, g, v), F32{}}; }
 };
 
 // `Rows` is the number of rows, or 0 for any number.
@@ -157,8 +176,7 @@ __attribute__((noinline)) void multiply_blocks(const Reader format, const Strip<
         const void* line = format.line(w[v / kVectors], g, k * Reader::bits / 8);
         if (v % kVectors == 0 && (Reader::bits == 8 || k % 2 == 0)) prefetch(line, w.ahead);
         U32 word = load<U32>(static_cast<const uint32_t*>(line) + v % kVectors * kLanes);
-        if constexpr (Reader::bits == 8) return word ^ Reader::flip;
-        return word >> (k % 2 * 4) & 0x0f0f0f0f;
+        return format.decode(Reader::bits == 8 ? word : word >> (k % 2 * 4) & 0x0f0f0f0f);
       };
       if constexpr (Rows > 0) {
         multiply_group<Rows, Reader::bits, offsets>(codes, scales, x->groups + g,
@@ -185,6 +203,11 @@ inline void multiply_tiles(Strip<Int8Block> strip, int64_t blocks, const Input<I
 
 inline void multiply_tiles(Strip<Int4Block> strip, int64_t blocks, const Input<Int4Block>* x) {
   multiply_integers(Int4Reader{}, strip, blocks, x);
+}
+
+template <int Group>
+void multiply_tiles(Strip<Float4Block<Group>> strip, int64_t blocks, const Input<Float4Block<Group>>* x) {
+  multiply_integers(Float4Reader<Group>{}, strip, blocks, x);
 }
 
 template <int Bits, bool Offsets>

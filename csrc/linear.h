@@ -63,7 +63,7 @@ __attribute__((noinline)) void multiply_tiles(Strip<Block> strip, int64_t blocks
   }
 }
 
-// For activations in float32, grouped weights are widened a block at a time.
+// For activations in float32, grouped weights and FP4 are widened a block at a time.
 template <int Bits>
 void multiply_grouped(const Grouping format, Strip<Codes<Bits>> strip, int64_t blocks,
                       const Input<Float32Block>* x) {
@@ -71,6 +71,16 @@ void multiply_grouped(const Grouping format, Strip<Codes<Bits>> strip, int64_t b
     Strip<Codes<Bits>> w = strip.block(b, blocks, format.bytes());
     alignas(64) Float32Block wide[kTiles];
     EACH(t, kTiles) widen(format, w[t], wide[t]);
+    multiply_tiles<Float32Block>({wide, sizeof *wide, nullptr, w.sums, w.rows}, 1, x);
+  }
+}
+
+template <int Group>
+void multiply_tiles(Strip<Float4Block<Group>> strip, int64_t blocks, const Input<Float32Block>* x) {
+  for (int64_t b = 0; b < blocks; b++, x += strip.rows) {
+    Strip<Float4Block<Group>> w = strip.block(b, blocks);
+    alignas(64) Float32Block wide[kTiles];
+    EACH(t, kTiles) widen(w[t], wide[t]);
     multiply_tiles<Float32Block>({wide, sizeof *wide, nullptr, w.sums, w.rows}, 1, x);
   }
 }
@@ -94,6 +104,9 @@ inline void multiply_float8(Strip<Float8Block> strip, int64_t blocks, const Inpu
 
 template <class Block>
 constexpr bool kGrouped = std::is_same_v<Block, Codes<4>> || std::is_same_v<Block, Codes<8>>;
+template <class Block>
+constexpr bool kFloat4 =
+    std::is_same_v<Block, Float4Block<kMxGroup>> || std::is_same_v<Block, Float4Block<kNvGroup>>;
 
 // The activations take the form that blocks of the type Like multiply.
 template <class Block, class Like = Block>
@@ -132,9 +145,13 @@ void linear_with(Pool& pool, const Linear& op) {
     const Input<Like>* own = inputs + group.first_row * blocks;
     Tile* sums = scratch[thread];
     auto sum = [&](int64_t t, int64_t r) -> Tile& { return sums[kTiles == 2 ? 2 * r + t : t * rows + r]; };
+    auto bias = [&](int64_t t) {
+      return weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{};
+    };
+    constexpr bool factored = std::is_same_v<Block, Float4Block<kNvGroup>>;  // Then the bias comes last.
     for (int64_t t = 0; t < 2; t++) {
-      Tile bias = weight.bias && t < tiles ? load_tile(weight.bias + (first + t) * kTile) : Tile{};
-      for (int64_t r = 0; r < rows; r++) sum(t, r) = bias;
+      const Tile start = factored ? Tile{} : bias(t);
+      for (int64_t r = 0; r < rows; r++) sum(t, r) = start;
     }
     int64_t stride = tiles == 2 ? blocks * weight.block_bytes() : 0;  // a lone last tile goes beside itself
     for (int64_t t = 0; t < tiles; t += kTiles) {
@@ -146,6 +163,11 @@ void linear_with(Pool& pool, const Linear& op) {
         multiply_grouped(weight.grouping, w, blocks, own);
       else
         multiply_tiles(w, blocks, own);
+    }
+    for (int64_t t = 0; factored && t < tiles; t++) {
+      const Tile factors = load_tile(weight.factors + (first + t) * kTile), added = bias(t);
+      for (int64_t r = 0; r < rows; r++)
+        EACH_VECTOR(v) sum(t, r).vector[v] = mul_add(sum(t, r).vector[v], factors.vector[v], added.vector[v]);
     }
     for (int64_t t = 0; t < tiles; t += weight.parts)
       for (int64_t r = 0; r < rows; r++)
@@ -172,6 +194,8 @@ inline void linear(Pool& pool, const Linear& op) {
       if (op.weight.grouping.scheme == Scheme::symmetric)
         return linear_with<Block, Rounding<bits, false>>(pool, op);
       linear_with<Block, Rounding<bits, true>>(pool, op);
+    } else if constexpr (kFloat4<Block>) {
+      op.may_round ? linear_with<Block>(pool, op) : linear_with<Block, Float32Block>(pool, op);
     } else {
       linear_with<Block, std::conditional_t<std::is_same_v<Block, Float8Block>, Float16Block, Block>>(pool,
                                                                                                       op);

@@ -30,7 +30,7 @@ constexpr float kRounder = 0x1.8p23f;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class Format { float32, float16, bfloat16, int8, int4, table4, float8, grouped };
+enum class Format { float32, float16, bfloat16, int8, int4, table4, float8, mxfp4, nvfp4, grouped };
 enum class Activation { none, silu, gelu, relu, sigmoid, softcap, clamped_swiglu };
 
 // A block holds kTile channels by kBlock columns. Each vector lane owns one channel, so a sum runs
@@ -73,6 +73,17 @@ struct Float8Block {                  // weight = scale * the code read as E4M3
   float scales[kTile];
 };
 
+constexpr int kMxGroup = 32, kNvGroup = 16;  // columns that share a scale in MXFP4 and in NVFP4
+template <int Group>
+struct Float4Block {                      // weight = scale * the code read as E2M1
+  uint32_t words[kBlock / 8][kTile];      // as in Int4Block
+  uint8_t scales[kBlock / Group][kTile];  // E8M0 in MXFP4, and E4M3 in NVFP4
+};
+
+// Each E2M1 code's level: twice its value, which is an integer, plus kFloat4Zero, which makes it unsigned.
+constexpr int kFloat4Zero = 12;
+constexpr uint8_t kFloat4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // A grouped block is its codes, and behind them the planes of its Grouping, each as [entries][kTile].
 template <int Bits>
 struct Codes {
@@ -110,6 +121,8 @@ constexpr int kInt8Unroll = 2;
     case Format::int4: body((Int4Block*)nullptr); break;                                 \
     case Format::table4: body((Table4Block*)nullptr); break;                             \
     case Format::float8: body((Float8Block*)nullptr); break;                             \
+    case Format::mxfp4: body((Float4Block<kMxGroup>*)nullptr); break;                    \
+    case Format::nvfp4: body((Float4Block<kNvGroup>*)nullptr); break;                    \
     case Format::grouped:                                                                \
       (weight).grouping.bits == 4 ? body((Codes<4>*)nullptr) : body((Codes<8>*)nullptr); \
       break;                                                                             \
@@ -131,6 +144,7 @@ struct Weight {
   const float* table;  // [16] for table4, else null
   Grouping grouping = {};
   const int32_t* order = nullptr;  // [columns]: the input that each multiplies, or -1 for none
+  const float* factors = nullptr;  // for nvfp4, laid out as the bias: they multiply the sums
 
   int64_t block_bytes() const {
     int64_t bytes = 0;
@@ -244,7 +258,7 @@ struct Linear {
   const int64_t* count;
   Activation activation;
   bool may_round =
-      false;  // x may be rounded: to 8 bits for grouped weights, and to bfloat16 as in isa/bf16.h.
+      false;  // x may be rounded: to 8 bits for grouped weights and FP4, and to bfloat16 as in isa/bf16.h.
   // For experts, the rows come in groups, each of which has out.cols channels of its own.
   const RowGroup* groups = nullptr;
   int64_t group_count = 1;

@@ -26,3 +26,6 @@ INLINE F32 look_up(const float* table, U32 codes) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<F32>(table), (__m256i)codes),
                           _mm256_permutevar8x32_ps(load<F32>(table + 8), (__m256i)codes), (F32)(codes << 28));
 }
+INLINE U32 float4_levels(U32 codes) {
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(kFloat4Levels)), (__m256i)codes);
+}

@@ -19,3 +19,6 @@ INLINE I32 from_uint8(const uint8_t* from) { return (I32)_mm512_cvtepu8_epi32(lo
 INLINE F32 look_up(const float* table, U32 codes) {
   return _mm512_permutexvar_ps((__m512i)codes, load<F32>(table));
 }
+INLINE U32 float4_levels(U32 codes) {
+  return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(kFloat4Levels)), (__m512i)codes);
+}

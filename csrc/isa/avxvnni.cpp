@@ -14,9 +14,6 @@ INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(four));  // The intrinsic copies each sum.
   return sum;
 }
-INLINE I32 nibbles(U32 codes, I32 four) { return add_bytes(I32{}, codes, four); }
-INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) { return add_bytes(sum, codes, four); }
-INLINE I32 nibbles_total(I32 sum) { return sum; }
 
 #include "../kernels.h"
 }  // namespace specfast::avxvnni

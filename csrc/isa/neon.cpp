@@ -35,15 +35,13 @@ INLINE F32 look_up(const float* table, U32 codes) {
   U32 bytes = (codes & 15) * 0x04040404 + 0x03020100;
   return (F32)vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(table)), (uint8x16_t)bytes);
 }
+INLINE U32 float4_levels(U32 codes) { return (U32)vqtbl1q_u8(vld1q_u8(kFloat4Levels), (uint8x16_t)codes); }
 
 constexpr bool kNarrowPairs = false;
 INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
   asm(SDOT " %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(codes), "w"(four));
   return sum;
 }
-INLINE I32 nibbles(U32 codes, I32 four) { return add_bytes(I32{}, codes, four); }
-INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) { return add_bytes(sum, codes, four); }
-INLINE I32 nibbles_total(I32 sum) { return sum; }
 
 #include "../kernels.h"
 }  // namespace specfast::neon

@@ -58,8 +58,16 @@ INLINE F32 look_up(const float* table, U32 codes) {
   return values;
 }
 
-// In each lane, the sum of the four products of its codes, from 0 to 15, and its signed bytes. Seven more
-// may be added to it. It may be in any form until nibbles_total has made a number of it.
+// Replaces each byte, from 0 to 15, by its entry in kFloat4Levels.
+INLINE U32 float4_levels(U32 codes) {
+  using I8 = Lanes<int8_t, 4 * kLanes>::Vector;
+  I8 low = (I8)codes & 7, negative = (I8)codes > 7;
+  I8 size = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
+  return (U32)(int8_t(kFloat4Zero) + ((size ^ negative) - negative));
+}
+
+// In each lane, the sum of the four products of its small codes and its signed bytes, kept as two 16-bit
+// halves until nibbles_total makes a number of it. Only a set with kNarrowPairs has these three.
 INLINE I32 nibbles(U32 codes, I32 four) {
   I16 even = ((I16)((U16)codes << 8) >> 8) * ((I16)((U16)four << 8) >> 8);
   return (I32)(even + ((I16)codes >> 8) * ((I16)four >> 8));

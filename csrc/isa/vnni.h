@@ -12,6 +12,3 @@ INLINE I32 add_bytes(I32 sum, U32 codes, I32 four) {
   return sum;
 #endif
 }
-INLINE I32 nibbles(U32 codes, I32 four) { return add_bytes(I32{}, codes, four); }
-INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) { return add_bytes(sum, codes, four); }
-INLINE I32 nibbles_total(I32 sum) { return sum; }

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from specfast import SettingError
+from specfast.backends.base import Norm
 from specfast.backends.formats import FLOAT32, INT8
 from specfast.backends.state import Row
 from tests import tiny
@@ -73,6 +74,44 @@ def test_wrong_rows_are_refused(cpu, row, cause):
     cache = cpu.new_cache(1, 1, 4, 2, torch.tensor([[0, -1]], dtype=torch.int32))
     with pytest.raises(ValueError, match=cause):
         cpu.rope_store(torch.zeros(1, 12), torch.zeros(8, 4), cache, 0, make_batch([row]))
+
+
+def test_options_that_do_not_fit_are_refused(cpu):
+    cache, batch = (
+        cpu.new_cache(1, 1, 4, 1, torch.tensor([[0]], dtype=torch.int32)),
+        make_batch([Row(0, 0, 5, 5)]),
+    )
+    qkv, out = torch.zeros(1, 16), torch.zeros(1, 8)
+    with pytest.raises(ValueError, match="queries' scales"):
+        cpu.rope_store(qkv, None, cache, 0, batch, query_scales=torch.ones(5))
+    with pytest.raises(ValueError, match="gains"):
+        cpu.rope_store(qkv, None, cache, 0, batch, Norm(torch.ones(4), 1e-6))
+    with pytest.raises(ValueError, match="shape"):
+        cpu.attend(qkv, cache, 0, batch, out, sinks=torch.zeros(1))
+    with pytest.raises(ValueError, match="beyond the columns"):
+        cpu.multiply(out, qkv, 9, count(1))
+    with pytest.raises(ValueError, match="beyond the columns"):
+        cpu.norm_columns(qkv, 1, Norm(torch.ones(4, 4), 1e-6), count(1))
+    with pytest.raises(ValueError, match="gated"):
+        cpu.linear(qkv, cpu.pack([torch.zeros(8, 16)], FLOAT32), out, count(1), "clamped_swiglu")
+    with pytest.raises(ValueError, match="row count"):
+        cpu.as_roots(make_batch([Row(0, 0, 0, 0)] * 2), batch)
+
+
+def test_an_embedding_of_over_2_gigabytes(cpu):
+    """This is the shape of Gemma 4's per-layer table. Only its last rows take memory."""
+    from specfast.backends.cpu.backend import allocate
+
+    rows, columns = 262_144, 10_752
+    tail = cpu.pack([torch.randn(16, columns)], INT8)
+    blocks = allocate(cpu.weight_bytes(rows, columns, INT8), huge_pages=False)
+    blocks[-len(tail.values) :] = tail.values
+    table = cpu.adopt([torch.empty(rows, columns, device="meta")], INT8, None, blocks)
+    found, expected = poisoned(2, 1, columns)
+    cpu.embed(table, make_batch([Row(rows - 3, 0, 0, 0)]), found)
+    cpu.embed(tail, make_batch([Row(13, 0, 0, 0)]), expected)
+    assert torch.equal(found, expected)
+    assert found.std() > 0.9
 
 
 def test_the_bandwidth_probe_reads_every_word(cpu):

@@ -104,7 +104,17 @@ def test_a_format_keeps_its_values_and_a_row_its_bits(backend, name, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), [("nf4", 4.5), ("fp8", 8.5), ("gptq", 4.375), ("q8_0", 8.5), ("q4_1", 5), ("q4_k", 5)]
+    ("name", "bits"),
+    [
+        ("nf4", 4.5),
+        ("fp8", 8.5),
+        ("mxfp4", 4.25),
+        ("nvfp4", 4.5),
+        ("gptq", 4.375),
+        ("q8_0", 8.5),
+        ("q4_1", 5),
+        ("q4_k", 5),
+    ],
 )
 def test_the_bits_of_a_weight(cpu, name, bits):
     assert cpu.weight_bytes(1024, 1024, FORMATS[name]) * 8 / 1024**2 == bits
@@ -115,7 +125,7 @@ def test_activations_of_8_bits(cpu, name):
     """These activations have 8 bits already, and are as large as a pair of them may be."""
     cpu.may_round = True
     x = torch.randint(-63, 64, (27, 160)).float()
-    x[0], x[1], x[:, ::32], x[:, 1::32] = 63, -63, 127, 0
+    x[0], x[1], x[:, ::16], x[:, 1::16] = 63, -63, 127, 0
     x *= 2.0 ** torch.randint(-9, -5, (27, 5)).repeat_interleave(32, 1)
     (source,) = sources(FORMATS[name], 1, 75, 160)
     weight, whole = cpu.pack([source], FORMATS[name]), poisoned(27, 75)
@@ -126,6 +136,16 @@ def test_activations_of_8_bits(cpu, name):
     for rows in range(1, 14):
         cpu.linear(x[-rows:], weight, out := poisoned(rows, 75), count(rows))
         assert torch.equal(out, whole[-rows:])
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_the_largest_fp4_products_do_not_overflow(cpu, name):
+    cpu.may_round = True
+    (source,), x = sources(FORMATS[name], 1, 16, 64), torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
+    source._codes[:8], source._codes[8:] = E2M1.index(6), E2M1.index(-6)
+    weight = cpu.pack([source], FORMATS[name])
+    cpu.linear(x, weight, out := poisoned(2, 16), count(2))
+    assert_close(out, F.linear(x, unpack(cpu, weight, 16, 64)), rtol=0.01, atol=0)  # 63.5 rounds to 64.
 
 
 def test_fp8_rounds_the_activations_only_where_the_processor_multiplies_bfloat16(cpu):

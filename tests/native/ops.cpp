@@ -49,8 +49,10 @@ class Run {
       weights(Format::grouped, grouping);
     norms();
     layers();
-    attention<float>("float32 cache");
-    attention<Half>("float16 cache");
+    activations();
+    attention<float>("float32 cache", 22);
+    attention<Half>("float16 cache", 22);
+    attention<float>("wide heads", 512);
     sampling();
     drafting();
   }
@@ -91,18 +93,21 @@ class Run {
       int64_t tiles = ceil_div(channels, kTile) * parts, blocks = tiles * ceil_div(columns, kBlock);
       Floats bias = noise(tiles * kTile), source = noise(channels * columns);
       Weight weight = {format, nullptr, bias.data(), channels, columns, parts, table.data(), grouping};
+      Floats factors = noise(tiles * kTile);
+      if (format == Format::nvfp4) weight.factors = factors.data();
       weight.blocks = operator new(blocks * weight.block_bytes(), kAligned);
       // Imported blocks get any codes, and behind them bytes that are small numbers in every type.
       for (int64_t b = 0; b < blocks && format >= Format::table4; b++) {
-        int64_t codes = format == Format::table4 || grouping.bits == 4 ? sizeof(Codes<4>) : sizeof(Codes<8>);
+        int64_t codes = format == Format::float8 || grouping.bits == 8 ? sizeof(Codes<8>) : sizeof(Codes<4>);
+        int small = grouping.half ? 0x10 : format == Format::mxfp4 ? 0x78 : 0x38;
         for (int64_t i = 0; i < weight.block_bytes(); i++)
-          weight.block<uint8_t>(b)[i] = i < codes ? random_() : (grouping.half ? 0x10 : 0x38) + random_() % 2;
+          weight.block<uint8_t>(b)[i] = i < codes ? random_() : small + random_() % 2;
       }
-      for (int64_t i = 0; i < most * columns && format == Format::grouped;
-           i++)  // All sets round these alike.
-        x[i] = i % columns % kGroup == 0   ? 127 / 64.f
-               : i % columns % kGroup == 1 ? 0
-                                           : (int(random_() % 121) - 60) / 64.f;
+      const bool rounds = format >= Format::mxfp4;
+      for (int64_t i = 0; i < most * columns && rounds; i++)  // All sets round these alike.
+        x[i] = i % columns % kNvGroup == 0   ? 127 / 64.f
+               : i % columns % kNvGroup == 1 ? 0
+                                             : (int(random_() % 121) - 60) / 64.f;
       auto pack = [&](const Kernels& by) {
         for (int part = 0; part < parts && format < Format::table4; part++)
           by.pack(pool_, {source.data(), Format::float32, importance.data(), channels, 0, part, weight});
@@ -121,7 +126,7 @@ class Run {
                                 view<float>(out, channels),
                                 &rows,
                                 parts == 2 ? Activation::silu : Activation::gelu,
-                                format == Format::grouped && parts == 1});
+                                rounds && parts == 1});
         return out;
       };
       Floats& whole = results["linear of " + std::to_string(parts) + label] = linear(most);
@@ -139,30 +144,30 @@ class Run {
       Floats &out = results[centred ? "layer norm" : "RMS norm"] = Floats(rows * width),
              x = noise(rows * width);
       Norm norm = {gain.data(), centred ? bias.data() : nullptr, 1e-5f};
+      const float scale = 0.3f;
       kernels_.add_norm(pool_, {view<float>(x, width), view<const float>(deltas, width), norm,
-                                view<float>(out, width), &rows});
+                                view<float>(out, width), &rows, centred ? nullptr : &scale});
     }
   }
 
   template <class T>
-  void attention(const std::string& label) {
-    const int64_t heads = 3, group = 2, d = 22, width = 32, base = 37, wide = heads * (group + 2) * d;
+  void attention(const std::string& label, int64_t d) {
+    const int64_t heads = 3, group = 2, width = round_up(d, kTile), base = 37, wide = heads * (group + 2) * d;
     std::vector<int32_t> pages = {2, 0, 1};
     std::vector<T> keys(heads * pages.size() * width * kPage), values(keys.size());
     KVCache cache = {
         keys.data(), values.data(), sizeof(T) == 2, 1, heads, 3, d, width, view<const int32_t>(pages, 3)};
-    Floats rope = noise((base + 4) * d), gains = noise(2 * d);
+    Floats rope = noise((base + 4) * d), gains = noise(3 * d), scales = noise(base + 4),
+           sinks = noise(heads * group);
     auto pass = [&](const std::vector<Row>& rows, Floats qkv) {
+      const int64_t columns = qkv.size() / rows.size();
       Floats out(rows.size() * heads * group * d);
       ForwardBatch now = batch(rows);
-      kernels_.rope_store(pool_, {view<float>(qkv, wide),
-                                  view<const float>(rope, d),
-                                  {gains.data(), nullptr, 1e-5f},
-                                  cache,
-                                  0,
-                                  now});
-      kernels_.attend(pool_, {view<const float>(qkv, wide), cache, 0, now,
-                              view<float>(out, heads * group * d), 30, 0.2f});
+      kernels_.rope_store(
+          pool_, {view<float>(qkv, columns), view<const float>(rope, d), view<const float>(gains, d), 1e-5f,
+                  cache, 0, now, scales.data(), columns < wide});
+      kernels_.attend(pool_, {view<const float>(qkv, columns), cache, 0, now,
+                              view<float>(out, heads * group * d), 30, 1.f / d, sinks.data()});
       return out;
     };
     results["a prompt, " + label] = pass(text(0, base), noise(base * wide));
@@ -173,6 +178,8 @@ class Run {
     Floats alone = pass(text(base + 2, base + 3), Floats(qkv.end() - wide, qkv.end()));
     expect(std::equal(alone.rbegin(), alone.rend(), drafted.rbegin()),
            name_ + ": the bits of a node, " + label);
+    expect(pass(text(base + 2, base + 3), Floats(qkv.end() - wide, qkv.end() - 2 * heads * d)) == alone,
+           name_ + ": the bits of queries alone, " + label);
   }
 
   void layers() {
@@ -181,7 +188,10 @@ class Run {
            &mixed = results["experts"] = x;
     Weight up = {Format::float32, nullptr, nullptr, experts * width, hidden, 2},
            down = {Format::float32, nullptr, nullptr, experts * hidden, width, 1};
+    Floats biases[2], shares = noise(experts);
     for (Weight* weight : {&up, &down}) {
+      Floats& bias = biases[weight == &up] = noise(round_up(weight->channels, kTile) * weight->parts);
+      weight->bias = bias.data();
       weight->blocks = operator new(ceil_div(weight->channels, kTile) * weight->parts * weight->block_bytes(),
                                     kAligned);
       for (int part = 0; part < weight->parts; part++)
@@ -190,13 +200,15 @@ class Run {
     }
     run_experts(kernels_, pool_,
                 {view<const float>(x, hidden), view<const float>(router, experts), 2, Scoring::all, up, down,
-                 view<float>(mixed, hidden), &rows, Activation::silu, false});
+                 view<float>(mixed, hidden), &rows, Activation::clamped_swiglu, false, shares.data()});
     for (Weight* weight : {&up, &down}) operator delete(weight->blocks, kAligned);
     auto gains = noise(hidden - 3);
     kernels_.norm_columns(pool_, {view<float>(results["a norm of some columns"] = noise(x.size()), hidden), 3,
-                                  hidden - 3, Norm{gains.data(), nullptr, 1e-5f}, &rows});
+                                  4, (hidden - 3) / 4, Norm{gains.data(), nullptr, 1e-5f}, &rows});
     kernels_.gate(pool_, {view<float>(results["a gate"] = noise(x.size()), hidden),
                           view<const float>(x, hidden), &rows});
+    kernels_.multiply(pool_, {view<float>(results["a product"] = noise(rows * width), width),
+                              view<const float>(x, hidden), hidden - width, &rows});
 
     const int64_t keys = 13, values = 131, channels = 2 * keys + 2 * values,
                   inputs = channels + 2 * values + 4, size = keys * values + 4 * (2 * keys + values);
@@ -218,6 +230,32 @@ class Run {
                              now,
                              view<float>(read, 2 * values),
                              commit});
+  }
+
+  // Each input, of either sign and any size, goes through a weight of one.
+  void activations() {
+    Floats x;
+    for (float size = 1e-20f; size < 1e20f; size *= 1.1f) x.insert(x.end(), {size, -size});
+    const int64_t rows = x.size();
+    alignas(64) Float32Block one = {{{1}}};
+    auto errs_by = [&](Activation activation, double (*exact)(double)) {
+      Floats out(rows);
+      kernels_.linear(pool_, {view<const float>(x, 1),
+                              {Format::float32, &one, nullptr, 1, 1, 1},
+                              view<float>(out, 1),
+                              &rows,
+                              activation});
+      double worst = 0;
+      for (int64_t i = 0; i < rows; i++) {
+        double error = std::fabs(out[i] - exact(x[i])) / (std::fabs(exact(x[i])) + 1e-30);
+        worst = std::max(worst, std::isnan(error) ? 1 : error);
+      }
+      return worst;
+    };
+    expect(errs_by(Activation::softcap, [](double y) { return 30 * std::tanh(y / 30); }) < 5e-7,
+           name_ + ": softcap");
+    expect(errs_by(Activation::sigmoid, [](double y) { return 1 / (1 + std::exp(-y)); }) < 5e-7,
+           name_ + ": sigmoid");
   }
 
   void sampling() {
@@ -260,6 +298,12 @@ class Run {
     HiddenCache cache = {view<float>(states, width), {&page, 1, 1}};
     for (auto mode : {MoveHidden::verified, MoveHidden::drafted, MoveHidden::load})
       kernels_.move_hidden(pool_, {mode, view<float>(loaded, width), cache, now});
+    std::vector<Row> roots(4);
+    int64_t count = 0, outputs = 0;
+    kernels_.as_roots(pool_, {now, &count, &outputs, roots.data()});
+    const Row& last = roots.back();
+    expect(count == 4 && outputs == 4 && last.position == last.base && last.node == 0 && last.ancestors == 1,
+           name_ + ": a node becomes a root");
     Floats& convolved = results["a convolution"] = Floats(x.size());
     kernels_.convolve(
         pool_, {view<const float>(x, width), view<const float>(fixed, width), view<const float>(dynamic, 12),

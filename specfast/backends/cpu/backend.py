@@ -49,6 +49,12 @@ def _whole_tiles(n: int) -> int:
     return n + -n % _native.TILE
 
 
+def _by_tiles(numbers: Tensor) -> Tensor:
+    """Lays a number for each channel, [parts, channels], out as [tiles, parts, TILE]."""
+    padded = torch.nn.functional.pad(numbers, (0, -numbers.shape[1] % _native.TILE))
+    return padded.view(len(numbers), -1, _native.TILE).transpose(0, 1).contiguous()
+
+
 def _forwarded(
     declared: Callable[Concatenate[Backend, Arguments], None], rounds: bool = False
 ) -> Callable[Concatenate["CpuBackend", Arguments], None]:
@@ -131,11 +137,25 @@ class CpuBackend:
         table, order = (source.table, source.order) if format.imported else (None, None)
         columns = columns if order is None else len(order)
         if bias is not None:
-            bias = torch.nn.functional.pad(bias.float(), (0, _whole_tiles(channels) - channels))
-            bias = bias.view(len(parts), -1, _native.TILE).transpose(0, 1).contiguous()
+            bias = _by_tiles(bias.float().reshape(len(parts), channels))
+        factors = None
+        if format.factored:
+            factors = _by_tiles(
+                torch.stack([cast(Tensor, cast(QuantizedSource, part).factors) for part in parts])
+            )
         if blocks is None:
             blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
-        return Weight(format, channels, columns, len(parts) == 2, blocks, bias, table=table, order=order)
+        return Weight(
+            format,
+            channels,
+            columns,
+            len(parts) == 2,
+            blocks,
+            bias,
+            table=table,
+            order=order,
+            factors=factors,
+        )
 
     def copy_to_huge_pages(self, data: Tensor) -> Tensor:
         """Copies packed bytes into the memory that `pack` would have used, on all threads."""

@@ -1,6 +1,7 @@
 """Lays a checkpoint's own codes out in the blocks that csrc/ops.h describes."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from specfast._native import BLOCK, TILE, block_bytes
@@ -23,6 +24,8 @@ def import_rows(weight: Weight, part: int, source: QuantizedSource, rows: slice)
             else matrix.contiguous().numpy()
         )
 
+    if format.scheme == "float4":
+        planes = [plane.view(torch.uint8) for plane in planes]  # NumPy has no E4M3.
     words = whole(codes, 1)
     if format.scheme == "float8":
         halves = words.reshape(len(words), blocks, 2, -1)
