@@ -247,8 +247,8 @@ def test_an_acceptance_head(open_engine, target, draft, tmp_path, monkeypatch):
 
 
 def test_a_head_too_wide_is_refused(open_engine, tmp_path, target):
-    with pytest.raises(ModelError, match=r"head_dim of 258.*at most 256"):
-        open_engine(tiny.variant(target, tmp_path / "wide", head_dim=258))
+    with pytest.raises(ModelError, match=r"head_dim of 514.*at most 512"):
+        open_engine(tiny.variant(target, tmp_path / "wide", head_dim=514))
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma3"])
