@@ -150,9 +150,13 @@ class Lookup:
         # Returns the last draft, up to a given length.
         self.continuation: Callable[[int], list[int]] = self._automaton.continuation
 
+    def sync(self) -> None:
+        """Indexes the tokens that the text has gained."""
+        self._automaton.sync(self.tokens)
+
     def find(self) -> int:
         """Returns the length of the best match for the text as it is now, or 0."""
-        self._automaton.sync(self.tokens)
+        self.sync()
         match = min(self._automaton.match, LONGEST_MATCH)
         self.source = LOOKUP
         self.continuation = self._automaton.continuation
