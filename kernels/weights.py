@@ -101,8 +101,9 @@ def pack(
     *,
     dtype: torch.dtype,
     device: torch.device,
+    fill: bool = True,
 ) -> Weight:
-    """Lays a matrix out in blocks, for activations of type `dtype`."""
+    """Lays a matrix out in blocks, for activations of type `dtype`. Without `fill`, no row of it is read."""
     (channels, columns) = parts[0].shape
     source = cast(QuantizedSource, parts[0])
     table, order = (
@@ -118,7 +119,7 @@ def pack(
     if importance is not None:
         importance = F.pad(importance, (0, -columns % BLOCK), value=1)
     slab = _SLAB // (columns * TILE) + 1
-    for index, part in enumerate(parts):
+    for index, part in enumerate(parts if fill else ()):
         for first in range(0, len(values), slab):
             taken = slice(first * TILE, (first + slab) * TILE)
             if words is None:
