@@ -93,8 +93,9 @@ class StoredArray:
     adjust: Callable[[Tensor], Tensor] = lambda values: values
 
     def load(self, backend: Backend) -> Tensor:
-        values = self.source[:].to(backend.device, torch.float32, copy=True)
-        return self.adjust(values.view(self.shape)).contiguous()
+        # It moves last, since arithmetic on a dry run's meta device would import PyTorch's compiler.
+        values = self.source[:].to(torch.float32, copy=True)
+        return self.adjust(values.view(self.shape)).contiguous().to(backend.device)
 
 
 @dataclass(eq=False)
