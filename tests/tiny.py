@@ -75,6 +75,16 @@ MULTIPLIERS = {
     "residual_multiplier": 0.7,
     "logits_scaling": 1.3,
 }
+_GEMMA4 = {
+    "family": "gemma4_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 21,
+    "global_head_dim": 40,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": False,
+    **_TOKENS,
+}
 FAMILIES = {  # arguments of save_model
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
@@ -93,6 +103,32 @@ FAMILIES = {  # arguments of save_model
         "sliding_window_pattern": 2,
         "hidden_size": 72,
         "tie_word_embeddings": False,
+        **_TOKENS,
+    },
+    "gemma4-moe": {
+        **_GEMMA4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 37,
+    },
+    "gemma4-e": {
+        **_GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _GEMMA4["layer_types"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 22,
+        "vocab_size_per_layer_input": 267,
+    },
+    "gpt-oss": {
+        "family": "gpt_oss",
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 37,
+        "sliding_window": 21,
         **_TOKENS,
     },
     "mixtral": {"family": "mixtral", "num_local_experts": 4},
@@ -152,9 +188,10 @@ def save_model(
         AutoConfig.for_model(family, **{**_SHAPES.get(family, SHAPE), **config})
     )
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            plus_one = family.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
-            gain = re.search(r"(norm|ln_.)\.weight", name) and not plus_one
+        scalars = [(name, buffer) for name, buffer in model.named_buffers() if "layer_scalar" in name]
+        for name, parameter in [*model.named_parameters(), *scalars]:
+            plus_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+            gain = re.search(r"(norm|norm_.|ln_.)\.weight|scal(e|ar)$", name) and not plus_one
             parameter.normal_(-3 if "A_log" in name else 1 if gain else 0, std)  # A state is to last a while.
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:

@@ -1,5 +1,6 @@
 """The tensors that ops read and write. They keep their addresses, so a captured pass can be replayed."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -49,6 +50,12 @@ class ForwardBatch:
         self.rows = self.table[2:].view(max_rows, -1)
         self.drafts = torch.zeros(max_batch, NODES, dtype=torch.int64, device=device)
         self.chosen = torch.full((self.max_outputs,), OFF_PATH, device=device)
+
+    def first(self, count: Tensor) -> "ForwardBatch":
+        """Returns a view in which only the first `count` rows are live. It must keep all outputs."""
+        view = copy.copy(self)
+        view.count = count
+        return view
 
     def write(self, outputs: Sequence[Row], others: Sequence[Row] = ()) -> None:
         write(self.table, table_of(outputs, others))

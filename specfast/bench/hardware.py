@@ -20,7 +20,9 @@ Work = Callable[[], object]
 
 def bytes_per_pass(target: Target, context: float) -> float:
     """Returns the bytes that plain decoding has to read for a token: the weights and the cache."""
-    caches = sum(spec.bytes_read(target.backend, context) for spec in target.decoder.config.cache_specs)
+    caches = sum(
+        layer.mixer.cache_spec.bytes_read(target.backend, context) for layer in target.decoder.config.layers
+    )
     return target.config.bytes_per_pass + caches
 
 

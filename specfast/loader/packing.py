@@ -181,10 +181,11 @@ class _CalibratingBackend:
         out: Tensor,
         count: Tensor,
         activation: Activation,
+        gains: Tensor | None = None,
     ) -> None:
         """Most experts see none of the tokens, so only their common input tells what is important."""
         weights = self._packer.matrix(up, _importance(x[: int(count)])), self._packer.matrix(down)
-        self._backend.experts(x, router, top_k, scoring, *weights, out, count, activation)
+        self._backend.experts(x, router, top_k, scoring, *weights, out, count, activation, gains)
 
 
 def _importance(x: Tensor) -> Tensor:

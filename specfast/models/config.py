@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
+from specfast.backends.base import Activation
 from specfast.checkpoint.quantized.exports import Quantization
 from specfast.models.cache import CacheSpec, KVSpec, StateSpec
 from specfast.models.layers.base import MixerConfig, SublayerConfig
 from specfast.models.layers.norm import NormConfig
+from specfast.models.layers.per_layer import PerLayerConfig
 
 Kind = TypeVar("Kind", bound=SublayerConfig)
 
@@ -23,6 +25,7 @@ class LayerConfig:
     mlp: SublayerConfig
     input_norm: NormConfig | None  # Each of the two sublayers has such a norm for its input.
     result_norm: NormConfig | None = None  # Each of the two sublayers has such a norm for its result.
+    extra: SublayerConfig | None = None  # A third sublayer reads the residual itself. Ranks do not divide it.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class TensorNames:
     # Each of these two has the mixer's norm and then the MLP's.
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     result_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    layer_scale: str | None = None  # This is one number, which multiplies the residual at a layer's end.
     transposed: bool = False  # The layers' matrices are stored as [columns, channels].
     ignored: tuple[str, ...] = (MTP,)  # Tensors with these prefixes belong to another model.
     # Tensors with these endings are no weights. Some trainers save RoPE's tables.
@@ -57,6 +61,8 @@ class ModelConfig:
     tied: bool = False
     embedding_width: int = 0  # If set, the embedding has this width and is projected to and from `hidden`.
     embedding_scale: float = 1
+    per_layer: PerLayerConfig | None = None
+    head_activation: Activation = "none"
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
@@ -69,14 +75,17 @@ class ModelConfig:
 
     @property
     def sublayers(self) -> list[SublayerConfig]:
-        return [sublayer for layer in self.layers for sublayer in (layer.mixer, layer.mlp)]
+        """All sublayers in their order, each followed by its parts."""
+        outer = (each for layer in self.layers for each in (layer.mixer, layer.mlp, layer.extra) if each)
+        return [each for sublayer in outer for each in (sublayer, *sublayer.parts)]
 
     def of_kind(self, kind: type[Kind]) -> list[Kind]:
         return [sublayer for sublayer in self.sublayers if isinstance(sublayer, kind)]
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        return [layer.mixer.cache_spec for layer in self.layers]
+        """The spec of each layer that has a cache of its own."""
+        return [layer.mixer.cache_spec for layer in self.layers if layer.mixer.shared_layer is None]
 
     @property
     def kv_specs(self) -> list[KVSpec]:

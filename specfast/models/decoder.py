@@ -1,17 +1,16 @@
 """The forward pass, written once for prefill, plain decoding and trees, and for every back end."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend, Norm
+from specfast.backends.base import Backend
 from specfast.backends.state import ForwardBatch
 from specfast.distributed.group import TensorParallelGroup
-from specfast.models.cache import ModelCache
+from specfast.models.cache import LayerCache, ModelCache
 from specfast.models.config import ModelConfig
-from specfast.models.layers.base import SublayerConfig, Workspace
+from specfast.models.layers.base import Workspace
 from specfast.models.weights import PackedWeights
 
 
@@ -36,7 +35,7 @@ class Decoder:
         self.batch = batch
         self.context = context
         self.group = group
-        self.work = Workspace(backend, batch, context)
+        self.work = Workspace(backend, batch, context, group)
         self.residual = self.work.buffer("residual", config.hidden)
         # After a pass, this holds each output row's last hidden state.
         self.hidden = self.residual if config.post_norm else self.work.buffer("hidden", config.hidden)
@@ -59,6 +58,8 @@ class Decoder:
             self.backend.embed(self.weights.embedding, self.batch, residual)
         if self.weights.embedding_norm:
             self.backend.add_norm(residual, None, self.weights.embedding_norm, residual, self.batch.count)
+        if self.weights.per_layer:
+            self.weights.per_layer.forward(residual, self.work)
         positions = None
         if self.weights.positions:
             positions = self.work.buffer("result", self.config.hidden)[:rows]
@@ -82,46 +83,44 @@ class Decoder:
             if aux and number in aux:
                 self.backend.add_norm(hidden, None, None, aux[number], count)
 
+        caches = self._caches(cache)
+        last_to_store = max(len(self.config.cache_specs) - 1, 0)
+        scale = None
         for index, (config, layer) in enumerate(zip(self.config.layers, self.weights.layers, strict=True)):
-            self.backend.add_norm(residual, delta, layer.mixer_norm, x, count)
+            self.backend.add_norm(residual, delta, layer.mixer_norm, x, count, scale)
             keep(index, residual)
-            if index == len(self.config.layers) - 1 and not (aux or self.group or layer.mlp.needs_all_rows):
+            if index == last_to_store and not (aux or self.group or layer.mlp.needs_all_rows):
                 count = self.batch.outputs  # The other rows only need their keys and values stored.
-            layer.mixer.forward(x, cache.layers[index], result, count, self.work)
-            delta = self._delta(config.mixer, result, layer.mixer_result_norm, count)
+            layer.mixer.forward(x, caches[index], result, count, self.work)
+            delta = self.work.delta(config.mixer, result, layer.mixer_result_norm, count)
             self.backend.add_norm(residual, delta, layer.mlp_norm, x, count)
-            layer.mlp.forward(x, cache.layers[index], result, count, self.work)
-            delta = self._delta(config.mlp, result, layer.mlp_result_norm, count)
-        self.backend.add_norm(residual, delta, self.weights.norm, x, count)
+            layer.mlp.forward(x, caches[index], result, count, self.work)
+            delta = self.work.delta(config.mlp, result, layer.mlp_result_norm, count)
+            if layer.extra:
+                self.backend.add_norm(residual, delta, None, x, count)
+                layer.extra.forward(x, caches[index], result, count, self.work)
+                delta = result
+            scale = layer.scale
+        self.backend.add_norm(residual, delta, self.weights.norm, x, count, scale)
         keep(len(self.config.layers), x)
         if self.weights.project_out:
             projected = self.work.buffer("projected", self.config.embedding_width)[:rows]
             self.backend.linear(x, self.weights.project_out, projected, self.batch.outputs)
             x = projected
         if self.weights.head:
-            self.backend.linear(x, self.weights.head, self.logits[:rows], self.batch.outputs)
+            self.backend.linear(
+                x, self.weights.head, self.logits[:rows], self.batch.outputs, self.config.head_activation
+            )
         return self.logits[:rows]
 
     def commit(self, cache: ModelCache) -> None:
         """Keeps what the last pass has computed for the accepted nodes, as if they were written in turn."""
         for paged in cache.paged:
             self.backend.commit(paged, self.batch)
-        for layer, layer_cache in zip(self.weights.layers, cache.layers, strict=True):
+        for layer, layer_cache in zip(self.weights.layers, self._caches(cache), strict=True):
             layer.mixer.commit(layer_cache, self.work)
 
-    def _delta(self, sublayer: SublayerConfig, result: Tensor, norm: Norm | None, count: Tensor) -> Tensor:
-        """Returns what a sublayer adds to the residual: one term for each rank, or the norm of their sum.
-
-        The terms are gathered, and `add_norm` adds them in the order of the ranks. An all-reduce would
-        choose its order by the number of rows, and so change a row's bits.
-        """
-        rows = len(result)
-        terms = result
-        if self.group and not sublayer.replicated:
-            room = self.work.buffer("terms", self.config.hidden, rows=self.group.count * self.batch.max_rows)
-            terms = room[: self.group.count * rows]
-            self.backend.collective(partial(self.group.gather, result, terms, self.batch.count))
-        if norm is None:
-            return terms
-        self.backend.add_norm(terms[:rows], terms[rows:] if len(terms) > rows else None, norm, result, count)
-        return result
+    def _caches(self, cache: ModelCache) -> list[LayerCache]:
+        """Returns the cache that each layer reads, which is its own unless it shares another's."""
+        shared = (layer.mixer.shared_layer for layer in self.config.layers)
+        return [cache.layers[index if other is None else other] for index, other in enumerate(shared)]

@@ -20,6 +20,8 @@ class Rope(NamedTuple):
     stretched: int = 0  # Its scaling is meant for a context of this length.
     unrotated: int = 0  # This many further pairs of a head's channels stay as they are.
     long: tuple[int, Tensor] | None = None  # A context above this length takes these frequencies throughout.
+    # With (beta, length), a query is multiplied by 1 + beta * log(1 + position // length), as in Llama 4.
+    query_scaling: tuple[float, int] | None = None
 
     def table(self, positions: int) -> Tensor:
         """Returns [positions, head_dim]. The angles are rounded to float32, as they were in training."""
@@ -31,6 +33,11 @@ class Rope(NamedTuple):
             angles = torch.outer(torch.arange(start, start + len(rows)).float(), frequencies).double()
             rows[:] = torch.stack([angles.cos().float(), angles.sin().float()], dim=1) * self.magnitude
         return table.flatten(1)
+
+    def query_scales(self, positions: int) -> Tensor:
+        assert self.query_scaling
+        beta, length = self.query_scaling
+        return 1 + beta * torch.log1p((torch.arange(positions) // length).float())
 
     def channel_order(self) -> list[range]:
         """Orders a head's channels so that a rotated pair lies half a head apart, as the kernels expect."""
@@ -65,19 +72,46 @@ def read_rope(
     """With `partial`, the family may rotate only the first of a head's channels."""
     rope = _rope_section(config, layer_type)
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    if _kind(rope) == "proportional":
+        return _proportional(config, rope, head_dim, share)
     if (rotated := int(head_dim * share)) % 2 or not 0 < rotated <= head_dim or (share != 1 and not partial):
         raise config.refuse(f"a partial_rotary_factor of {share} is not supported for this model")
-    return _scaled(config, rope, rotated, context)._replace(unrotated=(head_dim - rotated) // 2)
+    beta = rope.number("llama_4_scaling_beta", 0, least=0)
+    return _scaled(config, rope, rotated, context)._replace(
+        unrotated=(head_dim - rotated) // 2,
+        query_scaling=(beta, rope.size("original_max_position_embeddings")) if beta else None,
+    )
+
+
+def _kind(rope: Fields) -> object:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def _theta(config: Fields, rope: Fields) -> float:
+    return rope.number("rope_theta", config.number("rope_theta", 10000))
+
+
+def _frequencies(theta: float, head_dim: int) -> Tensor:
+    return 1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+
+
+def _proportional(config: Fields, rope: Fields, head_dim: int, share: float) -> Rope:
+    """Keeps the frequencies of a whole head, and stops all but the fastest `share` of them."""
+    if share > 1:
+        raise config.refuse(f"a partial_rotary_factor of {share} is more than a whole head")
+    frequencies = _frequencies(_theta(config, rope), head_dim) / rope.number("factor", 1)
+    frequencies[int(share * head_dim // 2) :] = 0
+    return Rope(frequencies)
 
 
 def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:
-    theta = rope.number("rope_theta", config.number("rope_theta", 10000))
-    plain = 1 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    theta = _theta(config, rope)
+    plain = _frequencies(theta, head_dim)
     original = "original_max_position_embeddings"
     trained = config.size(original, rope.size(original, context))
 
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
+    kind = _kind(rope)
+    if kind in ("default", "mrope"):  # Multimodal RoPE has three positions, which for text are the same.
         return Rope(plain)
     if kind == "linear":
         return Rope(plain / rope.number("factor"), stretched=int(trained * rope.number("factor")))
@@ -91,7 +125,7 @@ def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:
     if kind == "yarn":
         return _yarn(rope, plain, theta, trained, rope.number("factor", context / trained))
     raise config.refuse(
-        f"RoPE of kind {kind!r} is not supported, only default, linear, llama3, longrope and yarn"
+        f"RoPE of kind {kind!r} is not supported, only default, linear, llama3, longrope, proportional and yarn"
     )
 
 

@@ -7,8 +7,9 @@ from specfast.backends.base import Norm, Weight
 from specfast.backends.formats import INT8
 from specfast.checkpoint.tensors import stored_format
 from specfast.models.config import ModelConfig
-from specfast.models.layers.norm import scaling
-from specfast.models.stored import M, N, StoredMatrix, StoredNorm, WeightReader
+from specfast.models.layers.norm import NormConfig, scaling
+from specfast.models.layers.per_layer import PerLayerEmbedding
+from specfast.models.stored import M, N, StoredArray, StoredMatrix, StoredNorm, WeightReader
 
 HEAD = "lm_head.weight"
 
@@ -18,11 +19,13 @@ class Layer(Generic[N]):
     """An input norm precedes its sublayer. In a post-norm model it is that of the sublayer before."""
 
     mixer_norm: N | None
-    mixer: Any  # This and `mlp` are the `Sublayer` that their config has built.
+    mixer: Any  # This, `mlp` and `extra` are the `Sublayer` that their config has built.
     mlp_norm: N | None
     mlp: Any
     mixer_result_norm: N | None
     mlp_result_norm: N | None
+    extra: Any
+    scale: Any  # This is None, or a `StoredArray` and once loaded a tensor.
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,16 @@ class ModelWeights(Generic[M, N]):
     project_in: M | None = None
     project_out: M | None = None
     embedding_norm: N | None = None
+    per_layer: PerLayerEmbedding[M, N] | None = None
     bytes_per_pass: int = 0  # A pass reads all weights but the tables that it only looks up.
 
 
 StoredWeights = ModelWeights[StoredMatrix, StoredNorm]
 PackedWeights = ModelWeights[Weight, Norm]
+
+
+def _norm(norm: NormConfig | None, reader: WeightReader, name: str, width: int) -> StoredNorm | None:
+    return norm.weights(reader, name, width) if norm else None
 
 
 def read_layers(
@@ -53,14 +61,19 @@ def read_layers(
         tensors = reader.under(f"{names.layers}.{index}")
         mixer = layer.mixer.build(tensors, config.hidden)
         mlp = layer.mlp.build(tensors, config.hidden)
-        input_norms, result_norms = (
-            [norm.weights(tensors, name, config.hidden) if norm else None for name in pair]
-            for norm, pair in ((layer.input_norm, names.input_norms), (layer.result_norm, names.result_norms))
-        )
+        extra = layer.extra.build(tensors, config.hidden) if layer.extra else None
+        scale = StoredArray(tensors.tensor(names.layer_scale, 1)) if names.layer_scale else None
+        input_norms = [
+            _norm(None if sublayer.reads_residual else layer.input_norm, tensors, name, config.hidden)
+            for sublayer, name in zip((layer.mixer, layer.mlp), names.input_norms, strict=True)
+        ]
+        result_norms = [_norm(layer.result_norm, tensors, name, config.hidden) for name in names.result_norms]
         if config.post_norm:  # The norm after one sublayer is the norm before the next.
             input_norms.insert(0, last_norm)
             last_norm = input_norms.pop()
-        layers.append(Layer(input_norms[0], mixer, input_norms[1], mlp, *result_norms))
+        layers.append(
+            Layer(input_norms[0], mixer, input_norms[1], mlp, result_norms[0], result_norms[1], extra, scale)
+        )
     if config.final_norm:
         last_norm = config.final_norm.weights(reader, names.norm, config.hidden)
     return layers, last_norm
@@ -100,4 +113,5 @@ def read_weights(config: ModelConfig, reader: WeightReader, vocabulary: int) -> 
         project_in=project_in,
         project_out=project_out if is_driver else None,
         embedding_norm=embedding_norm,
+        per_layer=config.per_layer.build(reader, config.hidden, wide) if config.per_layer else None,
     )

@@ -46,6 +46,22 @@ MODELS = {
         "query_pre_attn_scalar": 30,
         "rope_scaling": ROPES["linear"],
     },
+    "gemma4, dense and tied, with biases": {
+        **tiny.FAMILIES["gemma4-moe"],
+        "enable_moe_block": False,
+        "num_experts": None,
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "rms_norm_eps": 0.1,
+    },
+    "gemma4-e, a large eps": {**tiny.FAMILIES["gemma4-e"], "rms_norm_eps": 0.1},
+    "gemma4, unified": {
+        "family": "gemma4_unified_text",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 21,
+        "global_head_dim": 40,
+    },
+    "gpt-oss, clamped": {**tiny.FAMILIES["gpt-oss"], "std": 0.35},
     "qwen2, a window that is off": {"family": "qwen2", "sliding_window": 21, "max_window_layers": 0},
     "qwen3, biases and layer types": {
         **{"family": "qwen3", "attention_bias": True, "use_sliding_window": True, "sliding_window": 16},

@@ -53,11 +53,11 @@ class _TwoInputAttention(Attention[Any, Any]):
 
     feature_qkv: Any
 
-    def project(self, x: Tensor, qkv: Tensor, work: Workspace) -> None:
+    def project(self, x: Tensor, qkv: Tensor, count: Tensor, work: Workspace) -> None:
         share = work.buffer("the feature's share", self.config.qkv_width)[: len(x)]
-        super().project(work.buffer("embedded", x.shape[1])[: len(x)], qkv, work)
-        work.ops.linear(x, self.feature_qkv, share, work.batch.count)
-        work.ops.add_norm(qkv, share, None, qkv, work.batch.count)
+        super().project(work.buffer("embedded", x.shape[1])[: len(x)], qkv, count, work)
+        work.ops.linear(x, self.feature_qkv, share, count)
+        work.ops.add_norm(qkv, share, None, qkv, count)
 
 
 @dataclass(frozen=True)

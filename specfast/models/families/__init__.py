@@ -10,12 +10,12 @@ from specfast.checkpoint.folder import SAFETENSORS_INDEX
 from specfast.checkpoint.quantized.exports import read_quantization
 from specfast.errors import ModelError
 from specfast.models.config import ModelConfig
-from specfast.models.families import experts, gemma, gpt2, granite, llama, olmo, qwen3_5
+from specfast.models.families import experts, gemma, gemma4, gpt2, gpt_oss, granite, llama, olmo, qwen3_5
 from specfast.models.families.common import Family
 from specfast.models.layers.moe import MoeConfig
 from specfast.settings import SAMPLING_DEFAULTS
 
-_MODULES = llama, experts, qwen3_5, gemma, granite, olmo, gpt2
+_MODULES = llama, experts, qwen3_5, gemma, gemma4, gpt_oss, granite, olmo, gpt2
 FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
 GGUF_ARCHITECTURES = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
 # For these, the whole model's values come before the text model's.
@@ -24,7 +24,7 @@ _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def _unsupported(config: Fields, what: str) -> ModelError:
-    *titles, last = (family.title for family in FAMILIES.values())
+    *titles, last = dict.fromkeys(family.title for family in FAMILIES.values())
     return config.refuse(f"{what} is not supported; take a {', '.join(titles)} or {last} model")
 
 

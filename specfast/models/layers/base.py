@@ -1,14 +1,16 @@
 """What every kind of sublayer provides to the loader, the pools and the decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from specfast.backends.base import Backend
+from specfast.backends.base import Backend, Norm
 from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.tensors import StoredTensor
+from specfast.distributed.group import TensorParallelGroup
 from specfast.models.cache import CacheSpec, LayerCache
 from specfast.models.rope import Rope
 from specfast.models.stored import Rank, WeightReader
@@ -21,9 +23,12 @@ class Workspace:
     That use is never within a CUDA graph's capture, since the back end runs a pass once before it records it.
     """
 
-    def __init__(self, ops: Backend, batch: ForwardBatch, context: int) -> None:
+    def __init__(
+        self, ops: Backend, batch: ForwardBatch, context: int, group: TensorParallelGroup | None = None
+    ) -> None:
         self.ops = ops
         self.batch = batch
+        self.group = group
         self.non_causal_batch = batch  # A block drafter puts the same rows here, with more ancestors.
         self._context = context
         self._tensors: dict[Hashable, Tensor] = {}
@@ -38,10 +43,33 @@ class Workspace:
         return self._tensors[name, width]
 
     def rope_table(self, rope: Rope) -> Tensor:
-        if rope not in self._tensors:
+        return self._by_position(rope, rope.table)
+
+    def query_scales(self, rope: Rope) -> Tensor | None:
+        return self._by_position(rope.query_scaling, rope.query_scales) if rope.query_scaling else None
+
+    def _by_position(self, key: Hashable, table: Callable[[int], Tensor]) -> Tensor:
+        if key not in self._tensors:
             with torch.inference_mode(False):
-                self._tensors[rope] = rope.table(self._context).to(self.ops.device)
-        return self._tensors[rope]
+                self._tensors[key] = table(self._context).to(self.ops.device)
+        return self._tensors[key]
+
+    def delta(self, sublayer: "SublayerConfig", result: Tensor, norm: Norm | None, count: Tensor) -> Tensor:
+        """Returns what a sublayer adds to the residual: one term for each rank, or the norm of their sum.
+
+        The terms are gathered, and `add_norm` adds them in the order of the ranks. An all-reduce would
+        choose its order by the number of rows, and so change a row's bits. The norm overwrites `result`.
+        """
+        rows, width = result.shape
+        terms = result
+        if self.group and not sublayer.replicated:
+            room = self.buffer("terms", width, rows=self.group.count * self.batch.max_rows)
+            terms = room[: self.group.count * rows]
+            self.ops.collective(partial(self.group.gather, result, terms, self.batch.count))
+        if norm is None:
+            return terms
+        self.ops.add_norm(terms[:rows], terms[rows:] if len(terms) > rows else None, norm, result, count)
+        return result
 
 
 class Sublayer(ABC):
@@ -60,6 +88,8 @@ class Sublayer(ABC):
 class SublayerConfig(ABC):
     """Describes a mixer or an MLP. A kind is a frozen dataclass, and names its tensors within a layer."""
 
+    reads_residual = False  # With True, it gets the residual itself, without the layer's input norm.
+
     @abstractmethod
     def build(self, reader: WeightReader, hidden: int) -> Sublayer:
         """Returns the share of the reader's rank. A checkpoint must have the tensors that this asks for."""
@@ -70,6 +100,11 @@ class SublayerConfig(ABC):
     @abstractmethod
     def shard(self, rank: Rank) -> "SublayerConfig":
         """Returns the narrower sublayer that a rank runs."""
+
+    @property
+    def parts(self) -> tuple["SublayerConfig", ...]:
+        """The sublayers that this one runs within itself."""
+        return ()
 
     @property
     def replicated(self) -> bool:
@@ -88,6 +123,9 @@ class SublayerConfig(ABC):
 
 class MixerConfig(SublayerConfig):
     """Describes a sublayer through which a row sees earlier tokens."""
+
+    # If set, the mixer keeps nothing, and reads the cache of the layer with this index. Such layers come last.
+    shared_layer: int | None = None
 
     @property
     @abstractmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from specfast.checkpoint.tensors import FORMATS, StackedTensor, StoredTensor, st
 from specfast.errors import ModelError
 from specfast.models.cache import LayerCache
 from specfast.models.layers.base import Sublayer, SublayerConfig, Workspace
-from specfast.models.stored import M, Rank, StoredMatrix, WeightReader
+from specfast.models.stored import M, Rank, StoredArray, StoredMatrix, WeightReader
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class MoeConfig(SublayerConfig):
     width: int
     activation: Activation
     shared: "MoeConfig | None" = None  # Every row also runs this, which is one expert behind a sigmoid.
+    bias: bool = False  # The router and the experts' three projections each have one.
+    gains_name: str | None = None  # This tensor has a factor for each expert's result.
     router_name: str = "mlp.gate"
     # The gate, up and down projections of an expert. Its number takes the place of the braces.
     expert_names: tuple[str, ...] = tuple(f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
@@ -74,21 +76,28 @@ class MoeConfig(SublayerConfig):
         def matrix(names: list[str], shape: tuple[int, int], sharded: int) -> StoredMatrix:
             """Stacks the experts' matrices of each name, cut to the rank's channels in one dimension."""
             parts = []
+            biases = []
             for name in names:
-                experts = (
-                    reader.tensor(f"{name.format(index)}.weight", *shape) for index in range(self.experts)
-                )
-                parts.append(StackedTensor(*(tensor.cut(sharded, channels) for tensor in experts)))
-            stored = StoredMatrix.of(parts, reader.format, exact=reader.exact, experts=True)
+                experts = [
+                    reader.projection(name.format(index), *shape, self.bias) for index in range(self.experts)
+                ]
+                parts.append(StackedTensor(*(weight.cut(sharded, channels) for weight, _ in experts)))
+                if self.bias and sharded == 0:
+                    biases.append(StackedTensor(*(bias.cut(0, channels) for _, bias in experts if bias)))
+                elif self.bias and reader.rank.index == 0:  # The ranks' results are added up.
+                    biases.append(StackedTensor(*(bias for _, bias in experts if bias)))
+            stored = StoredMatrix.of(parts, reader.format, biases, reader.exact, experts=True)
             return replace(stored, share=self.top_k / self.experts)
 
         gate, up, down = self.expert_names
-        router = reader.tensor(f"{self.router_name}.weight", self.experts, hidden)
+        router = reader.projection(self.router_name, self.experts, hidden, self.bias)
+        router_reader = replace(reader, format=stored_format({"": router.weight}))
         return Moe(
             self.shard(reader.rank),
             up=matrix([gate, up], (self.width, hidden), sharded=0),
             down=matrix([down], (hidden, self.width), sharded=1),
-            router=reader.matrix(router, stored_format({"": router})),
+            router=router_reader.column_parallel([(router, range(self.experts))]),
+            gains=StoredArray(reader.tensor(self.gains_name, self.experts)) if self.gains_name else None,
             shared=self.shared.build(reader, hidden) if self.shared else None,
         )
 
@@ -99,18 +108,34 @@ class Moe(Sublayer, Generic[M]):
     up: M  # This and `down` have the channels of all experts, one after the other.
     down: M
     router: M
+    gains: Any  # This is None, or a `StoredArray` and once loaded a tensor.
     shared: "Moe[M] | None"
 
     def forward(
         self: "Moe[Weight]", x: Tensor, cache: LayerCache, out: Tensor, count: Tensor, work: Workspace
     ) -> None:
-        config = self.config
-        logits = work.buffer("router", config.experts, torch.float32)[: len(x)]
-        work.ops.linear(x, self.router, logits, count)
-        work.ops.experts(
-            x, logits, config.top_k, config.scoring, self.up, self.down, out, count, config.activation
-        )
+        self.route(x, x, out, count, work)
         if self.shared:
             shared_out = work.buffer("shared expert", out.shape[1])[: len(x)]
             self.shared.forward(x, cache, shared_out, count, work)
             work.ops.add_norm(out, shared_out, None, out, count)
+
+    def route(
+        self: "Moe[Weight]", x: Tensor, router_input: Tensor, out: Tensor, count: Tensor, work: Workspace
+    ) -> None:
+        """Runs x through the experts that the router picks for `router_input`."""
+        config = self.config
+        logits = work.buffer("router", config.experts, torch.float32)[: len(x)]
+        work.ops.linear(router_input, self.router, logits, count)
+        work.ops.experts(
+            x,
+            logits,
+            config.top_k,
+            config.scoring,
+            self.up,
+            self.down,
+            out,
+            count,
+            config.activation,
+            self.gains,
+        )
