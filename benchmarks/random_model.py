@@ -2,19 +2,24 @@
 
 import json
 import random
+import re
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 from unittest.mock import patch
 
 import torch
 import typer
+from torch import Tensor
 
 from specfast.backends import select
 from specfast.checkpoint.fields import Fields
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
+from specfast.models.config import ModelConfig
 from specfast.models.families import FAMILIES
+from specfast.models.layers.moe import MoeConfig
 from specfast.models.shapes import tensor_shapes
 from specfast.models.weights import HEAD
 from specfast.settings import choice
@@ -30,6 +35,9 @@ _SHAPES = {
     "llama-3.2-1b": (128256, 2048, 8192, 16, 32, 8, 131072, True),
     "qwen3.5-4b": (248320, 2560, 9216, 32, 16, 4, 262144, True),
     "qwen3-30b-a3b": (151936, 2048, 6144, 48, 32, 4, 40960, False),
+    "gemma-4-e4b": (262144, 2560, 10240, 42, 8, 2, 131072, True),
+    "gemma-4-26b-a4b": (262144, 2816, 2112, 30, 16, 8, 262144, True),
+    "gpt-oss-20b": (201088, 2880, 2880, 24, 64, 8, 131072, False),
     **dict.fromkeys(("tiny", "tiny-hybrid"), (512, 128, 256, 2, 4, 2, 8192, False)),
 }
 _OTHER_FAMILIES: dict[str, dict[str, Any]] = {
@@ -55,6 +63,24 @@ _OTHER_FAMILIES: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
+    },
+    "gemma-4-e4b": {"model_type": "gemma4", "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4",
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
     },
 }
 _LONGEST = 32768 + 64  # the default context: the longest that is timed, and a tree behind it
@@ -108,10 +134,36 @@ def _save(folder: Path, config: dict[str, Any]) -> str:
         else noise.as_strided(shape, (_ROW_STEP, *[1] * (len(shape) - 1)), start)
         for (name, shape), start in zip(shapes.items(), starts, strict=True)
     }
+    if config.get("quantization_config"):
+        tensors = _with_mxfp4_experts(tensors, model)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     torch.save(tensors, folder / "pytorch_model.bin")
     return str(folder)
+
+
+def _with_mxfp4_experts(tensors: dict[str, Tensor], model: ModelConfig) -> dict[str, Tensor]:
+    """Replaces the experts' matrices by stacks of random codes, as gpt-oss has them."""
+    moe = model.of_kind(MoeConfig)[0]
+    noise = torch.randint(256, (1 << 16,), dtype=torch.uint8)
+    scales = torch.full((1,), 127 - 7, dtype=torch.uint8)  # The weights get the size of the others.
+    kept = {name: each for name, each in tensors.items() if not re.search(r"experts\..*\.weight", name)}
+    shapes = {"gate_up": (2 * moe.width, model.hidden), "down": (model.hidden, moe.width)}
+    for layer, (part, (channels, columns)) in product(range(len(model.layers)), shapes.items()):
+        name = f"layers.{layer}.mlp.experts.{part}_proj"
+        groups = moe.experts, channels, columns // 32
+        kept[f"{name}_blocks"] = noise.as_strided((*groups, 16), (101, _ROW_STEP, 16, 1), layer)
+        kept[f"{name}_scales"] = scales.expand(groups)
+    return kept
+
+
+def with_layers(config: dict[str, Any], layers: int | None) -> dict[str, Any]:
+    """Returns a config of so many layers. The share of them that read another's cache stays."""
+    if not layers:
+        return config
+    shared = config.get("num_kv_shared_layers", 0) * layers // config["num_hidden_layers"]
+    # The first layer of full attention is the sixth, and must have a cache of its own.
+    return config | {"num_hidden_layers": layers, "num_kv_shared_layers": max(min(shared, layers - 6), 0)}
 
 
 def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int | None = None) -> EngineCore:
@@ -119,11 +171,10 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
 
     `drafter` is a shape or "dflash". With `layers`, both models have only so many.
     """
-    fewer = {"num_hidden_layers": layers} if layers else {}
-    configs = {"model": config_of(options["random_weights"]) | fewer}
+    configs = {"model": with_layers(config_of(options["random_weights"]), layers)}
     if drafter:
         configs["draft"] = (
-            _dflash_config(configs["model"]) if drafter == "dflash" else config_of(drafter) | fewer
+            _dflash_config(configs["model"]) if drafter == "dflash" else with_layers(config_of(drafter), layers)
         )
     context = options.get("max_context") or min(configs["model"]["max_position_embeddings"], _LONGEST)
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}

@@ -129,6 +129,7 @@ FAMILIES = {  # arguments of save_model
         "num_experts_per_tok": 2,
         "intermediate_size": 37,
         "sliding_window": 21,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80},
         **_TOKENS,
     },
     "mixtral": {"family": "mixtral", "num_local_experts": 4},

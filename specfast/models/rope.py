@@ -125,7 +125,8 @@ def _scaled(config: Fields, rope: Fields, head_dim: int, context: int) -> Rope:
     if kind == "yarn":
         return _yarn(rope, plain, theta, trained, rope.number("factor", context / trained))
     raise config.refuse(
-        f"RoPE of kind {kind!r} is not supported, only default, linear, llama3, longrope, proportional and yarn"
+        f"RoPE of kind {kind!r} is not supported,"
+        " only default, linear, llama3, longrope, mrope, proportional and yarn"
     )
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4. Its global layers have wider heads, and it may have experts, shared caches and per-layer inputs."""
+"""Gemma 4. Its global layers have wider heads. It may have experts, shared caches and per-layer inputs."""
 
 import math
 from collections.abc import Mapping

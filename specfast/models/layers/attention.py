@@ -48,7 +48,7 @@ class AttentionConfig(MixerConfig):
     gated: bool = False  # In the query projection, each head is followed by a gate for its result.
     sinks: bool = False  # Each head has a learned score, which takes a share of its softmax.
     shared_layer: int | None = None
-    # A checkpoint that has fused the three projections has one name. One whose keys double as values repeats theirs.
+    # Fused projections have one name. If the keys double as values, their name is there twice.
     qkv_names: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     out_name: str = "self_attn.o_proj"
 

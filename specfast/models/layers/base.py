@@ -124,7 +124,7 @@ class SublayerConfig(ABC):
 class MixerConfig(SublayerConfig):
     """Describes a sublayer through which a row sees earlier tokens."""
 
-    # If set, the mixer keeps nothing, and reads the cache of the layer with this index. Such layers come last.
+    # If set, it keeps nothing, and reads the cache of the layer with this index. Such layers come last.
     shared_layer: int | None = None
 
     @property
