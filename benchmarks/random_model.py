@@ -174,7 +174,9 @@ def open_engine(options: dict[str, Any], drafter: str | None = None, layers: int
     configs = {"model": with_layers(config_of(options["random_weights"]), layers)}
     if drafter:
         configs["draft"] = (
-            _dflash_config(configs["model"]) if drafter == "dflash" else with_layers(config_of(drafter), layers)
+            _dflash_config(configs["model"])
+            if drafter == "dflash"
+            else with_layers(config_of(drafter), layers)
         )
     context = options.get("max_context") or min(configs["model"]["max_position_embeddings"], _LONGEST)
     sizes = {"max_context": context, "cache_tokens": options.get("cache_tokens") or context}

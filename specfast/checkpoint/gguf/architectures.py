@@ -50,6 +50,7 @@ _SCALING = {
     "type": "rope_type",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
     **dict.fromkeys(("attn_factor", "yarn_attn_factor"), "attention_factor"),
     **{key: key for key in ("factor", "original_context_length", "finetuned")},
 }

@@ -63,9 +63,9 @@ def gpt_oss(config: Fields) -> ModelConfig:
 
 class _Gguf(Architecture):
     def config(self, metadata: Fields, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
-        """The file does not say that its YaRN leaves the ramp's ends unrounded."""
+        """Earlier files do not say that its YaRN leaves the ramp's ends unrounded."""
         config = super().config(metadata, tensors)
-        return config | {"rope_scaling": config["rope_scaling"] | {"truncate": False}}
+        return config | {"rope_scaling": {"truncate": False, **config["rope_scaling"]}}
 
     def original_name(self, metadata: Fields, name: str) -> str:
         return super().original_name(metadata, name).replace(".sinks.weight", ".sinks")
