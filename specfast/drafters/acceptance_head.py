@@ -57,7 +57,15 @@ class HeadRunner:
 
     def run(self, setting: AcceptanceHead, row: int) -> Tensor:
         """Returns the logits of rejection and acceptance for a row, and overwrites its hidden state."""
-        head = setting._head
+        return self._run(setting._head, row)
+
+    def warm_up(self) -> None:
+        """Runs a head of zeros, whose kernels serve any head that a request brings."""
+        hidden = self._decoder.config.hidden
+        block, output = ((torch.zeros(channels, hidden), torch.zeros(channels)) for channels in (hidden, 2))
+        self._run(Head(1, block, output), 0)
+
+    def _run(self, head: Head, row: int) -> Tensor:
         ops = self._decoder.backend
         x = self._decoder.hidden[row : row + 1]
         term = self._decoder.work.buffer("a head's block", head.hidden, rows=1)

@@ -42,6 +42,11 @@ class DraftModel(Speculator):
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DraftModelProposer":
         return DraftModelProposer(request, self)
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self.draft_model:
+            self.heads.warm_up()
+
 
 class AutoregressiveProposer(Proposer):
     """Serves a drafter that keeps the request's text in a pool of its own, and reads a node in each row."""
