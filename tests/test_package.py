@@ -34,6 +34,7 @@ def test_sdist_to_wheel_to_command(tmp_path, target):
     where = "from specfast import _native, kernels; print(_native.__file__, *kernels.__path__, sep='\\n')"
     native, kernels, *_ = python("-c", where).stdout.splitlines()
     assert Path(native).parent == Path(kernels).parent == tmp_path / "site" / "specfast"
+    assert (tmp_path / "site" / "specfast" / "drafters" / "catalog.json").is_file()
     assert "tokens/s" in python("site/bin/specfast", "generate", target, "hi").stderr
 
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -58,6 +59,20 @@ def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:
     return _sized(os.fspath(name), open_drafter(open_model(name), loader), loader)
 
 
+def _any_copy(name: str, loader: Loader, online: Callable[[], bool]) -> DrafterChoice:
+    """Opens a drafter or its ungated mirror, and first whichever is cached."""
+    errors = []
+    for copy in sorted(catalog.copies(name), key=lambda copy: not is_at_hand(copy)):
+        if not is_at_hand(copy) and not online():
+            errors.append(ModelError(f"{name} is not in the cache, and the hub cannot be reached"))
+            continue
+        try:
+            return _opened(copy, loader)
+        except ModelError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def _best(loader: Loader) -> DrafterChoice:
     """Takes the first candidate that can be had and that fits. Offline, only cached ones can."""
     suited = (
@@ -70,17 +85,18 @@ def _best(loader: Loader) -> DrafterChoice:
     for name, reason in suited:
         if name in failures:
             continue
-        if not is_at_hand(name) and not online():
-            failures[name] = f"{name} is not in the cache, and the hub cannot be reached"
-            continue
         try:
-            choice = _opened(name, loader)
+            choice = _any_copy(name, loader, online)
         except (ModelError, CapacityError) as error:
             failures[name] = str(error)
             continue
         if failures:
             warnings.warn(f"the best drafter cannot be had: {failures[suited[0].name]}", stacklevel=1)
-        log.info("drafting with %s, as %s; %s", name, reason, _HOW)
+        log.info("drafting with %s, as %s; %s", choice.name, reason, _HOW)
+        if name in catalog.load().trained_without_thinking:
+            log.info(
+                "that drafter was trained without thinking, so expect less from it while the model thinks"
+            )
         return choice
     choice = DrafterChoice(LOOKUP, None, loader.size_cache())
     if failures:

@@ -1,10 +1,15 @@
-"""Lists the published drafters that suit a target, by what the target is and not by its name."""
+"""Finds the published drafters that suit a target, by what the target is and not by its name.
 
+They are listed in catalog.json, whose keys are the fields of the classes here. Each list has the best first.
+"""
+
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import PurePath
-from typing import NamedTuple
+from functools import cache
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 from specfast.models.config import ModelConfig
 from specfast.models.shapes import tensor_shapes
@@ -13,96 +18,90 @@ from specfast.text.chat_template import render
 from specfast.text.tokenizer import Tokenizer
 from specfast.utils.sequences import common_start
 
+_PADDING = 1024  # Padding and a fine-tune's own tokens change a vocabulary's size by less than this.
+
 
 class Candidate(NamedTuple):
     name: str
     reason: str
 
 
-class _Family(NamedTuple):
-    name: str
-    model_type: str
-    vocabulary: int  # Padding and a fine-tune's own tokens may change this a little.
-    the: int  # The tokenizer has this id for " the".
-    least: float  # A model gains from the drafters if it has this many billions of parameters.
-    base: tuple[str, ...]
-    chat: tuple[str, ...] = ()  # Without these, a chat model gets the base model's.
+class DraftModels(NamedTuple):
+    least_billions: float  # A target gains from them if it has this many parameters.
+    base: Sequence[str]
+    chat: Sequence[str]
+
+    def names(self, billions: float, chats: bool) -> Sequence[str]:
+        if billions < self.least_billions:
+            return []
+        return self.chat if chats else self.base
 
 
-class _Trained(NamedTuple):
+class Trained(NamedTuple):
     """Drafters that read the hidden states of one chat model. They also serve what was fine-tuned from it."""
 
     target: str
-    family: str
     hidden: int
     layers: int
-    in_template: str  # This word and the context tell it from other models of the same sizes.
-    least_context: int
-    drafters: tuple[str, ...]
+    drafters: Sequence[str]
+    # The other fields tell it from its family's other models of the same sizes.
+    template_has: str
+    template_lacks: str | None = None
+    least_context: int = 0
+    recurrent: bool | None = None
+
+    def suits(self, config: ModelConfig, template: str) -> bool:
+        return (
+            (self.hidden, self.layers) == (config.hidden, len(config.layers))
+            and self.template_has in template
+            and (self.template_lacks is None or self.template_lacks not in template)
+            and config.context >= self.least_context
+            and self.recurrent in (None, config.is_recurrent)
+        )
 
 
-def _instruct(*names: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return names, tuple(f"{name}-Instruct" for name in names)
+class Family(NamedTuple):
+    """Models that share a tokenizer."""
+
+    name: str
+    model_types: Sequence[str]
+    vocabulary: int
+    id_of_the: int  # The tokenizer has this id for " the".
+    draft_models: Sequence[DraftModels]
+    trained: Sequence[Trained]
+
+    def includes(self, config: ModelConfig, tokenizer: Tokenizer) -> bool:
+        return (
+            config.model_type in self.model_types
+            and abs(self.vocabulary - config.vocabulary) < _PADDING
+            and tokenizer.encode("of the", add_special_tokens=False)[-1:] == [self.id_of_the]
+        )
 
 
-_SMOLLM2 = _instruct("HuggingFaceTB/SmolLM2-135M")
-_FAMILIES = [
-    _Family("SmolLM2", "llama", 49152, 260, 0.3, *_SMOLLM2),
-    _Family("Llama 3", "llama", 128256, 279, 3, *_instruct("meta-llama/Llama-3.2-1B")),
-    _Family(
-        "Llama 2", "llama", 32000, 278, 60, ("meta-llama/Llama-2-7b-hf",), ("meta-llama/Llama-2-7b-chat-hf",)
-    ),
-    _Family("Llama 2", "llama", 32000, 278, 6, ("TinyLlama/TinyLlama-1.1B-Chat-v1.0",)),
-    _Family(
-        "Qwen2",
-        "qwen2",
-        151936,
-        279,
-        1.4,
-        *_instruct("Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-Coder-0.5B", "Qwen/Qwen2-0.5B"),
-    ),
-    _Family("Qwen3", "qwen3", 151936, 279, 3.5, ("Qwen/Qwen3-0.6B-Base",), ("Qwen/Qwen3-0.6B",)),
-    _Family("Mistral", "mistral", 32768, 1040, 100, ("mistralai/Mistral-7B-Instruct-v0.3",)),
-    _Family("GPT-2", "gpt2", 50257, 262, 0.12, ("distilbert/distilgpt2",)),
-    _Family("OPT", "opt", 50272, 5, 0.3, ("facebook/opt-125m",)),
-]
-# Each list is in the order of the acceptance lengths that have been published for few rows.
-_QWEN3 = ("enable_thinking", 0)
-_LLAMA_3 = ("start_header_id", 131072)
-_TRAINED = [
-    _Trained("Qwen3-1.7B", "Qwen3", 2048, 28, *_QWEN3, ("AngelSlim/Qwen3-1.7B_eagle3",)),
-    _Trained(
-        "Qwen3-4B",
-        "Qwen3",
-        2560,
-        36,
-        *_QWEN3,
-        ("deepseek-ai/dspark_qwen3_4b_block7", "z-lab/Qwen3-4B-DFlash-b16"),
-    ),
-    _Trained(
-        "Qwen3-8B",
-        "Qwen3",
-        4096,
-        36,
-        *_QWEN3,
-        ("deepseek-ai/dspark_qwen3_8b_block7", "JetSpec/jetspec-qwen3-8b", "z-lab/Qwen3-8B-DFlash-b16"),
-    ),
-    _Trained("Qwen3-14B", "Qwen3", 5120, 40, *_QWEN3, ("deepseek-ai/dspark_qwen3_14b_block7",)),
-    _Trained(
-        "Llama-3.1-8B-Instruct",
-        "Llama 3",
-        4096,
-        32,
-        *_LLAMA_3,
-        ("z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat", "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"),
-    ),
-    _Trained(
-        "Llama-3.3-70B-Instruct", "Llama 3", 8192, 80, *_LLAMA_3, ("yuhuili/EAGLE3-LLaMA3.3-Instruct-70B",)
-    ),
-]
-_PADDING = 1024
-# From this many billions of parameters on, SmolLM2-135M is at most a seventh of a target.
-_LEAST_FOR_ANY = 1.0
+class Catalog(NamedTuple):
+    format: int  # The version of the file's layout.
+    families: Sequence[Family]
+    for_any_model: DraftModels  # These draft through text.
+    mirrors: Mapping[str, str]  # Each gated drafter has an ungated copy.
+    trained_without_thinking: Sequence[str]  # Their targets think by default.
+    config_corrections: Mapping[str, Mapping[str, Any]]  # The trainer used these values, and saved others.
+
+
+@cache
+def load() -> Catalog:
+    stored = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    for family in stored["families"]:
+        family["draft_models"] = [DraftModels(**each) for each in family.get("draft_models", [])]
+        family["trained"] = [Trained(**each) for each in family.get("trained", [])]
+    stored["families"] = [Family(**each) for each in stored["families"]]
+    stored["for_any_model"] = DraftModels(**stored["for_any_model"])
+    return Catalog(**stored)
+
+
+def copies(name: str) -> list[str]:
+    """Returns the names under which a drafter is published."""
+    mirror = load().mirrors.get(name)
+    return [name, mirror] if mirror else [name]
 
 
 def _billions(config: ModelConfig) -> float:
@@ -133,29 +132,16 @@ def candidates(config: ModelConfig, tokenizer: Tokenizer, own_name: str) -> Iter
 
     Its name only orders those of one family, since nothing else tells Qwen2.5-Coder from Qwen2.5.
     """
-    size = _billions(config)
+    billions = _billions(config)
     chats = _chats(config, tokenizer)
-    probe = config.model_type.removesuffix("_moe"), tokenizer.encode("of the", add_special_tokens=False)[-1:]
-    families = [
-        family
-        for family in _FAMILIES
-        if (family.model_type, [family.the]) == probe
-        and abs(family.vocabulary - config.vocabulary) < _PADDING
-    ]
-    for trained in _TRAINED if families and chats else ():
-        if (
-            (trained.family, trained.hidden, trained.layers)
-            == (families[0].name, config.hidden, len(config.layers))
-            and trained.in_template in str(tokenizer.chat_template)
-            and config.context >= trained.least_context
-        ):
-            reason = f"the model has the sizes, the tokenizer and the chat template of {trained.target}"
-            yield from (Candidate(name, reason) for name in trained.drafters)
-    for family in (each for each in families if size >= each.least):
+    if family := next((each for each in load().families if each.includes(config, tokenizer)), None):
+        for trained in family.trained:
+            if chats and trained.suits(config, str(tokenizer.chat_template)):
+                reason = f"the model has the sizes, the tokenizer and the chat template of {trained.target}"
+                yield from (Candidate(name, reason) for name in trained.drafters)
         reason = f"the model has the architecture and the tokenizer of {family.name}"
-        names = family.chat if chats and family.chat else family.base
-        yield from (
-            Candidate(name, reason) for name in sorted(names, key=lambda name: -_likeness(name, own_name))
-        )
-    if size >= _LEAST_FOR_ANY:
-        yield Candidate(_SMOLLM2[chats][0], "it can draft for any model, and no closer one is at hand")
+        for models in family.draft_models:
+            names = sorted(models.names(billions, chats), key=lambda name: -_likeness(name, own_name))
+            yield from (Candidate(name, reason) for name in names)
+    for name in load().for_any_model.names(billions, chats):
+        yield Candidate(name, "it can draft for any model, and no closer one is at hand")

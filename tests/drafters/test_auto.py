@@ -22,6 +22,8 @@ VOCABULARIES = {
     50257: 262,
     50272: 5,
     32768: 1040,
+    248320: 279,
+    262208: 506,
 }
 
 
@@ -61,6 +63,10 @@ def suited(
 
 
 LLAMA_8B, LONG = ("llama", 128256, 4096, 14336, 32), {"max_position_embeddings": 131072}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+QWEN3_30B, QWEN_27B = ("qwen3_moe", 151936, 2048, 6144, 48), ("qwen3_5", 248320, 5120, 17408, 64)
+# The 27B models of Qwen3.5, 3.6 and 3.8 differ only in their templates, each of which adds a variable.
+VARIABLES = "enable_thinking", "preserve_thinking", "reasoning_effort"
 
 
 @pytest.mark.parametrize(
@@ -90,6 +96,15 @@ LLAMA_8B, LONG = ("llama", 128256, 4096, 14336, 32), {"max_position_embeddings":
         (("qwen3", 151936, 4096, 12288, 36, "enable_thinking"), {"end": 3}, "Qwen/Qwen3-0.6B-Base"),
         (("qwen3", 151936, 2560, 9728, 36, "the template of 2507"), {}, "Qwen/Qwen3-0.6B"),
         (("qwen3", 151936, 2048, 6144, 28, "enable_thinking"), {}, "AngelSlim/Qwen3-1.7B_eagle3"),
+        ((*QWEN3_30B, "enable_thinking"), EXPERTS, "JetSpec/jetspec-qwen3-30b-a3b"),
+        ((*QWEN3_30B, "<function="), EXPERTS, "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+        ((*QWEN3_30B, "the template of 2507"), EXPERTS, "Qwen/Qwen3-0.6B"),
+        ((*QWEN_27B, VARIABLES[0]), {}, "z-lab/Qwen3.5-27B-DFlash"),
+        ((*QWEN_27B, " ".join(VARIABLES[:2])), {}, "z-lab/Qwen3.6-27B-DFlash"),
+        ((*QWEN_27B, " ".join(VARIABLES)), {}, "incoai/Qwen3.8-27B-DFlash2"),
+        ((*QWEN_27B, "another template"), {}, "Qwen/Qwen3.5-0.8B"),
+        (QWEN_27B, {}, "Qwen/Qwen3.5-0.8B-Base"),
+        (("gemma3_text", 262208, 3840, 15360, 48, ""), {}, "google/gemma-3-270m-it"),
         (("mistral", 32768, 4096, 14336, 32, ""), {}, SMOL + "-Instruct"),
         (("gpt2", 50257, 768, 3072, 12), {}, "distilbert/distilgpt2"),
         (("gpt2", 50257, 768, 3072, 6), {}, None),
@@ -115,6 +130,34 @@ def test_the_first_that_opens_is_taken_and_the_message_says_why(tmp_path, target
     with pytest.warns(UserWarning, match="the best drafter cannot be had.*gemma"):
         assert Engine(target).drafter_name == str(draft)
     assert f"drafting with {draft}, as it is listed; to choose another, set draft (--draft)" in caplog.text
+
+
+def test_a_gated_drafter_gives_way_to_its_mirror(tmp_path, target, draft, monkeypatch, caplog, recwarn):
+    gated = str(tiny.variant(draft, tmp_path / "gated", model_type="gemma"))
+    listed = catalog.load()._replace(mirrors={gated: str(draft)}, trained_without_thinking=[gated])
+    monkeypatch.setattr(catalog, "load", lambda: listed)
+    monkeypatch.setattr(catalog, "candidates", lambda *_: [catalog.Candidate(gated, "it is listed")])
+    assert Engine(target).drafter_name == str(draft)
+    assert not [each for each in recwarn if "drafter" in str(each.message)]
+    assert "trained without thinking" in caplog.text
+
+
+def test_the_catalog_is_consistent():
+    listed = catalog.load()
+    models = [models for family in listed.families for models in family.draft_models]
+    names = {name for each in models for name in (*each.base, *each.chat)}
+    gated = {name for name in names if name.startswith(("meta-llama/", "google/", "mistralai/"))}
+    trained = {name for family in listed.families for each in family.trained for name in each.drafters}
+    assert listed.format == 1
+    assert set(listed.mirrors) == gated
+    assert set(listed.trained_without_thinking) <= trained
+    # A target that is just as an entry describes it fits no other entry.
+    for family in listed.families:
+        for own in family.trained:
+            config = SimpleNamespace(
+                hidden=own.hidden, layers=range(own.layers), context=1 << 20, is_recurrent=bool(own.recurrent)
+            )
+            assert [each for each in family.trained if each.suits(config, own.template_has)] == [own]
 
 
 def test_the_names_of_the_other_drafters(target, caplog):

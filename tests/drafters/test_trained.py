@@ -74,6 +74,23 @@ def test_the_layouts_of_eagle_3(tmp_path, small, opened, options, numbers):
     assert oracle.check(engine, eager_eagle3.oracle_of(folder, small, numbers), 3, 2, SHORT)[1] == 2
 
 
+def test_a_rope_base_that_the_trainer_ignored_is_corrected(tmp_path, small, opened, monkeypatch):
+    name = "AngelSlim/Qwen3-1.7B_eagle3"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).parent.mkdir()
+    folder = eager_eagle3.save(tmp_path / name, rope_theta=1e6)
+    assert oracle.check(opened(draft=name), eager_eagle3.oracle_of(folder, small), 3, 2, SHORT)[1] == 2
+
+
+def test_the_layout_of_specforges_dspark(tmp_path, small, opened):
+    folder, expected = save("DSpark", tmp_path / "drafter", small)
+    section = {"attention_mode": "gqa", "confidence_head_alpha": 1.0, "projector_type": "dspark"}
+    other = tiny.variant(
+        folder, tmp_path / "other", architectures=["DSparkDraftModel"], dflash_config=section
+    )
+    assert oracle.check(opened(draft=other), expected, 3, 2, SHORT)[1] == 2
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_batch_drafts_as_each_request_alone_and_changes_no_token(tmp_path, small, kind):
     folder = save(kind, tmp_path / "drafter", small)[0]
@@ -133,6 +150,7 @@ def test_rejection_sampling_keeps_the_distribution(tmp_path, small, opened, kind
         ("EAGLE-3", {}, lambda tensors: tensors.pop("d2t"), "lacks a tensor d2t"),
         ("EAGLE-3", {}, lambda tensors: tensors["d2t"].add_(20), "d2t does not map"),
         ("DSpark", {"markov_head_type": "rnn"}, None, "markov_head_type 'rnn'"),
+        ("DSpark", {"dflash_config": {"attention_mode": "mla"}}, None, "attention_mode 'mla'"),
         ("DSpark", {"markov_rank": 4}, None, "markov_w1.weight has the shape"),
         ("DSpark", {"speculators_model_type": "xpress"}, None, "XPress"),
         (

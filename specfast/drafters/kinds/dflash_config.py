@@ -17,6 +17,7 @@ from specfast.models.layers.attention import AttentionConfig
 from specfast.settings import is_integer
 
 _KEYS = {
+    "attention_mode",
     "block_size",
     "mask_token_id",
     "target_layer_ids",
@@ -91,6 +92,11 @@ def read_config(
     for key, value in stored.section("dflash_config").items():
         if value and key not in {*_KEYS, *NEUTRAL, *more_keys}:
             raise config.refuse(f"{key} in its dflash_config is not supported")
+    if (mode := config.get("attention_mode", "gqa")) not in (
+        "gqa",
+        "mha",
+    ):  # The head counts tell these apart.
+        raise config.refuse(f"the attention_mode {mode!r} is not supported, only 'gqa' and 'mha'")
     if (files.local if files.cached else files.find)("mask_embedding.pt"):
         raise config.refuse("a mask_embedding.pt is not supported")
     for width_key in ("hidden_size", "target_hidden_size"):

@@ -22,6 +22,7 @@ _KEYS = (
     "markov_rank",
     "markov_head_type",
     "enable_confidence_head",
+    "confidence_head_alpha",  # This weighs a loss in training.
     "confidence_head_with_markov",
     "projector_type",
 )

@@ -16,6 +16,7 @@ from specfast.backends.state import PAGE, HiddenCache
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StackedTensor, StoredTensor
+from specfast.drafters import catalog
 from specfast.drafters.kinds.draft_model import AutoregressiveProposer
 from specfast.drafters.kinds.trained import (
     NEUTRAL,
@@ -142,7 +143,8 @@ def _aux_layers(config: Fields, target: ModelConfig) -> list[int]:
 
 @register(_is_eagle, priority=-1)
 def open_eagle3(files: ModelFiles, loader: Loader) -> DrafterSpec:
-    stored = Fields(files.json("config.json"), files.name)
+    corrections = catalog.load().config_corrections.get(files.name, {})
+    stored = Fields(files.json("config.json"), files.name).with_values(**corrections)
     target = loader.config
     kind = stored.get("speculators_model_type")
     named = str(stored.get("architectures"))
