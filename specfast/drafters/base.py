@@ -97,7 +97,7 @@ class Speculator:
     def expand(self, rows: int) -> None:
         """Runs a later pass over the rows that `grow` has laid out."""
         assert self.runner
-        self.runner.replay(rows)
+        self.runner.expand(rows)
 
     def warm_up(self) -> None:
         """Compiles and captures every pass."""

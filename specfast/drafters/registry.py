@@ -17,7 +17,7 @@ class DrafterSpec:
     """A drafter that has been checked and sized. `load` is called once the target is in memory."""
 
     load: Callable[[Target], Speculator]
-    weight_bytes: int = 0
+    weight_bytes: int = 0  # This includes all else whose size does not depend on the context.
     bytes_per_token: int = 0  # The size of its cache for each token of the target's pool.
     most_tokens: int = sys.maxsize  # The most tokens that its cache holds.
 

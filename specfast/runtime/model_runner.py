@@ -117,6 +117,10 @@ class ModelRunner:
         """Runs a pass over the batch's at most `rows` rows."""
         self._graphs.run(rows)
 
+    def expand(self, rows: int) -> None:
+        """Runs a drafter's later pass, over the at most `rows` nodes that the op `grow` has laid out."""
+        self.replay(rows)
+
     def mark_computed(self, inputs: Sequence[SequenceInput]) -> None:
         for sequence in inputs:
             sequence.block_table.num_computed = sequence.stop + 1 if sequence.outputs else sequence.stop

@@ -64,6 +64,7 @@ def suited(
 
 LLAMA_8B, LONG = ("llama", 128256, 4096, 14336, 32), {"max_position_embeddings": 131072}
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+DELTA_NET = {key: value for key, value in tiny.RECURRENT["qwen3.5"].items() if key.startswith("linear_")}
 QWEN3_30B, QWEN_27B = ("qwen3_moe", 151936, 2048, 6144, 48), ("qwen3_5", 248320, 5120, 17408, 64)
 # The 27B models of Qwen3.5, 3.6 and 3.8 differ only in their templates, each of which adds a variable.
 VARIABLES = "enable_thinking", "preserve_thinking", "reasoning_effort"
@@ -99,11 +100,11 @@ VARIABLES = "enable_thinking", "preserve_thinking", "reasoning_effort"
         ((*QWEN3_30B, "enable_thinking"), EXPERTS, "JetSpec/jetspec-qwen3-30b-a3b"),
         ((*QWEN3_30B, "<function="), EXPERTS, "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
         ((*QWEN3_30B, "the template of 2507"), EXPERTS, "Qwen/Qwen3-0.6B"),
-        ((*QWEN_27B, VARIABLES[0]), {}, "z-lab/Qwen3.5-27B-DFlash"),
-        ((*QWEN_27B, " ".join(VARIABLES[:2])), {}, "z-lab/Qwen3.6-27B-DFlash"),
-        ((*QWEN_27B, " ".join(VARIABLES)), {}, "incoai/Qwen3.8-27B-DFlash2"),
-        ((*QWEN_27B, "another template"), {}, "Qwen/Qwen3.5-0.8B"),
-        (QWEN_27B, {}, "Qwen/Qwen3.5-0.8B-Base"),
+        ((*QWEN_27B, VARIABLES[0]), DELTA_NET, "z-lab/Qwen3.5-27B-DFlash"),
+        ((*QWEN_27B, " ".join(VARIABLES[:2])), DELTA_NET, "z-lab/Qwen3.6-27B-DFlash"),
+        ((*QWEN_27B, " ".join(VARIABLES)), DELTA_NET, "incoai/Qwen3.8-27B-DFlash2"),
+        ((*QWEN_27B, "another template"), DELTA_NET, "Qwen/Qwen3.5-0.8B"),
+        (QWEN_27B, DELTA_NET, "Qwen/Qwen3.5-0.8B-Base"),
         (("gemma3_text", 262208, 3840, 15360, 48, ""), {}, "google/gemma-3-270m-it"),
         (("mistral", 32768, 4096, 14336, 32, ""), {}, SMOL + "-Instruct"),
         (("gpt2", 50257, 768, 3072, 12), {}, "distilbert/distilgpt2"),

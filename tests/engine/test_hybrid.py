@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from specfast import CapacityError, Engine, ModelError, Request, Tree
+from specfast import CapacityError, Engine, Request, Tree
 from specfast.models.families import read_config
 from specfast.models.opening import open_model
 from tests import tiny
@@ -150,12 +150,10 @@ def test_sliding_layers_give_their_pages_back(tmp_path):
     assert max(held) == 3 and windows.cache.keys.shape[2] < engine.target.pool.size / 8
 
 
-def test_the_states_are_sized_before_loading_and_cannot_draft(tmp_path, target, monkeypatch):
+def test_the_states_are_sized_before_loading(tmp_path, monkeypatch):
     wide = {"linear_num_value_heads": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model = tiny.save_model(tmp_path, **(tiny.RECURRENT["qwen3.5"] | wide))
     monkeypatch.setattr("specfast.utils.machine.free_memory", lambda _: 540 << 20)
     with pytest.raises(CapacityError, match="max_batch"):
         Engine(model, device="cpu")
     assert Engine(model, device="cpu", max_batch=1).generate("a", max_new_tokens=2).token_ids
-    with pytest.raises(ModelError, match="recurrent layers, so it cannot draft"):
-        Engine(target, draft=model, device="cpu")

@@ -38,7 +38,7 @@ class CrossTokenizerModel(DraftModel):
         self._start: list[int] = draft_tokens.tokenizer.encode("")
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "CrossTokenizerProposer":
-        return CrossTokenizerProposer(request, self)
+        return CrossTokenizerProposer(request, self, block_table)
 
     def own_prompt(self, prompt: list[int]) -> list[int]:
         if isinstance(prompt, ChatTokens) and prompt.messages:
@@ -51,8 +51,8 @@ class CrossTokenizerModel(DraftModel):
 class CrossTokenizerProposer(DraftModelProposer):
     translator: TreeTranslator
 
-    def __init__(self, request: RequestState, model: CrossTokenizerModel) -> None:
-        super().__init__(request, model)
+    def __init__(self, request: RequestState, model: CrossTokenizerModel, targets_table: BlockTable) -> None:
+        super().__init__(request, model, targets_table)
         self.translator = TreeTranslator(model.to_target, model.to_drafter)
         self._own_prompt = model.own_prompt
         self._text = []
@@ -76,6 +76,8 @@ class CrossTokenizerProposer(DraftModelProposer):
         text = self._text
         # Pages in the prefix cache are shared with other requests, so their tokens must not change.
         count = min(RECUT, len(seen) - 1 - len(table.hashes) * PAGE, len(text) - 1)
+        if self._recurrent:  # A state cannot take back what it has read.
+            count = min(count, self.pending_rows)
         old = text[len(text) - count :]
         new = list(self.translator.to_drafter.convert(tokens, old))
         cached = seen[len(seen) - count : table.num_computed]
@@ -83,7 +85,11 @@ class CrossTokenizerProposer(DraftModelProposer):
             cached += self._drafted_in_place()
         kept = len(seen) - count + common_start(cached, new)
         seen[len(seen) - count :] = text[len(text) - count :] = new
-        table.num_computed = min(kept, len(seen) - 1, kept if cached else table.num_computed)
+        computed = min(kept, len(seen) - 1, kept if cached else table.num_computed)
+        if computed > table.num_computed:
+            self._keep_nodes(computed - table.num_computed)
+        elif not self._recurrent:
+            table.num_computed = computed
         self._synced = len(text)
         self.translator.keys = []
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from specfast.backends.state import NODES
 from specfast.drafters.acceptance_head import AcceptanceHead, HeadRunner
 from specfast.drafters.base import Proposer, Speculator
+from specfast.drafters.recurrent import RecurrentRunner
 from specfast.models.decoder import Decoder
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.kv_pool import KVPool
@@ -34,13 +36,17 @@ class DraftModel(Speculator):
         self.bytes_per_pass = decoder.weights.bytes_per_pass
         self.trees = target.trees
 
-        def ops(rows: int) -> None:
+        def ops(decoder: Decoder, rows: int) -> None:
             target.propose(decoder.forward(pool.cache, rows), decoder.batch, target_ids)
 
-        self.runner = self.draft_model = ModelRunner(decoder, pool, ops)
+        if decoder.config.is_recurrent:
+            self.runner = RecurrentRunner(decoder, pool, ops)
+        else:
+            self.runner = ModelRunner(decoder, pool, partial(ops, decoder))
+        self.draft_model = self.runner
 
     def proposer(self, request: RequestState, block_table: BlockTable) -> "DraftModelProposer":
-        return DraftModelProposer(request, self)
+        return DraftModelProposer(request, self, block_table)
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -77,8 +83,10 @@ class AutoregressiveProposer(Proposer):
 class DraftModelProposer(AutoregressiveProposer):
     """Keeps the draft model's own view of the text, which has gaps where it could not afford to read."""
 
-    def __init__(self, request: RequestState, model: DraftModel) -> None:
+    def __init__(self, request: RequestState, model: DraftModel, targets_table: BlockTable) -> None:
         super().__init__(request, model.pool, request.scope.pages)
+        self._block_table.in_tool_loop = targets_table.in_tool_loop
+        self._recurrent = model.runner if isinstance(model.runner, RecurrentRunner) else None
         self._model = model
         self._context = model.decoder.context
         self._text = request.tokens  # The whole text, in the draft model's tokens.
@@ -114,6 +122,9 @@ class DraftModelProposer(AutoregressiveProposer):
             depth = min(depth, max(self._context // 2, 1))
         if len(self._seen) + depth - 1 > self._context:
             self._restart(self._seen[-((self._context + 1) // 2) :])
+        # A state cannot read its last token again, and a root at position 0 would reset it in each pass.
+        if self._recurrent and (not self.pending_rows or len(self._seen) == 1):
+            return 0
         return depth if self._reserve() else 0
 
     def _restart(self, text: list[int]) -> None:
@@ -135,4 +146,14 @@ class DraftModelProposer(AutoregressiveProposer):
 
     def advance(self, top_ks: Sequence[int]) -> None:
         """Keeps the cache entries of the accepted nodes that already lie at their positions."""
-        self._block_table.num_computed += common_start(top_ks[1:], range(1, NODES))
+        self._keep_nodes(common_start(top_ks[1:], range(1, NODES)))
+
+    def _keep_nodes(self, count: int) -> None:
+        if self._recurrent and count:
+            self._recurrent.accept(self._block_table, self.request.req_index, count)
+        self._block_table.num_computed += count
+
+    def release(self) -> None:
+        if self._recurrent:
+            self._recurrent.forget(self._block_table)
+        super().release()

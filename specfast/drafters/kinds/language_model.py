@@ -4,8 +4,8 @@ from specfast.backends.formats import INT4, INT8
 from specfast.checkpoint.files import ModelFiles
 from specfast.drafters.kinds.cross_tokenizer import CrossTokenizerModel
 from specfast.drafters.kinds.draft_model import DraftModel
+from specfast.drafters.recurrent import state_bytes
 from specfast.drafters.registry import DrafterSpec, register
-from specfast.errors import ModelError
 from specfast.loader.loader import Loader
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
@@ -22,13 +22,12 @@ _TOKENS_PER_SLOT = 2048
 def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     config = read_config(files)
     tokenizer = loader.tokenizer
-    if config.is_recurrent:
-        raise ModelError(f"{files.name} has recurrent layers, so it cannot draft: take a model that has none")
     draft_tokenizer = None if tokenizer is None or same_files(files, loader.files) else load_tokenizer(files)
     # A whole model can be calibrated, and then drafts about as well in int4 as in int8.
     format = INT4 if loader.draft_format == INT8 else loader.draft_format
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), format), format)
     weights = spec.weight_bytes(loader.backend)
+    weights += state_bytes(config, loader.backend, loader.max_batch, loader.prefix_cache)
     cache = spec.bytes_per_token(loader.backend)
     if tokenizer is None or draft_tokenizer is None or tokenizer.has_same_tokens(draft_tokenizer):
         # It must not propose ids that only the padding of its own vocabulary has.

@@ -137,6 +137,12 @@ class StatePool:
             slots = slots._replace(snapshot=request.pending.slot, snapshot_length=snapshot_length)
         self._queue.upload(self.device_table, slots, start=req_index * len(slots))
 
+    def own_slot(self, table: BlockTable) -> int:
+        """Returns the slot with the state of a request that has had a pass."""
+        slot = self.held[table].slot
+        assert slot is not None
+        return slot
+
     def cache_blocks(self, table: BlockTable, new_hashes: int) -> None:
         request = self.held.get(table)
         if not request or not request.pending or request.pending.length > len(table.hashes) * PAGE:
