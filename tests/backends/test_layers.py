@@ -88,27 +88,31 @@ def test_norm_columns(backend, first, width):
 
 
 class Layer:
-    """One recurrent layer, of a key head and two value heads, whose states start as NaN."""
+    """One recurrent layer, with two value heads for each key head, whose states start as NaN."""
 
-    def __init__(self, backend, keys=12, values=20):
+    def __init__(self, backend, keys=12, values=20, key_heads=1, max_batch=2, slots=4):
         torch.manual_seed(1)
-        self.backend, self.values = backend, values
-        decay = torch.randn(2, 2) - torch.tensor([[2], [0]])
+        heads = 2 * key_heads
+        channels = 2 * key_heads * keys + heads * values
+        self.backend, self.width = backend, heads * values
+        decay = torch.randn(2, heads) - torch.tensor([[2], [0]])
         self.rule = DeltaRule(
-            1, keys, torch.randn(4, 2 * keys + 2 * values), decay, Norm(torch.randn(values), 1e-6)
+            key_heads, keys, torch.randn(4, channels), decay, Norm(torch.randn(values), 1e-6)
         )
         self.cache = StateCache(
-            poisoned(1, 4, 2, keys * values + 4 * (2 * keys + values)), torch.zeros(2, 4, dtype=torch.int64)
+            poisoned(1, slots, heads, keys * values + 4 * (2 * keys + values)),
+            torch.zeros(max_batch, 4, dtype=torch.int64),
         )
-        self.cache.slots[:] = torch.tensor([StateSlots(3, 3), StateSlots(1, 1)])
-        self.tokens = torch.randn(99, 2 * keys + 4 * values + 4).bfloat16().float()
+        self.cache.slots[0] = torch.tensor(StateSlots(3, 3))
+        self.cache.slots[1:] = torch.tensor(StateSlots(1, 1))
+        self.tokens = torch.randn(99, channels + heads * (values + 2)).bfloat16().float()
 
     def run(self, outputs, others=(), tokens=None, accepted=()):
         batch, x = (
-            make_batch(outputs, others),
+            make_batch(outputs, others, max_batch=len(self.cache.slots)),
             self.tokens[tokens or [row.position for row in (*outputs, *others)]],
         )
-        self.backend.recur(x, self.rule, self.cache, 0, batch, out := poisoned(len(x), 2 * self.values))
+        self.backend.recur(x, self.rule, self.cache, 0, batch, out := poisoned(len(x), self.width))
         batch.chosen[:] = torch.tensor([0 if r in accepted else OFF_PATH for r in range(len(batch.chosen))])
         self.backend.recur(x, self.rule, self.cache, 0, batch, untouched := poisoned(*out.shape), commit=True)
         assert untouched.isnan().all()
@@ -145,3 +149,41 @@ def test_a_tree_gives_each_path_its_bits_and_commits_only_the_accepted(backend):
     assert torch.equal(layer.run(text(7, 10)), expected[7:])
     layer.cache.slots[1] = torch.tensor(StateSlots(source=0, own=2))
     assert torch.equal(layer.run(text(6, 10, req_index=1)), expected[6:])
+
+
+@pytest.mark.parametrize("backend", ONE_DTYPE, indirect=True)
+def test_requests_of_every_kind_in_one_pass(backend, reference, monkeypatch):
+    """On triton, a program takes several requests and rows in turn, and the heads do not fill their tiles."""
+    if backend.name == "triton":
+        monkeypatch.setattr("specfast.kernels.recur._SCAN_PROGRAMS", 24)
+        monkeypatch.setattr("specfast.kernels.recur._INPUT_PROGRAMS", 5)
+    layers = [Layer(each, 6, 5, key_heads=3, max_batch=260, slots=9) for each in (backend, reference)]
+    outputs = [*tree_rows([0, 0, 1, 1, 3], 2, 259), *text(0, 1, 7), *tree_rows([0, 1], 4, 0), *text(2, 3, 3)]
+    found = []
+    for layer in layers:
+        layer.run(text(1, 2), text(0, 1))
+        layer.cache.slots[0] = torch.tensor(StateSlots(source=3, own=0, snapshot=1, snapshot_length=3))
+        layer.cache.slots[3] = torch.tensor(StateSlots(source=3, own=2, snapshot=4, snapshot_length=3))
+        layer.cache.slots[7] = torch.tensor(StateSlots(5, 5))
+        layer.cache.slots[9] = torch.tensor(StateSlots(6, 6))
+        layer.cache.slots[259] = torch.tensor(StateSlots(7, 7, snapshot=8, snapshot_length=6))
+        others = text(2, 4) + text(0, 2, 9) + text(0, 2, 259)
+        found.append(layer.run(outputs, others, list(range(17)), accepted=[0, 1, 3, 5, 6, 7, 10]))
+    assert_near(*found, backend)
+    for state, expected in zip(*(layer.cache.states[0] for layer in layers), strict=True):
+        assert_near(state, expected, backend)
+
+
+@pytest.mark.parametrize("backend", ONE_DTYPE, indirect=True)
+@pytest.mark.parametrize(
+    "parents",
+    [[0, *(node // 2 for node in range(2, 64))], [node - 1 - (node - 1) % 2 for node in range(1, 64)]],
+    ids=["binary", "spine with leaves"],
+)
+def test_the_trees_that_branch_most(backend, reference, parents):
+    """The first holds the most states at once. The second would hold 31 if its spine ran first."""
+    found, expected = (
+        Layer(each, 4, 4, max_batch=1).run(tree_rows(parents, 0), tokens=list(range(64)))
+        for each in (backend, reference)
+    )
+    assert_near(found, expected, backend)
