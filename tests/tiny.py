@@ -60,7 +60,7 @@ _RECURRENT = {
     },
     **{"partial_rotary_factor": 0.4, **_TOKENS},
 }
-RECURRENT = {  # These cannot draft.
+RECURRENT = {
     "qwen3.5": {"family": "qwen3_5_text", **_RECURRENT},
     "qwen3.5-moe": {
         "family": "qwen3_5_moe_text",
