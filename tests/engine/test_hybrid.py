@@ -34,7 +34,7 @@ def assert_trees_are_exact(engine, length=60):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.usefixtures("no_history")
+@pytest.mark.usefixtures("no_history", "simulated_clock")
 def test_speculation_is_exact(model, draft, quantize, overlapping):
     engine = tiny.core(model, draft=draft, device="cpu", quantize=quantize, max_batch=2)
     assert engine.target.pool.side_pools
