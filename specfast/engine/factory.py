@@ -21,7 +21,7 @@ from specfast.text.prompts import ChatTokens, PromptEncoder
 from specfast.text.reasoning_budget import ReasoningBudget, closing_text
 from specfast.text.tokenizer import Tokenizer
 from specfast.text.tool_formats import has_unknown_format
-from specfast.text.tool_formats.base import Tags, ToolFormat
+from specfast.text.tool_formats.base import ToolFormat
 
 _REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
 _TAIL = 8  # A reasoning tag and the white space behind it take at most this many tokens.
@@ -73,7 +73,7 @@ class RequestFactory:
         if settings.tools and has_unknown_format(template, format):
             raise SettingError(
                 "this model's chat template has tools, but in none of the known formats (Hermes and Qwen,"
-                " Qwen3.5, Llama 3, Mistral, Granite): take another model or another template"
+                " Qwen3.5, Llama 3, Mistral, Granite, Gemma 4, Harmony): take another model or template"
             )
         return format
 
@@ -81,10 +81,11 @@ class RequestFactory:
         self._format(settings)  # It refuses tools whose calls could not be read.
         return self.encoder.encode(prompt, settings.chat_template_kwargs, room, settings.tools)
 
-    def _thinking(self, prompt: list[int], settings: Settings, tags: Tags) -> Thinking:
+    def _thinking(self, prompt: list[int], settings: Settings, format: ToolFormat) -> Thinking:
         if self.tokenizer is None:
             return Thinking.NEVER
-        are_tokens = set(tags) <= self.tokenizer.added_tokens.keys()
+        tags = format.reasoning
+        are_tokens = all(format.pieces(tag)[0] in self.tokenizer.added_tokens for tag in tags)
         in_template = tags.start in self._template(settings)
         tail = self._spelling(prompt[-_TAIL:]).rstrip()
         if tail.endswith(tags.start.encode()) and (are_tokens or in_template):
@@ -110,10 +111,11 @@ class RequestFactory:
     def make(self, prompt: list[int], settings: Settings, scope: CacheScope | None = None) -> EngineRequest:
         """Without a `scope`, the request has that of its `cache_salt`."""
         format = self._format(settings)
-        thinking = self._thinking(prompt, settings, format.reasoning)
-        kept = format.markers if settings.tools else ()
+        thinking = self._thinking(prompt, settings, format)
+        has_channels = format.headers and isinstance(prompt, ChatTokens)
+        kept = format.markers if settings.tools or has_channels else ()
         if thinking != Thinking.NEVER:
-            kept += format.reasoning
+            kept += format.reasoning_pieces
         text = Detokenizer(self.vocabulary, prompt, settings.skip_special_tokens, kept)
         answer = AnswerFormat(thinking, format, functions_of(settings.tools), settings.parallel_tool_calls)
         request = EngineRequest(

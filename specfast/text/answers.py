@@ -8,7 +8,7 @@ from specfast.text.calls import Calls
 from specfast.text.cursor import Cursor, Reading, Unreadable, discard
 from specfast.text.events import CallEnd, Event, Reasoning, Text
 from specfast.text.functions import Functions
-from specfast.text.tool_formats.base import ToolFormat
+from specfast.text.tool_formats.base import Channel, ToolFormat
 from specfast.text.tool_formats.hermes import HermesFormat
 
 
@@ -88,7 +88,6 @@ class AnswerReader:
         if thinking == Thinking.MAYBE:
             self.has_reasoning = bool((yield from cursor.take_behind_space(self._format.reasoning.start)))
         if self.has_reasoning or thinking == Thinking.OPEN:
-            self.has_reasoning = True
             yield from self._read_reasoning()
             self.reasoning_end = cursor.at
             yield from cursor.take_run(r"\n")
@@ -99,6 +98,7 @@ class AnswerReader:
             self._text.flush()
 
     def _read_reasoning(self) -> Reading[None]:
+        self.has_reasoning = True
         end = self._format.reasoning.end
         stops = (end, *self._call_starts)
         while (yield from self._cursor.copy_until(stops, self._reasoning.write)) in self._call_starts:
@@ -133,12 +133,29 @@ class AnswerReader:
         if self._answer.functions and (yield from cursor.peek_behind_space(*self._format.first_starts)):
             self._text.write((yield from cursor.take_run(r"\s")))
             yield from self._read_calls(opens_answer=True)
-        stops = (*self._call_starts, wrapper_end) if wrapper_end else self._call_starts
+        stops = (*self._call_starts, *self._format.headers, *filter(None, [wrapper_end]))
         while stop := (yield from cursor.copy_until(stops, self._write_text)):
             if stop == wrapper_end:
                 cursor.at += len(stop)
+            elif stop in self._format.headers:
+                yield from self._read_channel()
             else:
                 yield from self._read_calls(opens_answer=False)
+
+    def _read_channel(self) -> Reading[None]:
+        """Reads a header, and any reasoning or call that it announces."""
+        cursor = self._cursor
+        start = cursor.at
+        try:
+            channel = yield from self._format.read_header(cursor)
+        except Unreadable:
+            self._write_text(cursor.slice(start, cursor.at))
+            return
+        if channel == Channel.CALL:
+            cursor.at = start
+            yield from self._read_calls(opens_answer=False)
+        elif channel == Channel.REASONING:
+            yield from self._read_reasoning()
 
     def _write_text(self, text: str) -> None:
         self._text.write(text)

@@ -152,10 +152,11 @@ def _grammars(lark: Lark, spec: GrammarSpec) -> list[dict[str, str]]:
     if schemas:
         write = spec.format.optional_grammar if spec.only_strict_calls else spec.format.required_grammar
         options.append(write(lark, schemas, spec.several_calls))
+    header = "" if spec.thinking == Thinking.NEVER else spec.format.before_text(lark)
     if spec.json_schema is not None and not spec.must_call:
-        options.append(lark.json(for_grammar(spec.json_schema)))
+        options.append(f"{header} {lark.json(for_grammar(spec.json_schema))}")
     elif spec.constrains_text and not spec.must_call:
-        options.append("@own")
+        options.append(f"{header} @own")
         others.append({"name": "own", "lark_grammar": _users_grammar(spec)})
     start = f"start: {_with_reasoning(lark, spec, schemas, lark.rule(' | '.join(options)))}"
     return [{"lark_grammar": "\n".join([start, *lark.rules])}, *others]
@@ -166,16 +167,16 @@ def _with_reasoning(lark: Lark, spec: GrammarSpec, schemas: Schemas, answer: str
     if spec.thinking == Thinking.NEVER:
         return answer
     format = spec.format
-    rest = rf"{lark.text_through(format.reasoning.end)} /\n{{0,2}}/ {answer}"
+    rest = f"{lark.text_through(format.reasoning.end)} {format.behind_reasoning(lark)} {answer}"
     if spec.only_strict_calls:  # A model may end without closing its reasoning, and runs on if it cannot.
         rest = f"{rest} | {ANY_TEXT}"
-    if schemas and lark.is_token(format.starts[0]):  # Free text has no such token.
+    if schemas and format.starts and lark.is_token(format.starts[0]):  # Free text has no such token.
         calls = format.behind_start(lark, schemas, spec.several_calls)
         draft = lark.rule(f"{lark.text_through(format.starts[0])} {calls}")
         rest = f"{draft}* ({rest} | {draft})"
     if spec.thinking == Thinking.OPEN:
         return rest
-    return f"{lark.text(format.reasoning.start)} ({rest}) | {answer}"
+    return f"{lark.text(*format.pieces(format.reasoning.start))} ({rest}) | {answer}"
 
 
 def _users_grammar(spec: GrammarSpec) -> str:

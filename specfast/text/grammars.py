@@ -1,6 +1,7 @@
 """Compiles a request's grammar with llguidance, imported on first use, and checks the finished answer."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from specfast.results import Result
 from specfast.text import sandbox
 from specfast.text.answers import Thinking
 from specfast.text.grammar_spec import GrammarSpec, grammar_error, new_matcher, write_and_try
+from specfast.text.quoting import control_tokens
 from specfast.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 _COMPILE_SECONDS = 10
 _CHECK_SECONDS = 5
+_HTML_TAG = re.compile(r"</?[a-z][a-z0-9]*>")
 
 
 class Grammars:
@@ -38,8 +41,23 @@ class Grammars:
         if tokenizer is None or not ends:
             raise SettingError("constrained output needs a model with a tokenizer and an end token")
         size = max(self._vocabulary, len(tokenizer))
+        # To llguidance, no added token in angle brackets is text. Gemma's HTML tags, like <table>, are.
+        control = control_tokens(tokenizer, str(tokenizer.chat_template))
+        tags = {
+            spelling
+            for spelling in tokenizer.added_tokens.keys() - control.keys()
+            if _HTML_TAG.fullmatch(spelling) and tokenizer.backend.model.token_to_id(spelling) is not None
+        }
+        added = {
+            spelling: token for spelling, token in tokenizer.added_tokens.items() if spelling not in tags
+        }
+        definition = tokenizer.backend.to_str()
+        if tags:
+            fields = json.loads(definition)
+            fields["added_tokens"] = [entry for entry in fields["added_tokens"] if entry["content"] in added]
+            definition = json.dumps(fields)
         try:
-            return LLTokenizer(tokenizer.backend.to_str(), size, ends), tokenizer.added_tokens
+            return LLTokenizer(definition, size, ends), added
         except ValueError as error:
             raise SettingError(f"this model's tokenizer cannot be constrained: {one_line(error)}") from error
 

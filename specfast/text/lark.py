@@ -47,6 +47,13 @@ class Lark:
     def rule(self, body: str, attributes: str = "") -> str:
         return self._define("rule", body, attributes)
 
+    def recursive_rule(self, name: str, body: str) -> str:
+        """Defines a rule once, under a name that its body may use."""
+        if (name, "", "") not in self._names:
+            self._names[name, "", ""] = name
+            self.rules.append(f"{name}: {body}")
+        return name
+
     def json(self, schema: Mapping[str, Any]) -> str:
         style = {**_JSON_STYLE, **schema.get("x-guidance", {})}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": style}))

@@ -2,6 +2,7 @@ r"""Reads JSON as models write it, and writes it out again as `json.dumps` would
 
 It accepts the slips that have only one reading: a trailing comma, single quotes, a key without quotes,
 Python's True, False and None, a raw line break in a string, and a backslash that escapes nothing, as in \d.
+It also reads Gemma 4's strings, which have a token for a quote, and no escapes.
 """
 
 import json
@@ -10,7 +11,9 @@ from typing import Any
 
 from specfast.text.cursor import Cursor, Reading, Unreadable, Write, complete
 
-QUOTES = '"', "'"
+RAW_QUOTE = '<|"|>'
+QUOTES = '"', "'", RAW_QUOTE
+BARE_KEY = r"[\w$@.-]"  # A key without quotes has these characters.
 
 _MAX_DEPTH = 128
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -41,7 +44,7 @@ def copy_value(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
         raise Unreadable
     yield from cursor.skip_space()
     first = yield from cursor.next_character()
-    if first in QUOTES:
+    if (yield from cursor.peek(*QUOTES)):
         write('"')
         yield from _copy_string(cursor, lambda text: write(dumps(text)[1:-1]))
         write('"')
@@ -68,7 +71,7 @@ def next_key(cursor: Cursor, seen: set[str]) -> Reading[str | None]:
     yield from cursor.skip_space()
     if (yield from cursor.peek(*QUOTES)):
         key = yield from read_string(cursor)
-    elif not (key := (yield from cursor.take_run(r"\w"))):
+    elif not (key := (yield from cursor.take_run(BARE_KEY))):
         raise Unreadable
     if key in seen:
         raise Unreadable
@@ -108,11 +111,15 @@ def read_string(cursor: Cursor) -> Reading[str]:
 def _copy_string(cursor: Cursor, write: Write) -> Reading[None]:
     r"""Writes a string's characters. One like "C:\new\dir" is unreadable, since its \n may be no escape."""
     quote = yield from cursor.take(*QUOTES)
+    if quote == RAW_QUOTE:
+        yield from cursor.copy_until((quote,), write)
+        yield from cursor.expect(quote)
+        return
     has_escape = False
     has_bare_backslash = False
     while (stop := (yield from cursor.copy_until((quote, "\\"), write))) == "\\":
         cursor.at += 1
-        if escaped := (yield from cursor.take(*QUOTES)):
+        if escaped := (yield from cursor.take('"', "'")):
             write(escaped)
         elif escaped := (yield from cursor.take("u", *_ESCAPES)):
             write(_ESCAPES.get(escaped) or (yield from _read_code_point(cursor)))

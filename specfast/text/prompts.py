@@ -59,7 +59,7 @@ def _for_template(
     messages: list[Message], tools: Tools, template: str, format: ToolFormat, marked: MarkedTemplate
 ) -> list[Message]:
     """The model wrote the tags of its reasoning and its calls as tokens, and gets them back as such."""
-    trust = partial(marked.trust, spellings=(*format.reasoning, *format.markers))
+    trust = partial(marked.trust, spellings=(*format.reasoning_pieces, *format.markers))
     chat = []
     for message in messages:
         if message["role"] == "assistant" and isinstance(message["content"], str):

@@ -29,7 +29,7 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
-def _control_tokens(tokenizer: Tokenizer, template: str) -> dict[str, int]:
+def control_tokens(tokenizer: Tokenizer, template: str) -> dict[str, int]:
     """Returns the special tokens and the added ones that structure a chat. Others, like <table>, are text."""
     found = {spelling: token for token, spelling in tokenizer.special_tokens.items()}
     for spelling, token in tokenizer.added_tokens.items():
@@ -42,7 +42,7 @@ def _control_tokens(tokenizer: Tokenizer, template: str) -> dict[str, int]:
 class MarkedTemplate:
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
-        self._tokens = _control_tokens(tokenizer, template)
+        self._tokens = control_tokens(tokenizer, template)
         self._spelling = _any_of(self._tokens)
         self._mark = str(10**20 + secrets.randbits(64))  # Digits pass unchanged through a template's filters.
         self.source = self._with_marks(_OPENING.sub(self._mark_opening, template), self._spelling)

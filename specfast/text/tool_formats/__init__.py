@@ -3,8 +3,10 @@
 import re
 
 from specfast.text.tool_formats.base import ToolFormat
+from specfast.text.tool_formats.gemma import GemmaFormat
 from specfast.text.tool_formats.generic import GenericFormat
 from specfast.text.tool_formats.granite import GraniteFormat
+from specfast.text.tool_formats.harmony import HarmonyFormat
 from specfast.text.tool_formats.hermes import HermesFormat
 from specfast.text.tool_formats.llama import LlamaFormat
 from specfast.text.tool_formats.mistral import MistralFormat, NewMistralFormat
@@ -13,6 +15,8 @@ from specfast.text.tool_formats.smollm3 import SmolLM3Format
 
 # A chat template has the first format whose signs it all contains.
 _BY_SIGNS: list[tuple[tuple[str, ...], ToolFormat]] = [
+    (("<|channel|>", "<|message|>", "analysis"), HarmonyFormat()),
+    (("<|tool_call>", "<tool_call|>"), GemmaFormat()),
     (("<tool_call>", "<function="), XmlFormat()),
     (("<tool_call>", "xml_tools"), SmolLM3Format()),
     (("<tool_call>", "arguments"), HermesFormat()),

@@ -1,15 +1,17 @@
 """What a model's format has to say: how it marks reasoning, and how to read and to enforce its calls."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from specfast.text.calls import Calls
-from specfast.text.cursor import Reading
+from specfast.text.cursor import Cursor, Reading
 from specfast.text.functions import Schema
 from specfast.text.lark import ANY_TEXT, Lark
-from specfast.text.messages import Message
+from specfast.text.messages import REASONING_KEYS, Message
 
 Schemas = Mapping[str, Schema]  # The functions that a grammar allows, by name.
 Trust = Callable[[str], str]  # It lets the format's tags in a text be tokens, as the model wrote them.
@@ -21,6 +23,14 @@ class Tags(NamedTuple):
 
 
 THINK = Tags("<think>", "</think>")
+
+
+class Channel(Enum):
+    """What follows a header."""
+
+    REASONING = auto()
+    TEXT = auto()
+    CALL = auto()
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,23 @@ class ToolFormat(ABC):
     # Behind a broken call, the next is looked for only from one of these on, since an argument may quote one.
     ends: tuple[str, ...] = ()
     markers: tuple[str, ...] = ()  # These stay in the answer's text even if they are special tokens.
+    # A model with channels may change to another anywhere in its answer, by a header that starts like these.
+    headers: tuple[str, ...] = ()
     has_grammar: bool = True
+
+    def pieces(self, text: str) -> list[str]:
+        """Cuts a text into its markers and what lies between them."""
+        markers = "|".join(map(re.escape, self.markers)) or "(?!)"
+        return [piece for piece in re.split(f"({markers})", text) if piece]
+
+    @property
+    def reasoning_pieces(self) -> tuple[str, ...]:
+        return tuple(piece for tag in self.reasoning for piece in self.pieces(tag))
+
+    def read_header(self, cursor: Cursor) -> Reading[Channel]:
+        """Moves over the header at the cursor, or raises Unreadable."""
+        yield from cursor.take(*self.headers)
+        return Channel.TEXT
 
     @abstractmethod
     def read(self, calls: Calls) -> Reading[None]:
@@ -60,6 +86,14 @@ class ToolFormat(ABC):
         """Returns the grammar of any text that ends with one call or with several."""
         return f"{lark.text_through(self.starts[0])} {self.behind_start(lark, schemas, several)}"
 
+    def behind_reasoning(self, lark: Lark) -> str:
+        """Returns the grammar of what lies between the reasoning and the rest of the answer."""
+        return r"/\n{0,2}/"
+
+    def before_text(self, lark: Lark) -> str:
+        """Returns the grammar of what announces the text of a new turn."""
+        return ""
+
     def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Returns the template's variables that offer the tools."""
         return {"tools": list(tools)}
@@ -69,3 +103,19 @@ class ToolFormat(ABC):
     ) -> list[Message]:
         """Returns the chat with its calls and results in the form that the template needs."""
         return chat
+
+
+def with_preambles_as_reasoning(chat: list[Message]) -> list[Message]:
+    """Makes the text beside the calls of the current turn a part of their reasoning.
+
+    That serves a template which has no other place for such text before the calls.
+    """
+    turn = max((index for index, message in enumerate(chat) if message["role"] == "user"), default=0)
+    rewritten = chat[:turn]
+    for message in chat[turn:]:
+        if message.get("tool_calls") and message["content"]:
+            reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+            joined = f"{reasoning}\n\n{message['content']}".lstrip()
+            message = {**message, "content": "", **dict.fromkeys(REASONING_KEYS, joined)}
+        rewritten.append(message)
+    return rewritten

@@ -67,6 +67,8 @@ def as_described(known: ToolFormat, description: Any, added_tokens: Collection[s
 
     If both start a call alike they are one format, and `known` reads it, since it can stream and enforce it.
     """
+    if known.headers:  # A description cannot say what such a format knows of its channels.
+        return known
     try:
         fields = description["fields"]
         starts = _delimiters(fields.get("tool_calls", {}), "open")

@@ -143,7 +143,7 @@ def _copy_arguments(calls: Calls, function: Function, cursor: Cursor) -> Reading
         calls.key(key)
         types = function.types(key) if function.declares(key) else ANY_TYPE
         first = yield from cursor.next_character()
-        if first in QUOTES and not types.allows(""):
+        if (yield from cursor.peek(*QUOTES)) and not types.allows(""):
             text = yield from lenient_json.read_string(cursor)
             value = types.value_of(text)
             calls.write(dumps(value if types.allows(value) else text))
