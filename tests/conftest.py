@@ -108,7 +108,7 @@ def simulated_clock(monkeypatch):
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def overlapping(request, monkeypatch):
-    """Runs a test twice: the second time, a round's tokens are delivered during the next, as on a GPU."""
+    """Runs a test twice: the second time, rounds are launched ahead and delivered late, as on a GPU."""
     monkeypatch.setattr("specfast.backends.queue.Queue.asynchronous", request.param)
 
 

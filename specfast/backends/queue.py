@@ -33,7 +33,10 @@ class Queue:
         """Sends what `upload` has held back."""
 
     def download(self, *tensors: Tensor) -> Callable[[], list[np.ndarray]]:
-        """Starts to copy tensors to the host. The function waits for the copies, once, and returns them."""
+        """Starts to copy tensors to the host. The function waits for the copies, once, and returns them.
+
+        At most one other download may start before that function is called.
+        """
         arrays = [tensor.cpu().numpy().copy() for tensor in tensors]
         return lambda: arrays
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from specfast.backends.state import INVALID
+from specfast.backends.state import INVALID, Row
 from specfast.drafters.base import Proposer, Speculator
 from specfast.drafters.drafting import Draft
 from specfast.drafters.ngram import History, Lookup
@@ -14,6 +14,7 @@ from specfast.results import Chunk, FinishReason, Logprob, Result
 from specfast.runtime.block_table import BlockTable
 from specfast.runtime.request_state import RequestState
 from specfast.runtime.target import Verified, not_numbers
+from specfast.runtime.tree import root_row
 from specfast.settings import Settings
 from specfast.text.answers import AnswerFormat
 from specfast.text.detokenizer import Detokenizer
@@ -106,7 +107,26 @@ class EngineRequest(RequestState):
     @property
     def num_uncomputed(self) -> int:
         """The tokens that have to be prefilled before it can get its next logits."""
-        return self.next_position - self.block_table.num_computed
+        return max(self.next_position - self.block_table.num_computed, 0)
+
+    @property
+    def token_in_flight(self) -> bool:
+        """Whether a launched round samples its next token, which the host has not read into `tokens` yet."""
+        return self.block_table.num_computed >= len(self.tokens)
+
+    @property
+    def last_token_in_flight(self) -> bool:
+        """Whether that token reaches its limit, so that it needs no further row."""
+        return len(self.tokens) + 1 == self._max_length and self.token_in_flight
+
+    @property
+    def root_in_flight(self) -> Row:
+        """The row of the token in flight. The device fills the token in."""
+        return root_row(0, len(self.tokens), len(self.tokens) + 1, self.req_index)
+
+    @property
+    def has_fixed_drafts(self) -> bool:
+        return isinstance(self.rule, FixedRule) and self.rule is not _PLAIN
 
     @property
     def max_draft(self) -> int:

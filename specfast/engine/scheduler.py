@@ -115,8 +115,16 @@ class Scheduler:
 
     def keep_accepted(self, request: EngineRequest, accepted: int) -> None:
         """Counts a round's accepted draft tokens as computed, and offers full pages to the prefix cache."""
+        # If the new token's row is already launched, its page is not cached yet: that token may end the text.
+        launched_ahead = request.token_in_flight
         request.block_table.num_computed += accepted
-        self._pool.cache_blocks(request.block_table, request.tokens)
+        if not launched_ahead:
+            self._pool.cache_blocks(request.block_table, request.tokens)
+
+    def has_spare_rows(self, batch: list[EngineRequest]) -> bool:
+        """Says whether the batch's next round could have room for a drafted token."""
+        prefill_rows = min(sum(request.num_uncomputed for request in batch), self._config.prefill_chunk)
+        return len(batch) + prefill_rows < self._config.max_outputs
 
     def preempt_all(self) -> None:
         while self.running:
@@ -140,7 +148,7 @@ class Scheduler:
         outputs_left = self._config.max_outputs
         # Drafts of a fixed size may not all fit. Whoever has waited longest goes first.
         for request in sorted(ready, key=lambda request: request.last_round):
-            if request.num_uncomputed or isinstance(request, ScoreRequest):
+            if request.num_uncomputed or request.last_token_in_flight or isinstance(request, ScoreRequest):
                 continue
             rows = request.rule.reserved_rows(request.max_draft)
             if rows <= outputs_left:

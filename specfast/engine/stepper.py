@@ -1,4 +1,8 @@
-"""Runs rounds: schedule, launch, collect, deliver. It serves one thread at a time, which the loop sees to."""
+"""Runs rounds: schedule, launch, collect, deliver. It serves one thread at a time, which the loop sees to.
+
+Where the device runs by itself, a plain round is launched before the last one is collected, as under vLLM's
+async scheduling. That needs only the last round's lengths, since its tokens are fed on the device.
+"""
 
 from collections.abc import Callable
 
@@ -13,6 +17,7 @@ from specfast.engine.request import EngineRequest, ScoreRequest
 from specfast.engine.scheduler import Scheduler, SchedulerConfig
 from specfast.errors import SpecfastError, one_line
 from specfast.planning.planner import Planner
+from specfast.planning.request_plan import RequestPlan
 from specfast.planning.round import Plan
 from specfast.results import Chunk, Logprob
 from specfast.runtime.target import Outcome, Target, Verified
@@ -43,7 +48,7 @@ class Stepper:
         self.planner = Planner(target.config, speculator, self.queue, target.trees.costs)
         self._launcher = Launcher(target, speculator, self.planner)
         self._history = history
-        self._in_flight: list[Timeline] = []  # The rounds launched since the host last waited for the device.
+        self._unread: LaunchedRound | None = None  # A round that is launched and not yet collected.
         # Where the device runs by itself, detokenizing a round and learning from it wait until the next
         # round is launched, so that the device is busy meanwhile.
         self._deferred_tokens: dict[EngineRequest, NewTokens] = {}
@@ -62,6 +67,8 @@ class Stepper:
         if self.scheduler.remove(request):
             request.end(self._history)
             self._deferred_tokens.pop(request, None)
+        if self._unread and all(other.ended for other in self._unread.drafts):
+            self._unread = None  # Nobody waits for it.
 
     def fail_all(self, error: Exception) -> None:
         for request in (*self.scheduler.running, *self.scheduler.waiting):
@@ -80,6 +87,7 @@ class Stepper:
             try:
                 self._run_round(batch)
             except BaseException as error:
+                self._unread = None
                 self.scheduler.preempt_all()  # No request's cache can be trusted any more.
                 group = self.target.decoder.group
                 ranks_out_of_sync = group and group.mid_pass
@@ -88,24 +96,60 @@ class Stepper:
                 self._recover(batch, error)
 
     def _run_round(self, batch: list[EngineRequest]) -> None:
+        """Collects at most one round, so that a token that has been delivered never waits for the next.
+
+        A round stays in flight if the next can be launched ahead. The next step then collects it.
+        """
+        last, self._unread = self._unread, None
+        if last and not self._can_launch_ahead(last, batch):
+            self._collect(last)
+            return
+        try:
+            self._unread = self._launch(batch, last)
+        finally:
+            if last:  # Its tokens are good even if the launch has failed.
+                self._collect(last)
+        self._finish_deferred()
+        if not last and self._unread and not self._can_launch_ahead(self._unread, batch):
+            launched, self._unread = self._unread, None
+            self._collect(launched)
+        self.scheduler.throttle.charge(batch)
+
+    def _can_launch_ahead(self, unread: LaunchedRound, batch: list[EngineRequest]) -> bool:
+        """Says whether the batch's next round should be launched before this one is collected."""
+        if not self.queue.asynchronous or not unread.is_plain:
+            return False  # Only the device knows how much of a tree it accepts.
+        for request in unread.drafts:
+            preempted = not (request.ended or request.token_in_flight)
+            if preempted or (request.constraint and request.constraint.active):
+                return False  # Recomputing its text or making its mask needs the token on the host.
+        if all(request.token_in_flight and not request.has_output for request in batch):
+            return False  # Nothing is to delay the first tokens, if they are all that the batch waits for.
+        may_plan = self.planner.has_budget and self.scheduler.has_spare_rows(batch)
+        return not any(
+            request.has_fixed_drafts  # A draft starts from the last token.
+            or (may_plan and isinstance(request.rule, RequestPlan))
+            or isinstance(request, ScoreRequest)  # Its pass overwrites the sampled tokens.
+            or request.runs_alone  # A retry must not fail in another request's turn.
+            for request in batch
+        )
+
+    def _launch(self, batch: list[EngineRequest], unread: LaunchedRound | None) -> LaunchedRound | None:
         if scoring := self.scheduler.schedule_scoring(batch):
             request, positions = scoring
             logprobs = self.target.score(request, request.block_table, positions) if positions else []
             self._guarded(self._take_scores, request, logprobs)
         timeline = Timeline(self.queue, self.planner.clock())
         work = self.scheduler.schedule([request for request in batch if not request.ended])
-        launched = self._launcher.launch(work, timeline)
+        launched = self._launcher.launch(work, timeline, unread)
         if work.decodes or work.prefills or work.draft_prefill:
-            self._in_flight.append(timeline)
-        self._finish_deferred()
-        if launched:
-            self._collect(launched, timeline)
-        self.scheduler.throttle.charge(batch)
+            self.clock.launch(timeline)
+        return launched
 
-    def _collect(self, launched: LaunchedRound, timeline: Timeline) -> None:
+    def _collect(self, launched: LaunchedRound) -> None:
         outcome = launched.collect()
-        self.clock.finished += self._in_flight  # The device has passed their events, which can now be read.
-        self._in_flight.clear()
+        timeline = launched.timeline
+        self.clock.finish(timeline)
         for (request, draft), verified in zip(launched.drafts.items(), outcome.requests, strict=True):
             self._guarded(self._take_tokens, request, verified, draft)
         if launched.plan:

@@ -19,7 +19,9 @@ _MAX_INTERVAL = 64  # The interval between such plain rounds grows by one each t
 class HostCosts:
     """A round's host time is what is left of it beside its passes."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlaps: bool = False) -> None:
+        """`overlaps` says that a plain round is launched while the last runs, which hides its host time."""
+        self._overlaps = overlaps
         self._unit_seconds: dict[bool, float] = {}  # For one unit of work, by whether the round is planned.
         self._budget = 2.0  # The plain rounds that may still go into planning.
         self._plain_timings = self._planned_since = 0  # Timed plain rounds, and planned ones since the last.
@@ -27,6 +29,8 @@ class HostCosts:
 
     def seconds(self, planned: bool, size: int) -> float:
         """Returns the host's time in a round of `size` requests. A plain round never takes the longer."""
+        if self._overlaps and not planned:
+            return 0
         plain = min(self._unit_seconds.values(), default=0)
         return (self._unit_seconds.get(True, plain) if planned else plain) * (size + _FIXED_WORK)
 
@@ -41,6 +45,10 @@ class HostCosts:
             self._plain_timings += 1
             self._planned_since = 0
 
+    @property
+    def has_budget(self) -> bool:
+        return self._budget > 0
+
     def should_time(self, now: float) -> bool:
         return now >= self._next_timing
 
@@ -51,12 +59,12 @@ class HostCosts:
     def out_of_budget(self, now: float) -> bool:
         """Adds a round's allowance to the budget, and says whether it can be neither planned nor timed."""
         self._budget += _ALLOWANCE
-        return self._budget <= 0 and not self.should_time(now)
+        return not self.has_budget and not self.should_time(now)
 
     def should_plan(self, timed: bool) -> bool:
         """Decides whether this round is planned. If not, it is plain decoding."""
         plain_timing_is_due = self._planned_since > min(self._plain_timings, _MAX_INTERVAL)
-        return self._budget > 0 and not (timed and plain_timing_is_due)
+        return self.has_budget and not (timed and plain_timing_is_due)
 
     def charge_planning(self, size: int, saved: float, round_seconds: float) -> float:
         """Adds what a planned round has saved to the budget, and takes off and returns its extra host time.
@@ -66,6 +74,6 @@ class HostCosts:
         extra = (self.seconds(True, size) - self.seconds(False, size)) / round_seconds
         budget = self._budget + max(saved, 0) - extra
         self._budget = min(max(budget, -_RESERVE), _RESERVE * max(extra, 1))
-        if self.seconds(True, size) > _NOTICEABLE * round_seconds:
+        if not self._overlaps and self.seconds(True, size) > _NOTICEABLE * round_seconds:
             self._planned_since += 1
         return extra

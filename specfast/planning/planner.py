@@ -42,11 +42,17 @@ class Planner:
         self, config: TargetConfig, speculator: Speculator | None, queue: Queue, device_table: Tensor
     ) -> None:
         """`device_table` is the COST_TABLE from which the op `grow` reads the costs."""
-        self.stats = PlannerStats(config, speculator or Speculator())
+        self.stats = PlannerStats(config, speculator or Speculator(), queue.asynchronous)
         self.clock: Callable[[], float] = time.perf_counter  # A simulation puts its own here.
         self._table = np.zeros((), COST_TABLE)
         self._upload_table = partial(queue.upload, device_table, self._table.reshape(1).view(np.float32))
         self._uploads = 0
+        self._overlaps = queue.asynchronous
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether drafting has lately repaid the host's time, so that the next round may be planned."""
+        return self.stats.host.has_budget
 
     def plan(self, requests: list[RequestPlan], other_rows: int, spare_rows: int, now: float) -> Plan | None:
         """Returns a draft for each request, or None if the planner has no time to spend on this round.
@@ -57,6 +63,9 @@ class Planner:
             spare_rows: The most draft tokens that the pass has room for.
             now: The clock's time at the start of the round.
         """
+        if self._overlaps and not spare_rows:
+            for request in requests:  # The device is busy now, and would wait for this in a planned round.
+                request.index_text()
         if self.stats.host.out_of_budget(now):
             return None
         plan = Plan(requests, [None] * len(requests), wants_timing=self.stats.host.should_time(now))

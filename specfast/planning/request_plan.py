@@ -38,6 +38,11 @@ class RequestPlan:
         """Returns 1, since only the root is sure of a row. The planner shares out the spare ones."""
         return 1
 
+    def index_text(self) -> None:
+        """Lets lookup read the tokens so far. A long prompt must not hold up the first token."""
+        if self.max_draft:
+            self._lookup.sync()
+
     def find_match(self, calibration: Calibration) -> int:
         """Takes lookup's draft or the proposer's, whichever has more often been right. Returns `match`."""
         self.match = NO_MATCH

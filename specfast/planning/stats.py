@@ -33,7 +33,7 @@ _RATE = 0.1  # The weight of a new value in the moving averages of this file.
 class PlannerStats:
     """Starts from priors, which follow from the sizes of the two models."""
 
-    def __init__(self, config: TargetConfig, speculator: Speculator) -> None:
+    def __init__(self, config: TargetConfig, speculator: Speculator, overlaps: bool) -> None:
         self.buckets = config.buckets
         self.block_size = speculator.block_size
         self.single_pass = speculator.single_pass
@@ -42,7 +42,7 @@ class PlannerStats:
         self.costs = CostModel(
             config.cheap_rows, max(speculator.bytes_per_pass / config.bytes_per_pass, 0.001)
         )
-        self.host = HostCosts()
+        self.host = HostCosts(overlaps)
         # The time of a drafter's later pass over that of a first with as many rows.
         expansion = speculator.bytes_per_expansion
         self.later_pass_share = expansion / max(speculator.bytes_per_pass, expansion) if expansion else 1.0
@@ -128,9 +128,10 @@ class PlannerStats:
                 self._learn_later_pass(self._paid_rows(rows, span.rows) if rows else 0, span.seconds)
         rows = sum(1 + result.drafted for result in outcome.requests)
         self.costs.observe(self._paid_rows(rows, verify.rows), verify.seconds)
-        pass_seconds = sum(span.seconds for span in (*draft_passes, verify))
-        host_seconds = timeline.ended - timeline.started - pass_seconds
-        self.host.observe(plan.costs is not None, len(outcome.requests), host_seconds, pass_seconds)
+        if timeline.pause is None:  # Otherwise its time also has the reader's and another round's in it.
+            pass_seconds = sum(span.seconds for span in (*draft_passes, verify))
+            host_seconds = timeline.ended - timeline.started - pass_seconds
+            self.host.observe(plan.costs is not None, len(outcome.requests), host_seconds, pass_seconds)
         self.costs.update()
 
     def _paid_rows(self, live_rows: int, launched_rows: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfast.backends.state import OFF_PATH, ForwardBatch, Sampler
+from specfast.backends.state import OFF_PATH, ForwardBatch, Row, Sampler
 from specfast.backends.trees import TREE, DraftTrees
 from specfast.errors import ModelError
 from specfast.models.decoder import Decoder
@@ -22,6 +22,8 @@ from specfast.runtime.sampler import SamplerState
 from specfast.settings import MAX_LOGPROBS
 
 AuxHiddenStates = Mapping[int, Tensor]  # They are numbered as `Decoder.forward` says.
+
+_TOKEN = Row._fields.index("token")
 
 
 class TargetConfig(NamedTuple):
@@ -84,6 +86,7 @@ class Target:
         self.trees = DraftTrees(batch)
         self.runner = ModelRunner(decoder, pool, partial(verification_ops, decoder, pool, self.sampler))
         self.aux_runner: ModelRunner | None = None  # Its passes also keep the auxiliary hidden states.
+        self._feeds = torch.zeros(2 * batch.max_batch, dtype=torch.int64, device=backend.device)
         self._top = torch.zeros(batch.max_outputs, MAX_LOGPROBS, dtype=torch.int64, device=backend.device)
         self._values = decoder.logits.new_zeros(batch.max_outputs, 1 + MAX_LOGPROBS)
         self._logprobs = backend.capture(
@@ -112,6 +115,17 @@ class Target:
     def propose(self, logits: Tensor, batch: ForwardBatch, target_ids: Tensor | None = None) -> None:
         """Ends a drafter's pass: the op `propose` leaves the candidates where `grow` looks for them."""
         self.backend.propose(logits, batch, self.sampler, self.trees.tokens, self.trees.scores, target_ids)
+
+    def feed_tokens(self, sources: Mapping[int, int]) -> None:
+        """Copies sampled tokens into the staged batch, without the host.
+
+        `sources` maps a row of that batch to the output row of the last pass that has its token.
+        """
+        self.backend.queue.upload(self._feeds, [*sources, *sources.values()])
+        self.backend.queue.flush()
+        rows, last_rows = self._feeds[: 2 * len(sources)].chunk(2)
+        # INVALID is no index into the embedding. Its request fails, so that any token will do.
+        self.batch.rows[:, _TOKEN].scatter_(0, rows, self.batch.chosen.gather(0, last_rows).clamp_(min=0))
 
     def collector(self, requests: Sequence[RequestState], rows: int, drafted: bool) -> Callable[[], Outcome]:
         """Starts to download what the pass that was just launched has sampled, in at most `rows` output rows.
@@ -146,6 +160,7 @@ class Target:
     def warm_up(self) -> None:
         for runner in filter(None, (self.runner, self.aux_runner)):
             runner.warm_up()
+        self.feed_tokens({0: 0})
         self._logprobs()
 
     def score(self, request: RequestState, table: BlockTable, positions: range) -> list[Logprob]:

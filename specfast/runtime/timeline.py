@@ -25,6 +25,8 @@ class Timeline:
     def __init__(self, queue: Queue, started: float) -> None:
         self.started = self.ended = started
         self.timed = False  # Whether the planner learns the costs of passes from this round.
+        # If the round was left in flight at the end of its step, the seconds until the next step began.
+        self.pause: float | None = None
         self._queue = queue
         self._last_event: Any = None
         self._events: list[tuple[Work, int, Any, Any]] = []  # Each span has an event at either end.

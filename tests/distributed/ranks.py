@@ -92,7 +92,20 @@ def models(folder):
         assert_close(
             engine.score(IDS[:9]), open_engine(model, dtype="float32").score(IDS[:9]), rtol=0, atol=2e-4
         )
+    launching_ahead(model)
     mistakes(model)
+
+
+def launching_ahead(model):
+    """Rank 0 feeds the tokens into its batch before it sends that to the others."""
+    prompts, settings = (
+        [IDS[:9], IDS[9:]],
+        {"temperature": 0.8, "seed": 1, "max_new_tokens": 9, "logprobs": 1},
+    )
+    with open_engine(model) as engine, pytest.MonkeyPatch.context() as patch:
+        expected = [*map(tiny.outcome, engine.generate(prompts, **settings))]
+        patch.setattr("specfast.backends.queue.Queue.asynchronous", True)
+        assert [*map(tiny.outcome, engine.generate(prompts, **settings))] == expected
 
 
 def mistakes(model):

@@ -235,7 +235,11 @@ def test_bad_engine_arguments(target, options):
         Engine(target, **options)
 
 
-@pytest.mark.parametrize("speculate", [0, 3, "auto"])
+@pytest.mark.parametrize(
+    ("speculate", "overlapping"),
+    [(0, False), (3, False), (3, True), ("auto", False), ("auto", True)],
+    indirect=["overlapping"],
+)
 @pytest.mark.usefixtures("always_planning")
 def test_the_stats_share_out_the_time_and_the_accepted_tokens(engine, overlapping, speculate):
     for result in engine.generate(

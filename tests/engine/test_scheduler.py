@@ -141,7 +141,8 @@ def test_a_stream_flows_while_a_long_prompt_is_prefilled(target, passes):
     stream = engine.stream([5], **LONG)
     next(stream), passes.clear()
     engine.generate(IDS, max_new_tokens=1)
-    assert len(passes) == 10 and all(0 in outputs and len(others) <= 32 for _, outputs, others in passes)
+    assert sum(bool(others) for *_, others in passes) == 10
+    assert all(0 in outputs and len(others) <= 32 for _, outputs, others in passes)
 
 
 @pytest.fixture(scope="module")
@@ -313,7 +314,7 @@ def test_a_needless_round_that_fails_does_not_spoil_a_finished_answer(engine, mo
     text, collector = engine.generate([5], **settings).text, Target.collector
 
     def failing(target, requests, *arguments):
-        if len(requests[0].tokens) > 3:
+        if requests[0].block_table.num_computed > 3:
             raise MemoryError
         return collector(target, requests, *arguments)
 

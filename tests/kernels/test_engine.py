@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specfast import Engine, ModelError, Tree
+from specfast import Engine, ModelError, Request, Tree
 from specfast.backends.triton.backend import TritonBackend
 from specfast.planning.costs import CostModel, PassCosts
 from tests import tiny
@@ -153,8 +153,13 @@ def test_warmup_captures_every_pass_ahead_and_touches_no_page(open_engine, targe
 
 @pytest.mark.parametrize(
     "settings",
-    [{"speculate": 3, **SAMPLED, "logprobs": 1, "acceptance": "rejection"}, {"speculate": Tree(5)}, SAMPLED],
-    ids=["chain", "tree", "auto"],
+    [
+        {"speculate": 3, **SAMPLED, "logprobs": 1, "acceptance": "rejection"},
+        {"speculate": Tree(5)},
+        SAMPLED,
+        {"speculate": 0},
+    ],
+    ids=["chain", "tree", "auto", "plain"],
 )
 @pytest.mark.usefixtures("always_planning", "no_history")
 def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, settings, monkeypatch):
@@ -178,7 +183,28 @@ def test_a_round_is_one_upload_replays_and_one_read(open_engine, target, draft, 
     with HostReads(pytest.fail):
         engine.loop._step(), engine.loop._step()
     assert queue._scatter.call_count == queue.download.call_count == 2
-    assert [request.output.stats.drafted > 0 for request in scheduler.running] == [True, True]
+    drafts = settings.get("speculate") != 0
+    assert [request.output.stats.drafted > 0 for request in scheduler.running] == [drafts, drafts]
+
+
+def test_rounds_that_are_launched_ahead_give_the_same_bits_and_compile_nothing(
+    open_engine, target, monkeypatch
+):
+    monkeypatch.setattr(TritonBackend, "buckets", (2, 16))
+    engine = open_engine(target, draft=None, dtype="bfloat16", max_context=64, cache_tokens=400)
+    engine.loop.warm_up()
+    backend = engine.target.backend
+    compilations = backend.compilations
+    requests = [
+        Request(IDS[:length], max_new_tokens=tokens, logprobs=1, ignore_eos=True, **SAMPLED)
+        for length, tokens in ((3, 3), (14, 5))
+    ]
+    monkeypatch.setattr(engine.target, "feed_tokens", feed := Mock(wraps=engine.target.feed_tokens))
+    ahead = engine.generate(requests)
+    assert {0: 1} in [call.args[0] for call in feed.call_args_list]  # The second has taken the first's row.
+    backend.queue.asynchronous = False
+    assert [*map(outcome, ahead)] == [*map(outcome, engine.generate(requests))]
+    assert backend.compilations == compilations
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

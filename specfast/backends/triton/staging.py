@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,12 @@ class StagedQueue(Queue):
         self, device: torch.device, capture: Callable[[Callable[[], None]], Callable[[], None]]
     ) -> None:
         super().__init__(device)
-        self._out, self._in = torch.empty(
-            2, _BYTES, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
+        self._out, *inboxes = torch.empty(
+            3, _BYTES, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
         )
         self._out_words = self._out.numpy().view(np.int32)
-        self._in_bytes = self._in.numpy()
+        # Downloads use two buffers in turn, since a round's starts before the last round's is read.
+        self._inboxes = cycle([(inbox, inbox.numpy()) for inbox in inboxes])
         self._staged = torch.zeros(_BYTES, dtype=torch.uint8, device=device)
         self._scatter = capture(partial(scatter, self._staged.view(torch.int64)))
         # Each upload has its tensor, its offset in bytes, and its words.
@@ -73,17 +74,16 @@ class StagedQueue(Queue):
         self._bytes = 8
 
     def download(self, *tensors: Tensor) -> Callable[[], list[np.ndarray]]:
+        inbox, inbox_bytes = next(self._inboxes)
         starts = list(accumulate((-(-tensor.nbytes // 8) * 8 for tensor in tensors), initial=0))
         for tensor, start in zip(tensors, starts, strict=False):
-            self._in[start : start + tensor.nbytes].copy_(
-                tensor.view(-1).view(torch.uint8), non_blocking=True
-            )
+            inbox[start : start + tensor.nbytes].copy_(tensor.view(-1).view(torch.uint8), non_blocking=True)
         done = self.mark()
 
         def arrays() -> list[np.ndarray]:
             self._wait(done)
             return [
-                np.ndarray(tensor.shape, _NUMPY[tensor.dtype], self._in_bytes, start).copy()
+                np.ndarray(tensor.shape, _NUMPY[tensor.dtype], inbox_bytes, start).copy()
                 for tensor, start in zip(tensors, starts, strict=False)
             ]
 
