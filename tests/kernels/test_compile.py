@@ -115,4 +115,5 @@ def test_experts_and_recurrent_layers_spill_nothing(chip):
     kernels = compiled(f"{chip}:{shape}:bfloat16:int8:16:512" for shape in ("qwen3.5", "qwen3-moe"))
     assert {"_route", "_list_routes", "_combine", "_gate"} < {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    assert [kernel["name"] for kernel in kernels].count("_recur") == 1  # So all routes add in one order.
+    recurrent = [kernel["name"] for kernel in kernels if kernel["name"].startswith("recur")]
+    assert recurrent == ["recur_inputs", "recur_scan", "recur_norm"]  # One each, so all routes add alike.
