@@ -85,9 +85,7 @@ class StrictGraph:
 
         self._stack.enter_context(patch.object(InterpretedFunction, "run", launch))
         # NCCL's kernels can be captured. Gloo's exchanges stand in for them, and are replayed whole.
-        self._stack.enter_context(
-            patch("specfast.backends.base.TorchBackend.collective", self.record.append)
-        )
+        self._stack.enter_context(patch("specfast.backends.base.TorchBackend.collective", self.record.append))
         self._stack.enter_context(HostReads(_refuse))
         self._stack.enter_context(_TensorOps(self))
 
