@@ -1,5 +1,8 @@
 """What all kernels share: the layout of the batch, page look-up, rounding, and the launch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -22,6 +25,9 @@ OFF_PATH = tl.constexpr(state.OFF_PATH)
 INVALID = tl.constexpr(state.INVALID)
 FIELDS = tl.constexpr(len(state.Row._fields))
 TOKEN, REQ_INDEX, POSITION, BASE, NODE, ANCESTORS, NOISE_POSITION = map(tl.constexpr, range(FIELDS.value))
+
+# Under `only_compiling`, this describes the launches so far.
+_COMPILED = ContextVar[set[tuple[Any, ...]] | None]("compiled", default=None)
 
 
 class Scratch:
@@ -51,9 +57,32 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         raise ValueError(f"{kernel.__name__} takes contiguous tensors")
     if tiles.DEPENDENT_LAUNCH and architecture(arguments[0].device) >= 90:
         constants["launch_pdl"] = True
-    with torch.cuda.device_of(arguments[0]):
-        # Left to fuse multiplies and adds, the compiler could round two rows of one tile differently.
-        kernel[grid](*arguments, enable_fp_fusion=False, **constants)
+    # Left to fuse multiplies and adds, the compiler could round two rows of one tile differently.
+    constants["enable_fp_fusion"] = False
+    if (compiled := _COMPILED.get()) is None:
+        with torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, **constants)
+        return
+    # Triton 3.6 takes 0.3 ms to find that it is already compiling a kernel, and most launches are repeats.
+    kinds = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each for each in arguments]
+    if (key := (kernel.fn, *kinds, *constants.items())) not in compiled:
+        compiled.add(key)
+        kernel.warmup(*arguments, grid=grid, **constants)
+
+
+@contextmanager
+def only_compiling() -> Iterator[None]:
+    """Makes this thread's launches compile their kernels for the current GPU, and run nothing.
+
+    Their tensors may then lie on the meta device.
+    """
+    for query in (architecture, shared_memory):
+        query.cache_clear()  # The meta device may have stood for another GPU before.
+    token = _COMPILED.set(set())
+    try:
+        yield
+    finally:
+        _COMPILED.reset(token)
 
 
 @cache
@@ -71,7 +100,9 @@ def shared_memory(device: torch.device) -> int:
     """Returns the bytes of shared memory that one program may have."""
     if INTERPRETED:
         return 227 << 10  # an H100's
-    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+    driver = triton.runtime.driver.active
+    index = device.index if device.type == "cuda" else driver.get_current_device()
+    return int(driver.utils.get_device_properties(index)["max_shared_mem"])
 
 
 @triton.jit

@@ -70,6 +70,15 @@ def make_backend(
     return ReferenceBackend(device, activations)
 
 
+def compiles_kernels(backend: Backend) -> bool:
+    """Says whether the back end compiles its kernels as it runs. Triton's interpreter compiles nothing."""
+    if backend.name != "triton":
+        return False
+    from specfast.kernels.common import INTERPRETED
+
+    return not INTERPRETED
+
+
 def _activations(device: torch.device, asked: torch.dtype | None, claimed: str) -> torch.dtype:
     stored = _DTYPES.get(claimed)
     if device.type != "cuda":

@@ -139,3 +139,20 @@ class TensorParallelGroup:
             dist.all_gather(
                 [part[:live] for part in gathered.chunk(self.count)], local[:live], self._groups[-1]
             )
+
+
+class DryGroup(TensorParallelGroup):
+    """Has a group's rank and size, and leaves out the exchanges of a pass. A dry run's rank is alone."""
+
+    def __init__(self, group: TensorParallelGroup) -> None:
+        self.rank = group.rank
+        self.count = group.count
+
+    def broadcast(self, *tensors: Tensor) -> None:
+        pass
+
+    def broadcast_inputs(self, inputs: list[Tensor], runner: int = 0, bucket: int = 0) -> tuple[int, int]:
+        return runner, bucket
+
+    def gather(self, local: Tensor, gathered: Tensor, count: Tensor) -> None:
+        pass

@@ -1,10 +1,12 @@
-"""Loads an engine's models, with sizes that all ranks have room for."""
+"""Loads an engine's models, with sizes that all ranks have room for, and readies their kernels."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 
 from specfast.backends import select
+from specfast.backends.base import Backend
 from specfast.distributed import launch
 from specfast.distributed.group import TensorParallelGroup
 from specfast.drafters.auto import DrafterChoice, choose_drafter
@@ -29,28 +31,56 @@ def load_models(
     """Only rank 0 gets a stepper. On the other ranks, the executor runs the passes that rank 0 sends."""
     device = select.pick_device(args.device, args.backend, args.tensor_parallel > 1)
     group = TensorParallelGroup(device) if 1 < args.tensor_parallel == launch.world_size() else None
-    stepper = worker = None
+    threads = select.pick_threads(args.threads, args.tensor_parallel > 1)
     # Tensors made in inference mode could not be written outside it.
     with group.synchronized() if group else nullcontext(), capacity_errors(), torch.inference_mode(False):
-        loader, drafter = _plan_models(args, device, group)
+        loader, drafter = _plan_models(args, device, threads, group)
         if group:
             group.before_close = loader.backend.close
-        decoder, pool = loader.load_target(drafter.cache)
-        if loader.is_driver:
-            target = Target(decoder, pool)
-            speculator = drafter.spec.load(target) if drafter.spec else None
-            stepper = Stepper(target, speculator, History() if drafter.name and args.prefix_cache else None)
+        compiles = select.compiles_kernels(loader.backend)
+        with _compiling(loader, drafter, threads) if compiles else nullcontext():
+            built = _build(loader, drafter, loader.backend)
+    stepper, worker = (built, None) if isinstance(built, Stepper) else (None, built)
+    executor = DistributedExecutor(group, worker) if group else LocalExecutor()
+    if compiles:
+        executor.call(partial(_warm_up, built))
+    return loader, drafter, stepper, executor
+
+
+def _build(loader: Loader, drafter: DrafterChoice, backend: Backend) -> Stepper | Worker:
+    """Loads this rank's models."""
+    decoder, pool = loader.load_target(drafter.cache, backend)
+    if not loader.is_driver:
+        return Worker(decoder, pool)
+    target = Target(decoder, pool)
+    speculator = drafter.spec.load(target) if drafter.spec else None
+    return Stepper(target, speculator, History() if drafter.name and loader.prefix_cache else None)
+
+
+def _warm_up(built: Stepper | Worker) -> None:
+    """Runs every pass once with no live row, which loads its kernels, makes its scratch and captures it."""
+    with capacity_errors():
+        if isinstance(built, Stepper):
+            built.warm_up()
         else:
-            worker = Worker(decoder, pool)
-    return loader, drafter, stepper, DistributedExecutor(group, worker) if group else LocalExecutor()
+            built.graphs[0].warm_up()  # All of a worker's runners launch the same kernels.
+
+
+def _compiling(loader: Loader, drafter: DrafterChoice, threads: int) -> AbstractContextManager[None]:
+    """Compiles every kernel that this rank can launch, while the block loads its models."""
+    from specfast.backends.triton.compiler import compiling  # Only a GPU needs Triton.
+
+    def dry_run(backend: Backend) -> None:
+        _warm_up(_build(loader, drafter, backend))
+
+    return compiling(loader.backend, dry_run, threads, quiet=not loader.is_driver)
 
 
 def _plan_models(
-    args: EngineArgs, device: torch.device, group: TensorParallelGroup | None
+    args: EngineArgs, device: torch.device, threads: int, group: TensorParallelGroup | None
 ) -> tuple[Loader, DrafterChoice]:
     """Opens the target and its drafter and sizes their cache, without reading a weight."""
     dtype = select.pick_dtype(args.dtype)
-    threads = select.pick_threads(args.threads, args.tensor_parallel > 1)
 
     def plan() -> tuple[Loader, DrafterChoice]:
         files = open_model(args.model, args.revision, args.adapter)

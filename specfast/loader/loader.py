@@ -15,9 +15,9 @@ from specfast.backends.state import MAX_OUTPUTS, NODES, PAGE, ForwardBatch
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles
 from specfast.distributed import launch
-from specfast.distributed.group import TensorParallelGroup
+from specfast.distributed.group import DryGroup, TensorParallelGroup
 from specfast.errors import CapacityError, ModelError, SettingError
-from specfast.loader.packing import pack_model
+from specfast.loader.packing import Packer, bytes_read, pack_model
 from specfast.loader.shard import Shard, rank_counts
 from specfast.loader.spec import ModelSpec, Spec
 from specfast.models.config import ModelConfig
@@ -198,12 +198,15 @@ class Loader:
             log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
         return CacheSize(fitting, fitting)
 
-    def load_target(self, size: CacheSize) -> tuple[Decoder, KVPool]:
-        """Reads and packs this rank's shard of the target, and allocates its pool."""
-        batch = ForwardBatch(self.backend.buckets[-1], self._args.max_batch, self.backend.device)
-        return self._load(
-            self.target, batch, self.config.vocabulary, size.context, pages_for(size.tokens), self._group
-        )
+    def load_target(self, size: CacheSize, backend: Backend) -> tuple[Decoder, KVPool]:
+        """Reads and packs this rank's shard of the target, and allocates its pool.
+
+        `backend` is the loader's own, or the one of a dry run.
+        """
+        batch = ForwardBatch(backend.buckets[-1], self._args.max_batch, backend.device)
+        group = DryGroup(self._group) if self._group and backend is not self.backend else self._group
+        pages = pages_for(size.tokens)
+        return self._load(self.target, backend, batch, self.config.vocabulary, size.context, pages, group)
 
     def load_beside(
         self, target: Target, model: ModelSpec, vocabulary: int, most_tokens: int = sys.maxsize
@@ -214,11 +217,12 @@ class Loader:
         """
         context = min(target.decoder.context, most_tokens)
         pages = min(target.pool.size, pages_for(most_tokens))
-        return self._load(model, target.decoder.batch, vocabulary, context, pages, None)
+        return self._load(model, target.backend, target.batch, vocabulary, context, pages, None)
 
     def _load(
         self,
         model: ModelSpec,
+        backend: Backend,
         batch: ForwardBatch,
         vocabulary: int,
         context: int,
@@ -226,9 +230,13 @@ class Loader:
         group: TensorParallelGroup | None,
     ) -> tuple[Decoder, KVPool]:
         config = replace(model.shard.config, vocabulary=vocabulary)
-        backend = self.backend
-        assert model.files
-        weights = pack_model(model.files, model.weights(vocabulary), config, backend, group)
+        stored = model.weights(vocabulary)
+        if backend is self.backend:
+            assert model.files
+            weights = pack_model(model.files, stored, config, backend, group)
+        else:  # A dry run has nothing to calibrate, to cache or to report.
+            stored = replace(stored, bytes_per_pass=bytes_read(stored, backend))
+            weights = Packer(backend, lambda: None).all(stored)
         context = min(config.context, context)
         max_rows = batch.max_rows if model is self.target else 0  # A drafter's sliding layers keep all pages.
         pool = KVPool(config, backend, pages, context, batch.max_batch, self.prefix_cache, max_rows)
