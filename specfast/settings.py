@@ -128,7 +128,7 @@ class EngineArgs:
     backend: str = "auto"
     max_context: int | None = None
     cache_tokens: int | None = None
-    max_batch: int = 8
+    max_batch: int | None = None
     prefix_cache: bool = True
     cuda_graphs: bool = True
     tensor_parallel: int = 1
@@ -151,7 +151,8 @@ class EngineArgs:
         for name, switch in (("cuda_graphs", self.cuda_graphs), ("prefix_cache", self.prefix_cache)):
             if not isinstance(switch, bool):
                 raise SettingError(f"{name} must be True or False, not {switch!r}")
-        self.max_batch = integer("max_batch", self.max_batch, 1, MAX_BATCH)
+        if self.max_batch is not None:
+            self.max_batch = integer("max_batch", self.max_batch, 1, MAX_BATCH)
         if self.max_context is not None:
             self.max_context = integer("max_context", self.max_context, 2)
         if self.cache_tokens is not None:

@@ -27,6 +27,11 @@ CHANGED = {
     "/commands/serve/--api-key",
     "/bodies/ChatBody/include_reasoning",
 }
+# It has these too. Listing the place of one would leave the rest of its signature unchecked.
+CHANGED_TEXT = {
+    "max_batch KEYWORD_ONLY 8": "max_batch KEYWORD_ONLY None",
+    '"--max-batch": "<class \'int\'> 8': '"--max-batch": "int | None None',
+}
 
 
 def breaks(old, new, place=""):
@@ -42,7 +47,10 @@ def breaks(old, new, place=""):
 def test_the_public_surface_still_holds_the_releases():
     done = subprocess.run([sys.executable, ROOT / "tests/surface.py", ROOT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    found = breaks(json.loads((RELEASE / "surface.json").read_text()), json.loads(done.stdout))
+    release = (RELEASE / "surface.json").read_text()
+    for old, new in CHANGED_TEXT.items():
+        release = release.replace(old, new)
+    found = breaks(json.loads(release), json.loads(done.stdout))
     assert set(found) == CHANGED
 
 

@@ -66,7 +66,7 @@ _PANELS: dict[str, dict[str, tuple[Any, str]]] = {
         "backend": (str, "auto, cpu (C++), triton (GPU) or reference (eager PyTorch)."),
         "max_context": (int | None, "The most tokens of prompt and output together."),
         "cache_tokens": (int | None, "Tokens in the KV cache. By default, a context or more."),
-        "max_batch": (int, "The most requests that run at once."),
+        "max_batch": (int | None, "The most requests at once. By default 8, or more on a GPU."),
         "prefix_cache": (bool, "Reuse cached prompts, and draft from earlier answers."),
         "cuda_graphs": (bool, "On a GPU, replay each pass as a CUDA graph."),
         "tensor_parallel": (int, "Share the model among N processes of torchrun."),

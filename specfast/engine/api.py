@@ -42,7 +42,8 @@ class Engine:
             or less where memory is short. YaRN and linear RoPE scaling allow more.
         cache_tokens: The size of the pool that all requests share; by default one full context,
             or more on a GPU with room.
-        max_batch: The most requests that run at once. Others wait.
+        max_batch: The most requests that run at once. Others wait. By default 8, or up to 256 on a GPU
+            with room.
         prefix_cache: False keeps requests apart: none reuses another's cached prompt, or looks up its answer.
         cuda_graphs: False launches each GPU kernel from Python, which is slower.
         tensor_parallel: How many processes, started by torchrun, share the model. All make the same
@@ -64,7 +65,7 @@ class Engine:
         backend: str = "auto",
         max_context: int | None = None,
         cache_tokens: int | None = None,
-        max_batch: int = 8,
+        max_batch: int | None = None,
         prefix_cache: bool = True,
         cuda_graphs: bool = True,
         tensor_parallel: int = 1,
@@ -80,6 +81,7 @@ class Engine:
         self.backend_name: str = loader.backend.name
         self.drafter_name: str | None = drafter.name
         self.max_context: int = drafter.cache.context
+        self.max_batch: int = drafter.cache.max_batch
         self._factory = RequestFactory(loader.tokenizer, loader.config, self.max_context, drafter.name or "")
         self._is_driver = stepper is not None
         if stepper:  # The other ranks have no loop. The executor never has them do a call's work.
@@ -200,7 +202,7 @@ class Engine:
         return scores if is_batch(prompt) else scores[0]
 
     def warmup(self, **settings: Any) -> None:
-        """Compiles and captures every pass, and runs a few rounds with these settings."""
+        """Runs every pass once, and a few rounds with these settings, ahead of a timing."""
 
         def work() -> None:
             makers = self._makers(

@@ -14,8 +14,9 @@ from specfast.drafters.ngram import History
 from specfast.engine.executor import DistributedExecutor, LocalExecutor, Worker
 from specfast.engine.stepper import Stepper
 from specfast.errors import SettingError
-from specfast.loader.loader import CacheSize, Loader
+from specfast.loader.loader import Loader
 from specfast.loader.shard import rank_counts
+from specfast.loader.sizing import CacheSize
 from specfast.models.families import read_config
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.opening import open_model
@@ -97,12 +98,13 @@ def _plan_models(
     shapes = {name: tensor.shape for name, tensor in loader.target.tensors.items()}
     backend = loader.backend.name, loader.backend.dtype, args.cuda_graphs
     model = shapes, loader.target.format, backend, args.max_batch
-    contexts, pools, models = zip(*group.all_gather_object((*drafter.cache, model)), strict=True)
+    sizes, models = zip(*group.all_gather_object((drafter.cache, model)), strict=True)
     if any(other != model for other in models):
         raise SettingError(
             "the ranks differ in their model, quantize, dtype, backend, cuda_graphs or max_batch:"
             " give all the same"
         )
-    if loader.is_driver and min(contexts) < drafter.cache.context:
-        log.warning("memory is short on another rank: the context is %d tokens", min(contexts))
-    return loader, drafter._replace(cache=CacheSize(min(contexts), min(pools)))
+    size = CacheSize(*map(min, zip(*sizes, strict=True)))
+    if loader.is_driver and size.context < drafter.cache.context:
+        log.warning("memory is short on another rank: the context is %d tokens", size.context)
+    return loader, drafter._replace(cache=size)

@@ -1,17 +1,15 @@
 """Opens the target, checks that it and a drafter fit in memory, and only then loads them."""
 
 import sys
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
 from specfast.backends.base import Backend
 from specfast.backends.formats import FLOATS, INT8, QUANTIZED, WeightFormat
 from specfast.backends.select import pick_dtype
-from specfast.backends.state import MAX_OUTPUTS, NODES, PAGE, ForwardBatch
+from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles
 from specfast.distributed import launch
@@ -19,10 +17,19 @@ from specfast.distributed.group import DryGroup, TensorParallelGroup
 from specfast.errors import CapacityError, ModelError, SettingError
 from specfast.loader.packing import Packer, bytes_read, pack_model
 from specfast.loader.shard import Shard, rank_counts
+from specfast.loader.sizing import (
+    CacheBudget,
+    CacheSize,
+    fewest_slots,
+    gigabytes,
+    logits_bytes,
+    sampling_bytes,
+    widest_head,
+)
 from specfast.loader.spec import ModelSpec, Spec
 from specfast.models.config import ModelConfig
 from specfast.models.decoder import Decoder
-from specfast.runtime.kv_pool import KVPool, pages_for, pool_bytes
+from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
 from specfast.settings import EngineArgs
 from specfast.text.tokenizer_files import load_tokenizer
@@ -31,21 +38,6 @@ from specfast.utils.logging import log
 
 _HEADROOM = 400 << 20  # These bytes stay free for activations and the rows being packed.
 _GPU_HEADROOM = 1 << 30  # A GPU also holds attention's partial sums, the graphs and the compiled kernels.
-_GPU_CONTEXTS = 8  # By default a GPU's cache holds at most this many full contexts.
-_SHORTEST_CONTEXT = 256  # If not even this many tokens fit, the model is refused.
-
-
-class CacheSize(NamedTuple):
-    context: int  # One request may have this many tokens.
-    tokens: int  # The pool holds this many for all requests together.
-
-
-def _size(count: int) -> str:
-    return f"{max(count, 0) / 1e9:,.2f} GB"
-
-
-def _widest_head(config: ModelConfig) -> int:
-    return max(spec.head_dim for spec in config.kv_specs)
 
 
 class Loader:
@@ -67,7 +59,7 @@ class Loader:
         self._on_gpu = backend.device.type == "cuda"
         self.is_driver = not (group and group.rank)
         self.prefix_cache = args.prefix_cache
-        self.max_batch = args.max_batch
+        self.max_batch = fewest_slots(args)  # On a GPU, `size_cache` may add more.
         wanted = args.max_context
         pool = args.cache_tokens
         if wanted and wanted > config.context:
@@ -94,9 +86,7 @@ class Loader:
             free -= _GPU_HEADROOM
         else:
             free = free // (launch.local_world_size() if self._group else 1) - _HEADROOM
-        # Beside the weights lie two models' logits, the scratch for sampling, and each slot's sampler state.
-        outputs = min(self.backend.buckets[-1], self.max_batch * NODES, MAX_OUTPUTS)
-        return free - 4 * self.config.vocabulary * (3 * outputs + 2 * self.max_batch)
+        return free - sampling_bytes(self.config.vocabulary, self.backend, self.max_batch)
 
     def _open(
         self,
@@ -109,12 +99,12 @@ class Loader:
         def fitting(model: Spec) -> Spec:
             if (needed := model.weight_bytes(self.backend)) > free:
                 raise CapacityError(
-                    f"the weights of {files.name} need {_size(needed)} of memory,"
-                    f" but {_size(free)} is free: try {', or '.join(remedies(model))}"
+                    f"the weights of {files.name} need {gigabytes(needed)} of memory,"
+                    f" but {gigabytes(free)} is free: try {', or '.join(remedies(model))}"
                 )
             return model
 
-        if (head_dim := _widest_head(estimate.shard.whole)) > self.backend.max_head_dim:
+        if (head_dim := widest_head(estimate.shard.whole)) > self.backend.max_head_dim:
             raise ModelError(
                 f"{files.name} has a head_dim of {head_dim}, and the {self.backend.name} back end"
                 f" takes at most {self.backend.max_head_dim}: choose the slow backend='reference'"
@@ -127,7 +117,7 @@ class Loader:
         """Lists what would make the target fit. Ranks on a CPU need a machine each to gain memory."""
         narrowest = self._args.quantize == "int4" or self.config.quantization
         remedies = ["a smaller model"] if narrowest else ["quantize='int8' or 'int4'", "a smaller model"]
-        if self._args.max_batch * 8 * self.config.vocabulary > _HEADROOM // 4:
+        if self.max_batch * 8 * self.config.vocabulary > _HEADROOM // 4:
             remedies.insert(0, "a lower max_batch")
         if counts := [count for count in rank_counts(self.config) if count > model.shard.rank.count]:
             # The first rank's shard is the largest.
@@ -153,57 +143,33 @@ class Loader:
     def size_cache(
         self, draft_bytes: int = 0, draft_bytes_per_token: int = 0, most_draft_tokens: int = sys.maxsize
     ) -> CacheSize:
-        """Sizes the context and the pool, given the memory that the drafter's weights and cache take."""
-        longest = self.config.default_context or self.config.context
-        context = self._args.max_context or min(longest, self._args.cache_tokens or longest)
-        tokens = self._args.cache_tokens or context
+        """Sizes the context, the pool and the slots, given what the drafter's weights and cache take."""
+        args = self._args
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
         if self._on_gpu and draft_bytes:
-            # Under rejection sampling, each slot keeps the drafter's distribution for every node.
-            free -= 4 * self.config.vocabulary * NODES * self.max_batch
-
+            # Under rejection sampling, each output row keeps the drafter's distribution.
+            free -= logits_bytes(self.config.vocabulary, self.backend, self.max_batch)
         shard = self.target.shard.config
-        max_rows = self.backend.buckets[-1]
-        rope_bytes = 4 * _widest_head(shard)  # A position takes this much in the table of cosines and sines.
-
-        def needed(pages: int) -> int:
-            caches = pool_bytes(shard, self.backend, pages, self.max_batch, self.prefix_cache, max_rows)
-            draft_pages = min(pages, pages_for(most_draft_tokens))
-            return caches + PAGE * (pages * rope_bytes + draft_pages * draft_bytes_per_token)
-
-        def held_by(size: int) -> int:
-            return max((bisect_right(range(1 << 48), size, key=needed) - 1) * PAGE - NODES, 0)
-
-        fitting = held_by(free)
-        if self._on_gpu and not self._args.cache_tokens:
-            # A GPU's pool takes all its memory at once, so it leaves room for a second engine: the
-            # context gets half of what the weights leave, and spare pages only fill up the first half.
-            tokens = max(tokens, min(_GPU_CONTEXTS * context, held_by(free - self._free // 2)))
-            if not self._args.max_context:
-                # Recurrent states take the same room at any context, so they count as weights.
-                fitting = max(held_by((free + needed(0)) // 2), min(fitting, _SHORTEST_CONTEXT))
-        if tokens <= fitting:
-            return CacheSize(context, tokens)
-        if self._args.max_context or self._args.cache_tokens or fitting < _SHORTEST_CONTEXT:
-            raise CapacityError(
-                f"a cache of {tokens} tokens needs {_size(needed(pages_for(tokens)))} of memory, but"
-                f" {_size(free)} is free beside the weights, enough for {fitting} tokens: lower"
-                f" max_context{', max_batch' if shard.is_recurrent else ''} or cache_tokens, or quantize"
-                + (", or set draft='lookup'" if draft_bytes else "")
+        budget = CacheBudget(
+            args, shard, self.backend, free, self._free, draft_bytes_per_token, most_draft_tokens
+        )
+        longest = self.config.default_context or self.config.context
+        size = budget.size(longest, ", or set draft='lookup'" if draft_bytes else "")
+        if self.is_driver and size.context < longest and not (args.max_context or args.cache_tokens):
+            remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
+            if shard.is_recurrent:
+                remedy += f"; a max_batch below {self.max_batch} leaves more"
+            log.warning(
+                "memory is short: the context is %d tokens instead of %d%s", size.context, longest, remedy
             )
-        remedy = "; max_context can claim the rest of the GPU's memory" if self._on_gpu else ""
-        if shard.is_recurrent:
-            remedy += "; a lower max_batch leaves more"
-        if self.is_driver:
-            log.warning("memory is short: the context is %d tokens instead of %d%s", fitting, longest, remedy)
-        return CacheSize(fitting, fitting)
+        return size
 
     def load_target(self, size: CacheSize, backend: Backend) -> tuple[Decoder, KVPool]:
         """Reads and packs this rank's shard of the target, and allocates its pool.
 
         `backend` is the loader's own, or the one of a dry run.
         """
-        batch = ForwardBatch(backend.buckets[-1], self._args.max_batch, backend.device)
+        batch = ForwardBatch(backend.buckets[-1], size.max_batch, backend.device)
         group = DryGroup(self._group) if self._group and backend is not self.backend else self._group
         pages = pages_for(size.tokens)
         return self._load(self.target, backend, batch, self.config.vocabulary, size.context, pages, group)

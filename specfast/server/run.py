@@ -60,6 +60,7 @@ class _Server(uvicorn.Server):
         host, port = self.servers[0].sockets[0].getsockname()[:2]
         if self._keyless and not is_loopback(host):
             log.warning("anyone who can reach this port can use the model: set --api-key")
+        log.info("up to %d requests run at once", self._service.engine.max_batch)
         log.info(
             "serving %s at http://%s:%d/v1", self._service.name, f"[{host}]" if ":" in host else host, port
         )

@@ -175,7 +175,7 @@ def plan(tmp_path, target, monkeypatch):
         free = (1 << 30) + 4 * 267 * (3 * 64 + 2) + room * (bytes_per_token(config, backend) + 4 * 20)
         monkeypatch.setattr(machine, "free_memory", lambda _: free)
         args = EngineArgs(files.name, max_context=max_context, cache_tokens=cache_tokens, max_batch=1)
-        return tuple(Loader(args, files, config, backend).size_cache())
+        return Loader(args, files, config, backend).size_cache()[:2]
 
     return planned
 
