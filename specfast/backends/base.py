@@ -189,9 +189,6 @@ class Backend(Protocol):
         expert's share.
         """
 
-    def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
-        """Multiplies x by the sigmoid of the gates."""
-
     def multiply(self, x: Tensor, other: Tensor, first: int, count: Tensor) -> None:
         """Multiplies x in place by the columns of `other` from `first` on."""
 

@@ -69,13 +69,6 @@ def test_a_row_gets_the_same_bits_beside_any_others_and_reads_only_its_experts(t
         assert torch.equal(mixture(tuned, x[-rows:], router[-rows:], 2, "chosen", weights), whole[-rows:])
 
 
-def test_gate(backend):
-    x, gates = activations(backend, 3, 1100), activations(backend, 3, 1100)
-    expected = torch.cat([x[:2] * gates[:2].sigmoid(), x[2:]])
-    backend.gate(x, gates, count(2))
-    assert_close(x, expected, **one_rounding(backend))
-
-
 @pytest.mark.parametrize(("first", "width"), [(0, 1100), (37, 45), (1059, 41)])
 def test_norm_columns(backend, first, width):
     x = activations(backend, 3, 1100)

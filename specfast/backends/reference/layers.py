@@ -95,9 +95,6 @@ class LayerOps:
             total[rows] += shares[rows, places, None] * result
         out[: len(total)] = total
 
-    def gate(self, x: Tensor, gates: Tensor, count: Tensor) -> None:
-        x[: int(count)] = x[: int(count)].float() * gates[: int(count)].float().sigmoid()
-
     def multiply(self, x: Tensor, other: Tensor, first: int, count: Tensor) -> None:
         x[: int(count)] *= other[: int(count), first : first + x.shape[1]]
 
