@@ -66,7 +66,8 @@ def verification_ops(
         decoder.backend.accept(logits, decoder.batch, sampler)
     if decoder.group:
         decoder.backend.collective(partial(decoder.group.broadcast, decoder.batch.chosen))
-    decoder.commit(pool.cache)
+    if rows > 1:  # A single row is a root, which is already in its place.
+        decoder.commit(pool.cache)
 
 
 class Target:
