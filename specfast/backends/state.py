@@ -1,7 +1,7 @@
 """The tensors that ops read and write. They keep their addresses, so a captured pass can be replayed."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -93,15 +93,24 @@ class Sampler:
         rows = min(max_batch * NODES, MAX_OUTPUTS)
         self.masks = torch.zeros(rows, -(-vocabulary // 32), dtype=torch.int32, device=device)
         # Under the rejection rule, a slot keeps for each node the distribution that its child was drawn from.
+        # Each round shares the rows of one table out anew. A captured op finds a slot's by their address.
+        self._proposal_table = self.bias.new_empty(0, vocabulary)
         self.proposals: dict[int, Tensor] = {}
         self.proposal_addresses = torch.zeros(max_batch, dtype=torch.int64, device=device)
 
-    def allocate_proposals(self, req_index: int) -> None:
-        """Makes room for a slot's proposals. A captured op finds it by its address."""
-        if req_index not in self.proposals:
-            room = self.bias.new_empty(NODES, self.bias.shape[1])
-            write(self.proposal_addresses, [room.data_ptr()], start=req_index)
-            self.proposals[req_index] = room
+    def allocate_proposals(self, rows: int) -> None:
+        """Makes room for the proposals of this many nodes, in all slots together."""
+        self._proposal_table = self.bias.new_empty(rows, self.bias.shape[1])
+        write(self.proposal_addresses, self.place_proposals({}))
+
+    def place_proposals(self, nodes: Mapping[int, int]) -> np.ndarray:
+        """Gives these slots room for so many nodes each. Returns what `proposal_addresses` must then hold."""
+        table = self._proposal_table
+        *rooms, _ = table.split([*nodes.values(), len(table) - sum(nodes.values())])
+        self.proposals = dict(zip(nodes, rooms, strict=True))
+        addresses = np.full(len(self.proposal_addresses), table.data_ptr(), dtype=np.int64)
+        addresses[list(nodes)] = [room.data_ptr() for room in rooms]
+        return addresses
 
 
 @dataclass(frozen=True)

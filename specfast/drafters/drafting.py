@@ -1,6 +1,6 @@
 """Launches the drafting of a round: the drafter's passes, and the op that grows the trees between them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -63,7 +63,10 @@ class Drafting:
     ) -> None:
         self._queue = backend.queue
         self._trees = trees
+        self._sampler = sampler
         self._speculator = speculator or Speculator()
+        if self._speculator.samples:
+            sampler.allocate_proposals(batch.max_outputs)
         self._grows = {
             last: backend.capture(partial(backend.grow, trees, batch, sampler, last))
             for last in (False, True)
@@ -90,6 +93,7 @@ class Drafting:
             if draft.proposer
         }
         self._upload_shapes(drafts, first_passes)
+        self._place_proposals(growing.values())
         if not growing:
             self._grow(last=not rewrites)
         passes = 0
@@ -107,6 +111,16 @@ class Drafting:
             if timeline.timed:
                 timeline.end("draft pass", rows)
         return self._rewrite(drafts, constraints, passes) if rewrites else {}
+
+    def _place_proposals(self, drafts: Iterable[Draft]) -> None:
+        """Gives each chain that is drawn for rejection sampling room for the drafter's distributions."""
+        nodes = {
+            draft.proposer.request.req_index: 1 + draft.nodes
+            for draft in drafts
+            if draft.proposer and draft.proposer.request.settings.acceptance == "rejection"
+        }
+        if nodes and self._speculator.samples:
+            self._queue.upload(self._sampler.proposal_addresses, self._sampler.place_proposals(nodes))
 
     def _ask_heads(
         self, growing: dict[int, Draft], first_passes: dict[int, SequenceInput], passes: int

@@ -46,8 +46,6 @@ class SamplerState(Sampler):
     def _reset(self, request: RequestState, rejection: bool) -> None:
         settings = request.settings
         vocabulary = self.bias.shape[1]
-        if rejection := rejection and settings.temperature > 0:
-            self.allocate_proposals(request.req_index)
         row = SamplingParams(
             temperature=settings.temperature,
             top_k=min(settings.top_k, vocabulary),
@@ -56,7 +54,7 @@ class SamplerState(Sampler):
             repetition=settings.repetition_penalty,
             presence=settings.presence_penalty,
             frequency=settings.frequency_penalty,
-            rejection=rejection,
+            rejection=rejection and settings.temperature > 0,
         )
         bias = np.zeros(vocabulary, dtype=np.float32)
         seen = np.zeros(vocabulary, dtype=np.int32)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import generation
 
 from specfast.backends.noise import Stream, uniform
-from specfast.backends.state import INVALID, OFF_PATH, Sampler, SamplingParams
+from specfast.backends.state import INVALID, NODES, OFF_PATH, Sampler, SamplingParams, write
 from tests.backends.helpers import (
     CPU,
     ONE_DTYPE,
@@ -31,9 +31,10 @@ def make_sampler(vocabulary, seed=0, **settings):
     sampler = Sampler(vocabulary, 2, CPU)
     sampler.settings[:] = torch.tensor(SamplingParams(**settings))
     sampler.seeds[:] = seed
-    for req_index in range(2):
-        sampler.allocate_proposals(req_index)
-        sampler.proposals[req_index].zero_()
+    sampler.allocate_proposals(2 * NODES)
+    write(sampler.proposal_addresses, sampler.place_proposals({0: NODES, 1: NODES}))
+    for room in sampler.proposals.values():
+        room.zero_()
     return sampler
 
 

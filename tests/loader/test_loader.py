@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from specfast import CapacityError, Engine, ModelError
+from specfast import CapacityError, Engine, ModelError, Request
 from specfast.drafters import catalog
 from specfast.loader import loader
 from specfast.utils import machine
@@ -69,13 +69,15 @@ def test_an_allocation_that_fails_all_the_same(target, monkeypatch, error):
         Engine(target)
 
 
-def test_only_the_rejection_rule_allocates_proposals(target, draft):
-    engine = tiny.core(target, draft=draft, device="cpu", max_batch=256)
-    engine.generate(["a", "b"], temperature=1, speculate=3, max_new_tokens=9)
-    engine.generate("a", acceptance="rejection", max_new_tokens=9)  # It is greedy, so it needs none.
-    assert not engine.target.sampler.proposals
-    engine.generate("a", temperature=1, acceptance="rejection", max_new_tokens=9)
-    assert len(engine.target.sampler.proposals) == 1
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_all_slots_share_one_table_of_proposals_without_changing_a_text(target, draft, backend):
+    engine = tiny.core(target, draft=draft, device="cpu", backend=backend, max_batch=256, cache_tokens=4000)
+    settings = {"temperature": 1, "acceptance": "rejection", "max_new_tokens": 9, "ignore_eos": True}
+    requests = [Request([5], seed=seed, speculate=1 + seed % 5, **settings) for seed in range(30)]
+    together = [result.token_ids for result in engine.generate(requests)]
+    assert together == [engine.generate(request).token_ids for request in requests]
+    (room,) = engine.target.sampler.proposals.values()
+    assert room.untyped_storage().nbytes() == engine.target.decoder.logits.nbytes
 
 
 @pytest.mark.parametrize(
