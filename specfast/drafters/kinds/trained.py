@@ -13,7 +13,8 @@ from specfast.backends.formats import BFLOAT16, WeightFormat
 from specfast.backends.state import ForwardBatch
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
-from specfast.checkpoint.tensors import StoredTensor, check_tensors, read_tensors
+from specfast.checkpoint.gguf.files import model_tensors
+from specfast.checkpoint.tensors import StoredTensor, check_tensors
 from specfast.drafters.base import Speculator
 from specfast.drafters.registry import DrafterSpec
 from specfast.errors import ModelError
@@ -41,16 +42,28 @@ NEUTRAL = {
 }
 
 
-def flattened(config: Fields, neutral: Mapping[str, Any] = NEUTRAL) -> Fields:
+def flattened(
+    config: Fields,
+    neutral: Mapping[str, Any] = NEUTRAL,
+    sections: Sequence[str] = ("transformer_layer_config", "dflash_config"),
+) -> Fields:
     """Returns the config with the keys of its sections at the top level, unless one changes the maths."""
-    sections = map(config.section, ("transformer_layer_config", "dflash_config"))
-    flat = Fields(
-        {key: value for section in (config.values, *sections) for key, value in section.items()}, config.model
-    )
+    flat = config
+    for section in sections:
+        flat = Fields(flat.values | config.section(section), config.model)
     for key, plain in neutral.items():
         if flat.get(key, plain) != plain:
             raise config.refuse(f"{key} = {flat.get(key)!r} in its config is not supported")
     return flat
+
+
+def check_sizes(config: Fields, sizes: Mapping[str, int]) -> None:
+    """Refuses a drafter whose config has another value than the target's for one of these keys."""
+    for key, size in sizes.items():
+        if config.size(key, size) != size:
+            raise config.refuse(
+                f"it was made for another target: its {key} is {config.size(key)}, not {size}"
+            )
 
 
 def check_target(config: Fields, target: ModelConfig, width_key: str = "hidden_size") -> None:
@@ -59,11 +72,7 @@ def check_target(config: Fields, target: ModelConfig, width_key: str = "hidden_s
         "num_target_layers": len(target.layers),
         "vocab_size": target.vocabulary,
     }
-    for key, size in sizes.items():
-        if config.size(key, size) != size:
-            raise config.refuse(
-                f"it was made for another target: its {key} is {config.size(key)}, not {size}"
-            )
+    check_sizes(config, sizes)
     if target.embedding_width or target.scaled_residual:
         raise config.refuse("it cannot share the embedding of a target that projects or scales its own")
 
@@ -136,7 +145,7 @@ class TrainedSpec(ModelSpec, Generic[Config]):
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
         found = {
             name: tensor
-            for name, tensor in self.select(read_tensors(files)).items()
+            for name, tensor in self.select(model_tensors(files)).items()
             if not name.endswith(self.config.decoder.names.buffers) and not name.startswith(self.unused)
         }
         offsets = found.pop("d2t", None)
@@ -167,10 +176,10 @@ class TrainedSpec(ModelSpec, Generic[Config]):
         assert self.config.decoder.final_norm
         return self.config.decoder.final_norm.weights(reader, name, width or self.config.decoder.hidden)
 
-    def fc(self, reader: WeightReader, states: int) -> list[StoredMatrix]:
-        """Returns the slice of the projection `fc` for each of that many states of the target's width."""
+    def fc(self, reader: WeightReader, states: int, name: str = "fc") -> list[StoredMatrix]:
+        """Returns the slice of a projection for each of that many states of the target's width."""
         width = self.config.target.hidden
-        joined = reader.tensor("fc.weight", self.config.decoder.hidden, states * width)
+        joined = reader.tensor(f"{name}.weight", self.config.decoder.hidden, states * width)
         return [reader.matrix(joined.cut(1, slice(at, at + width))) for at in range(0, states * width, width)]
 
     def columns(self, device: torch.device) -> Tensor | None:
