@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by transformers. No size in them fits a tile."""
 
+import copy
 import json
 import re
 import shutil
@@ -8,7 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from specfast.backends import select
 from specfast.engine.core import EngineCore
@@ -68,6 +74,13 @@ RECURRENT = {
         **_RECURRENT,
         **_EXPERTS,
     },
+    "qwen3-next": {
+        "family": "qwen3_next",
+        "shared_expert_intermediate_size": 50,
+        "norm_topk_prob": False,
+        **_RECURRENT,
+        **_EXPERTS,
+    },
 }
 MULTIPLIERS = {
     "attention_multiplier": 0.15,
@@ -85,10 +98,28 @@ _GEMMA4 = {
     "tie_word_embeddings": False,
     **_TOKENS,
 }
+_MINISTRAL_ROPE = {
+    **{"rope_type": "yarn", "rope_theta": 500.0, "factor": 20.0, "original_max_position_embeddings": 16},
+    **{"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 3, 3]}}
+MULTIMODAL = {  # The keys are those of the text model, which is wrapped with a vision encoder.
+    "qwen2.5-vl": {"family": "qwen2_5_vl", "hidden_size": 120, **_MROPE, **_TOKENS},
+    "qwen3-vl": {"family": "qwen3_vl", **_MROPE},
+    "qwen3-vl-moe": {"family": "qwen3_vl_moe", **_MROPE, **_EXPERTS},
+    "mistral3": {"family": "mistral3", "model_type": "mistral", "sliding_window": None},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8, "patch_size": 2}
+_QWEN_VISION |= {"embed_dim": 8, "out_hidden_size": 8, "num_position_embeddings": 4}
+_VISION = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _QWEN_VISION),
+    "mistral3": {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8},
+}
 FAMILIES = {  # arguments of save_model
     "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
     "mistral": {"family": "mistral", "sliding_window": 21},
+    "ministral3": {"family": "ministral3", "rope_parameters": _MINISTRAL_ROPE},
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **_TOKENS},
     "phi3": {
         "family": "phi3",
@@ -174,6 +205,10 @@ def piece_tokenizer():
     return _wrap(tokenizer)
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if config.model_type in _VISION else AutoModelForCausalLM
+
+
 def save_model(
     folder,
     seed=0,
@@ -185,13 +220,16 @@ def save_model(
     **config,
 ):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **{**_SHAPES.get(family, SHAPE), **config})
-    )
+    config = copy.deepcopy({**_SHAPES.get(family, SHAPE), **config})  # transformers writes into the sections.
+    if family in _VISION:
+        tied = config.pop("tie_word_embeddings", False)
+        config = {"text_config": config, "vision_config": dict(_VISION[family]), "tie_word_embeddings": tied}
+    config = AutoConfig.for_model(family, **config)
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
         scalars = [(name, buffer) for name, buffer in model.named_buffers() if "layer_scalar" in name]
         for name, parameter in [*model.named_parameters(), *scalars]:
-            plus_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+            plus_one = family.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
             gain = re.search(r"(norm|norm_.|ln_.)\.weight|scal(e|ar)$", name) and not plus_one
             parameter.normal_(-3 if "A_log" in name else 1 if gain else 0, std)  # A state is to last a while.
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

@@ -101,6 +101,7 @@ class Folder:
     def weights(self) -> list[Path]:
         """Returns the files of the first layout that is complete. Leftovers of another do no harm."""
         layout = next(chain(filter(self._is_complete, self.WEIGHTS), filter(self.find, self.WEIGHTS)), None)
+        layout = layout or self._otherwise_named()
         if layout is None:
             raise self._lacks(
                 f"{self.WEIGHTS[0]}: it needs that or a {self.WEIGHTS[-1].removesuffix(_INDEX)}"
@@ -112,6 +113,16 @@ class Folder:
             if not self.find(name):
                 raise self._lacks(f"{name}: it is incomplete")
         return [self.folder / name for name in names]
+
+    def _otherwise_named(self) -> str | None:
+        """Finds the weights under a name of AutoGPTQ's, which has the quantisation in it."""
+        settings = self.json("quantize_config.json") if self.local("quantize_config.json") else {}
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        stated = PureWindowsPath(f"{settings.get('model_file_base_name') or usual}.safetensors").name
+        if settings and self.find(stated):
+            return stated
+        found = list(self.folder.glob("gptq_model*.safetensors"))
+        return found[0].name if len(found) == 1 else None
 
     def _is_part_of_index(self, name: str) -> bool:
         """Says whether an index lists further files beside this one, as quantisers do for an MTP layer."""

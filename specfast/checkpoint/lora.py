@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from specfast.backends.formats import INT8
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.folder import AdapterFiles
-from specfast.checkpoint.lora_targets import is_saved_whole, is_target
+from specfast.checkpoint.lora_experts import STACKS, Experts, LowRank, stacked_updates
+from specfast.checkpoint.lora_targets import is_saved_whole, is_target, is_target_parameter
 from specfast.checkpoint.tensors import FORMATS, TEXT_MODEL, Index, StoredTensor, read_tensors, text_model
 from specfast.errors import ModelError
 
@@ -23,11 +24,12 @@ _KNOWN = {
     *("eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights"),
     *("layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core"),
     *("modules_to_save", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision"),
-    *("runtime_config", "target_modules", "task_type", "use_dora", "use_rslora"),
+    *("runtime_config", "target_modules", "target_parameters", "task_type", "use_dora", "use_rslora"),
 }
 # The other initialisations change the base's weights.
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_NAME = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.(weight|bias|lora_[a-zA-Z_]+)(?:\.weight)?")
+_NAME = re.compile(r"base_model\.model\.(.+?)(\.base_layer)?\.(weight|bias|lora_[a-zA-Z_]+)(?:\.weight)?")
+_INNER = ".base_layer"  # Of two adapted parameters of one module, the first has this after the module's name.
 _INSTEAD = "merge it with PEFT's merge_and_unload, and load the result"
 _ROWS_AT_ONCE = 256
 
@@ -100,7 +102,8 @@ class Adapter:
         for name, tensor in read_tensors(self.files).items():
             if not (found := _NAME.fullmatch(name)) or tensor.dtype not in FORMATS:
                 raise self._config.refuse(f"its tensor {name} is not one of a LoRA adapter: {_INSTEAD}")
-            modules[found[1]][found[2]] = tensor
+            module, inner, part = found.groups("")
+            modules[module + inner if part.startswith("lora_") else module][part] = tensor
         if not modules:
             raise self._config.refuse("the adapter has no tensors: save it again")
         return modules
@@ -132,7 +135,7 @@ class Adapter:
         return overrides.number(match, least=0) if match else self._config.number(key, 8, least=0)
 
     def merge(
-        self, tensors: Mapping[str, StoredTensor], prefix: str, base: str, transposed: str
+        self, tensors: Mapping[str, StoredTensor], prefix: str, base: str, transposed: str, experts: Experts
     ) -> dict[str, StoredTensor]:
         """Returns the tensors with the adapter merged. A tied head that it leaves alone stays as it was.
 
@@ -140,6 +143,7 @@ class Adapter:
         with `transposed` are stored as [columns, channels].
         """
         merged = dict(tensors)
+        updates: dict[str, StoredTensor] = {}
         for module, stored_parts in self._modules.items():
             name = base + module.removeprefix(prefix) if module.startswith(prefix) else module
             parts = dict(stored_parts)
@@ -149,18 +153,82 @@ class Adapter:
                     # Trainers keep these in float32, which must not widen the whole model.
                     old = merged.get(f"{name}.{kind}", whole)
                     merged[f"{name}.{kind}"] = _like(whole.transpose() if turned else whole, old)
-            if parts:
+            if not parts or module.endswith(f".experts{_INNER}"):
+                continue
+            trained = self._trained_prefix(prefix) + module.removeprefix(prefix)
+            if module.endswith(".experts"):
+                stacks = self._expert_updates(module, trained, experts)
+                updates |= {f"{name}.{parameter}": stack for parameter, stack in stacks.items()}
+            elif is_target_parameter(self._config, f"{trained}.weight"):  # A router is no linear layer.
+                updates[f"{name}.weight"] = self._update(f"{trained}.weight", parts, {1})[0].tensor()
+            else:
                 merged[f"{name}.weight"] = self._merged(module, parts, merged.get(f"{name}.weight"))
+        for name, update in experts.renamed(updates).items():
+            if name not in merged or merged[name].shape != update.shape:
+                raise self._misfit(name)
+            merged[name] = _updated(merged[name], update)
         self._check_complete(tensors, prefix, base)
+        self._check_experts(tensors, prefix, base)
         return merged
+
+    def _trained_prefix(self, prefix: str) -> str:
+        """The config has the names of the model that was trained, which may have been multimodal."""
+        return next((found[0] for name in self._stored_modules if (found := TEXT_MODEL.match(name))), prefix)
+
+    def _misfit(self, name: str) -> ModelError:
+        return self._config.refuse(
+            f"{name} does not fit the model, or the rank in its config; was it trained for another base?"
+        )
+
+    def _scale(self, name: str) -> float:
+        rank = self._value("r", "rank_pattern", name)
+        divisor = math.sqrt(rank) if self._config.flag("use_rslora") else rank
+        return self._value("lora_alpha", "alpha_pattern", name) / divisor
+
+    def _update(
+        self, parameter: str, parts: Mapping[str, StoredTensor], counts: Collection[int]
+    ) -> tuple[LowRank, int]:
+        """Returns the update of a parameter, and which of the `counts` of matrices it is for."""
+        if sorted(parts) != ["lora_A", "lora_B"]:
+            raise self._config.refuse(f"{parameter} needs lora_A and lora_B, but has {sorted(parts)}")
+        left, right = parts["lora_B"], parts["lora_A"]
+        rank = self._value("r", "rank_pattern", parameter)
+        for count in counts:
+            if len(right.shape) == 2 and left.shape[1:] == right.shape[:1] == (count * rank,):
+                return LowRank(left, right, self._scale(parameter)), count
+        raise self._misfit(parameter)
+
+    def _expert_updates(self, module: str, trained: str, experts: Experts) -> dict[str, StoredTensor]:
+        parameters = [name for name in STACKS if is_target_parameter(self._config, f"{trained}.{name}")]
+        stored = [self._modules[name] for name in (module + _INNER, module) if name in self._modules]
+        if len(parameters) != len(stored):
+            raise self._config.refuse(
+                f"it updates {len(stored)} parameters of {trained}, but target_parameters in its config"
+                f" names {len(parameters)} of {' and '.join(STACKS)}"
+            )
+        updates = {
+            name: self._update(f"{trained}.{name}", parts, experts.counts)
+            for name, parts in zip(parameters, stored, strict=True)
+        }
+        return stacked_updates(self._config, updates, experts.hidden)
+
+    def _check_experts(self, tensors: Mapping[str, StoredTensor], prefix: str, base: str) -> None:
+        """Refuses an adapter that lacks a layer's experts although its config names them."""
+        adapted = {name.rsplit(".", 2)[0] for name in self._modules if name.endswith(".experts")}
+        for layer in {name.removeprefix(base).rsplit(".", 5)[0] for name in tensors if ".experts.0." in name}:
+            names = [f"{self._trained_prefix(prefix)}{layer}.mlp.experts.{name}" for name in STACKS]
+            wanted = [name for name in names if is_target_parameter(self._config, name)]
+            if wanted and not adapted & {prefix + layer, layer}:
+                raise self._config.refuse(
+                    f"it has no tensors for {wanted[0]}, which target_parameters in its config names:"
+                    " it is incomplete, or was trained for another base"
+                )
 
     def _check_complete(self, tensors: Mapping[str, StoredTensor], prefix: str, base: str) -> None:
         """Refuses an adapter that lacks a module of the base which its config names."""
-        # The config has the names of the model that was trained, which may have been multimodal.
-        wrapped = (found[0] for name in self._stored_modules if (found := TEXT_MODEL.match(name)))
-        trained_prefix = next(wrapped, prefix)
+        trained_prefix = self._trained_prefix(prefix)
         # PEFT passes over experts if transformers holds them in one tensor.
-        adapts_experts = any(".experts." in name for name in self._modules)
+        adapts_experts = any(re.search(r"\.experts\.\d", name) for name in self._modules)
         for name, tensor in tensors.items():
             module, _, kind = name.rpartition(".")
             if kind != "weight" or (".experts." in module and not adapts_experts):
@@ -201,16 +269,17 @@ class Adapter:
             or (left.shape, right.shape) != ((shape[0], rank), (rank, shape[1]))
             or (magnitude and magnitude.shape != (shape[1 if embeds else 0],))
         ):
-            raise ModelError(
-                f"{self.files.name}: {module} does not fit the model, or the rank in its config; was it"
-                " trained for another base?"
-            )
-        scale = self._value("lora_alpha", "alpha_pattern", module) / (
-            math.sqrt(rank) if self._config.flag("use_rslora") else rank
-        )
-        return _like(
-            StoredTensor.whole(_Merged(base, left, right, scale, magnitude, embeds).read, "F32", shape), base
-        )
+            raise self._misfit(module)
+        merged = _Merged(base, left, right, self._scale(module), magnitude, embeds)
+        return _like(StoredTensor.whole(merged.read, "F32", shape), base)
+
+
+def _updated(base: StoredTensor, update: StoredTensor) -> StoredTensor:
+    def read(index: Index) -> Tensor:
+        rows, columns = index
+        return (base.cut(1, columns)[rows].double() + update.cut(1, columns)[rows]).float()
+
+    return _like(StoredTensor.whole(read, "F32", base.shape), base)
 
 
 def _like(tensor: StoredTensor, old: StoredTensor) -> StoredTensor:

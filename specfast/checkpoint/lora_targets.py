@@ -20,6 +20,10 @@ def is_saved_whole(config: Fields, module: str) -> bool:
     return any(f".{name}." in f".{module}." for name in config.listed("modules_to_save"))
 
 
+def is_target_parameter(config: Fields, parameter: str) -> bool:
+    return any(f".{parameter}".endswith(f".{name}") for name in config.listed("target_parameters"))
+
+
 def is_target(config: Fields, module: str) -> bool:
     """Says whether the module gets a low-rank update."""
     if not _matches(config, "target_modules", module) or _matches(config, "exclude_modules", module):

@@ -74,7 +74,7 @@ class StoredTensor:
     quant_state: QuantState | None = None
     # A tensor that is computed as it is read, and keeps no codes, loses next to nothing in this format.
     held_as: WeightFormat | None = None
-    # A stack of quantised matrices gives each one with a `quant_state`. The argument is that of `unstack`.
+    # A stack whose matrices are quantised or computed gives them here. The argument is that of `unstack`.
     matrices: Callable[[bool], list["StoredTensor"]] | None = None
 
     @classmethod
@@ -84,8 +84,12 @@ class StoredTensor:
         return cls(read, dtype, tuple(map(range, shape)), **fields)
 
     @classmethod
+    def stack_of(cls, matrices: list["StoredTensor"]) -> "StoredTensor":
+        """Stacks matrices that are known to be [channels, columns], so `unstack` never turns them."""
+        return cls.stack((len(matrices), *matrices[0].shape), lambda _: matrices)
+
+    @classmethod
     def stack(cls, shape: Sequence[int], matrices: Callable[[bool], list["StoredTensor"]]) -> "StoredTensor":
-        """Returns a tensor of three dimensions, whose entries are quantised matrices."""
 
         def read(index: Index) -> Tensor:
             return torch.stack([matrix.read(index[1:]) for matrix in matrices(False)[index[0]]])
@@ -105,8 +109,8 @@ class StoredTensor:
     def unstack(self, transposed: bool = False) -> list["StoredTensor"]:
         """Returns the entries along the first dimension of a whole tensor.
 
-        With `transposed`, the file has matrices of [columns, channels], and they are turned. That never
-        applies to a stack of 4-bit floats, whose shape is always [entries, channels, columns].
+        With `transposed`, the file has matrices of [columns, channels], and they are turned. A stack of
+        4-bit floats is exempt, since its scales have already told which way it lies.
         """
         if self.matrices:
             return self.matrices(transposed)

@@ -1,14 +1,16 @@
 """Lists the tensors that a decoder needs, and finds them in a checkpoint."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles, model_tensors
+from specfast.checkpoint.lora_experts import Experts
 from specfast.checkpoint.quantized.exports import merge_quantized
 from specfast.checkpoint.quantized.stacks import merge_stacks
 from specfast.checkpoint.tensors import StoredTensor, check_tensors, text_model
 from specfast.models.config import ModelConfig
+from specfast.models.layers.moe import MoeConfig
 from specfast.models.stored import shapes_read_by
 from specfast.models.weights import HEAD, read_weights
 
@@ -46,6 +48,8 @@ def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTens
     if config.tied and (either := tensors.get(embedding) or tensors.get(HEAD)):
         tensors = {embedding: either, HEAD: either, **tensors}
     if files.adapter:
-        tensors = files.adapter.merge(tensors, config.names.base, base, transposed)
+        counts = frozenset(moe.experts for moe in config.of_kind(MoeConfig))
+        experts = Experts(counts, config.hidden, partial(renamed, config=config))
+        tensors = files.adapter.merge(tensors, config.names.base, base, transposed, experts)
     check_tensors(files.name, tensors, shapes)
     return {name.removeprefix(base): tensor for name, tensor in tensors.items()}

@@ -58,8 +58,7 @@ def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Backend, bool]:
             f"its tokenizer.ggml.pre is {name!r}, and only {', '.join(_SPLITS)} are known;"
             " take the model's original files, or a newer conversion"
         )
-    merges = [tuple(merge.split(" ")) for merge in files.listed("merges")]
-    tokenizer = Backend(models.BPE(ids, merges, ignore_merges=split.whole_words))
+    tokenizer = Backend(models.BPE(ids, _listed_merges(files), ignore_merges=split.whole_words))
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if split.digits else []
     steps += [pre_tokenizers.Split(Regex(split.pattern), "isolated")] if split.pattern else []
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -71,23 +70,33 @@ def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Backend, bool]:
     return tokenizer, split.starts
 
 
-def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> tuple[Backend, bool]:
-    """The file has no merges. Any two pieces that make a third are one, and its score is their priority."""
+def _listed_merges(files: GgufFiles) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ")) for merge in files.listed("merges")]
+
+
+def _scored_merges(files: GgufFiles, ids: dict[str, int], types: list[int]) -> list[tuple[str, ...]]:
+    """Any two pieces that make a third are a merge, and its score is their priority."""
     scores = files.listed("scores")
     pieces = sorted(
         (piece for piece in ids if types[ids[piece]] == _Type.NORMAL), key=lambda piece: -scores[ids[piece]]
     )
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in pieces
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
+
+
+def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> tuple[Backend, bool]:
+    has_merges = files.metadata.get("tokenizer.ggml.model") == "gemma4"
+    merges = _listed_merges(files) if has_merges else _scored_merges(files, ids, types)
     unknown = next((piece for piece in ids if types[ids[piece]] == _Type.UNKNOWN), None)
     tokenizer = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     before: list[Any] = [normalizers.Replace(" ", "▁")]
     after: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if files.metadata.flag("tokenizer.ggml.add_space_prefix", True):
+    is_gemma = str(files.metadata.get("general.architecture")).startswith("gemma")  # Ollama's lack the key.
+    if files.metadata.flag("tokenizer.ggml.add_space_prefix", not is_gemma):
         before = [normalizers.Prepend("▁"), *before]
         after = [*after, decoders.Strip(" ", 1, 0)]
     tokenizer.normalizer = normalizers.Sequence(before)
@@ -104,7 +113,7 @@ def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
         types[token] = _Type.CONTROL
     used = 1 + max(index for index, kind in enumerate(types) if kind != _Type.UNUSED)  # The rest only pad.
     ids = {token: index for index, token in enumerate(tokens[:used])}
-    if (kind := files.metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama"):
+    if (kind := files.metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama", "gemma4"):
         raise files.metadata.refuse(
             f"a tokenizer of the kind {kind!r} is not supported: take the model's original files"
         )
@@ -136,7 +145,8 @@ def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
         template = {"default": template, "tool_use": for_tools}
     tokenizer = Tokenizer(backend, named, template)
     tokenizer.surround(
-        bos=files.metadata.flag("tokenizer.ggml.add_bos_token", starts),
+        # Early files of Gemma 4 deny it by mistake.
+        bos=kind == "gemma4" or files.metadata.flag("tokenizer.ggml.add_bos_token", starts),
         eos=files.metadata.flag("tokenizer.ggml.add_eos_token", False),
     )
     return tokenizer

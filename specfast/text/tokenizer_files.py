@@ -48,7 +48,13 @@ def tokenizer_files(files: Folder) -> list[Path]:
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
     """An adapter's own tokenizer comes before its base's, since training may have changed it."""
     tuned = _load(files.adapter.files) if files.adapter else None
-    return _load(files) if tuned is None else tuned
+    tokenizer = _load(files) if tuned is None else tuned
+    if tokenizer is None and (files.local if files.cached else files.find)("tekken.json"):
+        raise ModelError(
+            f"{files.name} has its tokenizer only as Mistral's tekken.json, which has no chat template:"
+            " take a copy with a tokenizer.json, such as Unsloth's, or a GGUF file"
+        )
+    return tokenizer
 
 
 def _load(files: Folder) -> Tokenizer | None:

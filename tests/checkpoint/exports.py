@@ -151,7 +151,7 @@ def export(source, folder, config, write, skip="nothing"):
     made = {
         name: write(each.shape)
         for name, each in plain.items()
-        if name.endswith("_proj.weight") and skip not in name
+        if name.endswith(("_proj.weight", "_proj_qkvz.weight")) and skip not in name
     }
 
     def quantise(tensors):

@@ -157,6 +157,29 @@ def _fuse(stored):
             stored[name.replace(parts[0], fused), type] = list(map(np.concatenate, zip(*each, strict=True)))
 
 
+def rewrite(source, path, metadata=None, extra=None, rename=lambda name: name):
+    """Copies a file with other keys, of which None removes one, and with further tensors."""
+    reader = gguf.GGUFReader(source)
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"))
+    for key, value in (values | (metadata or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        writer.add_tensor(rename(tensor.name), tensor.data, raw_dtype=tensor.tensor_type)
+    _finish(writer, extra)
+    return path
+
+
+def _finish(writer, extra):
+    for name, values in (extra or {}).items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None, fuse=False):
     """`others` gives other kinds to the matrices with these words in their names."""
     config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
@@ -185,11 +208,6 @@ def convert(model, path, kind, others=None, shards=1, metadata=None, extra=None,
         _fuse(stored)
     for (name, type), parts in stored.items():
         writer.add_tensor(name, np.stack(parts) if len(parts) > 1 else parts[0], raw_dtype=type)
-    for name, values in (extra or {}).items():
-        writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish(writer, extra)
     wide = tiny.variant(model, path.parent / f"wide-{path.stem}", lambda stored: stored.update(decoded))
     return writer.format_shard_names(path)[0], wide

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import tokenizers
 import torch
 from torch.testing import assert_close
-from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import GemmaTokenizer, GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from specfast import CapacityError, Engine, ModelError
@@ -20,7 +21,8 @@ from specfast.models.opening import open_model
 from specfast.text.gguf_tokenizer import gguf_tokenizer
 from specfast.text.tokenizer_files import load_tokenizer
 from tests import tiny
-from tests.checkpoint.ggufs import SHAPE, convert, gguf
+from tests.checkpoint.ggufs import SHAPE, convert, gguf, rewrite
+from tests.checkpoint.test_converted import FOLDER as CONVERTED
 from tests.checkpoint.test_quantized import assert_as_wide, assert_shards_hold_their_values
 from tests.engine.test_hybrid import assert_trees_are_exact
 from tests.models.test_decoder import scores, transformers_scores
@@ -299,6 +301,85 @@ def test_a_sentencepiece_tokenizer(source, tmp_path):
         tokenizer.encode(text) == original.encode(text)
         and tokenizer.decode(tokenizer.encode(text)[1:]) == text
     )
+
+
+def test_the_tokenizer_of_gemma_4(tmp_path):
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    merges = [("b", "c"), ("a", "b"), ("▁", "ab"), ("\n", "\n"), ("▁", "▁")]
+    pieces = ["▁", "a", "b", "c", "\n", *map("".join, merges[::-1])]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    original = GemmaTokenizer(vocab={token: index for index, token in enumerate(tokens)}, merges=merges)
+    keys = {
+        **{"model": "gemma4", "tokens": tokens, "merges": [" ".join(merge) for merge in merges]},
+        **{"token_type": [3] * 5 + [6] * 256 + [1] * len(pieces), "bos_token_id": 2, "add_bos_token": False},
+    }
+    metadata = {f"tokenizer.ggml.{key}": keys[key] for key in keys}
+    tokenizer = gguf_tokenizer(
+        open_model(rewrite(CONVERTED / "gemma4-e.gguf", tmp_path / "m.gguf", metadata))
+    )
+    text = "abc ab   é\n\n\n<eos> a"
+    assert tokenizer.encode(text) == [2, *original.encode(text, add_special_tokens=False)]
+    assert tokenizer.decode(tokenizer.encode(text)[1:]) == text
+
+
+@pytest.mark.parametrize(
+    ("ends", "other"), [(["<|return|>", "<|call|>"], "<|end|>"), (["<eos>", "<turn|>"], "</s>")]
+)
+def test_a_marker_that_ends_no_answer_in_its_family(q8, tmp_path, ends, other):
+    tokens = open_model(q8).listed("tokens")
+    tokens[tiny.EOS], tokens[100], tokens[101] = *ends, other
+    path = rewrite(q8, tmp_path / "m.gguf", {"tokenizer.ggml.tokens": tokens})
+    assert read_config(open_model(path)).end_tokens == {tiny.EOS, 100}
+
+
+VISION = {
+    "v.patch_embedding.weight": np.ones((2, 3, 2, 2), np.float32),
+    "mm.norm.weight": np.ones(2, np.float32),
+}
+
+
+def test_ollamas_gemma_3(tmp_path):
+    def scores_with(keys, extra=None):
+        metadata = {f"gemma3.{key}": value for key, value in keys.items()}
+        path = rewrite(CONVERTED / "gemma3.gguf", tmp_path / f"{len(keys)}.gguf", metadata, extra)
+        return Engine(path, draft=None, device="cpu").score(list(range(40)))
+
+    usual = {"rope.freq_base": 500.0, "rope.freq_base_swa": 70.0}
+    usual |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    ollamas = {
+        **dict.fromkeys([*usual, "attention.layer_norm_rms_epsilon"]),
+        **{"rope.global.freq_base": 500.0, "rope.local.freq_base": 70.0, "final_logit_softcapping": 30.0},
+        **{"vision.block_count": 1, "attention.sliding_window_pattern": [True] * 5 + [False]},
+    }
+    assert scores_with(ollamas, VISION) == scores_with(usual)
+
+
+def test_ollamas_qwen3_5(tmp_path):
+    source = CONVERTED / "qwen3.5.gguf"
+    keys = {"attention.head_count_kv": [0, 0, 0, 2], "attention.recurrent_layers": None}
+    metadata = {f"qwen35.{key}": value for key, value in (keys | {"full_attention_interval": None}).items()}
+    metadata["tokenizer.ggml.eos_token_ids"] = [7, 8]
+    path = rewrite(
+        source, tmp_path / "m.gguf", metadata, VISION, lambda name: name.replace("_dt.bias", "_dt")
+    )
+    assert torch.equal(scores(path), scores(source)) and read_config(open_model(path)).end_tokens >= {7, 8}
+
+
+def test_an_early_file_of_qwen3_next_has_its_projections_interleaved(tmp_path):
+    source = CONVERTED / "qwen3-next.gguf"
+    tensors = open_model(source).tensors
+    qkv, gates = (tensors[f"model.layers.0.linear_attn.in_proj_{part}.weight"][:] for part in ("qkv", "z"))
+    by_head = [part.float().unflatten(0, (2, -1)) for part in (*qkv.split([16, 16, 32]), gates)]
+    extra = {"blk.0.ssm_in.weight": torch.cat(by_head, 1).flatten(0, 1).numpy()}
+    # The two tensors that it replaces get names that are ignored.
+    path = rewrite(
+        source,
+        tmp_path / "m.gguf",
+        None,
+        extra,
+        lambda name: re.sub(r"blk\.0\.attn_(qkv|gate)", r"v.\1", name),
+    )
+    assert_close(scores(path, dtype="float32"), scores(source, dtype="float32"), rtol=0, atol=2e-4)
 
 
 def test_every_way_to_name_a_file(source, q8, tmp_path):

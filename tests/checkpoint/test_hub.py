@@ -15,6 +15,7 @@ import pytest
 from specfast import AcceptanceHead, Engine, ModelError
 from tests import tiny
 from tests.checkpoint import exports, ggufs
+from tests.checkpoint.test_converted import FOLDER as CONVERTED
 from tests.drafters import eager_dflash
 from tests.drafters.test_acceptance_head import save_head
 
@@ -45,7 +46,7 @@ class Hub(BaseHTTPRequestHandler):
             info = {
                 "id": name,
                 "siblings": files,
-                "gguf": {"architecture": "gemma" if "gemma" in name else "llama"},
+                "gguf": {"architecture": next((each for each in ("gemma", "clip") if each in name), "llama")},
             }
             return self.reply(200, json.dumps(info).encode())
         if parts[2:3] != ["resolve"]:  # like a mirror that has only the files
@@ -180,6 +181,23 @@ def test_gguf_files_by_their_kind(hub, tmp_path):
     assert hub.run("owner/m-GGUF:q8_0")[0] == [found] and hub.requests == before
     (by_kind, by_name), _ = hub.run("owner/mirrored:F16", "owner/mirrored:m-F16.gguf")
     assert "name one in full" in by_kind and by_name.endswith(f" {tokens}")
+
+
+@pytest.mark.slow
+def test_a_repository_alone_gives_its_usual_file_and_refusals_come_early(hub, tmp_path, target):
+    """The hub takes one repository for a vision encoder. Two others show their faults only in side files."""
+    (repo := tmp_path / "repo").mkdir()
+    for name in ("m-Q4_K_M", "m-Q8_0", "mtp-m-Q8_0", "mtp-m-BF16"):
+        (repo / f"{name}.gguf").symlink_to(CONVERTED / f"{'mtp-' * ('mtp' in name)}qwen3-next.gguf")
+    modelopt, tekken = (tiny.variant(target, tmp_path / name) for name in ("modelopt", "tekken"))
+    (modelopt / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    (tekken / "tokenizer.json").rename(tekken / "tekken.json")
+    hub.models = {"owner/clip-GGUF": repo, "owner/modelopt": modelopt, "owner/tekken": tekken}
+    (loaded, *refusals), err = hub.run(*hub.models)
+    assert loaded.startswith("owner/clip-GGUF [") and "MTP layer" in err
+    assert "W4A8_AWQ is not supported" in refusals[0] and "only as Mistral's tekken.json" in refusals[1]
+    weights = {name for _, name in hub.fetched if not name.endswith(".json")}
+    assert weights == {"m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"}
 
 
 def test_a_cached_block_drafter_or_head_needs_no_network(tmp_path, target, monkeypatch):

@@ -6,12 +6,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 
 from specfast import Engine, ModelError
 from specfast.backends.formats import BFLOAT16, INT4, INT8
 from tests import tiny
 from tests.checkpoint import exports
 from tests.checkpoint.test_quantized import assert_as_wide
+from tests.models.test_decoder import scores, transformers_model, transformers_scores
 
 
 def formats(model, **options):
@@ -128,3 +130,52 @@ def test_a_missing_layer_is_refused_unless_the_config_leaves_it_out(target, tmp_
     save_file(kept, path)
     with nullcontext() if whole else pytest.raises(ModelError, match=r"no tensors for model\.layers\.1\."):
         assert Engine(adapter).score("text") != Engine(target).score("text")
+
+
+def adapter_on_experts(folder, turned=False, width=37, parameters=("gate_up_proj", "down_proj"), **config):
+    """Returns a Mixtral, an adapter in PEFT's layout for stacked experts, and the two merged."""
+    base = tiny.save_model(folder / "base", **tiny.FAMILIES["mixtral"], intermediate_size=width)
+    model, stored = transformers_model(base), {}
+    for index, layer in enumerate(model.model.layers):
+        for name, place in zip(parameters[::-1], ("", "base_layer."), strict=False):
+            stack = getattr(layer.mlp.experts, name).data
+            stack = stack.mT if turned else stack
+            a, b = torch.randn(4, 2, stack.shape[2]) / 8, torch.randn(stack.shape[1], 2, 4) / 8
+            stack += 3 * torch.einsum("ore,eri->eoi", b, a)
+            module = f"base_model.model.model.layers.{index}.mlp.experts.{place}"
+            stored |= {f"{module}lora_A.weight": a.flatten(0, 1), f"{module}lora_B.weight": b.flatten(1)}
+    model.save_pretrained(folder / "merged")
+    (adapter := folder / "adapter").mkdir()
+    save_file(stored, adapter / "adapter_model.safetensors")
+    usual = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_parameters": parameters}
+    (adapter / "adapter_config.json").write_text(json.dumps(usual | config))
+    return base, adapter, folder / "merged"
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_an_adapter_on_stacked_experts(tmp_path, turned):
+    """Earlier releases of PEFT took a stack's channels for its columns. Here one stack is square."""
+    base, adapter, merged = adapter_on_experts(tmp_path, turned, width=39)
+    assert_close(
+        scores(base, adapter=adapter, dtype="float32"), transformers_scores(merged), rtol=0, atol=2e-4
+    )
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if ".layers.1." not in name}
+    path.unlink()
+    save_file(kept, path)
+    with pytest.raises(ModelError, match=r"no tensors for model\.layers\.1\.mlp\.experts"):
+        Engine(base, adapter=adapter)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"r": 4}, "does not fit the model"),
+        ({"target_parameters": ["down_proj"]}, "updates 2 parameters"),
+        ({"width": 78, "parameters": ["down_proj"], "peft_version": "0.18.0"}, "are square"),
+    ],
+)
+def test_an_unclear_adapter_on_experts_is_refused(tmp_path, options, cause):
+    base, adapter, _ = adapter_on_experts(tmp_path, **options)
+    with pytest.raises(ModelError, match=cause):
+        Engine(base, adapter=adapter)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
@@ -30,6 +31,8 @@ CASES = {
     "fp8": exports.fp8(),
     "fp8 by channel": exports.fp8([1, 999]),
     "fp8 by block": exports.fp8([128, 128]),
+    "mxfp4": exports.mxfp4(),
+    "nvfp4": exports.nvfp4(),
 }
 UP = "model.layers.1.mlp.up_proj"
 
@@ -94,6 +97,7 @@ def test_an_early_gptq_checkpoint_has_a_config_of_its_own(source, tmp_path):
     model, wide = exports.export(source, tmp_path, *exports.gptq())
     (model / "config.json").write_text((source / "config.json").read_text())
     (model / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    (model / "model.safetensors").rename(model / "gptq_model-4bit-64g.safetensors")
     assert_as_wide(model, wide)
 
 
@@ -121,7 +125,7 @@ def test_an_inconsistent_export_is_named(source, tmp_path, case, change, cause):
         Engine(tiny.variant(model, tmp_path / "changed", change), device="cpu")
 
 
-@pytest.mark.parametrize("case", ["gptq", "gptq with desc_act", "fp8 by block"])
+@pytest.mark.parametrize("case", ["gptq", "gptq with desc_act", "fp8 by block", "nvfp4"])
 def test_quantised_experts(tmp_path, case):
     shape = {**tiny.FAMILIES["qwen3-moe"], **exports.SHAPE, "hidden_size": 256, "moe_intermediate_size": 192}
     mlp = (
@@ -130,6 +134,63 @@ def test_quantised_experts(tmp_path, case):
         .mlp
     )
     assert mlp.up.format.imported == mlp.down.format.imported == ("desc_act" not in case)
+
+
+@pytest.mark.parametrize(
+    ("case", "transposed"),
+    [("fp8 by block", False), ("fp8 by block", True), ("nvfp4", False), ("nvfp4", True)],
+)
+def test_quantised_experts_that_are_stacked(tmp_path, case, transposed):
+    def stack(tensors):
+        for part in {name.split(".", 7)[7] for name in tensors if ".experts." in name}:
+            ending = {"weight": "", "weight_scale_inv": "_scale_inv"}.get(part, f"_{part}")
+            for fused, names in (("gate_up", ["gate", "up"]), ("down", ["down"])):
+                experts = [
+                    [tensors.pop(f"{prefix}.{e}.{name}_proj.{part}") for name in names] for e in range(3)
+                ]
+                whole = torch.stack(
+                    [torch.cat([each[None] if not each.ndim else each for each in one]) for one in experts]
+                )
+                tensors[f"{prefix}.{fused}_proj{ending}"] = (
+                    whole.mT.contiguous() if transposed and whole.ndim == 3 else whole
+                )
+
+    prefix = "model.layers.1.mlp.experts"
+    shape = {**tiny.FAMILIES["qwen3-moe"], **exports.SHAPE, "num_experts": 3}
+    source = tiny.save_model(
+        tmp_path / "source", **shape | {"hidden_size": 256, "moe_intermediate_size": 128}
+    )
+    apart, _ = exports.export(source, tmp_path, *CASES[case])
+    stacked = tiny.variant(apart, tmp_path / "stacked", stack)
+    assert f"{prefix}.down_proj" in load_file(stacked / "model.safetensors")
+    assert torch.equal(scores(stacked), scores(apart))
+
+    def drop_scales(tensors):
+        for name in [name for name in tensors if "down_proj_" in name]:
+            del tensors[name]
+
+    with pytest.raises(ModelError, match=r"down_proj is stored as .* without scales"):
+        scores(tiny.variant(stacked, tmp_path / "unscaled", drop_scales))
+
+
+def test_fp8_beside_nvfp4_in_qwen3_next(tmp_path):
+    """As in modelopt's mixed precision, the mixers have FP8. The interleaved projections keep their codes."""
+
+    def write(shape):
+        return CASES["nvfp4" if 192 in shape else "fp8"][1](shape)
+
+    widths = {
+        "moe_intermediate_size": 192,
+        "shared_expert_intermediate_size": 192,
+        "linear_value_head_dim": 16,
+    }
+    source = tiny.save_model(tmp_path / "source", **tiny.RECURRENT["qwen3-next"] | exports.SHAPE | widths)
+    layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "NVFP4"}}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    model, wide = exports.export(source, tmp_path, config, write)
+    assert_close(scores(model, dtype="float32"), transformers_scores(wide), rtol=0, atol=2e-4)
+    layer = tiny.core(model, device="cpu").target.decoder.weights.layers[0]
+    assert (layer.mixer.qkv.format.scheme, layer.mlp.up.format.scheme) == ("float8", "float4")
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
         folder / "target-llama", tokenizer=None, **HEADS, attention_bias=True, mlp_bias=True
     )
     eager_dflash.save(folder / "block", llama)
-    for name, options in (tiny.FAMILIES | tiny.RECURRENT).items():
+    for name, options in (tiny.FAMILIES | tiny.RECURRENT | tiny.MULTIMODAL).items():
         heads = {"num_attention_heads": 4, "hidden_size": 72} if name[:3] in ("gpt", "opt") else HEADS
         tiny.save_model(folder / f"target-{name}", tokenizer=None, **(options | heads))
     return folder

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from specfast import Engine, SettingError, Tree
 from specfast.models import families
@@ -39,6 +39,12 @@ MODELS = {
     **{name: {"rope_parameters": {"rope_theta": 500.0, **rope}} for name, rope in ROPES.items()},
     **tiny.FAMILIES,
     **tiny.RECURRENT,
+    **tiny.MULTIMODAL,
+    "mistral3 with ministral3, tied": {
+        **tiny.FAMILIES["ministral3"],
+        **{"family": "mistral3", "model_type": "ministral3", "tie_word_embeddings": True},
+    },
+    "qwen3-next with a dense layer": {**tiny.RECURRENT["qwen3-next"], "mlp_only_layers": [1]},
     "qwen3-moe, renormalised": {**tiny.FAMILIES["qwen3-moe"], "norm_topk_prob": True, "mlp_only_layers": []},
     "gemma3, tied and scaled": {
         **tiny.FAMILIES["gemma3"],
@@ -95,7 +101,8 @@ MODELS = {
 
 def transformers_model(folder):
     """Its usual way to run experts needs round widths."""
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    auto = tiny.auto_class(AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def transformers_scores(folder, ids=IDS):

@@ -26,8 +26,8 @@ def saved(tmp_path_factory):
 def test_a_refusal_lists_every_family(tmp_path, target):
     with pytest.raises(ModelError) as refusal:
         Engine(tiny.variant(target, tmp_path / "model", model_type="mamba", architectures=None))
-    listed = str(refusal.value).partition("take a")[2].lower()
-    assert [each for each in FAMILIES if each.replace("_", "") not in re.sub(r"[-. ]", "", listed)] == []
+    listed = re.split(", | or ", str(refusal.value).partition("take a ")[2].removesuffix(" model"))
+    assert {family.title.partition(" or ")[0] for family in FAMILIES.values()} <= set(listed)
 
 
 @pytest.mark.parametrize(
@@ -183,13 +183,34 @@ def test_experts_that_are_stored_stacked(tmp_path, family):
     )
     assert torch.equal(scores(tmp_path / "stacked"), scores(model))
 
-    def narrow(tensors):
-        tensors |= {
-            name: each.to(torch.float8_e4m3fn) for name, each in tensors.items() if "experts." in name
-        }
 
-    with pytest.raises(ModelError, match="stacks quantised experts"):
-        scores(tiny.variant(tmp_path / "stacked", tmp_path / "fp8", narrow))
+@pytest.mark.parametrize("width", [39, 78])
+def test_stacks_that_are_transposed_although_one_is_square(tmp_path, width):
+    def transpose(tensors):
+        tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
+
+    shape = tiny.FAMILIES["qwen3-moe"] | {"moe_intermediate_size": width}
+    model = tiny.save_model(tmp_path / "apart", tokenizer=None, **shape)
+    AutoModelForCausalLM.from_pretrained(model).save_pretrained(
+        tmp_path / "stacked", save_original_format=False
+    )
+    assert torch.equal(
+        scores(tiny.variant(tmp_path / "stacked", tmp_path / "turned", transpose)), scores(model)
+    )
+
+
+def test_a_text_model_of_another_kind_in_mistral_3_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}'
+    )
+    with pytest.raises(ModelError, match="its text model of the type 'mistral4'"):
+        Engine(tmp_path)
+
+
+def test_a_null_in_the_text_models_section_is_no_default(tmp_path):
+    text = {**tiny.SHAPE, "max_position_embeddings": 9999, "model_type": "mistral", "sliding_window": None}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    assert read_config(ModelFiles(tmp_path)).layers[0].mixer.window is None
 
 
 def test_gemmas_older_spelling_of_its_two_ropes(tmp_path):

@@ -15,6 +15,7 @@ from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.errors import ModelError
 
+OLLAMAS_VISION = "v.", "mm."  # Its files have the vision encoder among the model's tensors.
 _NAMES = {
     "token_embd": "model.embed_tokens",
     "output": "lm_head",
@@ -51,6 +52,7 @@ _SCALING = {
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
+    "yarn_log_multiplier": "mscale_all_dim",
     **dict.fromkeys(("attn_factor", "yarn_attn_factor"), "attention_factor"),
     **{key: key for key in ("factor", "original_context_length", "finetuned")},
 }
@@ -69,6 +71,8 @@ class Architecture:
     paired: bool = False  # Its queries and keys are stored with RoPE's pairs side by side.
     norm_offset: float = 0  # This has been added to its norms' weights.
     needs_experts: bool = False  # Without experts, a file of this name is of another architecture.
+    ignored: tuple[str, ...] = ()  # Tensors with these prefixes belong to another model.
+    has_mtp: bool = False  # Its models come with an MTP layer, which may be in a file of its own.
 
     def config(self, metadata: Fields, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
         """Returns the config.json. The tensors that only describe RoPE are taken out of `tensors`."""
@@ -176,6 +180,8 @@ def _rope_scaling(metadata: Fields, tensors: dict[str, StoredTensor]) -> dict[st
         value = scaling.pop("attention_factor")
         is_factor = "yarn_attn_factor" not in stored or metadata.number(f"{prefix}yarn_attn_factor") < 1
         scaling["attn_factor" if is_factor else "attention_factor"] = value
+    if "mscale_all_dim" in scaling:  # The converter leaves out its numerator, which llama.cpp takes to be 1.
+        scaling["mscale"] = 1
     if metadata.get("rope.scale_linear", 1) != 1:
         scaling = {"rope_type": "linear", "factor": metadata.get("rope.scale_linear")}
     # Llama 3's scaling is stored as a divisor for each frequency, which is longrope with one list.

@@ -11,19 +11,24 @@ import numpy as np
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
+from specfast.checkpoint.gguf.search import mtp_file
 from specfast.checkpoint.gguf.tensors import GgufTensor, with_factors
 from specfast.checkpoint.tensors import StoredTensor, read_tensors
 from specfast.errors import ModelError, one_line
+from specfast.utils.logging import log
 
 # As in llama.cpp, a token with one of these spellings ends an answer, whatever the file says of it.
 _END_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|end_of_text|>"),
     *("<|endoftext|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "</s>", "<EOT>", "_<EOT>", "[EOT]"),
     *("[EOS]", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
     # These pad an infilled text, and start another repository or file.
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
 }
+# Each of these is no end beside the other token. Harmony ends only a message so, and to Gemma it is HTML.
+_NO_END_BESIDE = {"<|end|>": "<|return|>", "</s>": "<eos>"}
 _END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 # Each key of a generation config has its key below general.sampling.
 _SAMPLING = {
@@ -80,6 +85,43 @@ def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
         ) from error
 
 
+def _settings(metadata: Fields) -> Fields:
+    """Returns the keys of the file's architecture, without their prefix."""
+    prefix = f"{metadata.get('general.architecture')}."
+    own = {
+        key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)
+    }
+    return Fields(own, metadata.model)
+
+
+def _tensors(
+    architecture: Architecture, settings: Fields, entries: Mapping[Path, list[Any]]
+) -> dict[str, StoredTensor]:
+    found = {
+        entry.name: GgufTensor.of(path, entry)
+        for path in entries
+        for entry in entries[path]
+        if not entry.name.startswith(architecture.ignored)
+    }
+    return architecture.tensors(settings, with_factors(found))
+
+
+def _mtp_beside(model: Path, architecture: Architecture) -> dict[str, StoredTensor]:
+    """Returns the tensors of the MTP layer in a file of its own, if the model has one that can be read."""
+    if not (path := mtp_file(model)):
+        return {}
+    try:
+        values, entries = _read(path)
+        metadata = Fields(values, str(path))
+        if metadata.get("general.architecture") != architecture.name:
+            raise metadata.refuse(f"its architecture is not {architecture.name}")
+        tensors = _tensors(architecture, _settings(metadata), {path: entries})
+    except ModelError as error:
+        log.warning("going on without an MTP layer: %s", error)
+        return {}
+    return {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+
+
 class GgufFiles(ModelFiles):
     def __init__(self, name: str, shards: list[Path], architectures: Mapping[str, Architecture]) -> None:
         """`architectures` has those that are supported, by the model_type of their checkpoints."""
@@ -89,7 +131,7 @@ class GgufFiles(ModelFiles):
         self.opened_at = time.time()
         self._shards = shards
         values, entries = _read(shards[0])
-        entries_by_shard = [entries, *(_read(path)[1] for path in shards[1:])]
+        entries_by_shard = {shards[0]: entries} | {path: _read(path)[1] for path in shards[1:]}
         self.metadata = metadata = Fields(values, name)
         if metadata.get("general.type", "model") != "model":
             raise metadata.refuse(
@@ -100,25 +142,25 @@ class GgufFiles(ModelFiles):
                 f"it is one of {count} shards: their names must end like -00001-of-{count:05}.gguf"
             )
         stated = metadata.get("general.architecture")
-        prefix = f"{stated}."
-        settings = Fields(
-            {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}, name
-        )
+        settings = _settings(metadata)
         model_type = find_model_type(architectures, name, stated, bool(settings.get("expert_count")))
         architecture = architectures[model_type]
         if any(key.startswith("prism.hadamard.") for key in values):
             raise metadata.refuse("its weights are rotated, which is not supported: take a file like Q4_K_M")
-        found = {
-            entry.name: GgufTensor.of(path, entry)
-            for path, entries in zip(shards, entries_by_shard, strict=True)
-            for entry in entries
-        }
-        self.tensors = architecture.tensors(settings, with_factors(found))
+        self.tensors = _tensors(architecture, settings, entries_by_shard)
+        if architecture.has_mtp and "mtp.fc.weight" not in self.tensors:
+            self.tensors |= _mtp_beside(shards[0], architecture)
+        elif architecture.has_mtp and not any(key.startswith("model.layers.") for key in self.tensors):
+            raise metadata.refuse(
+                "it is only an MTP layer: put it beside its model, which then drafts with it"
+            )
         if (embedding := self.tensors.get(architecture.original_name(settings, "token_embd.weight"))) is None:
             raise metadata.refuse("it has no token_embd.weight, so it is no whole model")
         tokens = self.listed("tokens")
-        self.spelled_ends = [index for index, token in enumerate(tokens) if token in _END_SPELLINGS]
-        ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in _END_ROLES] + self.spelled_ends
+        spelled = {token: index for index, token in enumerate(tokens) if token in _END_SPELLINGS}
+        self.spelled_ends = [spelled[token] for token in spelled if _NO_END_BESIDE.get(token) not in spelled]
+        ends = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in _END_ROLES]
+        ends += self.listed("eos_token_ids") + self.spelled_ends  # Ollama writes that list.
         self._config = architecture.config(settings, self.tensors) | {
             "model_type": model_type,
             "vocab_size": embedding.shape[0],

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -15,6 +15,9 @@ from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id
 from specfast.errors import ModelError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# This is the end of a file's name, from its kind on, as in -UD-Q4_K_XL.gguf.
+_KIND = re.compile(r"([-._](UD-)?([IT]?Q\d|B?F16|F32|MXFP4|NVFP4)[^.]*)?\.gguf$", re.IGNORECASE)
+_USUAL_KIND = "Q4_K_M"  # As in llama.cpp, a repository's name alone stands for this file.
 
 
 def _shards(name: str) -> list[str]:
@@ -34,9 +37,38 @@ def _models(names: Iterable[str]) -> list[str]:
     return sorted({_shards(name)[0] for name in files})
 
 
-def _choose(place: str, models: list[str], tag: str) -> str:
+def _mtp_of(model: str, names: Iterable[str]) -> str | None:
+    """Picks the MTP layer that is named after a model's file, if possible one of its kind or in Q8_0."""
+    own = PurePosixPath(_SHARD.sub("", model.lower())).name
+    own_stem = _KIND.sub("", own)
+    candidates = {}
+    for name in sorted(names):
+        file = PurePosixPath(name.lower()).name
+        stem = _KIND.sub("", file.removeprefix("mtp-"))  # The converter may leave the model's size out of it.
+        if (
+            file.startswith("mtp-")
+            and file.endswith(".gguf")
+            and re.match(rf"{re.escape(stem)}(-|$)", own_stem)
+        ):
+            candidates[name] = len(stem), file == f"mtp-{own}", "q8_0" in file
+    return max(candidates, key=candidates.__getitem__, default=None)
+
+
+def mtp_file(model: Path) -> Path | None:
+    """Finds the MTP layer beside a model's file, or above the folder of its shards."""
+    for folder in model.parents[: 2 if _SHARD.search(model.name) else 1]:
+        if name := _mtp_of(model.name, (path.name for path in folder.glob("*.gguf"))):
+            return folder / name
+    return None
+
+
+def _of_kind(models: list[str], tag: str) -> list[str]:
     pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
-    matching = [tag] if tag in models else [name for name in models if not tag or pattern.search(name)]
+    return [tag] if tag in models else [name for name in models if not tag or pattern.search(name)]
+
+
+def _choose(place: str, models: list[str], tag: str) -> str:
+    matching = _of_kind(models, tag)
     if len(matching) == 1:
         return matching[0]
     if not models:
@@ -83,10 +115,18 @@ def _on_hub(repo: str, tag: str, revision: str | None, known: Mapping[str, Archi
             f"cannot get {repo}: the hub has no such model, or does not list its files; name one in full,"
             f" like {repo}:model-{tag}.gguf"
         )
-    if info and info.gguf and "architecture" in info.gguf:
-        find_model_type(known, repo, info.gguf["architecture"])
+    may_have_mtp = True
+    # The hub describes one of the files, and for some repositories that is the vision encoder.
+    if info and info.gguf and (stated := info.gguf.get("architecture", "clip")) != "clip":
+        may_have_mtp = known[find_model_type(known, repo, stated)].has_mtp
+    if not tag and _of_kind(_models(names), _USUAL_KIND):
+        tag = _USUAL_KIND
+    chosen = _choose(repo, _models(names), tag)
+    # This comes first, since a model that is in the cache is taken to be complete.
+    if may_have_mtp and (mtp := _mtp_of(chosen, names)):
+        download(repo, mtp, revision)
     paths = []
-    for name in _shards(_choose(repo, _models(names), tag)):
+    for name in _shards(chosen):
         if not (path := download(repo, name, revision)):
             raise ModelError(f"cannot get {repo}: the hub has no such model, or it has no {name}")
         paths.append(path)
@@ -114,6 +154,8 @@ def find_gguf(
     if name.lower().endswith(".gguf"):
         raise ModelError(f"there is no file {name}; one on the hub is named like owner/repo:Q4_K_M")
     if isinstance(model, str) and "gguf" in name.lower() and is_hub_id(name) and not is_at_hand(name):
+        if usual := _cached(name, _USUAL_KIND, revision):
+            return usual
         # Only the hub knows whether the one file in the cache is the repository's only one.
         cached = _cached(name, "", revision)
         return cached if cached and not hub_answers(name) else _on_hub(name, "", revision, known)

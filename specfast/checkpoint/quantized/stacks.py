@@ -76,5 +76,4 @@ def _stack(name: str, parts: Mapping[str, StoredTensor], config: Quantization) -
     if not in_pairs:
         return StoredTensor.stack((experts, height, width), matrices)
     # The columns are the dimension in which codes share a scale, so the shapes tell how the stack is turned.
-    known = matrices(parts["weight_scale"].shape[1:2] != (height,))
-    return StoredTensor.stack((experts, *known[0].shape), lambda _: known)
+    return StoredTensor.stack_of(matrices(parts["weight_scale"].shape[1:2] != (height,)))

@@ -10,12 +10,23 @@ from specfast.checkpoint.folder import SAFETENSORS_INDEX
 from specfast.checkpoint.quantized.exports import read_quantization
 from specfast.errors import ModelError
 from specfast.models.config import ModelConfig
-from specfast.models.families import experts, gemma, gemma4, gpt2, gpt_oss, granite, llama, olmo, qwen3_5
+from specfast.models.families import (
+    experts,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    multimodal,
+    olmo,
+    qwen3_5,
+)
 from specfast.models.families.common import Family
 from specfast.models.layers.moe import MoeConfig
 from specfast.settings import SAMPLING_DEFAULTS
 
-_MODULES = llama, experts, qwen3_5, gemma, gemma4, gpt_oss, granite, olmo, gpt2
+_MODULES = llama, experts, qwen3_5, multimodal, gemma, gemma4, gpt_oss, granite, olmo, gpt2
 FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
 GGUF_ARCHITECTURES = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
 # For these, the whole model's values come before the text model's.
@@ -51,7 +62,8 @@ def read_config(files: ModelFiles) -> ModelConfig:
     if kind not in FAMILIES or not _generates_text(config.listed("architectures")):
         raise _unsupported(config, f"the architecture {config.get('architectures')} (model_type {kind!r})")
     # A multimodal checkpoint describes its text model in a section.
-    text = {key: value for key, value in config.section("text_config").items() if value is not None}
+    section = config.section("text_config")
+    text = {key: value for key, value in section.items() if value is not None or key not in config.values}
     outer = {key: config.get(key) for key in _OUTER if config.get(key)}
     config = Fields(config.values | text | outer, files.name)
     quantization = read_quantization(config, files)

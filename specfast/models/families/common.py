@@ -141,6 +141,17 @@ def with_windows(config: Fields, model: ModelConfig, default: list[bool]) -> Mod
     )
 
 
+def with_sparse_layers(config: Fields, model: ModelConfig, moe: MoeConfig) -> ModelConfig:
+    """Gives experts to the layers that have them by Qwen's two keys. The others keep their MLP."""
+    dense = config.token_ids("mlp_only_layers")
+    step = config.size("decoder_sparse_step", 1)
+    layers = (
+        layer if index in dense or (index + 1) % step else replace(layer, mlp=moe)
+        for index, layer in enumerate(model.layers)
+    )
+    return replace(model, layers=tuple(layers))
+
+
 def read_experts(config: Fields, width_key: str, scoring: Scoring) -> MoeConfig:
     count_key = "num_experts" if config.get("num_experts") else "num_local_experts"
     count = config.size(count_key, most=_MAX_EXPERTS)

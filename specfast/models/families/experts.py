@@ -5,7 +5,7 @@ from dataclasses import replace
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.models.config import ModelConfig
-from specfast.models.families.common import Family, llama_like, read_experts, with_windows
+from specfast.models.families.common import Family, llama_like, read_experts, with_sparse_layers, with_windows
 from specfast.models.families.llama import mistral
 
 _MIXTRAL_EXPERT = tuple(f"block_sparse_moe.experts.{{}}.w{number}" for number in (1, 3, 2))
@@ -28,13 +28,7 @@ def qwen3_moe(config: Fields) -> ModelConfig:
     config = config.with_defaults(num_key_value_heads=4, sliding_window=4096, num_experts_per_tok=8)
     model = llama_like(config, context=32768, qk_norm=True)
     moe = read_experts(config, "moe_intermediate_size", "chosen" if config.flag("norm_topk_prob") else "all")
-    dense = config.token_ids("mlp_only_layers")
-    step = config.size("decoder_sparse_step", 1)
-    layers = (
-        layer if index in dense or (index + 1) % step else replace(layer, mlp=moe)
-        for index, layer in enumerate(model.layers)
-    )
-    model = replace(model, layers=tuple(layers))
+    model = with_sparse_layers(config, model, moe)
     if config.flag("use_sliding_window"):
         return with_windows(config, model, [True] * len(model.layers))
     return model

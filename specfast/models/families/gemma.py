@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf.architectures import Architecture, head_dim
+from specfast.checkpoint.gguf.architectures import OLLAMAS_VISION, Architecture, head_dim
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import ModelConfig, TensorNames
 from specfast.models.families.common import Family, llama_like, sliding_layers, sliding_window
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.norm import NormConfig
-from specfast.models.rope import read_rope
+from specfast.models.rope import LAYER_TYPES, read_rope
 
 _DEFAULTS = {
     "vocab_size": 262208,
@@ -68,8 +68,27 @@ class _Gguf(Architecture):
         scalar = head_dim(metadata)
         if metadata.get("block_count") == 62:
             scalar = metadata.size("embedding_length") // metadata.size("attention.head_count")
-        return super().config(metadata, tensors) | {"query_pre_attn_scalar": scalar}
+        config = super().config(metadata, tensors) | {"query_pre_attn_scalar": scalar}
+        if isinstance(pattern := config.get("sliding_window_pattern"), list):
+            del config["sliding_window_pattern"]
+            config["layer_types"] = [LAYER_TYPES[bool(slides)] for slides in pattern]
+        return config | _ollamas_keys(metadata, config)
 
 
-_GGUF = _Gguf("gemma3", {"ffn_norm": "pre_feedforward_layernorm"}, _GGUF_KEYS, norm_offset=1)
+def _ollamas_keys(metadata: Fields, config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys that Ollama's converter has named differently, left out or got wrong."""
+    keys = {}
+    if metadata.get("rope.local.freq_base"):
+        keys["rope_local_base_freq"] = metadata.get("rope.local.freq_base")
+    if metadata.get("rope.global.freq_base"):
+        keys["rope_theta"] = metadata.get("rope.global.freq_base")
+        keys["final_logit_softcapping"] = None  # Those early files claim Gemma 2's, which no Gemma 3 has.
+    if metadata.get("vision.block_count") and not config["rope_scaling"]:  # Each model with vision has this.
+        keys["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    return keys
+
+
+_GGUF = _Gguf(
+    "gemma3", {"ffn_norm": "pre_feedforward_layernorm"}, _GGUF_KEYS, norm_offset=1, ignored=OLLAMAS_VISION
+)
 FAMILIES = (Family("gemma3", "Gemma 3", gemma3, _GGUF),)

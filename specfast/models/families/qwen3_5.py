@@ -1,4 +1,4 @@
-"""Qwen3.5 and its successors, in which most layers are recurrent. They are dense or have experts."""
+"""Qwen3-Next, and Qwen3.5 to 3.8, in which most layers are recurrent. They are dense or have experts."""
 
 import re
 from collections.abc import Mapping
@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from specfast.backends.base import Scoring
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf.architectures import Architecture
+from specfast.checkpoint.gguf.architectures import OLLAMAS_VISION, Architecture
 from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import ModelConfig
-from specfast.models.families.common import Family, activation, head_count, llama_like, read_experts
+from specfast.models.families.common import (
+    Family,
+    activation,
+    head_count,
+    llama_like,
+    read_experts,
+    with_sparse_layers,
+)
 from specfast.models.layers.attention import AttentionConfig
 from specfast.models.layers.delta_net import DeltaNetConfig
 from specfast.models.layers.moe import MoeConfig
@@ -47,9 +55,10 @@ _GGUF_KEYS = {
     "full_attention_interval": "full_attention_interval",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
+_APART = "gguf_projections_apart"  # The reader of a GGUF file sets this key, which no config.json has.
 
 
-def qwen3_5(config: Fields) -> ModelConfig:
+def qwen3_5(config: Fields, interleaved: bool = False) -> ModelConfig:
     config = config.with_defaults(partial_rotary_factor=0.25, num_key_value_heads=4)
     model = llama_like(config, head_dim=256, context=32768, partial_rope=True)
     norm = NormConfig("rms", config.number("rms_norm_eps", 1e-6), offset=1)
@@ -60,6 +69,7 @@ def qwen3_5(config: Fields) -> ModelConfig:
         value_dim=config.size("linear_value_head_dim", most=_MAX_HEAD_DIM),
         taps=config.size("linear_conv_kernel_dim", 4, most=8),
         norm=replace(norm, offset=0),
+        interleaved=interleaved,
     )
     if delta_net.value_heads % delta_net.key_heads or activation(config, "hidden_act", "silu") != "silu":
         raise config.refuse("its recurrent layers need SiLU, and equally many value heads for each key head")
@@ -88,6 +98,17 @@ def _layer_types(config: Fields, count: int) -> list[str]:
 
 def qwen3_5_moe(config: Fields) -> ModelConfig:
     model = qwen3_5(config.with_values(intermediate_size=config.size("moe_intermediate_size")))
+    return model.with_layers(mlp=_experts(config, "chosen"))
+
+
+def qwen3_next(config: Fields) -> ModelConfig:
+    config = config.with_defaults(num_key_value_heads=2, num_experts_per_tok=10, intermediate_size=5632)
+    model = qwen3_5(config, interleaved=not config.flag(_APART))
+    scoring: Scoring = "chosen" if config.flag("norm_topk_prob", True) else "all"
+    return with_sparse_layers(config, model, _experts(config, scoring))
+
+
+def _experts(config: Fields, scoring: Scoring) -> MoeConfig:
     shared = MoeConfig(
         experts=1,
         top_k=1,
@@ -97,8 +118,7 @@ def qwen3_5_moe(config: Fields) -> ModelConfig:
         router_name="mlp.shared_expert_gate",
         expert_names=tuple(_SHARED_EXPERT.values()),
     )
-    moe = read_experts(config, "moe_intermediate_size", "chosen")
-    return model.with_layers(mlp=replace(moe, shared=shared))
+    return replace(read_experts(config, "moe_intermediate_size", scoring), shared=shared)
 
 
 def _layers_without_mtp(metadata: Fields) -> int:
@@ -112,12 +132,17 @@ class _Gguf(Architecture):
         count = _layers_without_mtp(metadata)
         value_dim = metadata.size("ssm.inner_size") // metadata.size("ssm.time_step_rank")
         config = super().config(metadata, tensors)
+        if isinstance(
+            kv_heads := metadata.get("attention.head_count_kv"), list
+        ):  # Ollama lists each layer's.
+            config["layer_types"] = [_ATTENTION if heads else _RECURRENT for heads in kv_heads[:count]]
+            config["num_key_value_heads"] = next(filter(None, kv_heads), 0)
         if isinstance(flags := metadata.get("attention.recurrent_layers"), list):
             config["layer_types"] = [_RECURRENT if flag else _ATTENTION for flag in flags[:count]]
         return config | {"num_hidden_layers": count, "linear_value_head_dim": value_dim}
 
     def original_name(self, metadata: Fields, name: str) -> str:
-        name = name.replace("ssm_dt.bias", "ssm_dt_bias")
+        name = re.sub(r"ssm_dt(\.bias)?$", "ssm_dt_bias", name)
         if block := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
             mtp_layer = int(block[1]) - _layers_without_mtp(metadata)
             if block[2].startswith("nextn."):
@@ -162,11 +187,43 @@ class _Gguf(Architecture):
             return tensor.mapped(lambda taps: taps, (tensor.shape[0], 1, *tensor.shape[1:]))
         if ".ffn_gate_inp_shexp." in name and len(tensor.shape) == 1:
             return tensor.mapped(lambda row: row, (1, *tensor.shape))
-        return tensor if ".ssm_norm." in name else super().restored(name, tensor)
+        is_unchanged = ".ssm_norm." in name or name == "mtp.norm.weight"  # The second name is Ollama's.
+        return tensor if is_unchanged else super().restored(name, tensor)
 
 
-_GGUF = _Gguf("qwen35", _GGUF_NAMES, _GGUF_KEYS, norm_offset=1)
+class _NextGguf(_Gguf):
+    """The file keeps the order of the value heads. It has some of the fused projections taken apart."""
+
+    def config(self, metadata: Fields, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
+        return super().config(metadata, tensors) | {_APART: True}
+
+    def tensors(self, metadata: Fields, stored: Mapping[str, GgufTensor]) -> dict[str, StoredTensor]:
+        """Sorts the rows of those that are still interleaved, which gives the fused tensors of Qwen3.5."""
+        key_heads = metadata.size("ssm.group_count")
+        key_dim = metadata.size("ssm.state_size")
+        value_width = metadata.size("ssm.inner_size") // key_heads
+        group = metadata.size("ssm.time_step_rank") // key_heads
+        interleaved = {
+            "ssm_in": ("attn_qkv_gate", [key_dim, key_dim, value_width, value_width]),
+            "ssm_ba": ("ssm_beta_alpha", [group, group]),
+        }
+        found = dict(stored)
+        for name, tensor in stored.items():
+            if (part := name.removesuffix(".weight").rpartition(".")[2]) in interleaved:
+                fused, widths = interleaved[part]
+                if len(tensor.rows) != key_heads * sum(widths):
+                    raise tensor.misfit()
+                parts = np.hsplit(found.pop(name).rows.reshape(key_heads, -1), np.cumsum(widths)[:-1])
+                found[name.replace(part, fused)] = replace(tensor, rows=np.concatenate(parts, axis=None))
+        return super().tensors(metadata, found)
+
+    def reordered(self, metadata: Fields, name: str, tensor: GgufTensor) -> GgufTensor:
+        return tensor
+
+
+_GGUF = _Gguf("qwen35", _GGUF_NAMES, _GGUF_KEYS, norm_offset=1, ignored=OLLAMAS_VISION, has_mtp=True)
 FAMILIES = (
     Family("qwen3_5", "Qwen3.5", qwen3_5, _GGUF),
     Family("qwen3_5_moe", "Qwen3.5-MoE", qwen3_5_moe, replace(_GGUF, name="qwen35moe")),
+    Family("qwen3_next", "Qwen3-Next", qwen3_next, _NextGguf(**vars(_GGUF) | {"name": "qwen3next"})),
 )

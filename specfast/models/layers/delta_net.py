@@ -14,6 +14,7 @@ from specfast.models.layers.norm import NormConfig
 from specfast.models.stored import (
     M,
     N,
+    Projection,
     Rank,
     StoredArray,
     StoredMatrix,
@@ -31,6 +32,7 @@ class DeltaNetConfig(MixerConfig):
     value_dim: int
     taps: int
     norm: NormConfig
+    interleaved: bool = False  # As in Qwen3-Next, two fused projections have each key head's inputs together.
 
     @property
     def key_width(self) -> int:
@@ -66,12 +68,15 @@ class DeltaNetConfig(MixerConfig):
             head_channels(key_heads, self.key_dim, offset=self.key_width),
             head_channels(value_heads, self.value_dim, offset=2 * self.key_width),
         ]
-        inputs = [
-            *((reader.projection("in_proj_qkv", channels, hidden), run) for run in qkv),
-            (reader.projection("in_proj_z", self.value_width, hidden), values),
-            (reader.projection("in_proj_b", self.value_heads, hidden), value_heads),
-            (reader.projection("in_proj_a", self.value_heads, hidden), value_heads),
-        ]
+        if self.interleaved:
+            inputs = self._interleaved_inputs(reader, hidden, key_heads)
+        else:
+            inputs = [
+                *((reader.projection("in_proj_qkv", channels, hidden), run) for run in qkv),
+                (reader.projection("in_proj_z", self.value_width, hidden), values),
+                (reader.projection("in_proj_b", self.value_heads, hidden), value_heads),
+                (reader.projection("in_proj_a", self.value_heads, hidden), value_heads),
+            ]
         taps = [reader.tensor("conv1d.weight", channels, 1, self.taps).cut(0, run) for run in qkv]
         decay = [reader.tensor(name, self.value_heads).cut(0, value_heads) for name in ("A_log", "dt_bias")]
         return DeltaNet(
@@ -82,6 +87,23 @@ class DeltaNetConfig(MixerConfig):
             decay=StoredArray(StackedTensor(*decay), (2, -1)),
             norm=self.norm.weights(reader, "norm", self.value_dim),
         )
+
+    def _interleaved_inputs(
+        self, reader: WeightReader, hidden: int, key_heads: range
+    ) -> list[tuple[Projection, range]]:
+        """Returns the channels of these heads' queries, then of their keys, values, gates, b and a."""
+        group = self.value_heads // self.key_heads
+        fused = {
+            "in_proj_qkvz": [self.key_dim] * 2 + [group * self.value_dim] * 2,
+            "in_proj_ba": [group] * 2,
+        }
+        inputs = []
+        for name, widths in fused.items():
+            projection = reader.projection(name, self.key_heads * sum(widths), hidden)
+            for part, width in enumerate(widths):
+                starts = (head * sum(widths) + sum(widths[:part]) for head in key_heads)
+                inputs += [(projection, range(start, start + width)) for start in starts]
+        return inputs
 
 
 @dataclass(frozen=True, eq=False)

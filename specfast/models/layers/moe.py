@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from specfast.backends.base import Activation, Scoring, Weight
-from specfast.checkpoint.tensors import FORMATS, StackedTensor, StoredTensor, stored_format
-from specfast.errors import ModelError
+from specfast.checkpoint.tensors import StackedTensor, StoredTensor, stored_format
 from specfast.models.cache import LayerCache
 from specfast.models.layers.base import Sublayer, SublayerConfig, Workspace
 from specfast.models.stored import M, Rank, StoredArray, StoredMatrix, WeightReader
@@ -41,6 +40,7 @@ class MoeConfig(SublayerConfig):
     def renamed(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Returns the tensors with each expert's matrices apart, where a checkpoint has stacked them."""
         endings = *self.stacked_router, *self.stacked_gate_up, *self.stacked_down
+        transposed = any(self._is_transposed(name, tensor) for name, tensor in tensors.items())
         single = {}
         for name, tensor in tensors.items():
             ending = next((ending for ending in endings if name.endswith(f".{ending}")), "")
@@ -49,18 +49,25 @@ class MoeConfig(SublayerConfig):
                 single[f"{layer}{self.router_name}.weight"] = tensor
             elif not ending or len(tensor.shape) != 3:
                 single[name] = tensor
-            elif tensor.dtype not in FORMATS:
-                raise ModelError(
-                    f"{name} stacks quantised experts, which is not supported:"
-                    " take an export that has them apart"
-                )
             else:
-                for expert, matrix in enumerate(tensor.unstack()):
+                for expert, matrix in enumerate(tensor.unstack(transposed)):
                     gate, up, down = (f"{layer}{part.format(expert)}.weight" for part in self.expert_names)
                     half = matrix.shape[0] // 2
                     halves = {gate: matrix.cut(0, slice(half)), up: matrix.cut(0, slice(half, None))}
                     single |= {down: matrix} if ending in self.stacked_down else halves
         return single
+
+    def _is_transposed(self, name: str, stack: StoredTensor) -> bool:
+        """Says whether a stack's shape shows that it is [experts, columns, channels], as in Qwen3-VL.
+
+        A stack of square matrices shows nothing, but a layer's two stacks are never both such.
+        """
+        if len(stack.shape) != 3:
+            return False
+        _, height, width = stack.shape
+        if name.endswith(self.stacked_gate_up):
+            return height != width == 2 * self.width
+        return name.endswith(self.stacked_down) and width != height == self.width
 
     def divides_among(self, ranks: int) -> bool:
         return ranks <= self.width
