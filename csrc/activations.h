@@ -1,4 +1,4 @@
-// The functions that a matmul can apply to its sums. specfast/backends/base.py defines them.
+// The activation functions. specfast/backends/base.py defines them.
 #pragma once
 
 #include "maths.h"

@@ -3,8 +3,7 @@
 
 #include "tile.h"
 
-// A weight is its doubled E2M1 value, times what read_scales gives, times this, times any factor of its
-// channel.
+// weight = (level - kFloat4Zero) * read_scales * kFloat4Unit, and in NVFP4 times its channel's factor.
 template <int Group>
 constexpr float kFloat4Unit = Group == kMxGroup ? 0.5f : 128;
 
@@ -28,8 +27,10 @@ INLINE void widen(const Float4Block<Group>& block, Float32Block& out) {
       F32 scale = read_scales(block, g, v) * kFloat4Unit<Group>;
       for (int k = g * Group; k < (g + 1) * Group; k += 4) {
         U32 four = float4_levels(load<U32>(block.words[k / 8] + v * kLanes) >> (k & 4) & 0x0f0f0f0f);
-        EACH(i, 4)
-        store(out.values[k + i] + v * kLanes, to_float((I32)(four >> 8 * i & 255) - kFloat4Zero) * scale);
+        EACH(i, 4) {
+          I32 level = (I32)(four >> 8 * i & 255);
+          store(out.values[k + i] + v * kLanes, to_float(level - kFloat4Zero) * scale);
+        }
       }
     }
 }

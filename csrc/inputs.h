@@ -92,12 +92,12 @@ INLINE void prepare(float* x, Input<Rounding<Bits, Offsets>>& input) {
     quantize(x + g * kGroup, Bits == 8 && kNarrowPairs, middle, input.groups[g]);
 }
 
-// Levels go up to 24, so 16 bits hold eight of their products with 127. For sixteen, the pairs must be
-// bounded.
+// With kNarrowPairs, half of a group's products are summed in 16 bits. Levels go up to 24, so NVFP4's eight
+// always fit. MXFP4's sixteen fit once the sums of neighbouring activations are bounded.
 template <int Group>
 INLINE void prepare(float* x, Input<Float4Block<Group>>& input) {
   for (int g = 0; g < kBlock / Group; g++) {
-    quantize(x + g * Group, kNarrowPairs && Group > 16, kFloat4Zero, input.groups[g]);
+    quantize(x + g * Group, kNarrowPairs && Group == kMxGroup, kFloat4Zero, input.groups[g]);
     input.groups[g].scale *= kFloat4Unit<Group>;
   }
 }

@@ -14,7 +14,7 @@
 #include "read.h"
 #include "recur.h"
 
-constexpr Kernels kKernels = {
-    pack,          embed,      add_norm, norm_columns, linear,      gate,     multiply_columns,
-    recur,         rope_store, attend,   commit,       move_hidden, as_roots, convolve,
-    gather_logits, rescore,    propose,  accept,       logprobs,    read};
+constexpr Kernels kKernels = {pack,     embed,         add_norm, norm_columns, linear,      multiply_columns,
+                              recur,    rope_store,    attend,   commit,       move_hidden, as_roots,
+                              convolve, gather_logits, rescore,  propose,      accept,      logprobs,
+                              read};

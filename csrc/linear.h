@@ -64,25 +64,28 @@ __attribute__((noinline)) void multiply_tiles(Strip<Block> strip, int64_t blocks
 }
 
 // For activations in float32, grouped weights and FP4 are widened a block at a time.
-template <int Bits>
-void multiply_grouped(const Grouping format, Strip<Codes<Bits>> strip, int64_t blocks,
-                      const Input<Float32Block>* x) {
+template <class Block, class Widen>
+INLINE void multiply_widened(Strip<Block> strip, int64_t blocks, int64_t block_bytes,
+                             const Input<Float32Block>* x, const Widen& widen_block) {
   for (int64_t b = 0; b < blocks; b++, x += strip.rows) {
-    Strip<Codes<Bits>> w = strip.block(b, blocks, format.bytes());
+    Strip<Block> w = strip.block(b, blocks, block_bytes);
     alignas(64) Float32Block wide[kTiles];
-    EACH(t, kTiles) widen(format, w[t], wide[t]);
+    EACH(t, kTiles) widen_block(w[t], wide[t]);
     multiply_tiles<Float32Block>({wide, sizeof *wide, nullptr, w.sums, w.rows}, 1, x);
   }
 }
 
+template <int Bits>
+void multiply_grouped(const Grouping format, Strip<Codes<Bits>> strip, int64_t blocks,
+                      const Input<Float32Block>* x) {
+  multiply_widened(strip, blocks, format.bytes(), x,
+                   [&](auto& block, auto& wide) { widen(format, block, wide); });
+}
+
 template <int Group>
 void multiply_tiles(Strip<Float4Block<Group>> strip, int64_t blocks, const Input<Float32Block>* x) {
-  for (int64_t b = 0; b < blocks; b++, x += strip.rows) {
-    Strip<Float4Block<Group>> w = strip.block(b, blocks);
-    alignas(64) Float32Block wide[kTiles];
-    EACH(t, kTiles) widen(w[t], wide[t]);
-    multiply_tiles<Float32Block>({wide, sizeof *wide, nullptr, w.sums, w.rows}, 1, x);
-  }
+  multiply_widened(strip, blocks, sizeof(Float4Block<Group>), x,
+                   [](auto& block, auto& wide) { widen(block, wide); });
 }
 
 // FP8 is widened to float16 a block at a time. The block's sums go into `spare`, and are then scaled.

@@ -180,16 +180,6 @@ Op experts(Object x, Object router, int64_t top_k, const std::string& scoring, O
           }};
 }
 
-Op gate(Object x, Object gates, Object count) {
-  Arguments in;
-  auto rows = in.matrix<float>(x);
-  Gate op = {rows, in.matrix<const float>(gates, rows.rows, rows.cols), in.scalar(count)};
-  return {in, [op](const Kernels& kernels, Pool& pool) {
-            check(op.count, op.x.rows);
-            kernels.gate(pool, op);
-          }};
-}
-
 Op multiply(Object x, Object other, int64_t first, Object count) {
   Arguments in;
   Multiply op = {in.matrix<float>(x), in.matrix<const float>(other), first, in.scalar(count)};
@@ -484,7 +474,6 @@ PYBIND11_MODULE(_native, m) {
   m.def("linear", linear);
   m.def("experts", experts);
   m.def("norm_columns", norm_columns);
-  m.def("gate", gate);
   m.def("multiply", multiply);
   m.def("recur", recur);
   m.def("rope_store", rope_store);

@@ -1,7 +1,7 @@
-// Adds a sublayer's output to the residual stream, and takes the norm of the sum.
+// The ops on each row by itself: the sum of the residual stream, norms, and the product of two rows.
 #pragma once
 
-#include "activations.h"
+#include "maths.h"
 
 INLINE float mean_of(const float* x, int64_t n) {
   F32 sum = {};
@@ -57,13 +57,5 @@ inline void multiply_columns(Pool& pool, const Multiply& op) {
     const float* other = op.other[r] + op.first;
     for (int64_t i = 0, n = op.x.cols; i < n; i += kLanes)
       store_some(x + i, n - i, load_some(x + i, n - i) * load_some(other + i, n - i));
-  });
-}
-
-inline void gate(Pool& pool, const Gate& op) {
-  pool.run(*op.count, 4, [&](int64_t r, int) {
-    for (int64_t i = 0, n = op.x.cols; i < n; i += kLanes)
-      store_some(op.x[r] + i, n - i,
-                 load_some(op.x[r] + i, n - i) * sigmoid(load_some(op.gates[r] + i, n - i)));
   });
 }

@@ -282,11 +282,6 @@ struct NormColumns {
   Norm norm;  // its gain is [groups][width]
   const int64_t* count;
 };
-struct Gate {
-  Matrix<float> x;
-  Matrix<const float> gates;
-  const int64_t* count;
-};
 struct Multiply {
   Matrix<float> x;
   Matrix<const float> other;
@@ -405,7 +400,6 @@ struct Kernels {
   void (*add_norm)(Pool&, const AddNorm&);
   void (*norm_columns)(Pool&, const NormColumns&);
   void (*linear)(Pool&, const Linear&);
-  void (*gate)(Pool&, const Gate&);
   void (*multiply)(Pool&, const Multiply&);
   void (*recur)(Pool&, const Recur&);
   void (*rope_store)(Pool&, const RopeStore&);

@@ -4,6 +4,7 @@
 // bits of plain decoding, and none needs a state of its own.
 #pragma once
 
+#include "activations.h"
 #include "norm.h"
 #include "tile.h"
 

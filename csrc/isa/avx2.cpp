@@ -11,7 +11,7 @@ namespace specfast::avx2 {
 
 constexpr int kInt8Unroll = 1;  // Unrolled, the loop keeps its sums on the stack.
 
-// A lane's sum is kept as two 16-bit halves, each of at most 16 products of 15 * 127, or as in inputs.h.
+// A lane's sum is kept as two 16-bit halves. They hold 16 products of 15 * 127; inputs.h bounds FP4's.
 INLINE I32 nibbles(U32 codes, I32 four) { return (I32)_mm256_maddubs_epi16((__m256i)codes, (__m256i)four); }
 INLINE I32 add_nibbles(I32 sum, U32 codes, I32 four) {
   ADD_IN_PLACE("vpaddw", U16, sum, nibbles(codes, four));

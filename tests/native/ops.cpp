@@ -205,8 +205,6 @@ class Run {
     auto gains = noise(hidden - 3);
     kernels_.norm_columns(pool_, {view<float>(results["a norm of some columns"] = noise(x.size()), hidden), 3,
                                   4, (hidden - 3) / 4, Norm{gains.data(), nullptr, 1e-5f}, &rows});
-    kernels_.gate(pool_, {view<float>(results["a gate"] = noise(x.size()), hidden),
-                          view<const float>(x, hidden), &rows});
     kernels_.multiply(pool_, {view<float>(results["a product"] = noise(rows * width), width),
                               view<const float>(x, hidden), hidden - width, &rows});
 

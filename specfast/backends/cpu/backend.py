@@ -133,16 +133,14 @@ class CpuBackend:
     ) -> Weight:
         """Wraps already packed `blocks` in a Weight. Without them, it allocates blocks for `pack` to fill."""
         channels, columns = parts[0].shape
-        source = cast(QuantizedSource, parts[0])
-        table, order = (source.table, source.order) if format.imported else (None, None)
+        sources = cast(Sequence[QuantizedSource], parts)
+        table, order = (sources[0].table, sources[0].order) if format.imported else (None, None)
         columns = columns if order is None else len(order)
         if bias is not None:
             bias = _by_tiles(bias.float().reshape(len(parts), channels))
         factors = None
         if format.factored:
-            factors = _by_tiles(
-                torch.stack([cast(Tensor, cast(QuantizedSource, part).factors) for part in parts])
-            )
+            factors = _by_tiles(torch.stack([cast(Tensor, source.factors) for source in sources]))
         if blocks is None:
             blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
         return Weight(
@@ -216,7 +214,6 @@ class CpuBackend:
     embed = _forwarded(Backend.embed)
     add_norm = _forwarded(Backend.add_norm)
     norm_columns = _forwarded(Backend.norm_columns)
-    gate = _forwarded(Backend.gate)
     multiply = _forwarded(Backend.multiply)
     recur = _forwarded(Backend.recur)
     rope_store = _forwarded(Backend.rope_store)
