@@ -141,7 +141,11 @@ class Loader:
         )
 
     def size_cache(
-        self, draft_bytes: int = 0, draft_bytes_per_token: int = 0, most_draft_tokens: int = sys.maxsize
+        self,
+        draft_bytes: int = 0,
+        draft_bytes_per_token: int = 0,
+        most_draft_tokens: int = sys.maxsize,
+        draft_bytes_per_slot: int = 0,
     ) -> CacheSize:
         """Sizes the context, the pool and the slots, given what the drafter's weights and cache take."""
         args = self._args
@@ -150,9 +154,8 @@ class Loader:
             # Under rejection sampling, each output row keeps the drafter's distribution.
             free -= logits_bytes(self.config.vocabulary, self.backend, self.max_batch)
         shard = self.target.shard.config
-        budget = CacheBudget(
-            args, shard, self.backend, free, self._free, draft_bytes_per_token, most_draft_tokens
-        )
+        draft_cache = draft_bytes_per_token, most_draft_tokens, draft_bytes_per_slot
+        budget = CacheBudget(args, shard, self.backend, free, self._free, *draft_cache)
         longest = self.config.default_context or self.config.context
         size = budget.size(longest, ", or set draft='lookup'" if draft_bytes else "")
         if self.is_driver and size.context < longest and not (args.max_context or args.cache_tokens):

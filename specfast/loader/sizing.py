@@ -57,6 +57,7 @@ class CacheBudget:
     free_before: int  # These were free before the weights.
     draft_bytes_per_token: int = 0
     most_draft_tokens: int = sys.maxsize
+    draft_bytes_per_slot: int = 0
 
     def size(self, longest: int, remedy: str = "") -> CacheSize:
         """Gives the context what it can have beside the fewest slots, and then adds slots and pages.
@@ -82,9 +83,10 @@ class CacheBudget:
         caches = pool_bytes(config, backend, pages, slots, self.args.prefix_cache, backend.buckets[-1])
         rope = pages * PAGE * 4 * widest_head(config)  # This is the table of cosines and sines.
         draft = min(pages, pages_for(self.most_draft_tokens)) * PAGE * self.draft_bytes_per_token
-        sampling, counted = (
-            sampling_bytes(config.vocabulary, backend, each) for each in (slots, fewest_slots(self.args))
-        )
+        # What the drafter and sampling take for the fewest slots is no part of `free`.
+        fewest = fewest_slots(self.args)
+        draft += (slots - fewest) * self.draft_bytes_per_slot
+        sampling, counted = (sampling_bytes(config.vocabulary, backend, each) for each in (slots, fewest))
         return caches + rope + draft + sampling - counted
 
     def _held_by(self, memory: int, slots: int) -> int:

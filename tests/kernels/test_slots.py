@@ -73,6 +73,10 @@ def test_a_block_drafter_leaves_an_h100_its_slots(loader_for):
     assert loader_for(LLAMA, H100).size_cache(2 << 30, 20 << 10).max_batch == 128
 
 
+def test_a_drafters_recurrent_states_limit_the_slots(loader_for):
+    assert loader_for(LLAMA, H200).size_cache(2 << 30, draft_bytes_per_slot=200 << 20).max_batch == 128
+
+
 @pytest.mark.parametrize("config", [LLAMA, SLIDING, RECURRENT], ids=lambda config: config["model_type"])
 @pytest.mark.parametrize("free", [RTX_4090, 40 << 30, H100])
 def test_further_slots_fit_and_never_shorten_the_context(loader_for, backend, config, free):
