@@ -1,5 +1,6 @@
 """The process group of one engine. Tensors on GPUs travel by NCCL, and all else by gloo."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,6 +63,7 @@ class TensorParallelGroup:
         self._stop = weakref.finalize(self, self._watchdog.stop)  # It also runs at exit.
         self.before_close: Callable[[], None] = lambda: None
         self.mid_pass = False  # On rank 0, this is True while the others are inside a forward pass.
+        self.live_slots = sys.maxsize  # On rank 0, the next pass has no request in a slot from this one on.
 
     @contextmanager
     def synchronized(self) -> Iterator[None]:
@@ -116,14 +118,17 @@ class TensorParallelGroup:
     def broadcast_inputs(self, inputs: list[Tensor], runner: int = 0, bucket: int = 0) -> tuple[int, int]:
         """Sends the inputs of rank 0's next pass to all ranks.
 
-        Returns the number of its runner and its bucket, which is 0 if there is no pass.
+        All but the first have a row for each request slot. With 256 slots the block tables take megabytes, so
+        only the live rows travel.
+
+        Returns the number of the pass's runner and its bucket, which is 0 if there is no pass.
         """
-        header = torch.tensor([runner, bucket], device="cpu")
+        header = torch.tensor([runner, bucket, self.live_slots], device="cpu")
         self.mid_pass = bool(bucket)
         dist.broadcast(header, 0, self._groups[0])
-        runner, bucket = header.tolist()
+        runner, bucket, slots = header.tolist()
         if bucket:
-            self.broadcast(*inputs)
+            self.broadcast(inputs[0], *(table[:slots] for table in inputs[1:]))
         return runner, bucket
 
     def end_pass(self) -> None:
