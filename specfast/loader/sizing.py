@@ -31,7 +31,7 @@ def gigabytes(count: int) -> str:
 
 
 def widest_head(config: ModelConfig) -> int:
-    return max(spec.head_dim for spec in config.kv_specs)
+    return max((spec.head_dim for spec in config.kv_specs), default=0)  # A drafter may have no cache.
 
 
 def fewest_slots(args: EngineArgs) -> int:
