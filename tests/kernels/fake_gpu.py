@@ -47,11 +47,24 @@ class Driver:
         self.launchers[tuple(source.signature.values())] += 1
 
 
+class Graphs:
+    """Counts the captures of all engines. A replay launches its kernels anew."""
+
+    recorded = 0
+
+    def record(self, ops):
+        Graphs.recorded += 1
+        return ops
+
+    def free(self):
+        pass
+
+
 class Backend(TritonBackend):
     """Makes up the two results that the host reads: the target's tokens, and trees that have only a root."""
 
     def __init__(self, *_):
-        super().__init__(torch.device("cpu"), torch.bfloat16, None)
+        super().__init__(torch.device("cpu"), torch.bfloat16, Graphs())
         accept = self.accept
         self.accept = lambda logits, batch, sampler: (
             accept(logits, batch, sampler),
@@ -110,11 +123,13 @@ def run(model, head=None, **arguments):
     ):
         phase = "in requests"
         in_vain = sorted(set(found["side by side"]) - launched)
+        at_start = Graphs.recorded
         workload(engine, head)
     return {
         **found,
         "side by side": len(found["side by side"]),
         "in vain": in_vain,
+        "captures in requests": Graphs.recorded - at_start,
         "launchers": list(driver.launchers.values()),
         "imported dynamo": "torch._dynamo" in sys.modules,
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.drafters import oracle, test_cross_tokenizer, test_trained
+from tests.drafters import oracle, test_cross_tokenizer, test_gemma4_assistant, test_trained
 from tests.drafters.test_acceptance_head import save_head
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def without_a_gpu(*command, **variables):
 
 def check(start):
     assert start["in requests"] == start["in turn"] == start["in vain"] == []
-    assert start["side by side"] > 15
+    assert start["side by side"] > 15 and start["captures in requests"] == 0
     assert set(start["launchers"]) == {1}
     assert not start["imported dynamo"]  # Arithmetic on the meta device does that, and it takes a second.
 
@@ -38,11 +38,13 @@ def test_every_kernel_of_a_workload_was_compiled_at_the_start(tmp_path, target):
     draft = tiny.save_model(tmp_path / "draft", hidden_size=48)
     small = oracle.save_target(tmp_path / "small")
     hybrid, _ = tiny.save_with_mtp(tmp_path / "hybrid", **tiny.RECURRENT["qwen3.5-moe"])
+    gemma, assistant = test_gemma4_assistant.save_pair(tmp_path / "gemma", "E")
     cases = [
         {"model": target, "draft": draft, "head": save_head(tmp_path / "head", hidden=48)[0]},
         {"model": target, "draft": test_cross_tokenizer.renumbered(target, tmp_path / "twin")},
         {"model": target, "draft": "lookup", "quantize": "int4"},
         {"model": hybrid},
+        {"model": gemma, "draft": assistant},
     ]
     for kind in ("EAGLE-3", "DSpark", "DFlash2"):
         cases.append({"model": small, "draft": test_trained.save(kind, tmp_path / kind, small)[0]})
