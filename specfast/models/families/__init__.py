@@ -14,6 +14,7 @@ from specfast.models.families import (
     experts,
     gemma,
     gemma4,
+    gemma4_assistant,
     gpt2,
     gpt_oss,
     granite,
@@ -29,6 +30,7 @@ from specfast.settings import SAMPLING_DEFAULTS
 _MODULES = llama, experts, qwen3_5, multimodal, gemma, gemma4, gpt_oss, granite, olmo, gpt2
 FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
 GGUF_ARCHITECTURES = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
+GGUF_ARCHITECTURES["gemma4_assistant"] = gemma4_assistant.GGUF
 # For these, the whole model's values come before the text model's.
 _OUTER = ("eos_token_id", "tie_word_embeddings")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -59,6 +61,10 @@ def _sampling(generation: Fields) -> dict[str, Any]:
 def read_config(files: ModelFiles) -> ModelConfig:
     config = Fields(files.json("config.json"), files.name)
     kind = str(config.get("model_type")).removesuffix("_text")
+    if kind in gemma4_assistant.MODEL_TYPES:
+        raise config.refuse(
+            "it is a Gemma 4 assistant, which cannot write alone: set it as its model's draft"
+        )
     if kind not in FAMILIES or not _generates_text(config.listed("architectures")):
         raise _unsupported(config, f"the architecture {config.get('architectures')} (model_type {kind!r})")
     # A multimodal checkpoint describes its text model in a section.
