@@ -161,7 +161,8 @@ class Target:
     def warm_up(self) -> None:
         for runner in filter(None, (self.runner, self.aux_runner)):
             runner.warm_up()
-        self.feed_tokens({0: 0})
+        if not self._feeds.is_meta:  # In a dry run, its arithmetic would take a second to import dynamo.
+            self.feed_tokens({0: 0})
         self._logprobs()
 
     def score(self, request: RequestState, table: BlockTable, positions: range) -> list[Logprob]:
