@@ -71,6 +71,8 @@ class ModelRunner:
         The op `grow` may add `added` rows to that pass. Prefill rows for which this leaves no room run
         at once, in passes of their own.
         """
+        if group := self.decoder.group:
+            group.live_slots = 1 + max(sequence.req_index for sequence in inputs)
         outputs: list[Row] = []
         others: list[Row] = []
         for sequence in inputs:

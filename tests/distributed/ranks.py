@@ -93,6 +93,7 @@ def models(folder):
             engine.score(IDS[:9]), open_engine(model, dtype="float32").score(IDS[:9]), rtol=0, atol=2e-4
         )
     launching_ahead(model)
+    a_batch_equals_each_alone(folder / "target-qwen3.5")
     mistakes(model)
 
 
@@ -106,6 +107,15 @@ def launching_ahead(model):
         expected = [*map(tiny.outcome, engine.generate(prompts, **settings))]
         patch.setattr("specfast.backends.queue.Queue.asynchronous", True)
         assert [*map(tiny.outcome, engine.generate(prompts, **settings))] == expected
+
+
+def a_batch_equals_each_alone(model):
+    """The other ranks get only the tables of the slots in use, whose number rises and falls."""
+    prompts = [IDS[index : 6 * index + 1] for index in range(6)]
+    settings = {"max_new_tokens": 9, "logprobs": 0, "ignore_eos": True}
+    with open_engine(model, prefix_cache=False, cache_tokens=2000) as engine:
+        together = [*map(tiny.outcome, engine.generate(prompts, **settings))]
+        assert together == [tiny.outcome(engine.generate(prompt, **settings)) for prompt in prompts]
 
 
 def mistakes(model):
