@@ -49,9 +49,8 @@ def choose_drafter(draft: str | os.PathLike[str] | Drafter | None, loader: Loade
 
 
 def _sized(name: str, spec: DrafterSpec, loader: Loader) -> DrafterChoice:
-    return DrafterChoice(
-        name, spec, loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens)
-    )
+    size = loader.size_cache(spec.weight_bytes, spec.bytes_per_token, spec.most_tokens, spec.bytes_per_slot)
+    return DrafterChoice(name, spec, size)
 
 
 def _opened(name: str | os.PathLike[str], loader: Loader) -> DrafterChoice:

@@ -20,6 +20,7 @@ class DrafterSpec:
     weight_bytes: int = 0  # This includes all else whose size does not depend on the context.
     bytes_per_token: int = 0  # The size of its cache for each token of the target's pool.
     most_tokens: int = sys.maxsize  # The most tokens that its cache holds.
+    bytes_per_slot: int = 0  # What each request slot beyond `loader.max_batch` adds. A GPU may get more.
 
 
 Opener = Callable[[ModelFiles, Loader], DrafterSpec]

@@ -26,14 +26,18 @@ def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
     # A whole model can be calibrated, and then drafts about as well in int4 as in int8.
     format = INT4 if loader.draft_format == INT8 else loader.draft_format
     spec = loader.open_beside(files, ModelSpec.estimate(files.name, Shard(config), format), format)
-    weights = spec.weight_bytes(loader.backend)
-    weights += state_bytes(config, loader.backend, loader.max_batch, loader.prefix_cache)
+    states = state_bytes(config, loader.backend, loader.max_batch, loader.prefix_cache)
+    per_slot = state_bytes(config, loader.backend, loader.max_batch + 1, loader.prefix_cache) - states
+    weights = spec.weight_bytes(loader.backend) + states
     cache = spec.bytes_per_token(loader.backend)
     if tokenizer is None or draft_tokenizer is None or tokenizer.has_same_tokens(draft_tokenizer):
         # It must not propose ids that only the padding of its own vocabulary has.
         shared = min(config.vocabulary, loader.config.vocabulary)
         return DrafterSpec(
-            lambda target: DraftModel(*loader.load_beside(target, spec, shared), target), weights, cache
+            lambda target: DraftModel(*loader.load_beside(target, spec, shared), target),
+            weights,
+            cache,
+            bytes_per_slot=per_slot,
         )
     most = max(config.default_context or config.context, _TOKENS_PER_SLOT * loader.max_batch)
     sets = [
@@ -47,4 +51,5 @@ def open_language_model(files: ModelFiles, loader: Loader) -> DrafterSpec:
         weights,
         cache,
         most,
+        per_slot,
     )
