@@ -106,7 +106,6 @@ class Backend(Protocol):
     buckets: Sequence[int]  # A pass is captured for each of these row counts, which ascend.
     max_head_dim: int
     cheap_rows: int  # About this many rows cost little more than one. It is the planner's prior.
-    compilations: int  # The number of captures that have had their first run, in which kernels compile.
     queue: Queue
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:

@@ -33,7 +33,6 @@ class Launcher:
         self._speculator = speculator
         self._planner = planner
         self.drafting = Drafting(target.backend, target.trees, target.batch, target.sampler, speculator)
-        self._compilations = target.backend.compilations  # The count at the end of the last launch.
 
     def launch(
         self, work: SchedulerOutput, timeline: Timeline, unread: LaunchedRound | None
@@ -55,9 +54,6 @@ class Launcher:
         if not drafts:
             return None
         collect = self._target.collector(list(drafts), len(drafts) + nodes, nodes > 0)
-        if (compilations := self._target.backend.compilations) != self._compilations:
-            self._compilations = compilations
-            timeline.timed = False  # A round in which a kernel compiled is no guide to the cost of another.
         return LaunchedRound(drafts, nodes == 0, plan, timeline, collect)
 
     def _choose_drafts(

@@ -194,7 +194,7 @@ def test_rounds_that_are_launched_ahead_give_the_same_bits_and_compile_nothing(
     engine = open_engine(target, draft=None, dtype="bfloat16", max_context=64, cache_tokens=400)
     engine.loop.warm_up()
     backend = engine.target.backend
-    compilations = backend.compilations
+    graphs = len(graphs_of(engine))
     requests = [
         Request(IDS[:length], max_new_tokens=tokens, logprobs=1, ignore_eos=True, **SAMPLED)
         for length, tokens in ((3, 3), (14, 5))
@@ -204,7 +204,7 @@ def test_rounds_that_are_launched_ahead_give_the_same_bits_and_compile_nothing(
     assert {0: 1} in [call.args[0] for call in feed.call_args_list]  # The second has taken the first's row.
     backend.queue.asynchronous = False
     assert [*map(outcome, ahead)] == [*map(outcome, engine.generate(requests))]
-    assert backend.compilations == compilations
+    assert len(graphs_of(engine)) == graphs
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -287,20 +287,3 @@ def test_trees_and_prefixes_with_recurrent_or_sliding_layers(open_engine, tmp_pa
     expected = transformers_scores(model, IDS[:40] + plain.token_ids)[39:]
     assert_close(torch.tensor([each.logprob for each in plain.logprobs]), expected, rtol=0, atol=2e-4)
     assert engine.target.pool.side_pools
-
-
-def test_a_round_in_which_a_kernel_compiles_is_not_timed(open_engine, target, monkeypatch):
-    monkeypatch.setattr("specfast.planning.host.HostCosts.should_time", lambda *_: True)
-    engine = open_engine(target, draft="lookup", dtype="bfloat16")
-    host = engine.loop.stepper.planner.stats.host
-    monkeypatch.setattr(host, "should_plan", lambda _: False)
-    monkeypatch.setattr(host, "observe", Mock())
-
-    def timed_rounds(**settings):
-        host.observe.reset_mock()
-        engine.generate([5], max_new_tokens=3, ignore_eos=True, **settings)
-        return host.observe.call_count
-
-    timed_rounds()
-    assert timed_rounds() == 3
-    assert timed_rounds(logprobs=0) == 2  # The pass is warm, but the op for log-probabilities is new.

@@ -85,7 +85,6 @@ class CpuBackend:
     buckets: Sequence[int] = (96,)  # The kernels read the count of live rows, and never pad.
     max_head_dim = sys.maxsize
     cheap_rows = 4
-    compilations = 0
 
     def __init__(self, float32: bool, threads: int) -> None:
         """With `float32`, neither the cache nor any activation is rounded, but those of int8 and int4."""

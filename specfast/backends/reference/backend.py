@@ -38,7 +38,6 @@ class ReferenceBackend(TorchBackend, layers.LayerOps, drafting.DraftingOps, samp
     buckets: Sequence[int] = (256,)
     max_head_dim = sys.maxsize
     cheap_rows = 4
-    compilations = 0
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

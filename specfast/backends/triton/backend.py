@@ -18,18 +18,19 @@ class TritonBackend(TritonOps):
     def __init__(self, device: torch.device, dtype: torch.dtype, graphs: CudaGraphs | None) -> None:
         super().__init__(device, dtype)
         self.graphs = graphs
-        self.compilations = 0
         self.queue: Queue = (CudaQueue if device.type == "cuda" else StagedQueue)(device, self.capture)
 
     def capture(self, ops: Callable[[], None]) -> Callable[[], None]:
-        """Returns a replay whose first call runs the ops directly, to compile them, and records them."""
+        """Returns a replay whose first call runs the ops directly, and then records them.
+
+        That run loads their kernels and makes their scratch, which a capture cannot do.
+        """
         launches = partial(self.run, ops)
         replay: Callable[[], None] | None = None
 
         def run() -> None:
             nonlocal replay
             if replay is None:
-                self.compilations += 1
                 launches()
                 replay = self.graphs.record(launches) if self.graphs else launches
             else:
