@@ -187,7 +187,7 @@ def recur_inputs(
         fields = rows + row * FIELDS
         is_drafted = tl.load(fields + NODE) > 0
         if (commit == 0) | (tl.load(chosen + row, is_drafted, other=OFF_PATH) != OFF_PATH):
-            window = (row,)
+            window: tl.tuple = (row,)
             for back in tl.static_range(1, TAPS):
                 window += (_previous(rows, window[back - 1], output_rows, live_rows, commit),)
             for back in tl.static_range(TAPS):

@@ -44,7 +44,7 @@ _RING_CHANNELS = tl.constexpr(128)  # This many channels of the recent inputs ar
 
 @triton.constexpr_function
 def _tiles_of_key(key_dim: int) -> int:
-    return -(-key_dim // _KEY_TILE.value)
+    return int(triton.cdiv(key_dim, _KEY_TILE.value))
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def _columns() -> tl.tensor:
 def _load_key(key: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     dims = tl.arange(0, _KEY_LANES)[:, None, None] * _VECTOR + tl.arange(0, _VECTOR)[None, None, :]
     dims = dims.broadcast_to(_KEY_LANES, _COLUMN_LANES, _VECTOR)
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(_tiles_of_key(SHAPE.key_dim)):
         tiles += (tl.load(key + i * _KEY_TILE + dims, i * _KEY_TILE + dims < SHAPE.key_dim, other=0),)
     return tiles
@@ -68,7 +68,7 @@ def _load_key(key: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _spread(key: tl.tuple) -> tl.tuple:
     """Returns a tile for each of a thread's dimensions of a key, which repeats it for all columns."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(len(key)):
         even, odd = key[i].reshape(_KEY_LANES, _COLUMN_LANES, 2, 2).split()
         first, third = even.split()
@@ -90,7 +90,7 @@ def _cells(TILE: tl.constexpr, SHAPE: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit
 def _load_matrix(state: tl.tensor, exists: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
-    matrix = ()
+    matrix: tl.tuple = ()
     for i in tl.static_range(_tiles_of_key(SHAPE.key_dim) * _VECTOR):
         cells, inside = _cells(i, SHAPE)
         matrix += (tl.load(state + cells, tl.where(exists, inside, False), other=0),)
@@ -119,7 +119,7 @@ def _delta_rule(
 ) -> tl.tuple:
     """Decays the matrix, and moves what it holds for a spread key toward the value."""
     change = (value - decay * _read(matrix, key)) * strength
-    updated = ()
+    updated: tl.tuple = ()
     for i in tl.static_range(len(matrix)):
         updated += (tl.fma(key[i], change, decay * matrix[i]),)
     return updated
