@@ -10,22 +10,25 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import measure
 import torch
 import typer
+from gpu import native
 from gpu import stages as gpu_stages
 from gpu import tuning as gpu_tuning
-from gpu.stages import FULL, SHALLOW, TINY
+from gpu.stages import FULL, SHALLOW, TINY, Rows
 from rich.console import Console
 from tables import new_table
 
+import specfast
 from specfast import SpecfastError
 from specfast.settings import choice, number
 from specfast.utils.saving import staged
@@ -52,25 +55,43 @@ _TINY_TESTS = ["tests/backends/test_trees.py::test_a_guess_and_a_drafter_share_o
 _TEST_SHARE = 0.45  # The tests, and the compiling beside them, may take this share of the time.
 _TEST_BYTES = 5 << 30  # A process that tests takes up to this much of the GPU's memory.
 _COMPILE_BYTES = 9 << 30  # A process that compiles a stage's kernels takes up to this much.
+_NOT_PRECOMPILED = ("cold-start", "transformers", "cpu")  # These find no use for Triton's cache.
 _TUNING_SECONDS = 900
 
 
-def _run(command: list[str], seconds: float) -> tuple[str, str]:
-    """Returns how a process ended, and the last of its output."""
-    try:
-        done = subprocess.run(
-            [sys.executable, *command],
-            cwd=_ROOT,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=max(seconds, 0),
-        )
-        status = "failed" if done.returncode else "passed"
-        output = done.stdout
-    except subprocess.TimeoutExpired as expired:
-        status = "out of time"
-        output = expired.stdout or b""
-    return status, output.decode(errors="replace")[-4000:]
+class _Outcome(NamedTuple):
+    status: str  # This is "passed", "failed", "out of time" or "skipped".
+    output: str
+    tables: Sequence[Rows] = ()
+
+
+def _last_of(output: bytes | None) -> str:
+    return (output or b"").decode(errors="replace")[-4000:]
+
+
+@contextmanager
+def _started(command: list[str]) -> Iterator[Callable[[float], tuple[str, str]]]:
+    """Starts Python, and gives a function that lets it run for so many seconds.
+
+    That function returns how the process ended, and the last of its output. It first sends a line, for
+    which a stage waits once it has imported its modules.
+    """
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([sys.executable, *command], cwd=_ROOT, **pipes) as process:
+
+        def finish(seconds: float) -> tuple[str, str]:
+            try:
+                output, _ = process.communicate(b"\n", timeout=max(seconds, 0))
+            except subprocess.TimeoutExpired as expired:
+                process.kill()
+                process.wait()  # The next stage needs its memory.
+                return "out of time", _last_of(expired.stdout)
+            return "failed" if process.returncode else "passed", _last_of(output)
+
+        try:
+            yield finish
+        finally:
+            process.kill()
 
 
 def _versions() -> dict[str, str]:
@@ -103,8 +124,11 @@ class _GpuMemory:
 
 
 class _Check:
-    def __init__(self, out: Path, tiny: bool) -> None:
+    def __init__(self, out: Path, tiny: bool, folder: Path) -> None:
+        """`folder` is for the stages' tables and for the C++ extension, if that has to be built."""
         self._out = out
+        self._folder = folder
+        self._why_no_cpu = ""
         self._tiny = tiny
         self._console = Console(markup=False, width=130)
         self.stages: list[dict[str, Any]] = []
@@ -122,7 +146,8 @@ class _Check:
                 json.dumps({**self._about, "stages": self.stages}, indent=1) + "\n", encoding="utf-8"
             )
 
-    def _add(self, name: str, status: str, output: str, started: float, tables: list[Any]) -> None:
+    def _add(self, name: str, outcome: _Outcome, started: float) -> None:
+        status, output, tables = outcome
         seconds = round(time.monotonic() - started)
         self.stages.append(
             {"name": name, "status": status, "seconds": seconds, "output": output, "tables": tables}
@@ -137,18 +162,31 @@ class _Check:
                 table.add_row(*row)
             self._console.print(table)
 
-    def _stage(self, name: str, seconds: float, *flags: str) -> tuple[str, str, list[Any]]:
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "tables")
-            file.touch()
-            command = [
-                str(Path(__file__).resolve()),
-                f"--stage={name}",
-                f"--out={file}",
-                *flags,
-                *["--tiny"] * self._tiny,
-            ]
-            return *_run(command, seconds), [json.loads(line) for line in file.read_text().splitlines()]
+    @contextmanager
+    def _stage(self, name: str, *flags: str) -> Iterator[Callable[[float], _Outcome]]:
+        """Starts a stage's process, and gives a function that runs the stage for at most so many seconds."""
+        if name == "cpu" and self._why_no_cpu:
+            yield lambda _: _Outcome("skipped", self._why_no_cpu)
+            return
+        with tempfile.NamedTemporaryFile(dir=self._folder) as file:
+            command = [str(Path(__file__).resolve()), f"--stage={name}", f"--out={file.name}", "--wait"]
+            with _started([*command, f"--built={self._folder}", *flags, *["--tiny"] * self._tiny]) as finish:
+                yield lambda seconds: _Outcome(*finish(seconds), [json.loads(line) for line in file])
+
+    def _build(self, seconds: float) -> _Outcome:
+        """Builds the C++ extension, or notes why the stage `cpu` has none."""
+        try:
+            native.build(_ROOT / "csrc", self._folder, seconds)
+        except native.MissingTools as error:
+            self._why_no_cpu = f"The C++ extension is not built, and {error}."
+            return _Outcome("skipped", self._why_no_cpu)
+        except subprocess.CalledProcessError as error:
+            self._why_no_cpu = "The C++ extension failed to build."
+            return _Outcome("failed", _last_of(error.stdout))
+        except subprocess.TimeoutExpired:
+            self._why_no_cpu = "The C++ extension was not built in time: raise --minutes."
+            return _Outcome("out of time", "")
+        return _Outcome("passed", "")
 
     def tests(self) -> list[list[str]]:
         """Returns pytest's arguments for each process."""
@@ -156,38 +194,47 @@ class _Check:
             return [_TINY_TESTS]
         return [[_TESTS[0], "-k", name] for name in _FORMATS] + [[test] for test in _TESTS[1:]]
 
-    def test_and_compile(self, tests: list[list[str]], stages: list[str], seconds: float) -> None:
-        """Runs the tests side by side. Meanwhile the stages run on two layers, which fills Triton's cache."""
+    def test_and_compile(
+        self, tests: list[list[str]], stages: list[str], seconds: float, build: bool = False
+    ) -> None:
+        """Runs the tests side by side. Meanwhile the stages run on two layers, which fills Triton's cache.
+
+        With `build`, the C++ extension is built beside them.
+        """
         started = time.monotonic()
         marker = "slow" if self._tiny else "gpu"
         pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marker]
 
-        def run_test(arguments: list[str]) -> tuple[str, str]:
-            with self._memory.reserved(_TEST_BYTES):
-                return _run(pytest + arguments, started + seconds - time.monotonic())
+        def run_test(arguments: list[str]) -> _Outcome:
+            with self._memory.reserved(_TEST_BYTES), _started(pytest + arguments) as finish:
+                return _Outcome(*finish(started + seconds - time.monotonic()))
 
-        def compile_stage(name: str) -> tuple[str, str, list[Any]]:
-            with self._memory.reserved(_COMPILE_BYTES):
-                return self._stage(name, started + seconds - time.monotonic(), "--precompile")
+        def compile_stage(name: str) -> _Outcome:
+            with self._memory.reserved(_COMPILE_BYTES), self._stage(name, "--precompile") as run:
+                return run(started + seconds - time.monotonic())._replace(tables=())
 
+        to_compile = [] if self._tiny else [name for name in stages if name not in _NOT_PRECOMPILED]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            runs = {" ".join(test).rpartition("::")[2]: pool.submit(run_test, test) for test in tests}
-            compiles = {name: pool.submit(compile_stage, name) for name in stages if not self._tiny}
+            runs = {"building the C++ extension": pool.submit(self._build, seconds)} if build else {}
+            runs |= {" ".join(test).rpartition("::")[2]: pool.submit(run_test, test) for test in tests}
+            compiles = {name: pool.submit(compile_stage, name) for name in to_compile}
             for name, run in runs.items():
-                self._add(name, *run.result(), started, [])
+                self._add(name, run.result(), started)
             for name, compiled in compiles.items():
-                status, output, _ = compiled.result()
-                if status != "passed":
-                    self._add(f"compiling {name}", status, output, started, [])
+                if compiled.result().status != "passed":
+                    self._add(f"compiling {name}", compiled.result(), started)
 
     def measure(self, stages: list[str], deadline: float) -> None:
-        for index, name in enumerate(stages):
-            started = time.monotonic()
-            # A stage may take twice its share of the time left, so one that hangs leaves some for the others.
-            status, output, tables = self._stage(
-                name, (deadline - started) * min(2 / (len(stages) - index), 1)
-            )
-            self._add(name, status, output, started, tables)
+        """Runs the stages in turn. While one loads its model, the next one imports its modules."""
+        with ExitStack() as stack:
+            processes = (stack.enter_context(self._stage(name)) for name in stages)
+            runs = list(islice(processes, 1))
+            for index, name in enumerate(stages):
+                runs += islice(processes, 1)
+                started = time.monotonic()
+                # A stage may take twice its share of the time left, so one that hangs leaves some for others.
+                share = min(2 / (len(stages) - index), 1)
+                self._add(name, runs[index]((deadline - started) * share), started)
 
 
 @app.command(help=__doc__)
@@ -201,8 +248,14 @@ def main(
     tiny: Annotated[bool, typer.Option("--tiny", help="Run at toy sizes in Triton's interpreter.")] = False,
     stage: Annotated[str | None, typer.Option(hidden=True)] = None,
     precompile: Annotated[bool, typer.Option(hidden=True)] = False,
+    wait: Annotated[bool, typer.Option(hidden=True)] = False,
+    built: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     if stage:
+        if wait and not sys.stdin.readline():
+            return  # The check has ended before this stage's turn.
+        if built:
+            specfast.__path__.append(str(built))
         sizes = TINY if tiny else SHALLOW if precompile else FULL
         for table in (gpu_stages.STAGES | gpu_tuning.STAGES)[stage](sizes):
             with out.open("a") as file:
@@ -219,13 +272,17 @@ def main(
     wanted = only or ["tests", *gpu_stages.STAGES]
     stages = [name for name in gpu_stages.STAGES if name in wanted]
     tuning = [name for name in gpu_tuning.STAGES if tune or name in wanted]
-    check = _Check(out, tiny)
-    if "tests" in wanted:
-        check.test_and_compile(check.tests(), stages, _TEST_SHARE * seconds)
-    check.measure(stages, started + seconds)
-    check.test_and_compile([], tuning, _TUNING_SECONDS)
-    check.measure(tuning, time.monotonic() + _TUNING_SECONDS)
-    if failed := [each["name"] for each in check.stages if each["status"] != "passed"]:
+    build = "cpu" in stages and not native.is_built()
+    with tempfile.TemporaryDirectory() as folder:
+        check = _Check(out, tiny, Path(folder))
+        if "tests" in wanted:
+            check.test_and_compile(check.tests(), stages, _TEST_SHARE * seconds, build)
+        else:
+            check.test_and_compile([], [], _TEST_SHARE * seconds, build)
+        check.measure(stages, started + seconds)
+        check.test_and_compile([], tuning, _TUNING_SECONDS)
+        check.measure(tuning, time.monotonic() + _TUNING_SECONDS)
+    if failed := [each["name"] for each in check.stages if each["status"] not in ("passed", "skipped")]:
         raise SpecfastError(f"these did not pass: {', '.join(failed)}. {out} has their output")
     print(f"The results are in {out}.")
 

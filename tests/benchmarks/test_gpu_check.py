@@ -1,11 +1,13 @@
 """What can be known without a GPU about the first hour on one."""
 
+import ctypes
 import json
 import re
 import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -25,35 +27,83 @@ ABSENT = [
 @pytest.mark.slow
 def test_the_gpu_check_in_the_interpreter(tmp_path):
     """The stages that it leaves out differ from these only in an argument."""
-    stages = ["tests", "dflash", "int8", "transformers", "tune-bfloat16", "tune-passes"]
+    stages = ["tests", "dflash", "scale", "int8", "transformers", "cpu", "tune-bfloat16", "tune-passes"]
     arguments = (
         "--tiny",
         "--minutes=30",
         f"--out={tmp_path / 'check.json'}",
         *(f"--only={each}" for each in stages),
     )
-    run("gpu_check.py", *arguments, expected=["GB/s", "PyTorch", "projection", "LinearTile", "DEPENDENT"])
+    expected = ["GB/s", "PyTorch", "projection", "speed-up", "batch 3", "threads", "LinearTile", "DEPENDENT"]
+    run("gpu_check.py", *arguments, expected=expected)
     saved = json.loads((tmp_path / "check.json").read_text())
-    assert saved["format_version"] == 1 and [each["status"] for each in saved["stages"]] == ["passed"] * 6
+    assert saved["format_version"] == 1 and [each["status"] for each in saved["stages"]] == ["passed"] * 8
     assert re.fullmatch(r"\d+\.\d+", saved["versions"]["ptxas"])
     assert all(each["tables"] for each in saved["stages"][1:])
 
 
 def test_the_gpu_check_saves_each_stage_and_goes_on_after_a_failure(benchmarks, tmp_path, monkeypatch):
     script, out, saved = benchmarks("gpu_check"), tmp_path / "check.json", []
-    programs, start = iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "pass"]), script._run
+    programs, start = (
+        iter(["raise SystemExit('broken')", "import time; time.sleep(99)", "input()"]),
+        script._started,
+    )
 
-    def instead(command, seconds):
-        saved.append(len(json.loads(out.read_text())["stages"]))
-        return start(["-c", program := next(programs)], 0.2 if "sleep" in program else seconds)
+    @contextmanager
+    def instead(command):
+        def save_and_finish(seconds):
+            saved.append(len(json.loads(out.read_text())["stages"]))
+            return finish(0.2 if "sleep" in program else seconds)
 
-    monkeypatch.setattr(script, "_run", instead)
+        with start(["-c", program := next(programs)]) as finish:
+            yield save_and_finish
+
+    monkeypatch.setattr(script, "_started", instead)
     done = CliRunner().invoke(
         script.app, ["--tiny", f"--out={out}", "--only=tests", "--only=int4", "--only=int8"]
     )
     stages = json.loads(out.read_text())["stages"]
     assert [each["status"] for each in stages] == ["failed", "out of time", "passed"] and saved == [0, 1, 2]
     assert "broken" in stages[0]["output"] and "did not pass" in str(done.exception)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "status", "reason"),
+    [("no-such-compiler", "skipped", "no C++ compiler"), ("false", "failed", "failed to build")],
+)
+def test_without_the_extension_the_cpu_stage_says_why_it_is_skipped(
+    benchmarks, tmp_path, monkeypatch, compiler, status, reason
+):
+    script, out = benchmarks("gpu_check"), tmp_path / "check.json"
+    monkeypatch.setattr(script.native, "is_built", lambda: False)
+    monkeypatch.setenv("CXX", compiler)
+    done = CliRunner().invoke(script.app, ["--tiny", f"--out={out}", "--only=cpu"])
+    building, stage = json.loads(out.read_text())["stages"]
+    assert (building["status"], stage["status"]) == (status, "skipped") and reason in stage["output"]
+    assert (done.exit_code == 0) == (status == "skipped")
+
+
+def test_a_plain_checkout_is_built_with_pytorchs_headers_and_the_packages_options(
+    benchmarks, tmp_path, monkeypatch
+):
+    native, sources = benchmarks("gpu.native"), tmp_path / "csrc"
+    (sources / "isa").mkdir(parents=True)
+    (sources / "isa/own.cpp").write_text("int half() { return 21; }")
+    (sources / "own.cpp").write_text(
+        "#if __has_include(<pybind11/pybind11.h>) && __has_include(<Python.h>)\n"
+        'int half(); extern "C" [[gnu::visibility("default")]] int whole() { return 2 * half(); }\n'
+        "#endif\n"
+    )
+    monkeypatch.setitem(sys.modules, "pybind11", None)
+    native.build(sources, tmp_path, seconds=600)
+    (extension,) = tmp_path.glob("_native*")
+    assert ctypes.CDLL(str(extension)).whole() == 42
+    assert f"extra_compile_args={json.dumps(native.OPTIONS)}" in (FOLDER.parent / "setup.py").read_text()
+
+
+def test_the_cpu_stage_goes_from_one_thread_to_all_cores(benchmarks):
+    counts = benchmarks("gpu.stages").thread_counts
+    assert [counts(cores) for cores in (1, 2, 12, 16)] == [[1], [1, 2], [1, 2, 4, 8, 12], [1, 2, 4, 8, 16]]
 
 
 def test_the_gpu_check_names_tests_that_exist(benchmarks):
@@ -68,18 +118,19 @@ def test_the_gpu_check_reports_a_failed_compilation_and_keeps_within_memory(
     script = benchmarks("gpu_check")
     running, most_at_once = set(), []
 
-    def instead(command, seconds):
+    @contextmanager
+    def instead(command):
         running.add(threading.current_thread())
         time.sleep(0.01)
         most_at_once.append(len(running))
         running.remove(threading.current_thread())
-        return ("failed", "out of memory") if "--stage=int4" in command else ("passed", "")
+        yield lambda _: ("failed", "out of memory") if "--stage=int4" in command else ("passed", "")
 
-    monkeypatch.setattr(script, "_run", instead)
+    monkeypatch.setattr(script, "_started", instead)
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (20 << 30, 24 << 30))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
-    check = script._Check(tmp_path / "check.json", tiny=False)
+    check = script._Check(tmp_path / "check.json", tiny=False, folder=tmp_path)
     check.test_and_compile([], ["bfloat16", "int4", "int8", "dflash"], seconds=60)
     assert [(stage["name"], stage["output"]) for stage in check.stages] == [
         ("compiling int4", "out of memory")
@@ -131,7 +182,10 @@ def launches(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "stage",
-    ["bfloat16", "int4", "dflash", "draft-model", "recurrence", "experts", "tune-int4", "tune-passes"],
+    [
+        *("bfloat16", "int4", "dflash", "scale", "cold-start", "draft-model", "recurrence", "experts"),
+        *("tune-int4", "tune-passes"),
+    ],
 )
 def test_a_stage_runs_at_full_width_on_a_device_that_is_not_the_host(benchmarks, launches, stage):
     stages, tuning = benchmarks("gpu.stages"), benchmarks("gpu.tuning")
