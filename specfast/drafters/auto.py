@@ -10,6 +10,7 @@ from specfast.checkpoint.folder import is_at_hand
 from specfast.checkpoint.hub import hub_answers
 from specfast.drafters import catalog, kinds
 from specfast.drafters.kinds.custom import CustomDrafter
+from specfast.drafters.kinds.gemma4_assistant import assistant_beside
 from specfast.drafters.kinds.mtp import has_mtp, open_mtp
 from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
@@ -37,15 +38,27 @@ def choose_drafter(draft: str | os.PathLike[str] | Drafter | None, loader: Loade
         return DrafterChoice(custom.name, DrafterSpec(lambda target: custom), loader.size_cache())
     if draft == LOOKUP:
         return DrafterChoice(LOOKUP, None, loader.size_cache())
-    if draft == "auto" and has_mtp(loader):
-        try:
+    if draft == "auto":
+        return _own(loader) or _best(loader)
+    return _opened(draft, loader)
+
+
+def _own(loader: Loader) -> DrafterChoice | None:
+    """Takes the drafter that came with the model: its MTP layer, or the assistant beside its GGUF file."""
+    what = "the model's own MTP layer"
+    try:
+        if has_mtp(loader):
             choice = _sized(_MTP, open_mtp(loader), loader)
-        except (ModelError, CapacityError) as error:
-            warnings.warn(f"the model's own MTP layer cannot draft: {error}", stacklevel=1)
+        elif path := assistant_beside(loader):
+            what = f"the assistant in {path}"
+            choice = _opened(path, loader)
         else:
-            log.info("drafting with the model's own MTP layer; %s", _HOW)
-            return choice
-    return _best(loader) if draft == "auto" else _opened(draft, loader)
+            return None
+    except (ModelError, CapacityError) as error:
+        warnings.warn(f"{what} cannot draft: {error}", stacklevel=1)
+        return None
+    log.info("drafting with %s; %s", what, _HOW)
+    return choice
 
 
 def _sized(name: str, spec: DrafterSpec, loader: Loader) -> DrafterChoice:

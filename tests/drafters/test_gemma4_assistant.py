@@ -1,6 +1,7 @@
 """Gemma 4's assistant, against transformers' own."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,11 +118,13 @@ def test_the_assistants_of_the_larger_models(tmp_path, more):
     assert oracle.check(engine, oracle_of(target, folder), 3, 2, oracle.PROMPT[:1])[1] == 2
 
 
-def test_a_file_of_llama_cpps_converter():
+def test_a_file_of_llama_cpps_converter_drafts_from_beside_its_model(tmp_path):
     """It was made as those in checkpoint/converted were. The logits are transformers' on the originals."""
     folder = Path(__file__).parent
-    target = folder.parent / "checkpoint" / "converted" / "gemma4-e.gguf"
-    engine = tiny.core(target, draft=folder / "gemma4-e-assistant.gguf", dtype="float32", device="cpu")
+    target = shutil.copy(folder.parent / "checkpoint" / "converted" / "gemma4-e.gguf", tmp_path)
+    assistant = shutil.copy(folder / "gemma4-e-assistant.gguf", tmp_path / "mtp-gemma4-e.gguf")
+    engine = tiny.core(target, dtype="float32", device="cpu")
+    assert engine.drafter_name == str(assistant)
     stream = engine.stream(list(range(20, 40)), speculate=2)
     next(stream), next(stream)
     tree = engine.target.trees.state.numpy().view(TREE)[0, 0]

@@ -9,6 +9,7 @@ Here the whole head runs. It gives those tokens the same logits, and is at most 
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from specfast.backends.base import Norm, Weight
 from specfast.backends.state import PAGE, ForwardBatch, HiddenCache, table_of
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.gguf.files import GgufFiles
+from specfast.checkpoint.gguf.search import mtp_file
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.drafters.base import Proposer
 from specfast.drafters.kinds.trained import (
@@ -86,6 +89,13 @@ class AssistantSpec(TrainedSpec[TrainedConfig]):
             fc=self.fc(reader, states=2, name="pre_projection"),
             post_projection=reader.matrix(post_projection),
         )
+
+
+def assistant_beside(loader: Loader) -> Path | None:
+    """Finds the file `mtp-*.gguf` that is named after the GGUF file of a Gemma 4."""
+    if isinstance(loader.files, GgufFiles) and loader.config.model_type in _TARGET_TYPES:
+        return mtp_file(loader.files.weights()[0])
+    return None
 
 
 @register(lambda config: config.get("model_type") in MODEL_TYPES, priority=-1)
