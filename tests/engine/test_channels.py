@@ -3,7 +3,6 @@
 import json
 import random
 
-import jsonschema
 import pytest
 
 from specfast import Tree
@@ -133,7 +132,7 @@ def test_a_required_call_fits_a_nested_schema_with_any_draft(model, format):
         plain, drafted = (model.generate(CHAT, speculate=mode, **settings) for mode in (0, Tree(9)))
         assert tiny.outcome(drafted) == tiny.outcome(plain)
         (call,) = plain.tool_calls
-        jsonschema.validate(call.arguments, schema)
+        pytest.importorskip("jsonschema").validate(call.arguments, schema)
         seen |= {*call.arguments}
     assert seen == {"points", "Colour", "pair"}
 
