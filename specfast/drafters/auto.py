@@ -15,7 +15,8 @@ from specfast.drafters.kinds.mtp import has_mtp, open_mtp
 from specfast.drafters.ngram import LOOKUP
 from specfast.drafters.registry import DrafterSpec, open_drafter
 from specfast.errors import CapacityError, ModelError
-from specfast.loader.loader import CacheSize, Loader
+from specfast.loader.loader import Loader
+from specfast.loader.sizing import CacheSize
 from specfast.models.opening import open_model
 from specfast.settings import Drafter
 from specfast.utils.logging import log
