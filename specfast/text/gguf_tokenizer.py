@@ -70,11 +70,11 @@ def _byte_level(files: GgufFiles, ids: dict[str, int]) -> tuple[Backend, bool]:
     return tokenizer, split.starts
 
 
-def _listed_merges(files: GgufFiles) -> list[tuple[str, ...]]:
-    return [tuple(merge.split(" ")) for merge in files.listed("merges")]
+def _listed_merges(files: GgufFiles) -> list[tuple[str, str]]:
+    return [(first, second) for first, second in (merge.split(" ") for merge in files.listed("merges"))]
 
 
-def _scored_merges(files: GgufFiles, ids: dict[str, int], types: list[int]) -> list[tuple[str, ...]]:
+def _scored_merges(files: GgufFiles, ids: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
     """Any two pieces that make a third are a merge, and its score is their priority."""
     scores = files.listed("scores")
     pieces = sorted(

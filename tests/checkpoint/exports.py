@@ -166,6 +166,31 @@ def export(source, folder, config, write, skip="nothing"):
     return tiny.variant(source, folder / "export", quantise, quantization_config=config), wide
 
 
+def gpt_oss_in_mxfp4(folder):
+    """Returns a gpt-oss with its experts in the published layout, and a float32 model of the same values."""
+    source = tiny.save_model(
+        folder / "source", **tiny.FAMILIES["gpt-oss"] | SHAPE | {"intermediate_size": 96}
+    )
+    stored, values = {}, {}
+    for name, stack in load_file(source / "model.safetensors").items():
+        if stack.ndim == 3:
+            experts, columns, channels = stack.shape
+            parts, rows = mxfp4()[1]((experts * channels, columns))
+            stored[f"{name}_blocks"] = parts["weight_packed"].view(experts, channels, -1, 16)
+            stored[f"{name}_scales"] = parts["weight_scale"].view(experts, channels, -1)
+            values[name] = rows.view(experts, channels, columns).mT.contiguous()
+
+    def quantise(tensors):
+        for name in values:
+            del tensors[name]
+        tensors |= stored
+
+    wide = tiny.variant(source, folder / "wide", lambda tensors: tensors.update(values))
+    return tiny.variant(
+        source, folder / "export", quantise, quantization_config={"quant_method": "mxfp4"}
+    ), wide
+
+
 def lora(source, folder, **config):
     """Adapts the queries and the down projections, with a rank of 4 and a scale of 2."""
     torch.manual_seed(0)

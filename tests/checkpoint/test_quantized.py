@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from specfast import Engine, ModelError, Tree
+from specfast.backends.formats import MXFP4
 from specfast.loader.packing import matrices
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
@@ -171,6 +172,11 @@ def test_quantised_experts_that_are_stacked(tmp_path, case, transposed):
 
     with pytest.raises(ModelError, match=r"down_proj is stored as .* without scales"):
         scores(tiny.variant(stacked, tmp_path / "unscaled", drop_scales))
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    mlp = assert_as_wide(*exports.gpt_oss_in_mxfp4(tmp_path)).layers[0].mlp
+    assert mlp.up.format == mlp.down.format == MXFP4
 
 
 def test_fp8_beside_nvfp4_in_qwen3_next(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 from specfast import Engine, SettingError
 from tests import tiny
+from tests.checkpoint import exports
 from tests.checkpoint.ggufs import SHAPE, convert
 
 pytest.importorskip("xxhash")
@@ -49,6 +50,13 @@ def test_a_second_start_packs_nothing_and_has_the_same_bits(folder, request, kin
     assert packed
     assert start(model, **args) == (scores, False)
     assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_nvfp4_keeps_its_factors(folder, tmp_path):
+    source = tiny.save_model(tmp_path / "source", **exports.SHAPE)
+    model, _ = exports.export(source, tmp_path, *exports.nvfp4())
+    scores, packed = start(model)
+    assert packed and start(model) == (scores, False)
 
 
 def test_a_file_in_huge_pages_is_not_copied(folder, target):

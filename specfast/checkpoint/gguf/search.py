@@ -115,15 +115,14 @@ def _on_hub(repo: str, tag: str, revision: str | None, known: Mapping[str, Archi
             f"cannot get {repo}: the hub has no such model, or does not list its files; name one in full,"
             f" like {repo}:model-{tag}.gguf"
         )
-    may_have_mtp = True
     # The hub describes one of the files, and for some repositories that is the vision encoder.
     if info and info.gguf and (stated := info.gguf.get("architecture", "clip")) != "clip":
-        may_have_mtp = known[find_model_type(known, repo, stated)].has_mtp
+        find_model_type(known, repo, stated)
     if not tag and _of_kind(_models(names), _USUAL_KIND):
         tag = _USUAL_KIND
     chosen = _choose(repo, _models(names), tag)
     # This comes first, since a model that is in the cache is taken to be complete.
-    if may_have_mtp and (mtp := _mtp_of(chosen, names)):
+    if mtp := _mtp_of(chosen, names):
         download(repo, mtp, revision)
     paths = []
     for name in _shards(chosen):

@@ -23,7 +23,9 @@ _GGUF = Architecture(
 
 
 def granite(config: Fields) -> ModelConfig:
-    model = llama_like(config).with_attention(scale=config.number("attention_multiplier", 1))
+    # A null is refused, since what it means in transformers depends on the attention kernel.
+    scale = config.with_defaults(attention_multiplier=1).number("attention_multiplier")
+    model = llama_like(config).with_attention(scale=scale)
     # Granite multiplies each sublayer's result before it adds that to the residual. Dividing the embedding
     # instead divides the whole residual, which an RMS norm ignores if its eps is divided by the square.
     residual = config.number("residual_multiplier", 1, least=1e-6)

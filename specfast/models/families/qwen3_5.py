@@ -221,9 +221,11 @@ class _NextGguf(_Gguf):
         return tensor
 
 
-_GGUF = _Gguf("qwen35", _GGUF_NAMES, _GGUF_KEYS, norm_offset=1, ignored=OLLAMAS_VISION, has_mtp=True)
+# Ollama may leave an MTP layer's stacked experts unconverted. Without them, only that layer is lost.
+_IGNORED = *OLLAMAS_VISION, "mtp.layers.0.mlp.experts.gate_up_proj", "mtp.layers.0.mlp.experts.down_proj"
+_GGUF = _Gguf("qwen35", _GGUF_NAMES, _GGUF_KEYS, norm_offset=1, ignored=_IGNORED, has_mtp=True)
 FAMILIES = (
     Family("qwen3_5", "Qwen3.5", qwen3_5, _GGUF),
     Family("qwen3_5_moe", "Qwen3.5-MoE", qwen3_5_moe, replace(_GGUF, name="qwen35moe")),
-    Family("qwen3_next", "Qwen3-Next", qwen3_next, _NextGguf(**vars(_GGUF) | {"name": "qwen3next"})),
+    Family("qwen3_next", "Qwen3-Next", qwen3_next, replace(_NextGguf(**vars(_GGUF)), name="qwen3next")),
 )
