@@ -77,9 +77,10 @@ def read_rope(
     if (rotated := int(head_dim * share)) % 2 or not 0 < rotated <= head_dim or (share != 1 and not partial):
         raise config.refuse(f"a partial_rotary_factor of {share} is not supported for this model")
     beta = rope.number("llama_4_scaling_beta", 0, least=0)
+    original = "original_max_position_embeddings"
     return _scaled(config, rope, rotated, context)._replace(
         unrotated=(head_dim - rotated) // 2,
-        query_scaling=(beta, rope.size("original_max_position_embeddings")) if beta else None,
+        query_scaling=(beta, config.size(original, rope.get(original))) if beta else None,
     )
 
 

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from specfast.backends.base import SOFTCAP
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
+from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import LayerConfig, ModelConfig, TensorNames
 from specfast.models.families.common import (
@@ -71,7 +74,9 @@ def gemma4_decoder(config: Fields, shared: Mapping[int, int]) -> ModelConfig:
     """Describes a decoder in which each layer in `shared` reads the cache of the layer given for it."""
     config = config.with_defaults(**_DEFAULTS)
     config = config.with_values(
-        hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"), mlp_bias=False
+        hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"),
+        mlp_bias=False,
+        rope_parameters=config.get("rope_parameters", _DEFAULTS["rope_parameters"]),
     )
     if config.get("use_bidirectional_attention", "vision") != "vision":
         raise config.refuse("use_bidirectional_attention makes it an encoder, which cannot generate")
@@ -211,6 +216,15 @@ _STOPPED = 1e29  # The converter divides each frequency that "proportional" RoPE
 
 
 class Gemma4Gguf(Architecture):
+    def tensors(self, metadata: Fields, stored: Mapping[str, GgufTensor]) -> dict[str, StoredTensor]:
+        """For experts in NVFP4, the converter has multiplied each one's gain into its factor."""
+        found = super().tensors(metadata, stored)
+        for name, tensor in stored.items():
+            if name.endswith(".ffn_down_exps.weight") and tensor.factors:
+                gains = self.original_name(metadata, name.replace(".weight", ".scale"))
+                found[gains] = StoredTensor.whole(torch.ones(tensor.count).__getitem__, "F32", [tensor.count])
+        return found
+
     def original_name(self, metadata: Fields, name: str) -> str:
         for ending, original in _GGUF_ENDINGS.items():
             if name.endswith(f".{ending}"):
