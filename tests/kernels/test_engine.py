@@ -210,10 +210,9 @@ def test_rounds_that_are_launched_ahead_give_the_same_bits_and_compile_nothing(
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.mark.parametrize("read", [int, torch.Tensor.tolist, torch.nonzero, lambda count: torch.tensor([1])])
 def test_the_stand_in_catches_a_planted_host_read(open_engine, target, read, monkeypatch):
-    commit = TritonBackend.commit
-    monkeypatch.setattr(
-        TritonBackend, "commit", lambda _, cache, batch: (read(batch.count), commit(cache, batch))
-    )
+    embed = pytest.importorskip("specfast.kernels.embed")
+    launch, count = embed.launch, torch.tensor([1])
+    monkeypatch.setattr(embed, "launch", lambda *given, **more: (read(count), launch(*given, **more)))
     with pytest.raises(CaptureError):
         open_engine(target, draft=None).generate([5])
 
