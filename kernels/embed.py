@@ -7,7 +7,8 @@ from torch import Tensor
 from specfast.backends.base import Weight
 from specfast.backends.state import ForwardBatch
 from specfast.kernels.common import FIELDS, NODE, NODES, POSITION, REQ_INDEX, TOKEN, begin, launch, narrow
-from specfast.kernels.weights import format_constants, unpack
+from specfast.kernels.unpack import unpack
+from specfast.kernels.weights import layout_of
 
 
 @triton.jit
@@ -22,12 +23,7 @@ def _embed(
     drafts: tl.tensor,
     tokens: tl.tensor,
     columns: tl.tensor,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCHEME: tl.constexpr,
-    SCALE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BY_POSITION: tl.constexpr,
 ) -> None:
     begin()
@@ -42,27 +38,17 @@ def _embed(
             token = tl.load(row + POSITION)
         known = token < tokens
         token = tl.where(known, token, 0)
-        block = token // TILE * tl.num_programs(1) + tl.program_id(1)
-        channel = tl.arange(0, 1)
-        for group in tl.static_range(BLOCK // GROUP):
-            w = unpack(
-                values,
-                words,
-                table,
-                block + channel,
-                token % TILE + channel,
-                group,
-                out.dtype.element_ty if factors is None else tl.float32,
-                TILE,
-                BLOCK,
-                BITS,
-                GROUP,
-                SCHEME,
-                SCALE,
-            )
-            if factors is not None:
-                w = narrow(w * tl.load(factors + token), out.dtype.element_ty)
-            at = tl.program_id(1) * BLOCK + group * GROUP + tl.arange(0, GROUP)[None, :]
+        channel = token + tl.arange(0, 1)
+        block = channel // LAYOUT.tile * tl.num_programs(1) + tl.program_id(1)
+        within = channel % LAYOUT.tile
+        dtype: tl.constexpr = out.dtype.element_ty
+        for index in tl.static_range(LAYOUT.block // LAYOUT.slice):
+            if factors is None:
+                w = unpack(values, words, table, block, within, 0, index, dtype, LAYOUT)
+            else:
+                w = unpack(values, words, table, block, within, 0, index, tl.float32, LAYOUT)
+                w = narrow(w * tl.load(factors + token), dtype)
+            at = tl.program_id(1) * LAYOUT.block + index * LAYOUT.slice + tl.arange(0, LAYOUT.slice)[None, :]
             tl.store(out + r * columns + at, tl.where(known, w, tl.zeros_like(w)), at < columns)
 
 
@@ -73,7 +59,7 @@ def embed(weight: Weight, batch: ForwardBatch, out: Tensor, by_position: bool = 
         *(out, weight.values, weight.scales, weight.table, weight.factors),
         *(batch.count, batch.rows, batch.drafts),
         *(weight.channels, weight.columns),
-        **format_constants(weight.format),
+        LAYOUT=layout_of(weight.format),
         BY_POSITION=by_position,
         num_warps=1,
     )

@@ -7,9 +7,12 @@ the same kind for one row as for prefill.
 A weight with too few channels to fill the GPU has its columns cut into segments, by its shape alone.
 Each segment's sum starts from zero, and the sums are added in their order. So it makes no difference
 whether one program takes the segments in turn, or each has its own and the last to end adds them up.
+
+A weight's shape is no constant of the kernel, so that the matrices of all models share a few compilations.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,22 +22,150 @@ from torch import Tensor
 from specfast.backends.base import Activation, Weight
 from specfast.kernels import tiles
 from specfast.kernels.activations import activate
-from specfast.kernels.common import Scratch, architecture, begin, dot, launch, narrow, shared_memory
+from specfast.kernels.common import (
+    INTERPRETED,
+    Scratch,
+    architecture,
+    begin,
+    dot,
+    launch,
+    narrow,
+    shared_memory,
+)
+from specfast.kernels.reductions import is_last
 from specfast.kernels.tiles import LinearTile
-from specfast.kernels.weights import TILE, block_of, format_constants, unpack
+from specfast.kernels.unpack import unpack
+from specfast.kernels.weights import TILE, Layout, layout_of
 
-_FEWEST_ROWS = 16  # tl.dot takes no fewer.
+FEWEST_ROWS = 16  # tl.dot takes no fewer.
 # These three decide a weight's segments. They change its sums, so they are no part of the tile table.
-_PROGRAMS = 256
-_MOST_SEGMENTS = 8
+_PROGRAMS = tl.constexpr(256)
+_MOST_SEGMENTS = tl.constexpr(8)
 _FEWEST_BLOCKS = 4
 _MOST_SPLIT_ROWS = 256  # The scratch for the segments' sums has room for this many rows.
-_MOST_ROUTED_ROWS = 64  # With more rows in a tile, their addresses would spill.
+SEGMENT_COUNTERS = _PROGRAMS.value * _MOST_SPLIT_ROWS // FEWEST_ROWS
+_LINE_BYTES = tl.constexpr(128)
+_PREFETCHED_LINES = tl.constexpr(256)  # For a wave of programs these are 8 MB, or 3 µs of an H100's memory.
+
+UNSPECIALIZED = ["segments", "blocks"]  # No value of these arguments needs a kernel of its own.
 
 
-@triton.jit(do_not_specialize_on_alignment=["count"])
-def _linear(
-    x: tl.tensor,  # [rows, COLUMNS]
+@dataclass(frozen=True)
+class Matmul:
+    """What a matmul's kernel is compiled for."""
+
+    layout: Layout
+    rows: int  # A program has this many rows and channels.
+    channels: int
+    parts: int
+    activation: Activation
+    ragged: bool  # The columns end within a block.
+    in_turn: bool = False  # A program takes several segments.
+    prefetch: bool = False
+
+
+@triton.jit
+def multiply_tile(
+    x: tl.tensor,  # [1, rows]: where each row of the inputs starts
+    live: tl.tensor,  # [1, rows]
+    values: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    channel: tl.tensor,  # [channels], all within the weight's tiles
+    columns: tl.tensor,
+    first_segment: tl.tensor,
+    segments: tl.tensor,
+    blocks: tl.tensor,  # of one segment
+    MATMUL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the sums of each part of the weight, as [channels, rows], over one segment or all in turn."""
+    LAYOUT: tl.constexpr = MATMUL.layout
+    PARTS: tl.constexpr = MATMUL.parts
+    SLICES: tl.constexpr = LAYOUT.block // LAYOUT.slice
+    # If the loops could be empty, the assembler would wait for each instruction of Hopper's tensor cores.
+    tl.assume(blocks > 0)
+    tl.assume(segments > 0)
+    first_block = (channel // LAYOUT.tile).to(tl.int64) * (segments * blocks * PARTS)
+    within = channel % LAYOUT.tile
+    y = tl.full([MATMUL.channels, MATMUL.rows], 0, tl.float32)
+    up = tl.full([MATMUL.channels, MATMUL.rows], 0, tl.float32)
+    # What the compiler would hoist out of this loop takes registers that the tiles need.
+    for turn in tl.range(segments if MATMUL.in_turn else 1, disable_licm=True):
+        term = tl.full([MATMUL.channels, MATMUL.rows], 0, tl.float32)
+        for step in range(blocks):
+            block = (first_segment + turn) * blocks + step
+            for index in tl.static_range(SLICES):
+                at = block * LAYOUT.block + index * LAYOUT.slice + tl.arange(0, LAYOUT.slice)[:, None]
+                inputs = tl.load(x + at, live & (at < columns) if MATMUL.ragged else live, other=0)
+                for part in tl.static_range(PARTS):
+                    stored = block * PARTS + part
+                    w = unpack(values, words, table, first_block, within, stored, index, inputs.dtype, LAYOUT)
+                    if part == 0:
+                        term = dot(w, inputs, term)
+                    else:
+                        up = dot(w, inputs, up)
+        y = y + term if MATMUL.in_turn else term
+    return y, up
+
+
+@triton.jit
+def _adjusted(y: tl.tensor, factors: tl.tensor, bias: tl.tensor, at: tl.tensor) -> tl.tensor:
+    if factors is not None:
+        y *= tl.load(factors + at)[:, None]
+    if bias is not None:
+        y += tl.load(bias + at)[:, None]
+    return y
+
+
+@triton.jit
+def finish_tile(
+    y: tl.tensor,
+    up: tl.tensor,
+    factors: tl.tensor,  # [parts, channels], as is the bias
+    bias: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    MATMUL: tl.constexpr,
+) -> tl.tensor:
+    """Turns the sums into results, in float32."""
+    channel = tl.minimum(channel, channels - 1)
+    y = _adjusted(y, factors, bias, channel)
+    if MATMUL.parts == 2:
+        up = _adjusted(up, factors, bias, channels + channel)
+    ACTIVATION: tl.constexpr = MATMUL.activation
+    return activate(y, up, MATMUL.parts == 2, ACTIVATION)
+
+
+@triton.jit
+def within_tiles(channel: tl.tensor, channels: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Moves a channel beyond the weight's last tile into that tile. Neighbours stay neighbours."""
+    return tl.minimum(channel, channels - 1) // TILE * TILE + channel % TILE
+
+
+@triton.jit
+def _prefetch(
+    values: tl.tensor, channels: tl.tensor, segments: tl.tensor, blocks: tl.tensor, MATMUL: tl.constexpr
+) -> None:
+    """Fetches a program's first weights into L2. That cannot be stale, so the kernel before may still run."""
+    LAYOUT: tl.constexpr = MATMUL.layout
+    TILES: tl.constexpr = MATMUL.channels // LAYOUT.tile
+    LINE: tl.constexpr = _LINE_BYTES * 8 // values.dtype.element_ty.primitive_bitwidth
+    BLOCK: tl.constexpr = MATMUL.parts * LAYOUT.tile * LAYOUT.slice
+    if tl.program_id(0) == 0 and tl.program_id(1) * tl.num_programs(2) < _PROGRAMS:
+        lines = tl.arange(0, _PREFETCHED_LINES)
+        tile = tl.minimum(tl.program_id(1) * TILES + lines % TILES, (channels - 1) // LAYOUT.tile)
+        start = (tile.to(tl.int64) * segments + tl.program_id(2)) * blocks * BLOCK
+        addresses = values + start + tl.minimum(lines // TILES * LINE, blocks * BLOCK - LINE)
+        if INTERPRETED:  # It has no prefetch, and can check a load's addresses.
+            tl.load(addresses)
+        else:
+            ptx: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+            tl.inline_asm_elementwise(ptx, "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
+def linear_tile(
+    x: tl.tensor,  # [rows, columns]
     out: tl.tensor,  # [rows, width]
     values: tl.tensor,
     words: tl.tensor,
@@ -42,166 +173,107 @@ def _linear(
     factors: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
-    sums: tl.tensor,  # [tiles of the output, SEGMENTS, CHANNELS, ROWS], if each segment has a program
+    sums: tl.tensor,  # [tiles of the output, segments, channels, rows], if each segment has a program
     arrived: tl.tensor,  # [tiles of the output]
-    routes: tl.tensor,  # [experts, room]: each expert's rows of `out`. `count` then has their numbers.
-    room: tl.tensor,
+    columns: tl.tensor,
     channels: tl.tensor,
+    segments: tl.tensor,
+    blocks: tl.tensor,
     first_channel: tl.tensor,  # of `out`
     width: tl.tensor,
-    SHARING: tl.constexpr,  # This many routes read the same row of x.
-    COLUMNS: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SCHEME: tl.constexpr,
-    SCALE: tl.constexpr,
-    PARTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
+    MATMUL: tl.constexpr,
+) -> tl.tensor:
+    """Does a program's share of a matmul, from its start. Returns how many rows of a tile it has stored."""
+    ROWS: tl.constexpr = MATMUL.rows
+    CHANNELS: tl.constexpr = MATMUL.channels
+    if MATMUL.prefetch:
+        _prefetch(values, channels, segments, blocks, MATMUL)
     begin()
-    BLOCKS: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
-    expert = 0 if routes is None else tl.program_id(2)
-    live = tl.load(count + expert).to(tl.int32)
-    if tl.program_id(0) * ROWS < live:
+    live_rows = tl.load(count).to(tl.int32)
+    stores = tl.program_id(0) * ROWS < live_rows
+    if stores:
         rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+        live = rows < live_rows
         channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-        first = ((expert * channels + tl.minimum(channel, channels - 1)) // TILE).to(tl.int64) * BLOCKS
-        places = rows if routes is None else tl.load(routes + expert * room + rows, rows < live, other=0)
-        y = tl.full([CHANNELS, ROWS], 0, tl.float32)
-        up = tl.full([CHANNELS, ROWS], 0, tl.float32)
-        # What the compiler would hoist out of this loop takes registers that the tiles need.
-        for turn in tl.range(SEGMENTS if sums is None else 1, disable_licm=True):
-            term = tl.full([CHANNELS, ROWS], 0, tl.float32)
-            for step in range(BLOCKS // SEGMENTS):
-                index = (tl.program_id(2) - expert + turn) * (BLOCKS // SEGMENTS) + step
-                for group in tl.static_range(BLOCK // GROUP):
-                    at = index * BLOCK + group * GROUP + tl.arange(0, GROUP)[:, None]
-                    inside = rows < live if COLUMNS % BLOCK == 0 else (rows < live) & (at < COLUMNS)
-                    inputs = tl.load(x + places // SHARING * COLUMNS + at, inside, other=0)
-                    for part in tl.static_range(PARTS):
-                        block = (first + index) * PARTS + part
-                        w = unpack(
-                            values,
-                            words,
-                            table,
-                            block,
-                            (expert * channels + channel) % TILE,
-                            group,
-                            inputs.dtype,
-                            TILE,
-                            BLOCK,
-                            BITS,
-                            GROUP,
-                            SCHEME,
-                            SCALE,
-                        )
-                        if part == 0:
-                            term = dot(w, inputs, term)
-                        else:
-                            up = dot(w, inputs, up)
-            y = term if SEGMENTS == 1 or sums is not None else y + term
-
-        last = True
+        read = within_tiles(channel, channels, MATMUL.layout.tile)
+        y, up = multiply_tile(
+            x + rows * columns,
+            live,
+            values,
+            words,
+            table,
+            read,
+            columns,
+            tl.program_id(2),
+            segments,
+            blocks,
+            MATMUL,
+        )
         if sums is not None:
             tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-            partial_sums = (
-                sums + (tile * SEGMENTS * CHANNELS + tl.arange(0, CHANNELS)[:, None]) * ROWS + rows % ROWS
-            )
-            tl.store(partial_sums + tl.program_id(2) * (CHANNELS * ROWS), y, rows < live)
-            tl.debug_barrier()
-            last = tl.atomic_add(arrived + tile, 1, sem="acq_rel", scope="gpu") == SEGMENTS - 1
-            tl.debug_barrier()
-            if last:
-                tl.store(arrived + tile, 0)
+            own = sums + (tile * segments * CHANNELS + tl.arange(0, CHANNELS)[:, None]) * ROWS + rows % ROWS
+            tl.store(own + tl.program_id(2) * (CHANNELS * ROWS), y, live)
+            stores = is_last(arrived + tile, segments)
+            if stores:
                 y = tl.full([CHANNELS, ROWS], 0, tl.float32)
                 # Only as many segments are loaded at once as the registers hold.
-                for segment in tl.range(SEGMENTS, loop_unroll_factor=min(SEGMENTS, 256 // ROWS)):
-                    y += tl.load(
-                        partial_sums + segment * (CHANNELS * ROWS), rows < live, other=0, cache_modifier=".cg"
-                    )
-        if last:
-            own = expert * channels + channel[:, None]
-            y = _adjusted(y, factors, bias, own, channel[:, None] < channels)
-            if PARTS == 2:
-                own += channels if routes is None else channels * tl.num_programs(2)
-                up = _adjusted(up, factors, bias, own, channel[:, None] < channels)
-            y = activate(y, up, PARTS == 2, ACTIVATION)
-            stored = (rows < live) & (channel[:, None] < channels)
-            tl.store(
-                out + places.to(tl.int64) * width + first_channel + channel[:, None],
-                narrow(y, out.dtype.element_ty),
-                stored,
-            )
+                AT_ONCE: tl.constexpr = min(_MOST_SEGMENTS, 256 // ROWS)
+                for first in range(0, segments, AT_ONCE):
+                    for later in tl.static_range(AT_ONCE):
+                        present = rows < tl.where(first + later < segments, live_rows, 0)
+                        terms = own + (first + later) * (CHANNELS * ROWS)
+                        y += tl.load(terms, present, other=0, cache_modifier=".cg")
+        if stores:
+            y = finish_tile(y, up, factors, bias, channel, channels, MATMUL)
+            at = out + rows.to(tl.int64) * width + first_channel + channel[:, None]
+            tl.store(at, narrow(y, out.dtype.element_ty), live & (channel[:, None] < channels))
+    return tl.where(stores, tl.minimum(live_rows - tl.program_id(0) * ROWS, ROWS), 0)
 
 
-@triton.jit
-def _adjusted(
-    y: tl.tensor, factors: tl.tensor, bias: tl.tensor, at: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    if factors is not None:
-        y *= tl.load(factors + at, inside)
-    if bias is not None:
-        y += tl.load(bias + at, inside)
-    return y
-
-
-@triton.jit(do_not_specialize_on_alignment=["count"])
-def _reorder(
+@triton.jit(do_not_specialize=UNSPECIALIZED, do_not_specialize_on_alignment=["count"])
+def _linear(
     x: tl.tensor,
     out: tl.tensor,
-    order: tl.tensor,
+    values: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    factors: tl.tensor,
+    bias: tl.tensor,
     count: tl.tensor,
-    width: tl.tensor,
+    sums: tl.tensor,
+    arrived: tl.tensor,
     columns: tl.tensor,
-    BLOCK: tl.constexpr,
+    channels: tl.tensor,
+    segments: tl.tensor,
+    blocks: tl.tensor,
+    first_channel: tl.tensor,
+    width: tl.tensor,
+    MATMUL: tl.constexpr,
 ) -> None:
-    begin()
-    r = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if r < tl.load(count):
-        source = tl.load(order + at, at < columns, other=-1)
-        tl.store(out + r * columns + at, tl.load(x + r * width + source, source >= 0, other=0), at < columns)
-
-
-def reordered(scratch: Scratch, x: Tensor, order: Tensor, count: Tensor, most_rows: int) -> Tensor:
-    """Returns the inputs in a weight's order of columns. A gather in the matmul could not be prefetched."""
-    room = scratch.get("reordered", most_rows * triton.next_power_of_2(len(order)), dtype=x.dtype)
-    out = room[: len(x) * len(order)].view(len(x), -1)
-    launch(
-        _reorder,
-        (len(x), triton.cdiv(len(order), 1024)),
-        x,
-        out,
-        order,
-        count,
-        x.shape[1],
-        len(order),
-        BLOCK=1024,
-    )
-    return out
+    linear_tile(
+        x, out, values, words, table, factors, bias, count, sums, arrived,
+        columns, channels, segments, blocks, first_channel, width, MATMUL,
+    )  # fmt: skip
 
 
 def segments_of(weight: Weight) -> int:
     """Returns the segments of a weight's columns. A gated one has no registers to spare for a second sum."""
     channel_tiles, blocks = weight.values.shape[:2]
-    most = 1 if weight.gated else min(_PROGRAMS // channel_tiles, _MOST_SEGMENTS, blocks // _FEWEST_BLOCKS)
-    return max((count for count in range(1, most + 1) if blocks % count == 0), default=1)
+    most = min(_PROGRAMS.value // channel_tiles, _MOST_SEGMENTS.value, blocks // _FEWEST_BLOCKS)
+    return (
+        1 if weight.gated else max((count for count in range(1, most + 1) if blocks % count == 0), default=1)
+    )
 
 
-def _tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
+def tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
     """Returns the table's tile, shrunk to what this chip, dtype and format have room for."""
     room = shared_memory(x.device)
     parts = weight.values.shape[2]
-    block = block_of(weight.format)
+    block = layout_of(weight.format).block
     tile = tiles.LINEAR[tiles.linear_key(bool(weight.format.group_size), weight.gated, rows)]
     large = room > 200 << 10  # Hopper and later, whose tensor cores read shared memory themselves
     if x.dtype == torch.float32:
-        tile = tile._replace(rows=_FEWEST_ROWS, channels=TILE, warps=4)
+        tile = tile._replace(rows=FEWEST_ROWS, channels=TILE, warps=4)
     elif not large or weight.table is not None:  # With more, the operands or the look-ups would spill.
         tile = tile._replace(rows=min(tile.rows, 64), channels=TILE, warps=4 if rows <= 64 else 8)
     if weight.values.dtype != x.dtype:  # Unpacked weights may pass through shared memory a second time.
@@ -216,76 +288,60 @@ def _block_bytes(weight: Weight) -> int:
     return sum(each[0, 0].nbytes for each in (weight.values, weight.scales) if each is not None)
 
 
-def _constants(x: Tensor, weight: Weight, tile: LinearTile, activation: Activation) -> dict[str, Any]:
+def tensors_of(weight: Weight) -> tuple[Tensor | None, ...]:
+    return weight.values, weight.scales, weight.table, weight.factors, weight.bias
+
+
+def constants_of(weight: Weight, tile: LinearTile, activation: Activation, **more: bool) -> dict[str, Any]:
+    """Returns a launch's constants. `more` are further fields of `Matmul`."""
+    layout = layout_of(weight.format)
+    ragged = weight.columns % layout.block != 0
     return {
-        "COLUMNS": weight.columns,
-        "ROWS": tile.rows,
-        "CHANNELS": tile.channels,
-        **format_constants(weight.format),
-        "PARTS": weight.values.shape[2],
-        "ACTIVATION": activation,
+        "MATMUL": Matmul(
+            layout, tile.rows, tile.channels, weight.values.shape[2], activation, ragged, **more
+        ),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        # For Blackwell, the assembler would spill to make room for more programs than shared memory holds.
-        **({"maxnreg": 255} if architecture(x.device) >= 100 else {}),
+        # The assembler would spill or recompute to make room for more programs than shared memory holds.
+        **({"maxnreg": 255} if architecture(weight.values.device) >= 90 else {}),
     }
 
 
-def linear(
-    scratch: Scratch,
-    x: Tensor,
-    weight: Weight,
-    out: Tensor,
-    first_channel: int,
-    count: Tensor,
-    activation: Activation,
-) -> None:
-    tile = _tiling(x, weight, len(out))
-    segments = segments_of(weight)
-    partials: tuple[Tensor | None, ...] = None, None
-    if tile.split_k and segments > 1:
-        sums = scratch.get("segments", 2 * _PROGRAMS * TILE * _MOST_SPLIT_ROWS)
-        partials = sums, scratch.counters(_PROGRAMS * _MOST_SPLIT_ROWS // _FEWEST_ROWS)
-    # The programs that share weights are neighbours, so they run together.
-    grid = triton.cdiv(len(out), tile.rows), triton.cdiv(weight.channels, tile.channels)
-    launch(
-        _linear,
-        (*grid, segments if tile.split_k else 1),
-        *(x, out, weight.values, weight.scales, weight.table, weight.factors, weight.bias, count),
-        *(*partials, None, 0),
-        *(weight.channels, first_channel, out.shape[1]),
-        SHARING=1,
-        SEGMENTS=segments,
-        **_constants(x, weight, tile, activation),
-    )
+class Linear(NamedTuple):
+    """One call of the matmul."""
 
+    x: Tensor
+    weight: Weight
+    out: Tensor
+    first_channel: int
+    count: Tensor
+    activation: Activation
 
-def routed_linear(
-    x: Tensor, weight: Weight, out: Tensor, routes: Tensor, counts: Tensor, rows: int, activation: Activation
-) -> None:
-    """Multiplies by each route's own expert. It has at most `rows` routes, each a row of `out`."""
-    usual = triton.next_power_of_2(min(triton.cdiv(2 * len(out), len(routes)), rows, _MOST_ROUTED_ROWS))
-    tile = _tiling(x, weight, usual)
-    channels = out.shape[1]
-    launch(
-        _linear,
-        (triton.cdiv(rows, tile.rows), triton.cdiv(channels, tile.channels), len(routes)),
-        *(
-            x,
-            out,
-            weight.values,
-            weight.scales,
-            weight.table,
-            weight.factors,
-            weight.bias,
-            counts,
-            None,
-            None,
-            routes,
-            routes.shape[1],
-        ),
-        *(channels, 0, channels),
-        SHARING=len(out) // len(x),
-        SEGMENTS=1,
-        **_constants(x, weight, tile, activation),
-    )
+    @property
+    def tile(self) -> LinearTile:
+        return tiling(self.x, self.weight, len(self.out))
+
+    def run(self, scratch: Scratch, kernel: Any = _linear, *arguments: Any, **constants: Any) -> None:
+        """Launches the plain kernel, or one that takes further arguments after those of `linear_tile`."""
+        weight = self.weight
+        tile = self.tile
+        segments = segments_of(weight)
+        split = tile.split_k and segments > 1
+        partials: tuple[Tensor | None, ...] = None, None
+        if split:
+            sums = scratch.get("segments", 2 * _PROGRAMS.value * TILE * _MOST_SPLIT_ROWS)
+            partials = sums, scratch.counters(SEGMENT_COUNTERS)
+        prefetch = tiles.DEPENDENT_LAUNCH and architecture(self.x.device) >= 90
+        # The programs that share weights are neighbours, so they run together.
+        grid = triton.cdiv(len(self.out), tile.rows), triton.cdiv(weight.channels, tile.channels)
+        launch(
+            kernel,
+            (*grid, segments if split else 1),
+            *(self.x, self.out, *tensors_of(weight), self.count, *partials),
+            *(weight.columns, weight.channels, segments, weight.values.shape[1] // segments),
+            *(self.first_channel, self.out.shape[1], *arguments),
+            **constants_of(
+                weight, tile, self.activation, in_turn=segments > 1 and not split, prefetch=prefetch
+            ),
+            **constants,
+        )

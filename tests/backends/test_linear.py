@@ -188,7 +188,7 @@ def test_no_choice_of_tiles_changes_a_bit_of_a_weight_in_segments(tuned, format,
     weight, results = tuned.pack([w], format, bias), []
     assert linear.segments_of(weight) == (2 if format == INT4 else 4)
     for tile in [(16, 64, 4, 2, True), (32, 64, 4, 2, False), (32, 128, 8, 2, True)]:
-        monkeypatch.setattr(linear, "_tiling", lambda *_, tile=tile: tiles.LinearTile(*tile))
+        monkeypatch.setattr(linear, "tiling", lambda *_, tile=tile: tiles.LinearTile(*tile))
         results.append(poisoned(20, 130))
         tuned.linear(x, weight, results[-1], count(20))
         assert not any(each.any() for key, each in tuned.buffers().items() if key[0] == "counters")

@@ -2,9 +2,9 @@
 
     python -m tests.kernels.compile 90:llama-3.1-8b:bfloat16:int8 ...
 
-takes chips, shapes, dtypes, weight formats and perhaps buckets, and prints JSON for each kernel. The real
-launchers and Triton's own specialisation run, on tensors without storage. Only the driver is a
-stand-in, and nothing is loaded or run.
+takes chips, shapes, dtypes, weight formats and perhaps buckets, and prints JSON for each kernel. A `+` at
+the end turns dependent launch on. The real launchers and Triton's own specialisation run, on tensors without
+storage. Only the driver is a stand-in, and nothing is loaded or run.
 """
 
 import json
@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, is_dataclass, replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -21,9 +21,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.random_model import config_of, with_layers
 from specfast.backends import formats
 from specfast.backends.state import ForwardBatch
-from specfast.backends.triton.backend import TritonBackend
+from specfast.backends.triton.compiler import DryBackend
 from specfast.checkpoint.fields import Fields
 from specfast.drafters.drafting import Drafting
 from specfast.drafters.kinds.dflash import DFlash, DFlashSpec
@@ -33,13 +34,12 @@ from specfast.drafters.kinds.draft_model import DraftModel
 from specfast.drafters.kinds.dspark import DSpark, DSparkSpec
 from specfast.drafters.kinds.eagle3 import Eagle, Eagle3Spec
 from specfast.drafters.kinds.trained import TrainedConfig
-from specfast.kernels import common
-from specfast.kernels import weights as layout
+from specfast.kernels import common, tiles
 from specfast.loader.packing import convert
 from specfast.loader.shard import Shard
 from specfast.loader.spec import ModelSpec
 from specfast.models.decoder import Decoder
-from specfast.models.families import experts, gpt2, llama, olmo, qwen3_5
+from specfast.models.families import FAMILIES, experts, gpt2, llama, olmo, qwen3_5
 from specfast.models.layers.moe import MoeConfig
 from specfast.runtime.kv_pool import KVPool, pages_for
 from specfast.runtime.target import Target
@@ -47,8 +47,7 @@ from tests.backends.test_imported import FORMATS as IMPORTED
 from tests.kernels import sass
 
 META = torch.device("meta")
-BUCKETS = TritonBackend.buckets
-layout._SLAB = 1 << 40  # there is nothing to read
+BUCKETS = DryBackend.buckets
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # of a block
 LLAMA_3_1_8B = {
     **{"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "rms_norm_eps": 1e-5},
@@ -98,6 +97,10 @@ SHAPES = {
         ("opt", gpt2.opt, OPT),
     ]
 }
+# These have as few layers as leave one of each kind.
+for name, layers in {"gemma-4-e4b": 12, "gemma-4-26b-a4b": 6, "gpt-oss-20b": 2}.items():
+    published = with_layers(config_of(name), layers)
+    SHAPES[name] = FAMILIES[published["model_type"]].describe(Fields(published, name))
 
 
 def driver_for(chip):
@@ -113,24 +116,17 @@ class Absent:
     """Stands in for a source of any format, and has no storage."""
 
     def __init__(self, format, *shape):
-        self.format, self.shape = format, shape
+        self.shape = shape
+        self.factors = torch.empty(shape[0])
         self.table = torch.empty(16, device=META) if format.scheme == "table" else None
         self.order = (
             torch.empty(shape[1], dtype=torch.int32, device=META) if format == IMPORTED["gptq"] else None
         )
 
-    def __getitem__(self, rows):
-        return torch.empty(self.shape, device=META)[rows]
-
-    def codes(self, rows):
-        return self[rows].to(torch.uint8), [
-            self[rows][:, ::span].to(kind) for kind, span in self.format.planes
-        ]
-
 
 def models(config, dtype, format):
     """Builds a target and its drafter as the loader does. Qwen3 gets every kind of drafter."""
-    backend = TritonBackend(META, dtype, None)
+    backend = DryBackend(dtype)
 
     def pack(stored):
         bias = torch.stack([part[:] for part in stored.bias]) if stored.bias else None
@@ -144,7 +140,7 @@ def models(config, dtype, format):
     weights = packed(ModelSpec.estimate("", Shard(config), format).weights(config.vocabulary))
     decoder = Decoder(config, weights, backend, ForwardBatch(backend.buckets[-1], 1, META), config.context)
     target = Target(decoder, KVPool(config, backend, pages_for(config.context), config.context))
-    if config.is_recurrent or config.of_kind(MoeConfig):
+    if config.is_recurrent or config.of_kind(MoeConfig) or config.per_layer:
         return target, []
     if not config.layers[0].mixer.qk_norm:
         return target, [DraftModel(decoder, target.pool, target)]
@@ -195,8 +191,14 @@ def describe(kernel):
         "hazards": sass.hazards(code),
         "register_operands": any(re.match(r"HGMMA\S* R\d+, R", text) for _, text in code),
         "inner_loop": sass.inner_loop(code),
+        "serialized": sass.serialized(code),
+        "fetches_ahead": 0 <= ptx.find("prefetch.global.L2") < ptx.find("griddepcontrol.wait"),
         "prefetches": "cp.async" in ptx,
     }
+
+
+def as_json(constant):
+    return asdict(constant) if is_dataclass(constant) else str(constant)
 
 
 def main(cases):
@@ -212,12 +214,13 @@ def main(cases):
                 "constants": constants,
                 "grid": grid,
             }
-            print(json.dumps(given | describe(kernel), default=str))
+            print(json.dumps(given | describe(kernel), default=as_json))
 
     triton.JITFunction.run = compile_only
     for case in cases:
-        chip, shape, dtype, format, *only = case.split(":")
-        TritonBackend.buckets = [*map(int, only)] or BUCKETS
+        chip, shape, dtype, format, *only = case.removesuffix("+").split(":")
+        tiles.DEPENDENT_LAUNCH = case.endswith("+")
+        DryBackend.buckets = [*map(int, only)] or BUCKETS
         common.shared_memory.cache_clear(), common.architecture.cache_clear()
         triton.runtime.driver.set_active(driver_for(int(chip)))
         target, drafters = models(

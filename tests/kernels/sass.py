@@ -62,3 +62,9 @@ def inner_loop(code):
         if (target := _branch_target(branch)) is not None and target < address
     ]
     return min((len(loop) for loop in loops if any("MMA" in text for text in loop)), default=0)
+
+
+def serialized(code):
+    """Returns whether each wgmma is a group of its own. The assembler does that to loops it cannot follow."""
+    wgmmas = [text for _, text in code if text.startswith("HGMMA")]
+    return bool(wgmmas) and all("gsb" in text for text in wgmmas)

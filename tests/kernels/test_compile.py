@@ -14,12 +14,14 @@ from tests.kernels import sass
 pytestmark = pytest.mark.slow
 
 CHIPS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and their tensor cores
-TILES = "16:32:64:256:512"  # The other buckets launch the same kernels.
+TILES = "4:16:32:64:256:512"  # The other buckets launch the same kernels.
 MODELS = [f"llama-3.1-8b:bfloat16:{format}:{TILES}" for format in ("bfloat16", "int8", "int4")]
 DRAFTERS = "qwen3-8b:bfloat16:bfloat16:16:256"
 OF_DRAFTERS = {"_move_hidden", "_convolve", "_gather_logits", "_rescore"}
+MATMULS = {"_linear", "_linear_add_norm", "_linear_rope_store"}
 KERNELS = {
-    *("_embed", "_add_norm", "_linear", "_rope_store", "_attend_body", "_attend_edges"),
+    *MATMULS,
+    *("_embed", "_add_norm", "_rope_store", "_attend_body", "_attend_edges"),
     *(
         "_propose",
         "_grow",
@@ -45,7 +47,12 @@ def compiled(cases):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert [k for k in kernels if k["shared"] > k["most_shared"] or k["tensor_memory"] > 512] == []
     assert [kernel for kernel in kernels if kernel["hazards"]] == []
+    assert [kernel for kernel in matmuls(kernels) if kernel["serialized"]] == []
     return kernels
+
+
+def matmuls(kernels):
+    return [kernel for kernel in kernels if "MATMUL" in kernel["constants"]]
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -58,7 +65,9 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     for kernel in kernels:
         instructions[kernel["name"]].add(tuple(kernel["instructions"]))
-        assert kernel["prefetches"] or kernel["name"] not in ("_linear", "_attend_body")
+        assert kernel["prefetches"] or kernel["name"] not in (*MATMULS, "_attend_body")
+    assert len(matmuls(kernels)) <= 19 * len(MODELS) + 12 * (chip == 90)  # Each is compiled at a first start.
+    assert {tuple(kernel["instructions"]) for kernel in matmuls(kernels)} == {(CHIPS[chip],)}
     # One kind of instruction for all row counts, or a row's sums could differ between them.
     assert instructions["_linear"] == instructions["_attend_body"] == {(CHIPS[chip],)}
     assert instructions["_attend_edges"] == {("mma.sync",)}
@@ -88,7 +97,17 @@ def test_no_wgmma_has_its_weights_overwritten_on_hopper(format):
     """`compiled` scans for that. Triton 3.6 has been seen to do it, for some shapes of the loop."""
     kernels = compiled([f"90:llama-3.1-8b:bfloat16:{format}:{TILES}"])
     assert {kernel["name"] for kernel in kernels} == KERNELS
-    assert {k["constants"].get("ROWS") for k in kernels if k["register_operands"]} >= {16, 32, 64}
+    assert {k["constants"]["MATMUL"]["rows"] for k in matmuls(kernels) if k["register_operands"]} >= {
+        16,
+        32,
+        64,
+    }
+
+
+@pytest.mark.oldest
+def test_under_dependent_launch_a_matmul_fetches_weights_before_it_waits():
+    kernels = matmuls(compiled(["90:llama-3.1-8b:bfloat16:bfloat16:4+"]))
+    assert {kernel["name"] for kernel in kernels if kernel["fetches_ahead"]} == MATMULS
 
 
 def test_the_scan_finds_a_write_ahead_of_the_wait():
@@ -99,21 +118,47 @@ def test_the_scan_finds_a_write_ahead_of_the_wait():
     assert sass.hazards(sass.instructions(listing.format(1))) == ["LOP3.LUT R7, R2, 0xf, RZ, 0xc0, !PT"]
 
 
-@pytest.mark.parametrize("chip", [80, 90, 100])
-def test_imported_formats_spill_nothing_and_use_the_tensor_cores(chip):
-    kernels = compiled(
-        f"{chip}:llama-3.1-8b:bfloat16:{format}:16:256" for format in ("gptq", "q4_k", "q8_0", "fp8")
-    )
-    assert "_reorder" in {kernel["name"] for kernel in kernels} and not any(
-        each["spilled"] for each in kernels
-    )
-    assert all(kernel["instructions"] for kernel in kernels if kernel["name"] == "_linear")
+@pytest.mark.parametrize(("chip", "formats"), [(80, "gptq fp8 nvfp4"), (100, "q4_k q8_0 fp8")])
+def test_imported_formats_spill_nothing_and_use_the_tensor_cores(chip, formats):
+    kernels = compiled(f"{chip}:llama-3.1-8b:bfloat16:{format}:256" for format in formats.split())
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert all(kernel["instructions"] for kernel in matmuls(kernels))
+
+
+def test_the_instructions_of_imported_formats_on_hopper():
+    """They are held against int4's, for a block of 64 channels by 128 columns and up to 16 rows."""
+    limits = {"int4": 1, "gptq": 1.15, "q8_0": 1.15, "fp8": 1.15, "nvfp4": 1.15, "q4_k": 1.2}
+    kernels = compiled(f"90:llama-3.1-8b:bfloat16:{format}:16:256" for format in limits)
+    assert "_reorder" in {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    loops = {}
+    for kernel in matmuls(kernels):
+        if kernel["name"] == "_linear_rope_store" and kernel["constants"]["MATMUL"]["rows"] == 16:
+            loops[kernel["case"].split(":")[3]] = kernel["inner_loop"]
+    assert 0 < loops["int4"] <= 330
+    assert {name: loops[name] for name, limit in limits.items() if loops[name] > limit * loops["int4"]} == {}
+
+
+@pytest.mark.parametrize(
+    ("case", "own"),
+    [
+        ("gemma-4-e4b:bfloat16:int8", {"_norm_columns", "_multiply"}),
+        ("gemma-4-26b-a4b:bfloat16:bfloat16", {"_routed_linear"}),
+        ("gpt-oss-20b:bfloat16:mxfp4", {"_routed_linear"}),
+    ],
+)
+def test_gemma_4_and_gpt_oss_spill_nothing(case, own):
+    kernels = compiled([f"90:{case}:4:512"])
+    assert own | MATMULS < {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
 
 
 @pytest.mark.parametrize("chip", [80, 90, 100])
 def test_experts_and_recurrent_layers_spill_nothing(chip):
     kernels = compiled(f"{chip}:{shape}:bfloat16:int8:16:512" for shape in ("qwen3.5", "qwen3-moe"))
-    assert {"_route", "_list_routes", "_combine", "_gate"} < {kernel["name"] for kernel in kernels}
+    assert {"_route", "_list_routes", "_routed_linear", "_combine", "_multiply"} < {
+        kernel["name"] for kernel in kernels
+    }
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     recurrent = [kernel["name"] for kernel in kernels if kernel["name"].startswith("recur")]
     assert recurrent == ["recur_inputs", "recur_scan", "recur_norm"]  # One each, so all routes add alike.

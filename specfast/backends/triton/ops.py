@@ -4,21 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from specfast.backends.base import Activation, TorchBackend, Weight
+from specfast.backends.base import TorchBackend
+from specfast.backends.triton.fusion import Fusion
 from specfast.kernels import (
     accept,
-    add_norm,
     attend,
     commit,
     convolve,
     embed,
     experts,
-    gate,
     grow,
     hidden,
-    linear,
     logprobs,
     multiply,
     node_logits,
@@ -26,7 +23,6 @@ from specfast.kernels import (
     propose,
     recur,
     roots,
-    rope_store,
     weights,
 )
 from specfast.kernels.common import Scratch
@@ -41,40 +37,34 @@ class TritonOps(TorchBackend):
         self.scratch = Scratch(device)
         self.weight_bytes = partial(weights.packed_bytes, dtype=dtype)
         self.pack = partial(weights.pack, dtype=dtype, device=device)
+        self._fusion = Fusion(self.scratch, self.buckets[-1])
+        self.linear = self._fusion.linear
+        self.add_norm = self._fusion.add_norm
+        self.rope_store = self._fusion.rope_store
+        apart = self._fusion.apart
+        self.embed = apart(embed.embed)
+        self.norm_columns = apart(norm_columns.norm_columns)
+        self.multiply = apart(multiply.multiply)
+        self.as_roots = apart(roots.as_roots)
+        self.store_hidden = apart(hidden.store_hidden)
+        self.load_hidden = apart(hidden.load_hidden)
+        self.convolve = apart(convolve.convolve)
+        self.gather_logits = apart(node_logits.gather_logits)
+        self.grow = apart(grow.grow)
+        self.commit = apart(commit.commit)
+        self.logprobs = apart(logprobs.logprobs)
         # These ops take the scratch before the protocol's arguments.
-        self.experts = partial(experts.experts, self.scratch, self.buckets[-1])
-        self.rescore = partial(node_logits.rescore, self.scratch)
-        self.attend = partial(attend.attend, self.scratch)
-        self.propose = partial(propose.propose, self.scratch)
-        self.accept = partial(accept.accept, self.scratch)
-        self.recur = partial(recur.recur, self.scratch)
+        self.experts = apart(partial(experts.experts, self.scratch, self.buckets[-1]))
+        self.rescore = apart(partial(node_logits.rescore, self.scratch))
+        self.attend = apart(partial(attend.attend, self.scratch))
+        self.propose = apart(partial(propose.propose, self.scratch))
+        self.accept = apart(partial(accept.accept, self.scratch))
+        self.recur = apart(partial(recur.recur, self.scratch))
 
     def run(self, ops: Callable[[], None]) -> None:
-        """Launches the kernels of a whole pass."""
-        ops()
+        """Launches the kernels of a whole pass. It must touch the ops' tensors through ops alone."""
+        self._fusion.run(ops)
 
-    def linear(
-        self, x: Tensor, weight: Weight, out: Tensor, count: Tensor, activation: Activation = "none"
-    ) -> None:
-        for first, piece in weight.pieces():
-            inputs = (
-                x
-                if piece.order is None
-                else linear.reordered(self.scratch, x, piece.order, count, self.buckets[-1])
-            )
-            linear.linear(self.scratch, inputs, piece, out, first, count, activation)
-
-    embed = staticmethod(embed.embed)
-    add_norm = staticmethod(add_norm.add_norm)
-    norm_columns = staticmethod(norm_columns.norm_columns)
-    gate = staticmethod(gate.gate)
-    multiply = staticmethod(multiply.multiply)
-    as_roots = staticmethod(roots.as_roots)
-    rope_store = staticmethod(rope_store.rope_store)
-    store_hidden = staticmethod(hidden.store_hidden)
-    load_hidden = staticmethod(hidden.load_hidden)
-    convolve = staticmethod(convolve.convolve)
-    gather_logits = staticmethod(node_logits.gather_logits)
-    grow = staticmethod(grow.grow)
-    commit = staticmethod(commit.commit)
-    logprobs = staticmethod(logprobs.logprobs)
+    def collective(self, exchange: Callable[[], None]) -> None:
+        self._fusion.flush()
+        super().collective(exchange)
