@@ -6,7 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
 HEADS, KV_HEADS, SIZE, WIDTH, THETA, EPS, MASK = 4, 2, 12, 50, 300.0, 1e-2, 200
 RANK, TOP_K, TAPS, GROUP = 10, 6, 3, 6
@@ -78,7 +78,7 @@ def save(folder, target, layer_ids=(1, 0), layers=2, section=(), **more):
 def _block(folder, target, text, length, sees=lambda layer, behind: behind == behind):
     """Returns the outputs and logits for `length` more tokens. `sees` masks keys by their distance behind."""
     w, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    model = LlamaForCausalLM.from_pretrained(target).requires_grad_(False)
+    model = AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
     masks = length - ("markov_rank" in config)
     positions = torch.arange(len(text) + masks)
     turn = torch.polar(torch.ones(()), positions[:, None] * THETA ** -(torch.arange(0, SIZE, 2) / SIZE))
@@ -126,12 +126,17 @@ def _block(folder, target, text, length, sees=lambda layer, behind: behind == be
     states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
     features = torch.cat([states[layer + 1][0] for layer in own["target_layer_ids"]], -1)
     context = norm(linear(features, "fc"), "hidden_norm")
-    x = model.model.embed_tokens(torch.tensor(text[-1:] + [own["mask_token_id"]] * masks))
+    embed = model.model.embed_tokens
+    block = torch.tensor(text[-1:] + [own["mask_token_id"]] * masks)
+    x = embed.weight[block] if "speculators_model_type" in config else embed(block)
     for index in range(config["num_hidden_layers"]):
         layer = f"layers.{index}."
         x = x + convolved(norm(x, layer + "input_layernorm"), layer + "attention_conv", attention)
         x = x + convolved(norm(x, layer + "post_attention_layernorm"), layer + "mlp_conv", mlp)
-    return norm(x, "norm")[-length:], model.lm_head(norm(x, "norm"))[-length:]
+    outputs = norm(x, "norm")[-length:]
+    scores = model.lm_head(outputs)
+    cap = config.get("final_logit_softcapping")
+    return outputs, cap * torch.tanh(scores / cap) if cap else scores
 
 
 def logits(*arguments):

@@ -62,6 +62,21 @@ def test_windows_and_causality(tmp_path, target, config, sees):
     assert eager_dflash.check(engine, folder, target, PROMPT[:30], 2, sees, speculate=5)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"final_logit_softcapping": 30.0},
+        {"speculators_model_type": "dflash", "aux_hidden_state_layer_ids": [3, 1]},
+    ],
+    ids=["z-lab", "speculators"],
+)
+def test_gemma_4s_embedding_is_scaled_and_its_logits_capped_as_in_training(tmp_path, config):
+    gemma = tiny.save_model(tmp_path / "gemma", **tiny.FAMILIES["gemma4-e"])
+    folder = eager_dflash.save(tmp_path / "block", gemma, layer_ids=(2, 0), **config)
+    engine = tiny.core(gemma, draft=folder, dtype="float32", device="cpu")
+    assert eager_dflash.check(engine, folder, gemma, PROMPT[:30], 1, speculate=5)
+
+
 def test_each_drafted_token_is_its_own_rows_best(block, target):
     engine = tiny.core(target, draft=block, dtype="float32", device="cpu")
     stream = engine.stream(PROMPT, speculate="block")
@@ -115,6 +130,7 @@ def test_newer_and_older_configs(tmp_path, target):
         ({"speculators_model_type": "dflash"}, None, "aux_hidden_state_layer_ids must list"),
         ({"model_type": "muse_glimmer_assistant"}, None, "Muse Glimmer drafters"),
         ({"logit_scale": 0.5}, None, "logit_scale"),
+        ({"final_logit_softcapping": 20.0}, None, "final_logit_softcapping = 20.0"),
         ({"is_neox_style": False}, None, "is_neox_style"),
         ({"dflash_config": {"something_new": 3}}, None, "something_new"),
         ({"hidden_size": 64}, None, "another target: its hidden_size is 64, not 78"),

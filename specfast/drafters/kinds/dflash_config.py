@@ -6,6 +6,7 @@ JetSpec is DFlash with `causal_head`, which masks the block causally.
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from specfast.backends.base import SOFTCAP
 from specfast.backends.state import NODES
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
@@ -16,6 +17,7 @@ from specfast.models.families.common import llama_like, sliding_layers
 from specfast.models.layers.attention import AttentionConfig
 from specfast.settings import is_integer
 
+_CAP = "final_logit_softcapping"
 _KEYS = {
     "attention_mode",
     "block_size",
@@ -83,7 +85,9 @@ def read_config(
     stored = Fields(files.json("config.json"), files.name)
     target = loader.config
     refuse_unsupported(stored, signs(stored))
-    config = flattened(stored)
+    config = flattened(stored, {key: value for key, value in NEUTRAL.items() if key != _CAP})
+    if (cap := config.get(_CAP, 0)) not in (0, SOFTCAP):
+        raise config.refuse(f"{_CAP} = {cap!r} is not supported, only {SOFTCAP:g}")
     speculators = bool(stored.get("speculators_model_type"))
     if not speculators and stored.get("architectures") not in [[name] for name in architectures]:
         raise config.refuse(
@@ -104,7 +108,11 @@ def read_config(
 
     decoder = llama_like(config, head_dim=None if config.get("model_type") == "llama" else 128, qk_norm=True)
     decoder = replace(
-        decoder, vocabulary=config.size("draft_vocab_size", target.vocabulary, target.vocabulary)
+        decoder,
+        vocabulary=config.size("draft_vocab_size", target.vocabulary, target.vocabulary),
+        # Gemma 4 scales its embedding. The package speculators trains on the table's rows as they are.
+        embedding_scale=1 if speculators else target.embedding_scale,
+        head_activation="softcap" if cap else "none",
     )
     from_anchor = config.flag("sample_from_anchor", from_anchor)
     size = config.size("block_size", least=1 if from_anchor else 2, most=NODES - 1 if from_anchor else NODES)

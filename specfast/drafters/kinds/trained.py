@@ -215,7 +215,8 @@ class TrainedDrafter(Speculator):
         assert head
         head_bytes = self.ops.weight_bytes(head.channels, head.columns, head.format)
         self.bytes_per_pass = bytes_read(spec.stored.layers, self.ops) + head_bytes
-        model = ModelWeights(weights.layers, weights.norm, embedding, head)
+        scaling = target.decoder.weights.embedding_norm if self.config.decoder.embedding_scale != 1 else None
+        model = ModelWeights(weights.layers, weights.norm, embedding, head, embedding_norm=scaling)
         self.decoder = Decoder(self.config.decoder, model, self.ops, inputs, context)
         self.buffer = self.decoder.work.buffer
         self.columns = spec.columns(self.ops.device)
