@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from specfast import Engine, ModelError
 from specfast.backends.reference.backend import ReferenceBackend
 from tests import tiny
+from tests.checkpoint.test_converted import FOLDER as CONVERTED
 from tests.models.test_decoder import IDS, scores
 
 
@@ -40,6 +42,20 @@ def test_other_modalities_and_the_unused_keys_of_shared_layers_are_left_out(save
 
     model = saved["gemma4-e"]
     assert torch.equal(scores(tiny.variant(model, tmp_path / "published", publish)), scores(model))
+
+
+def test_ollamas_file_has_its_encoders_within_and_a_name_of_its_own(tmp_path):
+    from tests.checkpoint.ggufs import rewrite
+
+    def rename(name):
+        return name.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")
+
+    source = CONVERTED / "gemma4-moe.gguf"
+    names = "a.blk.0.conv_dw", "v.patch_embd", "mm.a.input_projection", "model.vision_tower.std_bias"
+    encoders = {f"{name}.weight": np.ones((2, 2, 2, 2), np.float32) for name in names}
+    ollamas = rewrite(source, tmp_path / "sha256-0", extra=encoders, rename=rename)
+    found, expected = (Engine(path, draft=None, device="cpu").score(IDS[:20]) for path in (ollamas, source))
+    assert found == expected
 
 
 def test_only_the_last_row_of_a_prompt_passes_the_layers_that_store_nothing(saved, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 
 from specfast.backends.base import SOFTCAP
 from specfast.checkpoint.fields import Fields
-from specfast.checkpoint.gguf.architectures import Architecture
+from specfast.checkpoint.gguf.architectures import OLLAMAS_VISION, Architecture
 from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
 from specfast.models.config import LayerConfig, ModelConfig, TensorNames
@@ -206,6 +206,7 @@ _GGUF_ENDINGS = {  # These tensors belong to no module, so their names have no "
     "layer_output_scale.weight": "layer_scalar",
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
+    "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # This is Ollama's name for it.
 }
 _GGUF_KEYS = {
     "sliding_window": "attention.sliding_window",
@@ -271,7 +272,8 @@ class Gemma4Gguf(Architecture):
         }
 
 
-GGUF = Gemma4Gguf("gemma4", _GGUF_NAMES, _GGUF_KEYS)
+_OLLAMAS_ENCODERS = *OLLAMAS_VISION, "a.", "model.vision_tower."
+GGUF = Gemma4Gguf("gemma4", _GGUF_NAMES, _GGUF_KEYS, ignored=_OLLAMAS_ENCODERS)
 FAMILIES = (
     Family("gemma4", "Gemma 4", gemma4, GGUF, _NEUTRAL),
     Family("gemma4_unified", "Gemma 4", gemma4_unified, neutral=_NEUTRAL),
