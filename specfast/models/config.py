@@ -66,6 +66,7 @@ class ModelConfig:
     names: TensorNames = field(default_factory=TensorNames)
     start_tokens: frozenset[int] = frozenset()
     end_tokens: frozenset[int] = frozenset()
+    suppressed_tokens: frozenset[int] = frozenset()  # The checkpoint says that these must not be written.
     # The settings that the checkpoint recommends.
     sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
     model_type: str = ""

@@ -152,10 +152,9 @@ class PromptEncoder:
         continued = bool(template_kwargs.get("continue_final_message"))
         variables = {"add_generation_prompt": not finished and not continued, **template_kwargs}
         format = self.format(template)
-        if "enable_thinking" in variables:
-            variables.setdefault(format.thinking_switch, variables["enable_thinking"])
+        variables |= format.thinking_variables(variables)
         if tools:
-            variables |= format.tool_variables(tools)
+            variables |= format.tool_variables(tools, marked.disguise)
         chat = _for_template(messages, tools, template, format, marked)
         render_chat = partial(self._render, marked, variables=variables)
         rendered = render_chat(fit_to_template(chat, render_chat))

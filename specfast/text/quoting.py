@@ -66,6 +66,10 @@ class MarkedTemplate:
         """Lets those of these spellings that are control tokens be so in this text."""
         return self._with_marks(text, _any_of(self._tokens.keys() & spellings))
 
+    def disguise(self, name: str) -> str:
+        """Returns a name that the template does not recognise. The mark is dropped from what it writes."""
+        return name + self._mark
+
     def unmarked(self, text: str) -> str:
         return text.replace(self._mark, "")
 

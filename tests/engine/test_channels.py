@@ -8,6 +8,7 @@ import pytest
 from specfast import Tree
 from specfast.text.answers import AnswerFormat, AnswerReader, Thinking
 from specfast.text.events import Parts
+from specfast.text.readable import ReadableAnswer
 from specfast.text.tool_formats.gemma import GemmaFormat
 from specfast.text.tool_formats.harmony import HarmonyFormat
 from tests import agents, tiny
@@ -63,6 +64,20 @@ def test_an_answer_is_read_whole_in_pieces_and_cut_off(format, text, parts):
     for end in range(len(text)):
         calls = read(text[:end], format, Thinking.MAYBE, cut_off=True)[2]
         assert calls == parts[2][: len(calls)]
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "shown"),
+    [
+        (GEMMA, f"{THOUGHT[GEMMA]}Yes.", "<think>\nhm\n</think>\n\nYes."),
+        (GEMMA, "<|channel>thought\n<channel|>1 <", "1 <"),
+        (HARMONY, f"{THOUGHT[HARMONY]}{FINAL}Yes.", "<think>\nhm\n</think>\n\nYes."),
+        (HARMONY, f"{THOUGHT[HARMONY]}{NEXT}", "<think>\nhm"),
+    ],
+)
+def test_a_person_sees_the_reasoning_in_the_usual_tags_and_no_header(format, text, shown):
+    readable = ReadableAnswer(format)
+    assert "".join(map(readable.add, text)) + readable.finish() == shown
 
 
 def _tokenizer():
@@ -171,6 +186,63 @@ def test_earlier_answers_reach_the_template_in_its_form(model):
     ]
     prompt = model.generate(chat, **asking(HARMONY, max_new_tokens=1)).prompt_token_ids
     assert "[assistant]|Yes.[user]|go[assistant]hm\n\nSo.|(1 roll" in model.text_tokenizer.decode(prompt)
+
+
+def prompt_of(model, format, chat, source, **settings):
+    """Renders a chat by a template that has the format's signs."""
+    variables = settings.pop("chat_template_kwargs", {})
+    template = f"{source}{{# {''.join([*format.markers, *format.reasoning])} #}}"
+    variables = {"chat_template": template, **variables}
+    result = model.generate(chat, chat_template_kwargs=variables, max_new_tokens=1, **settings)
+    return model.text_tokenizer.decode(result.prompt_token_ids)
+
+
+MESSAGES = (
+    "{% for m in messages %}[{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}]{% endfor %}"
+)
+
+
+def test_an_earlier_turn_of_gemma_has_its_texts_behind_its_last_result(model):
+    def calling(text):
+        call = {"role": "assistant", "content": text, "tool_calls": [{"name": "f", "arguments": {}}]}
+        return [call, {"role": "tool", "content": "4"}]
+
+    chat = [*CHAT, *calling("A"), *calling("B"), {"role": "assistant", "content": "C"}, *CHAT]
+    assert prompt_of(model, GEMMA, chat, MESSAGES) == "[go][f][4][f][4][A\n\nB\n\nC][go]"
+    assert prompt_of(model, GEMMA, [*CHAT, *calling("A"), *CHAT], MESSAGES) == "[go][Af][4][go]"
+
+
+def test_gemmas_template_cannot_take_a_parameter_for_a_keyword(model):
+    source = (
+        "{% for name, part in tools[0].function.parameters.properties | dictsort if name != 'type' %}"
+        "{{ name }}({% for inner in part['items'].properties if inner != 'description' %}{{ inner }}"
+        "{% endfor %}){% endfor %}"
+    )
+    items = {"type": "object", "properties": {"description": {"type": "string"}}}
+    tool = agents.tool("f", type={"type": "array", "items": items})
+    assert prompt_of(model, GEMMA, CHAT, source + MESSAGES, tools=[tool]) == "type(description)[go]"
+
+
+def test_harmonys_template_gets_a_text_for_each_description_and_each_choices_default(model):
+    source = "{% set f = tools[0].function %}{{ f.description + f.parameters.properties.unit.default }}"
+    tool = agents.tool("f", unit={"type": "string", "enum": ["C", "F"], "default": None})
+    tool["function"]["description"] = None
+    assert prompt_of(model, HARMONY, CHAT, source + MESSAGES, tools=[tool]) == "null[go]"
+
+
+@pytest.mark.parametrize(
+    ("variables", "effort"),
+    [
+        ({}, "medium"),
+        ({"enable_thinking": False}, "low"),
+        ({"reasoning_effort": "minimal"}, "low"),
+        ({"reasoning_effort": "xhigh"}, "high"),
+        ({"reasoning_effort": "high", "enable_thinking": False}, "high"),
+    ],
+)
+def test_gpt_oss_gets_an_effort_that_it_knows(model, variables, effort):
+    source = "{{ reasoning_effort }}" + MESSAGES
+    assert prompt_of(model, HARMONY, CHAT, source, chat_template_kwargs=variables) == f"{effort}[go]"
 
 
 def test_a_grammar_takes_an_html_token_for_text(tmp_path):

@@ -25,6 +25,9 @@ _BY_SIGNS: list[tuple[tuple[str, ...], ToolFormat]] = [
     (("<|tool_call|>", "<|start_of_role|>"), GraniteFormat()),
     (("ipython", '"parameters"'), LlamaFormat()),
 ]
+# gpt-oss and Gemma 4 end an answer with these, the second of each pair after a call. Early generation
+# configs lack that one, and so do those of many fine-tunes.
+END_SPELLINGS = "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"
 _LOOKALIKES = re.compile("<arg_key>|<invoke|<tool_calls>")  # These have Hermes's tags around other formats.
 _TOOLS_VARIABLE = re.compile(r"""(?<![\w'".])tools\b""")
 

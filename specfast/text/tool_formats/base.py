@@ -15,6 +15,7 @@ from specfast.text.messages import REASONING_KEYS, Message
 
 Schemas = Mapping[str, Schema]  # The functions that a grammar allows, by name.
 Trust = Callable[[str], str]  # It lets the format's tags in a text be tokens, as the model wrote them.
+Disguise = Callable[[str], str]  # It makes a name equal to no other for the template, but not for the model.
 
 
 class Tags(NamedTuple):
@@ -94,7 +95,13 @@ class ToolFormat(ABC):
         """Returns the grammar of what announces the text of a new turn."""
         return ""
 
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def thinking_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the template's own variables for a request's `enable_thinking` and `reasoning_effort`."""
+        if "enable_thinking" not in given or self.thinking_switch in given:
+            return {}
+        return {self.thinking_switch: given["enable_thinking"]}
+
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]], disguise: Disguise) -> dict[str, Any]:
         """Returns the template's variables that offer the tools."""
         return {"tools": list(tools)}
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from specfast.text.messages import RESULT_ROLES, Message, as_text
-from specfast.text.tool_formats.base import Trust
+from specfast.text.tool_formats.base import Disguise, Trust
 from specfast.text.tool_formats.hermes import END, START, HermesFormat
 
 # It does not mention the tag of results, since small models then put their calls in that.
@@ -34,7 +34,7 @@ def _results_as_user(chat: list[Message]) -> list[Message]:
 
 @dataclass(frozen=True)
 class GenericFormat(HermesFormat):
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]], disguise: Disguise) -> dict[str, Any]:
         return {}
 
     def for_template(

@@ -14,16 +14,18 @@ from typing import Any
 from specfast.text.calls import Calls
 from specfast.text.cursor import Cursor, Reading, Unreadable, discard
 from specfast.text.lark import ANY_TEXT, Lark
-from specfast.text.messages import Message
+from specfast.text.messages import Message, as_text
 from specfast.text.tool_formats import json_calls
 from specfast.text.tool_formats.base import (
     Channel,
+    Disguise,
     Schemas,
     Tags,
     ToolFormat,
     Trust,
     with_preambles_as_reasoning,
 )
+from specfast.text.tool_formats.declarations import declaration
 
 _START = "<|start|>"
 _CHANNEL = "<|channel|>"
@@ -32,6 +34,8 @@ _MESSAGE = "<|message|>"
 _END = "<|end|>"
 _ANALYSIS = Tags(f"{_CHANNEL}analysis{_MESSAGE}", _END)
 _TO_FUNCTION = "to=functions."
+# The model knows only "low", "medium" and "high".
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _RECIPIENT = re.compile(r"\bto=(?!assistant\b)(?:functions\.)?([^\s<]+)")
 
 
@@ -93,9 +97,19 @@ class HarmonyFormat(ToolFormat):
     def _content_type(self, lark: Lark) -> str:
         return f'(" " {lark.text(_CONSTRAIN, "json")} | " json")?'
 
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """The template fails for a function with no description."""
-        return {"tools": [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]}
+    def thinking_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The model always reasons, so turning that off asks for as little as it can."""
+        effort = given.get("reasoning_effort") or ("medium" if given.get("enable_thinking", True) else "low")
+        return {"reasoning_effort": _NEAREST_EFFORT.get(str(effort), effort)}
+
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]], disguise: Disguise) -> dict[str, Any]:
+        """The template drops the descriptions within a parameter, and writes most arrays as any[]."""
+        functions = [declaration(tool, levels=0) for tool in tools]
+        for function in functions:
+            for parameter in function["parameters"].get("properties", {}).values():
+                if "enum" in parameter and "default" in parameter:  # It fails unless that is a string.
+                    parameter["default"] = as_text(parameter["default"])
+        return {"tools": [{"type": "function", "function": function} for function in functions]}
 
     def for_template(
         self, chat: list[Message], tools: Sequence[Mapping[str, Any]], template: str, trust: Trust

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from specfast.text.tool_formats.base import Disguise
 from specfast.text.tool_formats.hermes import HermesFormat
 
 
@@ -13,6 +14,6 @@ class SmolLM3Format(HermesFormat):
     # This is the empty reasoning that its template writes when thinking is off.
     reasoning_behind_result: str = "<think>\n\n</think>\n"
 
-    def tool_variables(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def tool_variables(self, tools: Sequence[Mapping[str, Any]], disguise: Disguise) -> dict[str, Any]:
         """Its first template knew the tools only by a name of its own."""
         return {"tools": list(tools), "xml_tools": list(tools)}
