@@ -1,18 +1,14 @@
-"""Paged attention for prefill, plain decoding, trees and blocks.
+"""Paged attention for prefill, plain decoding, trees and blocks, in one launch.
 
-A row's keys are numbered by position, ancestors included, and cut into tiles at fixed positions.
+A program has a tile of neighbouring queries of one KV head. Several such *workers* share out the tile's
+tasks, which `attend_plan` lists. With few rows, each split of the keys is a task, which gives one long
+sequence enough programs. The workers store their results, and the last to end merges them. With many rows,
+a worker takes whole rows, and *folds* their splits in registers, by the same formula.
 
-The *body* is the tiles that the row sees whole and that lie too far back to hold a draft. All rows
-of a sequence find them in the same slots, so one read serves all its rows and the query heads of a
-KV head. Tile t goes to split t % SPLITS, which gives one long sequence enough programs.
-
-The *edges* are the other tiles: the last ones, and the one that a window cuts. Each row gathers them
-for itself. The splits are merged in their order, and then the edges. With many rows, one program takes
-all splits of its queries and merges them in registers, by the same formula. Which tile goes where
-depends on the row's position alone, so it gets the same bits in a tree as in a prompt.
+The tiles of keys that all rows of a task see whole are its *body*, and need no mask. The others are *edges*.
 """
 
-import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,14 +16,14 @@ import triton.language as tl
 from torch import Tensor
 
 from specfast.backends import state
+from specfast.kernels import attend_softmax as softmax
 from specfast.kernels import tiles
+from specfast.kernels.attend_plan import FAR, Task, entries_of, extents_of, path_of, plan_tasks, task_of
+from specfast.kernels.attend_softmax import LOG2_E, Partials, Softmax
 from specfast.kernels.common import (
-    ANCESTORS,
-    BASE,
     FIELDS,
     INF,
-    NODES,
-    POSITION,
+    INTERPRETED,
     REQ_INDEX,
     Scratch,
     architecture,
@@ -38,256 +34,262 @@ from specfast.kernels.common import (
     shared_memory,
     slots_of,
 )
+from specfast.kernels.tiles import AttentionTile
 
-_PROGRAMS = 128  # A sequence's body is spread over about one program for each multiprocessor.
-_FEW_SEQUENCES = 8  # Each split has a program for every so many request slots.
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_FAR = tl.constexpr(1 << 30)
-_NO_RUN = tl.constexpr(1 << 62)
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is a number
-
-
-@triton.jit
-def _extent(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Returns the first position that a row sees, and the range of the tiles of its body."""
-    start = tl.maximum(position - (WINDOW - 1), 0)
-    return start, (start + TILE - 1) // TILE, tl.maximum(position - (NODES - 1), 0) // TILE
+# These two decide a row's splits. They change its sums, so they are no part of the tile table.
+_PROGRAMS = 128  # A long prefix is spread over about one program for each multiprocessor.
+_SHORTEST_SPLIT = 256
+_MOST_SCRATCH = 128 << 20  # The rows of a pass are folded if their parts would take more bytes.
+_OTHER_SHARED = 8 << 10  # These bytes of shared memory are for neither queries, keys nor values.
+_FEWEST_QUERIES = 16  # tl.dot takes no fewer.
+_AT_ONCE = tl.constexpr(6)  # The registers hold so many parts while they are merged.
 
 
-@triton.jit
-def _absorb(
-    scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, sums: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """Adds one tile to an online softmax, in base 2."""
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - higher[:, None])
-    fade = tl.exp2(peak - higher)
-    return higher, total * fade + tl.sum(weights, 1), dot(narrow(weights, v.dtype), v, sums * fade[:, None])
+class _Source(NamedTuple):
+    """Says where the keys and values of a task are."""
+
+    key_pool: tl.tensor  # [slots, SIZE], as are the values
+    value_pool: tl.tensor
+    block_table: tl.tensor
 
 
 @triton.jit
-def _merge(
-    peak: tl.tensor, total: tl.tensor, sums: tl.tensor, other: tl.tensor, weight: tl.tensor, more: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """Joins two online softmaxes. One that has seen no key leaves the other's bits as they are."""
-    higher = tl.maximum(peak, other)
-    fade = tl.exp2(peak - higher)
-    share = tl.exp2(other - higher)
-    return higher, total * fade + weight * share, sums * fade[:, None] + more * share[:, None]
+def _slots(source: _Source, entries: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    # Unsigned numbers in 32 bits take the fewest instructions and registers.
+    return slots_of(source.block_table, entries.to(tl.uint32), mask).to(tl.uint32)
 
 
 @triton.jit
 def _load(
-    partial_sums: tl.tensor, partial_norms: tl.tensor, at: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Loads online softmaxes. One that is masked has seen no key."""
-    sums = tl.load(partial_sums + at[:, None] * SPAN + tl.arange(0, SPAN)[None, :], mask[:, None], other=0)
-    return (
-        tl.load(partial_norms + at * 2, mask, other=_NO_PEAK),
-        tl.load(partial_norms + at * 2 + 1, mask, other=0),
-        sums,
-    )
-
-
-@triton.jit
-def _store(
-    partial_sums: tl.tensor,
-    partial_norms: tl.tensor,
-    at: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    sums: tl.tensor,
-    mask: tl.tensor,
-) -> None:
-    SPAN: tl.constexpr = sums.shape[1]
-    tl.store(partial_sums + at[:, None] * SPAN + tl.arange(0, SPAN)[None, :], sums, mask[:, None])
-    tl.store(partial_norms + at * 2, peak, mask)
-    tl.store(partial_norms + at * 2 + 1, total, mask)
-
-
-@triton.jit
-def _runs(
-    rows: tl.tensor,
-    count: tl.tensor,
-    split: tl.tensor,
-    GROUP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    TILE: tl.constexpr,
-    SPLITS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    SEQUENCES: tl.constexpr,
+    pool: tl.tensor, slots: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tensor:
-    """Returns for each of the program's queries a key of its request slot and its tiles in the split."""
-    r = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)) // GROUP
-    live = r < tl.load(count)
-    req_index = tl.load(rows + r * FIELDS + REQ_INDEX, live, other=0)
-    _, start, end = _extent(tl.load(rows + r * FIELDS + POSITION, live, other=0).to(tl.int32), WINDOW, TILE)
-    start += (split + SPLITS - start % SPLITS) % SPLITS
-    live &= (start < end) & (req_index.to(tl.int32) % SEQUENCES == tl.program_id(2) % SEQUENCES)
-    end += (split + SPLITS - end % SPLITS) % SPLITS
-    return tl.where(live, (req_index << 48) + (start.to(tl.int64) << 24) + end, _NO_RUN)
+    dims = tl.arange(0, SPAN)[None, :]
+    return tl.load(pool + dims + slots.to(tl.int64)[:, None] * SIZE, mask[:, None] & (dims < SIZE), other=0)
 
 
 @triton.jit
-def _attend_body(
-    qkv: tl.tensor,  # [rows, WIDTH, SIZE], the queries first
-    keys: tl.tensor,  # [KV_HEADS, slots, SIZE], as are the values
+def _made_finite(v: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns zeros for each value that is not finite, and a term for its key's scores: NaN there, else 0.
+
+    A weight of zero would let a NaN through to the rows that must not see it. A score can be masked.
+    """
+    spoilt = tl.sum((v.to(tl.float32) if INTERPRETED else v) * 0, 1)  # The interpreter cannot add bfloat16.
+    return tl.where(spoilt[:, None] == 0, v, tl.zeros_like(v)), spoilt
+
+
+@triton.jit
+def _fold(done: Softmax, current: Softmax, served: tl.tensor) -> tuple[Softmax, Softmax]:
+    """Ends a part for the queries that the task serves, and starts the next."""
+    sums = current.sums
+    return softmax.merge(done, softmax.only(current, served)), softmax.empty(sums.shape[0], sums.shape[1])
+
+
+@triton.jit
+def _run_task(
+    q: tl.tensor,
+    own_row: tl.tensor,  # of each query
+    done: Softmax,
+    source: _Source,
+    task: Task,
+    scale: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    FOLD: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple[Softmax, Softmax]:
+    """Returns `done` with the splits that were folded on the way, and the softmax of the task's last part."""
+    SPAN: tl.constexpr = q.shape[1]
+    current = softmax.empty(q.shape[0], SPAN)
+    served = tl.gather(task.stop, own_row, 0) > 0
+    column = tl.arange(0, TILE)
+    first_tile = tl.min(task.start) // TILE
+    # The edges before the body and after it use the same code. Only a window puts any before it.
+    for after in tl.range((first_tile >= task.body_start).to(tl.int32), 2, disable_licm=True):
+        if (after == 1) & (task.body_start < task.body_stop):
+            # One loop runs through all splits, so that its loads stay ahead.
+            for tile in tl.range(task.body_start, task.body_stop, num_stages=STAGES):
+                if FOLD and tile % task.stride == 0:
+                    done, current = _fold(done, current, served)
+                whole = tl.full([TILE], 1, tl.int1)
+                slots = _slots(source, tile * TILE + column, whole)
+                scores = dot(q, tl.trans(_load(source.key_pool, slots, whole, SIZE, SPAN)), None) * scale
+                current = softmax.absorb(current, scores, _load(source.value_pool, slots, whole, SIZE, SPAN))
+
+        lowest = tl.min(task.start)
+        highest = tl.max(task.stop)
+        edges_start = tl.where(after == 1, task.body_stop, lowest // TILE)
+        edges_stop = tl.where(after == 1, tl.cdiv(highest, TILE), task.body_start)
+        if edges_start < edges_stop:
+            base, nodes = path_of(task.row)
+            start = tl.gather(task.start, own_row, 0)[:, None]
+            stop = tl.gather(task.stop, own_row, 0)[:, None]
+            for tile in tl.range(edges_start, edges_stop, disable_licm=True):
+                if FOLD and tile % task.stride == 0:
+                    done, current = _fold(done, current, served)
+                first = tile * TILE
+                wanted = (lowest - first <= column) & (column < highest - first)
+                slots = _slots(source, entries_of(first + column, base, nodes), wanted)
+                k = _load(source.key_pool, slots, wanted, SIZE, SPAN)
+                v, spoilt = _made_finite(_load(source.value_pool, slots, wanted, SIZE, SPAN))
+                scores = dot(q, tl.trans(k), None) * scale + spoilt[None, :]
+                seen = (start - first <= column[None, :]) & (column[None, :] < stop - first)
+                current = softmax.absorb(current, tl.where(seen, scores, -INF), v)
+    return done, current
+
+
+@triton.jit
+def _head_of(query: tl.tensor, heads: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Returns the place of each of a KV head's queries in a tensor whose rows have that many heads."""
+    return query // GROUP * heads + tl.program_id(1) * GROUP + query % GROUP
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    sinks: tl.tensor,
+    query: tl.tensor,
+    done: Softmax,
+    mask: tl.tensor,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    total = done.total
+    sums = done.sums
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + _head_of(query, 0, GROUP)) * LOG2_E - done.peak)
+    dims = tl.arange(0, sums.shape[1])[None, :]
+    at = _head_of(query, tl.num_programs(1) * GROUP, GROUP)[:, None] * SIZE + dims
+    tl.store(out + at, narrow(sums / total[:, None], out.dtype.element_ty), mask[:, None] & (dims < SIZE))
+
+
+@triton.jit
+def _merge_parts(partials: Partials, first: tl.tensor, parts: tl.tensor, SPAN: tl.constexpr) -> Softmax:
+    """Merges for each query its number of `parts`, which lie in the scratch from its `first` on."""
+    merged = softmax.empty(first.shape[0], SPAN)
+    for loaded in range(0, tl.max(parts), _AT_ONCE):
+        for each in tl.static_range(_AT_ONCE):
+            later = softmax.load(partials, first + loaded + each, loaded + each < parts, SPAN)
+            merged = softmax.merge(merged, later)
+    return merged
+
+
+@triton.jit(do_not_specialize=["slots", "pages", "width", "window"])
+def _attend(
+    out: tl.tensor,  # [rows, KV heads * GROUP, SIZE]
+    qkv: tl.tensor,  # [rows, width, SIZE], the queries first
+    keys: tl.tensor,  # [KV heads, slots, SIZE], as are the values
     values: tl.tensor,
     table: tl.tensor,  # [requests, pages]
     count: tl.tensor,
     rows: tl.tensor,
-    partial_sums: tl.tensor,  # [rows, KV_HEADS * GROUP, SPLITS or with FOLD 1, SPAN]
-    partial_norms: tl.tensor,  # the same, with a peak and a total for SPAN
-    slots: tl.tensor,
-    pages: tl.tensor,
-    WIDTH: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
-    SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    TILE: tl.constexpr,
-    SPLITS: tl.constexpr,
-    FOLD: tl.constexpr,
-    QUERIES: tl.constexpr,
-    SEQUENCES: tl.constexpr,
-) -> None:
-    begin()
-    kv_head = tl.program_id(1)
-    query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    r = query // GROUP
-    head = kv_head * GROUP + query % GROUP
-    owned = r < tl.load(count)
-    owned &= (
-        tl.load(rows + r * FIELDS + REQ_INDEX, owned, other=0) % SEQUENCES == tl.program_id(2) % SEQUENCES
-    )
-    if tl.max(owned.to(tl.int32)) > 0:
-        dims = tl.arange(0, SPAN)[None, :]
-        source = qkv + (r * WIDTH + head)[:, None] * SIZE + dims
-        q = tl.load(source, owned[:, None] & (dims < SIZE), other=0)
-        partial = r * (KV_HEADS * GROUP) + head
-        all_peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
-        all_total = tl.full([QUERIES], 0, tl.float32)
-        all_sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-        for turn in range(SPLITS if FOLD else 1):
-            # Nothing is masked, since a weight of zero would let a NaN through. Instead, only those queries
-            # run together that see the same tiles of the same sequence.
-            split = turn + tl.program_id(2) // SEQUENCES
-            run = tl.min(_runs(rows, count, split, GROUP, WINDOW, TILE, SPLITS, QUERIES, SEQUENCES))
-            while run < _NO_RUN:
-                peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
-                total = tl.full([QUERIES], 0, tl.float32)
-                sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-                block_table = table + (run >> 48) * pages
-                for tile in range(
-                    ((run >> 24) & 0xFFFFFF).to(tl.int32), (run & 0xFFFFFF).to(tl.int32), SPLITS
-                ):
-                    slot = slots_of(block_table, tile * TILE + tl.arange(0, TILE), True)
-                    at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
-                    k = tl.load(keys + at, dims < SIZE, other=0)
-                    v = tl.load(values + at, dims < SIZE, other=0)
-                    peak, total, sums = _absorb(dot(q, tl.trans(k), None) * SCALE, v, peak, total, sums)
-                # The keys are found again, since keeping them would take registers from the loop above.
-                runs = _runs(rows, count, split, GROUP, WINDOW, TILE, SPLITS, QUERIES, SEQUENCES)
-                running = runs == run
-                if FOLD:
-                    higher, weight, more = _merge(all_peak, all_total, all_sums, peak, total, sums)
-                    all_peak = tl.where(running, higher, all_peak)
-                    all_total = tl.where(running, weight, all_total)
-                    all_sums = tl.where(running[:, None], more, all_sums)
-                else:
-                    _store(partial_sums, partial_norms, partial * SPLITS + split, peak, total, sums, running)
-                run = tl.min(tl.where(runs > run, runs, _NO_RUN))
-        if FOLD:
-            _store(partial_sums, partial_norms, partial, all_peak, all_total, all_sums, owned)
-
-
-@triton.jit
-def _attend_edges(
-    out: tl.tensor,  # [rows, KV_HEADS * GROUP, SIZE]
     sinks: tl.tensor,
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    count: tl.tensor,
-    rows: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_norms: tl.tensor,
+    partial_sums: tl.tensor,  # [rows, KV heads * GROUP, SPLITS + 2, SPAN]. With FOLD, these three are None.
+    partial_norms: tl.tensor,  # the same, with a peak and a total for SPAN
+    arrived: tl.tensor,  # [tiles of queries, KV heads]
     slots: tl.tensor,
     pages: tl.tensor,
-    WIDTH: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    width: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
-    SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
     TILE: tl.constexpr,
+    SHORTEST: tl.constexpr,
     SPLITS: tl.constexpr,
     FOLD: tl.constexpr,
     QUERIES: tl.constexpr,
-    MEMBERS: tl.constexpr,
+    ROWS: tl.constexpr,  # A tile's queries belong to at most this many rows.
+    MERGED: tl.constexpr,  # The last worker merges this many queries at a time.
+    STAGES: tl.constexpr,
 ) -> None:
     begin()
-    r = tl.program_id(0)
-    if r < tl.load(count):
-        kv_head = tl.program_id(1)
-        member = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES)
-        live = member < GROUP
-        head = kv_head * GROUP + member
+    pool = tl.program_id(1).to(tl.int64) * slots * SIZE
+    keys += pool
+    values += pool
+    workers = tl.num_programs(0)
+    heads = tl.num_programs(1) * GROUP
+    first_query = tl.program_id(2) * QUERIES
+    end_query = tl.minimum(first_query + QUERIES, tl.load(count).to(tl.int32) * GROUP)
+    first_row = first_query // GROUP
+    rows += first_row * FIELDS
+    index = tl.arange(0, ROWS)
+    tile_rows = rows + index * FIELDS
+    live = (first_row + index) * GROUP < end_query
+    plan = plan_tasks(tile_rows, live, extents_of(tile_rows, live, window, TILE, SHORTEST, SPLITS), FOLD)
+    first_task = 0 if FOLD else tl.program_id(0)
+    if first_task < plan.tasks:
+        query = first_query + tl.arange(0, QUERIES)
+        own_row = query // GROUP - first_row
+        # Padding repeats the last query. With a mask, these offsets would stay in registers for the output.
         dims = tl.arange(0, SPAN)[None, :]
-        inside = live[:, None] & (dims < SIZE)
-        q = tl.load(qkv + (r * WIDTH + head)[:, None] * SIZE + dims, inside, other=0)
+        place = _head_of(tl.minimum(query, end_query - 1), width, GROUP)
+        q = tl.load(qkv + place[:, None] * SIZE + dims, dims < SIZE, other=0)
+        done = softmax.empty(QUERIES, SPAN)
+        for number in tl.range(first_task, plan.tasks, 1 if FOLD else workers, disable_licm=True):
+            # The extents are found again, since keeping them would take registers from the task.
+            extents = extents_of(tile_rows, plan.tail_task >= 0, window, TILE, SHORTEST, SPLITS)
+            task = task_of(number, rows, plan, extents, TILE, FOLD)
+            source = _Source(keys, values, table + tl.load(task.row + REQ_INDEX) * pages)
+            done, current = _run_task(q, own_row, done, source, task, scale, SIZE, TILE, FOLD, STAGES)
+            served = tl.gather(task.stop, own_row, 0) > 0
+            if FOLD:
+                done, current = _fold(done, current, served)
+            else:
+                at = _head_of(query, heads, GROUP) * (SPLITS + 2) + tl.gather(task.part, own_row, 0)
+                softmax.store(Partials(partial_sums, partial_norms), at, current, served)
 
-        row = rows + r * FIELDS
-        block_table = table + tl.load(row + REQ_INDEX) * pages
-        base = tl.load(row + BASE).to(tl.int32)
-        ancestors = ((tl.load(row + ANCESTORS) >> tl.arange(0, NODES)) & 1).to(tl.int32)
-        counted = tl.cumsum(ancestors, 0)
-        length = base + tl.sum(ancestors)
-        start, opening, closing = _extent(tl.load(row + POSITION).to(tl.int32), WINDOW, TILE)
+        if FOLD:
+            _finish(out, sinks, query, done, tl.gather(plan.tail_task, own_row, 0) >= 0, GROUP, SIZE)
+        else:
+            arrived += tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+            tl.debug_barrier()
+            earlier = tl.atomic_add(arrived, 1, sem="acq_rel", scope="gpu")
+            tl.debug_barrier()
+            if earlier == tl.minimum(plan.tasks, workers) - 1:
+                tl.store(arrived, 0)
+                splits = extents_of(tile_rows, plan.tail_task >= 0, window, TILE, SHORTEST, SPLITS).splits
+                for first in range(first_query, end_query, MERGED):
+                    some = first + tl.arange(0, MERGED)
+                    parts = tl.where(some < end_query, tl.gather(splits, some // GROUP - first_row, 0) + 1, 0)
+                    first_part = _head_of(some, heads, GROUP) * (SPLITS + 2)
+                    merged = _merge_parts(Partials(partial_sums, partial_norms), first_part, parts, SPAN)
+                    _finish(out, sinks, some, merged, some < end_query, GROUP, SIZE)
 
-        peak = tl.full([QUERIES], _NO_PEAK, tl.float32)
-        total = tl.full([QUERIES], 0, tl.float32)
-        sums = tl.full([QUERIES, SPAN], 0, tl.float32)
-        skipped = tl.maximum(closing - opening, 0)
-        for edge in range(start // TILE, (length + TILE - 1) // TILE - skipped):
-            positions = tl.where(edge < opening, edge, edge + skipped) * TILE + tl.arange(0, TILE)
-            seen = (start <= positions) & (positions < length)
-            node = tl.sum((counted[None, :] <= (positions - base)[:, None]).to(tl.int32), 1)
-            slot = slots_of(block_table, tl.minimum(positions, base) + node, seen)
-            at = (kv_head.to(tl.int64) * slots + slot)[:, None] * SIZE + dims
-            k = tl.load(keys + at, seen[:, None] & (dims < SIZE), other=0)
-            v = tl.load(values + at, seen[:, None] & (dims < SIZE), other=0)
-            scores = tl.where(seen[None, :], dot(q, tl.trans(k), None) * SCALE, -INF)
-            peak, total, sums = _absorb(scores, v, peak, total, sums)
 
-        # The tensor cores' padding is dropped, so that the loads of many splits fit the registers at once.
-        peak = tl.sum(tl.reshape(tl.where(live, peak, 0.0), QUERIES // MEMBERS, MEMBERS), 0)
-        total = tl.sum(tl.reshape(tl.where(live, total, 0.0), QUERIES // MEMBERS, MEMBERS), 0)
-        sums = tl.sum(tl.reshape(tl.where(live[:, None], sums, 0.0), QUERIES // MEMBERS, MEMBERS, SPAN), 0)
-        own_member = tl.program_id(2) * QUERIES + tl.arange(0, MEMBERS)
-        query = (r * (KV_HEADS * GROUP) + kv_head * GROUP + own_member).to(tl.int64)
-        all_peak = tl.full([MEMBERS], _NO_PEAK, tl.float32)
-        all_total = tl.full([MEMBERS], 0, tl.float32)
-        all_sums = tl.full([MEMBERS, SPAN], 0, tl.float32)
-        PARTIALS: tl.constexpr = 1 if FOLD else SPLITS
-        # A short text leaves the later splits empty. As many are loaded at once as the registers hold.
-        AT_ONCE: tl.constexpr = 8 if SPAN <= 256 else 2
-        for split in tl.range(tl.minimum((closing + 7) // 8 * 8, PARTIALS), loop_unroll_factor=AT_ONCE):
-            filled = (0 if FOLD else (split + SPLITS - opening % SPLITS) % SPLITS) < skipped
-            wanted = own_member < tl.where(filled, GROUP, 0)
-            partial = query * PARTIALS + split
-            other, weight, more = _load(partial_sums, partial_norms, partial, wanted, SPAN)
-            all_peak, all_total, all_sums = _merge(all_peak, all_total, all_sums, other, weight, more)
-        peak, total, sums = _merge(all_peak, all_total, all_sums, peak, total, sums)
-        if sinks is not None:
-            sink = tl.load(sinks + kv_head * GROUP + own_member, own_member < GROUP, other=0) * _LOG2_E
-            total += tl.exp2(sink - peak)
-        stored = (own_member < GROUP)[:, None] & (dims < SIZE)
-        tl.store(out + query[:, None] * SIZE + dims, narrow(sums / total[:, None], q.dtype), stored)
+def _fitted(tile: AttentionTile, qkv: Tensor, span: int, group: int) -> dict[str, Any]:
+    """Returns the constants for the table's tile, changed to what this chip, dtype and head have room for.
+
+    The tile of keys and the kind of the tensor cores' instruction decide bits, so the table changes neither.
+    """
+    chip = architecture(qkv.device)
+    head_bytes = span * qkv.element_size()
+    keys = min(max((16 << 10) // head_bytes, 16), 64)
+    tensor_cores = qkv.dtype != torch.float32 and not 0 < chip < 80
+    if span > 256 or not tensor_cores:
+        queries, warps = _FEWEST_QUERIES, 4 if span <= 128 else 8
+    elif span > 128:
+        queries, warps = 32, 8
+    elif 100 <= chip < 120:  # With more queries or fewer warps, Blackwell would spill.
+        queries, warps = 64, 8
+    else:
+        queries = max(tile.queries, 64)  # With fewer, Hopper would take another instruction.
+        warps = queries // 16
+        if span > 64 and chip != 90:  # Elsewhere the operands need registers too.
+            queries //= 2
+    buffers = (shared_memory(qkv.device) - queries * head_bytes - _OTHER_SHARED) // (2 * keys * head_bytes)
+    straddles = queries % group != 0 and group % queries != 0
+    return {
+        "TILE": keys,
+        "QUERIES": queries,
+        "ROWS": max(triton.next_power_of_2(triton.cdiv(queries, group) + straddles), 2),
+        "MERGED": min(queries, 512 * warps // span),
+        "STAGES": min(tile.stages, 2 * max(buffers, 0) + 1),
+        "num_warps": warps,
+        "num_stages": 1,
+        # The assembler would spill to make room for more programs than shared memory holds.
+        **({"maxnreg": 255} if chip else {}),
+    }
 
 
 def attend(
@@ -302,44 +304,44 @@ def attend(
     sinks: Tensor | None = None,
 ) -> None:
     _, kv_heads, pool, _ = cache.keys.shape
-    size = cache.head_dim
-    heads = out.shape[1] // cache.head_dim
     pages = cache.block_tables.shape[1]
-    group = heads // kv_heads
+    size = cache.head_dim
     span = max(triton.next_power_of_2(size), 16)
-    tile = min(max((16 << 10) // (span * qkv.element_size()), 16), 64)
+    heads = out.shape[1] // size
+    group = heads // kv_heads
     splits = min(max(_PROGRAMS // kv_heads, 4), 64)
-    key = tiles.attention_key(len(out))
-    fold, sequences = tiles.ATTENTION[key]
-    partials = max(min(key, batch.max_rows), len(out)) * heads * (1 if fold else splits)
-    sums = scratch.get("partial sums", partials, span)
-    norms = scratch.get("partial norms", partials, 2)
-    tensors = qkv, cache.keys[layer], cache.values[layer], cache.block_tables, batch.count, batch.rows
-    arguments = *tensors, sums, norms, pool * state.PAGE, pages
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "SPAN": span, "TILE": tile, "SPLITS": splits}
-    rule = {
-        "SCALE": _LOG2_E.value * (scale or size**-0.5),
-        "WINDOW": min(window or _FAR.value, _FAR.value),
-    }
-    constants = {**shape, **rule, "FOLD": fold, "num_warps": 4 if span <= 128 else 8}
-    constants["WIDTH"] = qkv.shape[1] // size
-    if architecture(out.device):  # The assembler would spill to make room for more programs.
-        constants["maxnreg"] = 255
-    # Only Hopper has the registers for a head of 128 in four warps. The warps decide the order of a sum.
-    body = constants | {"num_warps": 4 if span <= (128 if architecture(out.device) == 90 else 64) else 8}
+    row_parts = heads * (splits + 2)  # A window may add a split, and the tail is a part too.
 
-    queries = (
-        16 if qkv.dtype == torch.float32 or span > 256 else 64 if span <= 128 else 32
-    )  # More would spill.
-    used = 1 if fold else min(splits, triton.cdiv(pages * state.PAGE, tile))  # no sequence has more tiles
-    # A program that finds no sequence of its own still takes its turn, so a small batch gets fewer.
-    sequences = max(min(sequences, len(out), batch.max_batch // (1 if fold else _FEW_SEQUENCES)), 1)
-    # Looking pages up takes half of the stages, so five keep two or three tiles in flight.
-    stages = 5 if shared_memory(out.device) >= (96 << 10 if span <= 128 else 160 << 10) else 2
-    grid = triton.cdiv(len(out) * group, queries), kv_heads, used * sequences
-    launch(_attend_body, grid, *arguments, **body, QUERIES=queries, SEQUENCES=sequences, num_stages=stages)
-    grid = (len(out), kv_heads, triton.cdiv(group, 16))
-    members = min(max(triton.next_power_of_2(group), 2), 16)
+    key = tiles.attention_key(len(out))
+    room = min(_MOST_SCRATCH // (row_parts * span * 4), key, batch.max_rows)
+    tile = tiles.ATTENTION[key if len(out) <= room else max(tiles.ATTENTION)]
+    fold = tile.fold or len(out) > room
+    partials: tuple[Tensor | None, ...] = None, None, None
+    if not fold:
+        partials = (
+            scratch.get("partial sums", room * row_parts, span),
+            scratch.get("partial norms", room * row_parts, 2),
+            scratch.counters(triton.cdiv(room * group, _FEWEST_QUERIES) * kv_heads),
+        )
+
+    constants = _fitted(tile, qkv, span, group)
+    query_tiles = triton.cdiv(len(out) * group, constants["QUERIES"])
+    # A worker that finds no task still takes its turn, so there are no more than there can be tasks.
+    rows = min(constants["ROWS"], len(out))
+    runs = min(rows, batch.max_batch)
+    most_tasks = runs if fold else runs * min(splits, triton.cdiv(pages * state.PAGE, _SHORTEST_SPLIT)) + rows
+    workers = min(triton.cdiv(tile.programs, query_tiles * kv_heads), most_tasks)
     launch(
-        _attend_edges, grid, out, sinks, *arguments, **constants, QUERIES=16, MEMBERS=members, num_stages=1
+        _attend,
+        (workers, kv_heads, query_tiles),
+        *(out, qkv, cache.keys[layer], cache.values[layer], cache.block_tables, batch.count, batch.rows),
+        *(sinks, *partials, pool * state.PAGE, pages, qkv.shape[1] // size),
+        *(min(window or FAR.value, FAR.value), LOG2_E.value * (scale or size**-0.5)),
+        GROUP=group,
+        SIZE=size,
+        SPAN=span,
+        SHORTEST=_SHORTEST_SPLIT,
+        SPLITS=splits,
+        FOLD=fold,
+        **constants,
     )

@@ -16,8 +16,10 @@ class LinearTile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    fold: bool  # With True, one program takes all splits of its queries, and merges them in registers.
-    sequences: int  # The sequences among a tile of queries are shared out among up to this many programs.
+    queries: int  # 64 or 128
+    stages: int  # Looking pages up takes half of them, so five keep two or three tiles of keys in flight.
+    programs: int  # Each tile of queries gets as many workers as bring the launch to this many programs.
+    fold: bool = False  # With True, one program takes all splits of a row, and merges them in registers.
 
 
 # The key says whether the weight is quantised, whether it is gated, and the most rows. Up to 64 rows, two
@@ -44,7 +46,8 @@ LINEAR = {
     (True, True, 256): LinearTile(64, 128, 8, 4),
     (True, True, 2048): LinearTile(64, 128, 8, 4),
 }
-ATTENTION = {128: AttentionTile(False, 4), 2048: AttentionTile(True, 16)}  # The key is the most rows.
+# The key is the most rows.
+ATTENTION = {256: AttentionTile(64, 5, 512), 2048: AttentionTile(128, 5, 2048, True)}
 # From Hopper on, a kernel can start while the one before it ends. That needs a driver for CUDA 12.3.
 DEPENDENT_LAUNCH = False
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -69,6 +68,16 @@ def _neighbours(tile: Any, most_rows: int, gated: bool) -> list[Any]:
     )
 
 
+def _attention_neighbours(tile: Any) -> list[Any]:
+    """Is `_neighbours` for attention. `fold` stays: what wins in a batch would starve one long sequence."""
+    return [
+        tile,
+        tile._replace(queries=192 - tile.queries),
+        *(tile._replace(stages=max(tile.stages + step, 1)) for step in (-2, 2)),
+        *(tile._replace(programs=programs) for programs in (tile.programs // 2, tile.programs * 2)),
+    ]
+
+
 def _matmuls(
     backend: Backend, layers: list[list[Weight]], rows: int
 ) -> tuple[Callable[[], None], list[torch.Tensor]]:
@@ -132,10 +141,8 @@ def passes(sizes: Sizes) -> Iterator[Rows]:
         *prefill, last = committed_rows([0] * sizes.prompt, sizes.prompt // 2, sizes.prompt)
         for rows in ((roots, []), ([last], prefill)):
             key = tiles.attention_key(sum(map(len, rows)))
-            others = [tiles.AttentionTile(fold, count) for fold, count in product((False, True), (1, 16))]
-            choices = {
-                each: patch.dict(tiles.ATTENTION, {key: each}) for each in [tiles.ATTENTION[key], *others]
-            }
+            others = _attention_neighbours(tiles.ATTENTION[key])
+            choices = {each: patch.dict(tiles.ATTENTION, {key: each}) for each in others}
             best, *figures = best_of(choices, *_whole_pass(target, *rows))
             table.append([f"{key}: AttentionTile{tuple(best)},", *figures])
         yield table

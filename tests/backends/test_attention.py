@@ -127,7 +127,7 @@ def test_a_node_sees_the_prefix_and_its_ancestors(backend, shape, base, nodes):
 )
 def test_long_sequences_side_by_side(backend, shape, window, monkeypatch):
     if backend.name == "triton":
-        monkeypatch.setattr("specfast.kernels.attend._PROGRAMS", 10)  # so that a split gets several tiles
+        monkeypatch.setattr("specfast.kernels.attend._SHORTEST_SPLIT", 128)
     rig = Rig(backend, *shape, window, pages=32)
     a, b, tree, rows = rig.random(447), rig.random(193), rig.random(4), tree_rows([0, 0, 2], 447)
     rig.store(torch.cat([a, b[:190]]), others=prompt(0, 447) + prompt(0, 190, req_index=1))
@@ -151,7 +151,7 @@ def test_a_row_gets_the_same_bits_alone_in_a_prompt_and_in_a_tree(tuned, window)
     qkv, other = rig.random(330), rig.random(200)
     rig.store(torch.cat([qkv[:280], other]), others=prompt(0, 280) + prompt(0, 200, req_index=1))
     whole = rig.run(qkv[280:], others=prompt(280, 330))
-    for at in (280, 318, 319, 320):  # at 319 a tile moves from the edge to the body
+    for at in (280, 318, 319, 320):  # at 320 a tile moves from the tail to the prefix
         assert torch.equal(rig.run(qkv[at : at + 1], prompt(at, at + 1))[0], whole[at - 280])
     # The odd nodes are wrong branches, so each even one lies away from its position's entry.
     rows, tree = tree_rows([node // 2 * 2 for node in range(62)], 295), rig.random(63)
@@ -234,16 +234,60 @@ def test_the_16_bit_cache_rounds_to_float16_and_gives_nan_beyond_it(cpu):
 
 
 @pytest.mark.parametrize("backend", [INTERPRETED[0], GPU], indirect=True)
-@pytest.mark.parametrize("window", [None, 200])
-def test_no_choice_of_tiles_changes_a_bit(backend, window, monkeypatch):
+@pytest.mark.parametrize("window", [None, 270])
+def test_no_choice_of_tiles_or_of_company_changes_a_bit(backend, window, monkeypatch):
+    """With at most four splits, their stride doubles at position 384, in the prompt and in the tree."""
     from specfast.kernels import attend, tiles
 
-    monkeypatch.setattr(attend, "_PROGRAMS", 4)  # so that a split gets several tiles
-    monkeypatch.setattr(attend, "_FEW_SEQUENCES", 1)
-    rig, results = Rig(backend, 3, 1, 8, window, pages=32), []
-    rig.store(rig.random(640), others=prompt(0, 440) + prompt(0, 200, req_index=1))
-    qkv = rig.random(13)
-    for tile in [(False, 1), (False, 2), (True, 1), (True, 2)]:
-        monkeypatch.setattr(tiles, "ATTENTION", {64: tiles.AttentionTile(*tile)})
-        results.append(rig.run(qkv, tree_rows([0, 0], 200, req_index=1), prompt(440, 450)))
-    assert all(torch.equal(each, results[0]) for each in results[1:])
+    monkeypatch.setattr(attend, "_PROGRAMS", 4)
+    monkeypatch.setattr(attend, "_SHORTEST_SPLIT", 64)
+    rig = Rig(backend, 3, 1, 8, window, pages=32)
+    texts, tree = rig.random(2 * 390).view(2, 390, -1), rig.random(7)
+    rig.store(texts.flatten(0, 1), others=prompt(0, 390) + prompt(0, 390, req_index=1))
+    nodes, qkv = tree_rows([0, 0, 2, 1, 3, 0], 382, req_index=1), torch.cat([tree, texts[0, 379:]])
+    found = rig.run(qkv, nodes, prompt(379, 390))
+    rig.check(found[7:], rig.dense(texts[0])[379:])
+    for tile in [(64, 5, 1, False), (128, 3, 29, False), (64, 5, 1, True), (128, 5, 8, True)]:
+        with monkeypatch.context() as patch:
+            patch.setattr(tiles, "ATTENTION", {64: tiles.AttentionTile(*tile)})
+            assert torch.equal(rig.run(qkv, nodes, prompt(379, 390)), found), tile
+    for position in (383, 384):
+        assert torch.equal(
+            rig.run(texts[0, position, None], prompt(position, position + 1))[0], found[position - 372]
+        )
+    path = path_to(nodes[5])
+    assert torch.equal(rig.run(tree[path], prompt(382, 386, req_index=1)), found[path])
+
+
+@pytest.mark.parametrize("backend", [INTERPRETED[1], GPU], indirect=True)
+def test_rows_too_many_for_the_scratch_are_folded_in_wide_tiles_to_the_same_bits(backend, monkeypatch):
+    """With one query to a row, a tile has more rows than are compared at a time."""
+    rig = Rig(backend, 1, 1, 16, pages=25)
+    a, b, nodes = rig.random(400), rig.random(9), tree_rows(random_parents(9), 0, req_index=1)
+    rig.store(a, others=prompt(0, 400))
+    rows = torch.cat([b, a[300:]]), nodes, prompt(300, 400)
+    found = rig.run(*rows)
+    assert backend.buffers()
+    rig.check(found[9:], rig.dense(a)[300:])
+    monkeypatch.setattr("specfast.kernels.attend._MOST_SCRATCH", 100_000)
+    assert torch.equal(rig.run(*rows), found)
+    assert not backend.buffers()
+
+
+@pytest.mark.parametrize("backend", [INTERPRETED[0], GPU], indirect=True)
+def test_a_launch_leaves_its_counters_at_zero(backend):
+    rig = Rig(backend, 6, 2, 20)
+    rig.run(rig.random(4), tree_rows([0, 0, 0], 0))
+    (counters,) = (buffer for (name, *_), buffer in backend.buffers().items() if name == "counters")
+    assert not counters.any()
+
+
+@in_one_dtype
+@pytest.mark.parametrize("junk", [math.nan, math.inf])
+def test_a_later_value_that_is_no_number_spoils_only_the_rows_that_see_it(backend, junk):
+    rig = Rig(backend, 2, 1, 20)
+    qkv = rig.random(9)
+    expected, qkv[6, -1] = rig.dense(qkv), junk
+    out = rig.run(qkv, others=prompt(0, 9))
+    rig.check(out[:6], expected[:6])
+    assert not out[6:, -1].isfinite().any()

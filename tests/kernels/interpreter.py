@@ -33,11 +33,14 @@ def _remembering(owner, name):
 
 @contextmanager
 def interpreting():
-    """Gives `tl.dot` a fixed order, and drops slow steps that change no result."""
+    """Gives `tl.dot` a fixed order, and drops slow steps and idle programs, which change no result."""
     if torch.cuda.is_available():
         pytest.skip("with a GPU the kernels are compiled; `pytest -m gpu` tests them")
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     builder, tl = interpreter.interpreter_builder, interpreter.tl
+    from specfast.kernels import tiles
+
+    few_programs = {key: tile._replace(programs=2) for key, tile in tiles.ATTENTION.items()}
 
     def call(function, *arguments, **more):  # the launch has already set the language up
         return function.rewrite()(*arguments, **more)
@@ -46,6 +49,7 @@ def interpreting():
         patch.object(builder, "create_dot", _dot_in_order),
         patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         patch.object(interpreter.InterpretedFunction, "__call__", call),
+        patch.dict(tiles.ATTENTION, few_programs),
         _remembering(interpreter, "_get_np_dtype"),
         _remembering(tl.block_type, "with_element_ty"),
         _remembering(tl.block_type, "to_ir"),
