@@ -193,7 +193,7 @@ def describe(kernel):
         "inner_loop": sass.inner_loop(code),
         "serialized": sass.serialized(code),
         "fetches_ahead": 0 <= ptx.find("prefetch.global.L2") < ptx.find("griddepcontrol.wait"),
-        "prefetches": "cp.async" in ptx,
+        "prefetches": "cp.async.cg" in ptx,  # 16 bytes at a time, which needs a known alignment
     }
 
 

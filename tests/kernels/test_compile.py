@@ -21,7 +21,7 @@ OF_DRAFTERS = {"_move_hidden", "_convolve", "_gather_logits", "_rescore"}
 MATMULS = {"_linear", "_linear_add_norm", "_linear_rope_store"}
 KERNELS = {
     *MATMULS,
-    *("_embed", "_add_norm", "_rope_store", "_attend_body", "_attend_edges"),
+    *("_embed", "_add_norm", "_rope_store", "_attend"),
     *(
         "_propose",
         "_grow",
@@ -65,12 +65,12 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     for kernel in kernels:
         instructions[kernel["name"]].add(tuple(kernel["instructions"]))
-        assert kernel["prefetches"] or kernel["name"] not in (*MATMULS, "_attend_body")
+        assert kernel["prefetches"] or kernel["name"] not in (*MATMULS, "_attend")
     assert len(matmuls(kernels)) <= 19 * len(MODELS) + 12 * (chip == 90)  # Each is compiled at a first start.
     assert {tuple(kernel["instructions"]) for kernel in matmuls(kernels)} == {(CHIPS[chip],)}
     # One kind of instruction for all row counts, or a row's sums could differ between them.
-    assert instructions["_linear"] == instructions["_attend_body"] == {(CHIPS[chip],)}
-    assert instructions["_attend_edges"] == {("mma.sync",)}
+    assert instructions["_linear"] == instructions["_attend"] == {(CHIPS[chip],)}
+    assert [kernel["name"] for kernel in kernels].count("_attend") == 2  # for few rows and for many
 
 
 @pytest.mark.parametrize("chip", [89, 90])
