@@ -70,11 +70,14 @@ class Backend(TritonBackend):
             accept(logits, batch, sampler),
             batch.chosen.fill_(TOKEN),
         )
+        grow = self.grow
 
-    def grow(self, trees, *others):
-        super().grow(trees, *others)
-        state = trees.state.numpy().view(TREE)
-        state["size"] = state["probabilities"] = 1
+        def grow_roots(trees, *others):
+            grow(trees, *others)
+            state = trees.state.numpy().view(TREE)
+            state["size"] = state["probabilities"] = 1
+
+        self.grow = grow_roots
 
 
 def workload(engine, head):

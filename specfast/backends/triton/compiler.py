@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime.jit import JITCallable
 
 from specfast.backends.base import Backend
 from specfast.backends.triton.backend import TritonBackend
@@ -77,6 +78,23 @@ class _CompilerPool:
 
 
 @contextmanager
+def _parsing_in_turn() -> Iterator[None]:
+    """Lets one thread at a time parse a kernel. In Python 3.11.7, two `ast.parse` at once can fail."""
+    lock = threading.RLock()
+    parse = JITCallable.parse
+
+    def locked(function: Any) -> Any:
+        with lock:
+            return parse(function)
+
+    JITCallable.parse = locked
+    try:
+        yield
+    finally:
+        JITCallable.parse = parse
+
+
+@contextmanager
 def compiling(
     backend: Backend, dry_run: Callable[[Backend], None], threads: int, quiet: bool = False
 ) -> Iterator[None]:
@@ -87,7 +105,7 @@ def compiling(
     index = backend.device.index if backend.device.type == "cuda" else -1
     pool = _CompilerPool(index, threads)
     # `_wait` raises the errors. If Triton 3.6 did, its mode would stay on, and refuse the next engine.
-    with triton.AsyncCompileMode(pool, ignore_errors=True):
+    with _parsing_in_turn(), triton.AsyncCompileMode(pool, ignore_errors=True):
         try:
             with torch.cuda.device(index), only_compiling():
                 dry_run(DryBackend(backend.dtype))
