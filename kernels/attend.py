@@ -173,7 +173,7 @@ def _merge_parts(partials: Partials, first: tl.tensor, parts: tl.tensor, SPAN: t
     return merged
 
 
-@triton.jit(do_not_specialize=["slots", "pages", "width", "window"])
+@triton.jit(do_not_specialize=["slots", "pages", "width", "window"], do_not_specialize_on_alignment=["count"])
 def _attend(
     out: tl.tensor,  # [rows, KV heads * GROUP, SIZE]
     qkv: tl.tensor,  # [rows, width, SIZE], the queries first
