@@ -30,7 +30,9 @@ def declaration(tool: Mapping[str, Any], levels: int) -> dict[str, Any]:
         key: schema[key] for key in (*_hidden_keywords(schema), "$defs", "definitions") if key in schema
     }
     required = schema.get("required")
-    shown = {"type": "object", "properties": parameters, "required": required if _is_list(required) else []}
+    shown: dict[str, Any] = {"type": "object", "properties": parameters}
+    if _is_list(required):
+        shown["required"] = required
     return {**function, "description": _description(function, hidden), "parameters": shown if schema else {}}
 
 
