@@ -135,16 +135,24 @@ class Adapter:
         return overrides.number(match, least=0) if match else self._config.number(key, 8, least=0)
 
     def merge(
-        self, tensors: Mapping[str, StoredTensor], prefix: str, base: str, transposed: str, experts: Experts
+        self,
+        tensors: Mapping[str, StoredTensor],
+        prefix: str,
+        base: str,
+        transposed: str,
+        experts: Experts,
+        ignored: tuple[str, ...],
     ) -> dict[str, StoredTensor]:
         """Returns the tensors with the adapter merged. A tied head that it leaves alone stays as it was.
 
         Where the adapter's names have `prefix`, the base's have `base`. Whole matrices whose names start
-        with `transposed` are stored as [columns, channels].
+        with `transposed` are stored as [columns, channels]. Modules with the prefixes `ignored` never run.
         """
         merged = dict(tensors)
         updates: dict[str, StoredTensor] = {}
         for module, stored_parts in self._modules.items():
+            if f"{module}.".startswith(ignored):
+                continue
             name = base + module.removeprefix(prefix) if module.startswith(prefix) else module
             parts = dict(stored_parts)
             for kind in ("weight", "bias"):

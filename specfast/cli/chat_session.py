@@ -4,7 +4,7 @@ import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from specfast.cli.terminal import Printer, say, summary
+from specfast.cli.terminal import Printer, readable_answer, say, summary
 from specfast.errors import PromptError, PromptTooLong
 from specfast.results import Result
 
@@ -55,7 +55,7 @@ class ChatSession:
     def _answer(self, earlier: list[_Turn], message: str, room: int = 0) -> None:
         """Streams an answer, and keeps as much of it as was given. An error leaves the turns as they were."""
         kept = earlier
-        printer = Printer(sys.stdout)
+        printer = Printer(sys.stdout, readable_answer(self._engine.encoder, self.settings))
         answer = ""
         result = None
         try:

@@ -20,7 +20,7 @@ from specfast.cli import chat as chatting
 from specfast.cli import flags, terminal
 from specfast.cli.flags import option
 from specfast.cli.foreign_flags import Commands
-from specfast.cli.terminal import Printer, say, summary
+from specfast.cli.terminal import Printer, readable_answer, say, summary
 from specfast.distributed import launch
 from specfast.errors import ConstraintError, PromptError, SettingError, SpecfastError
 from specfast.settings import MAX_HEAD_BLOCKS, SAMPLING_DEFAULTS, Settings, integer, number
@@ -117,7 +117,7 @@ def generate(
         if prompt != STDIN and is_driver:
             text = _with_piped_text(prompt, started + _PIPE_SECONDS)
         conversation = Conversation("", "", [], [text]).with_system(system)
-        printer = Printer(sys.stdout)
+        printer = Printer(sys.stdout, None if raw else readable_answer(engine.encoder, settings))
         try:
             for chunk in engine.stream(
                 conversation.prompt([], None if raw else engine.text_tokenizer), **settings

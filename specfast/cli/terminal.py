@@ -5,13 +5,18 @@ import re
 import sys
 import time
 import warnings
-from typing import TextIO
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
 from specfast.distributed import launch
 from specfast.errors import SpecfastError
 from specfast.results import Chunk, Result
+
+if TYPE_CHECKING:
+    from specfast.text.prompts import PromptEncoder
+    from specfast.text.readable import ReadableAnswer
 
 _GREEN = "\x1b[32m"
 _PLAIN = "\x1b[0m"
@@ -53,11 +58,20 @@ def summary(result: Result, sampled: bool) -> str:
     return ", ".join([*facts, f"seed {result.seed}"] if sampled else facts)
 
 
+def readable_answer(encoder: "PromptEncoder", settings: Mapping[str, Any]) -> "ReadableAnswer | None":
+    """Returns what takes the headers out of a chat's answer, if it has channels and they are not wanted."""
+    from specfast.text.readable import ReadableAnswer
+
+    format = encoder.format(encoder.template(settings.get("chat_template_kwargs") or {}, tools=False))
+    return ReadableAnswer(format) if format.headers and settings.get("skip_special_tokens", True) else None
+
+
 class Printer:
     """Streams chunks. A pipe often ends at a terminal, so it gets no control characters either."""
 
-    def __init__(self, out: TextIO) -> None:
+    def __init__(self, out: TextIO, readable: "ReadableAnswer | None" = None) -> None:
         self._out = out
+        self._readable = readable
         self._colour = out.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._line_open = False
         self._shown = 0  # characters
@@ -68,17 +82,23 @@ class Printer:
 
     def show(self, chunk: Chunk) -> None:
         self._shown += len(chunk.text)
+        pieces = map(self._readable.add, chunk.pieces) if self._readable else chunk.pieces
+        self._write(pieces, chunk.from_draft)
+
+    def _write(self, pieces: Iterable[str], from_draft: Iterable[bool]) -> None:
         text = "".join(
             f"{_GREEN}{escape_controls(piece)}{_PLAIN}"
             if drafted and piece and self._colour
             else escape_controls(piece)
-            for piece, drafted in zip(chunk.pieces, chunk.from_draft, strict=True)
+            for piece, drafted in zip(pieces, from_draft, strict=True)
         )
         self._line_open |= bool(text)
         self._out.write(text)
         self._out.flush()
 
     def end_line(self) -> None:
+        if self._readable:
+            self._write([self._readable.finish()], [False])
         if self._line_open:
             self._out.write("\n")
             self._out.flush()

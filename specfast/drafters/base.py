@@ -75,6 +75,7 @@ class Speculator:
     bytes_per_pass = 0  # The planner's prior for the cost of a pass follows from the weights it reads.
     bytes_per_expansion = 0  # A block drafter reads this much to score a node's children, if it does.
     guess_seconds = 0.0  # Guessing on the host has taken this long in all.
+    extends_target_pages = False  # The target's passes fill a cache of its own, under their page numbers.
     samples = False  # This says that its chains are drawn by the `propose` op, as rejection sampling needs.
 
     @property

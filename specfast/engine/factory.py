@@ -1,5 +1,6 @@
 """Checks settings against the model, and makes the engine's requests from them and from prompts."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from specfast.text.grammars import Grammars
 from specfast.text.prompts import ChatTokens, PromptEncoder
 from specfast.text.reasoning_budget import ReasoningBudget, closing_text
 from specfast.text.tokenizer import Tokenizer
-from specfast.text.tool_formats import has_unknown_format
+from specfast.text.tool_formats import END_SPELLINGS, has_unknown_format
 from specfast.text.tool_formats.base import ToolFormat
 
 _REJECTION_CHAIN = 4  # Under rejection sampling, "auto" drafts chains of this length.
@@ -35,13 +36,16 @@ class RequestFactory:
         self._drafter = drafter
         self.encoder = PromptEncoder(tokenizer, config.vocabulary, context)
         self.vocabulary = Vocabulary(tokenizer)
-        eos = None if tokenizer is None else tokenizer.eos_token_id
-        self._end_tokens = config.end_tokens | (set() if eos is None else {eos})
+        self._end_tokens = config.end_tokens
+        if tokenizer is not None:
+            ends = tokenizer.eos_token_id, *map(tokenizer.added_tokens.get, END_SPELLINGS)
+            self._end_tokens |= {token for token in ends if token is not None}
         self._grammars = Grammars(tokenizer, config.vocabulary, self._end_tokens)
 
     def check_settings(self, given: Mapping[str, Any], speculator: Speculator | None) -> Settings:
         """Returns a request's settings, checked against this model and its drafter."""
         settings = Settings.of(given)
+        settings.logit_bias = dict.fromkeys(self.config.suppressed_tokens, -math.inf) | settings.logit_bias
         settings.check_token_ids(self.config.vocabulary)
         if settings.stop and self.tokenizer is None:
             raise SettingError("this model has no tokenizer to find stop strings with: use stop_token_ids")

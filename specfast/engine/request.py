@@ -59,15 +59,14 @@ class EngineRequest(RequestState):
         self.rejection = False  # Whether its drafts are verified by rejection sampling.
         self._lookup = _NO_LOOKUP
 
-    def start(self, speculator: Speculator | None, history: History | None, keeps_aux: bool) -> None:
-        """Sets up its drafting. `keeps_aux` says that the drafter reads the target's hidden states."""
+    def start(self, speculator: Speculator | None, history: History | None) -> None:
+        """Sets up its drafting."""
         speculate = self.settings.speculate
         self.block_table.salt = self.scope.pages
         if speculate == 0:
             return
-        # A drafter of hidden states keeps its cache under the same page numbers. A plain request does
-        # not fill that cache, so the two kinds of request must not share pages.
-        if keeps_aux:
+        # A plain request does not fill the drafter's part of its pages, so the two kinds must not share any.
+        if speculator and speculator.extends_target_pages:
             self.block_table.salt += b"aux"
         if speculator:
             self.proposer = speculator.proposer(self, self.block_table)

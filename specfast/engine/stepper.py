@@ -59,7 +59,7 @@ class Stepper:
             self.speculator.close()
 
     def add_request(self, request: EngineRequest) -> None:
-        request.start(self.speculator, self._history, keeps_aux=self.target.aux_runner is not None)
+        request.start(self.speculator, self._history)
         self.scheduler.add(request)
 
     def abort(self, request: EngineRequest) -> None:

@@ -50,6 +50,8 @@ def find_tensors(files: ModelFiles, config: ModelConfig) -> dict[str, StoredTens
     if files.adapter:
         counts = frozenset(moe.experts for moe in config.of_kind(MoeConfig))
         experts = Experts(counts, config.hidden, partial(renamed, config=config))
-        tensors = files.adapter.merge(tensors, config.names.base, base, transposed, experts)
+        tensors = files.adapter.merge(
+            tensors, config.names.base, base, transposed, experts, config.names.ignored
+        )
     check_tensors(files.name, tensors, shapes)
     return {name.removeprefix(base): tensor for name, tensor in tensors.items()}

@@ -88,9 +88,13 @@ def _scored_merges(files: GgufFiles, ids: dict[str, int], types: list[int]) -> l
     ]
 
 
+def _is_gemma4(files: GgufFiles) -> bool:
+    """Ollama's files give their tokenizer the kind "llama", and tell only by the second key."""
+    return "gemma4" in (files.metadata.get("tokenizer.ggml.model"), files.metadata.get("tokenizer.ggml.pre"))
+
+
 def _sentencepiece(files: GgufFiles, ids: dict[str, int], types: list[int]) -> tuple[Backend, bool]:
-    has_merges = files.metadata.get("tokenizer.ggml.model") == "gemma4"
-    merges = _listed_merges(files) if has_merges else _scored_merges(files, ids, types)
+    merges = _listed_merges(files) if _is_gemma4(files) else _scored_merges(files, ids, types)
     unknown = next((piece for piece in ids if types[ids[piece]] == _Type.UNKNOWN), None)
     tokenizer = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     before: list[Any] = [normalizers.Replace(" ", "▁")]
@@ -146,7 +150,7 @@ def gguf_tokenizer(files: GgufFiles) -> Tokenizer | None:
     tokenizer = Tokenizer(backend, named, template)
     tokenizer.surround(
         # Early files of Gemma 4 deny it by mistake.
-        bos=kind == "gemma4" or files.metadata.flag("tokenizer.ggml.add_bos_token", starts),
+        bos=_is_gemma4(files) or files.metadata.flag("tokenizer.ggml.add_bos_token", starts),
         eos=files.metadata.flag("tokenizer.ggml.add_eos_token", False),
     )
     return tokenizer

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from specfast import Engine, ModelError, Tree
 from specfast.backends.trees import TREE
+from specfast.checkpoint.gguf.search import find_gguf, mtp_file
 from specfast.drafters import catalog
 from specfast.drafters.auto import choose_drafter
 from specfast.loader.loader import Loader
@@ -20,6 +21,7 @@ from specfast.models.opening import open_model
 from specfast.settings import EngineArgs
 from tests import tiny
 from tests.drafters import oracle
+from tests.models.test_gemma4 import attended_rows
 from tests.tiny import outcome
 
 WIDTH, CLUSTERS = 32, 4
@@ -133,6 +135,37 @@ def test_a_file_of_llama_cpps_converter_drafts_from_beside_its_model(tmp_path):
     assert tree["logits"][:2, 1:3].ravel() == pytest.approx(
         [-0.66192, -0.73741, -0.48381, -0.67204], abs=3e-4
     )
+
+
+def test_it_is_found_in_a_folder_of_its_own_and_no_drafter_is_taken_for_the_model(tmp_path):
+    (tmp_path / "MTP").mkdir()
+    for name in (
+        "m-Q8_0",
+        "MTP/mtp-m-Q8_0",
+        "MTP/mtp-m-BF16",
+        "MTP/m-Q8_0-MTP",
+        "dflash-m-Q8_0",
+        "eagle3-m-Q8_0",
+    ):
+        (tmp_path / f"{name}.gguf").touch()
+    assert find_gguf(f"{tmp_path}:Q8_0", None, {}) == [tmp_path / "m-Q8_0.gguf"]
+    assert mtp_file(tmp_path / "m-Q8_0.gguf") == tmp_path / "MTP" / "mtp-m-Q8_0.gguf"
+
+
+def test_a_prompt_still_skips_the_layers_that_store_nothing(pair, monkeypatch):
+    rows = attended_rows(monkeypatch)
+    Engine(pair[0], draft=pair[1], backend="reference").generate(
+        oracle.PROMPT[:30], speculate=2, max_new_tokens=1
+    )
+    assert rows == [30, 1, 1, 1]
+
+
+def test_it_drafts_from_the_pages_of_a_plain_request(pair):
+    engine = tiny.core(pair[0], draft=pair[1], dtype="float32", device="cpu")
+    prompt = oracle.PROMPT[:40]
+    engine.generate(prompt, speculate=0, max_new_tokens=1)
+    assert engine.generate(prompt, speculate=2, max_new_tokens=1).stats.cached_prompt_tokens == 32
+    assert oracle.check(engine, oracle_of(*pair), 3, 1, prompt)[1] == 2
 
 
 def test_a_batch_with_preemption_drafts_as_each_request_alone(pair, overlapping):

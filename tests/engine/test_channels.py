@@ -1,7 +1,10 @@
 """Gemma 4's and Harmony's channels and calls, as they are read and as a grammar enforces them."""
 
+import io
 import json
 import random
+import sys
+from functools import partial
 
 import pytest
 
@@ -24,6 +27,7 @@ ROLL = {
     GEMMA: "<|tool_call>call:roll{sides:6}<tool_call|>",
     HARMONY: f'{NEXT}<|channel|>commentary to=functions.roll <|constrain|>json<|message|>{{"sides": 6}}',
 }
+CALL_ENDS = {GEMMA: "<|tool_response>", HARMONY: "<|call|>"}
 F = [("f", {"a": "x"})]
 BROKEN = f'{NEXT}<|channel|>commentary to=browser.open<|message|>{{"a": "x"}}'
 ANSWERS = [
@@ -82,14 +86,18 @@ def test_a_person_sees_the_reasoning_in_the_usual_tags_and_no_header(format, tex
 
 def _tokenizer():
     tokenizer = tiny.byte_tokenizer()
-    tokenizer.add_tokens([*GEMMA.markers, *HARMONY.markers], special_tokens=True)
+    tokenizer.add_tokens([*GEMMA.markers, *HARMONY.markers, *CALL_ENDS.values()], special_tokens=True)
     return tokenizer
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("channels")
-    tiny.save_model(folder, tokenizer=_tokenizer, vocab_size=272, max_position_embeddings=2000)
+    return tiny.save_model(folder, tokenizer=_tokenizer, vocab_size=272, max_position_embeddings=2000)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
     return tiny.core(folder, draft="lookup", device="cpu")
 
 
@@ -122,6 +130,27 @@ def test_no_grammar_keeps_the_model_from_its_usual_call(model, format, how):
     result = answer(model, format, text, tools=tools, tool_choice="required" if how == "required" else "auto")
     assert (result.text, result.reasoning, result.content) == (text, "hm", "")
     assert [(call.name, call.arguments) for call in result.tool_calls] == [("roll", {"sides": 6})]
+
+
+@pytest.mark.parametrize("format", [GEMMA, HARMONY], ids=["gemma", "harmony"])
+def test_a_calls_end_token_ends_the_answer_though_the_generation_config_lacks_it(model, format):
+    text = THOUGHT[format] + ROLL[format]
+    result = answer(model, format, f"{text}{CALL_ENDS[format]}It is 4.", tools=TOOLS)
+    assert (result.text, len(result.tool_calls), result.finish_reason) == (text, 1, "stop")
+
+
+@pytest.mark.parametrize("format", [GEMMA, HARMONY], ids=["gemma", "harmony"])
+def test_the_terminal_shows_no_header_unless_asked(folder, model, format, specfast_command, monkeypatch):
+    text = f"{THOUGHT[format]}{FINAL * (format == HARMONY)}Yes."
+    shown = "<think>\nhm\n</think>\n\nYes.\n"
+    flags = "--chat-template-kwargs", json.dumps(asking(format)["chat_template_kwargs"]), "--device=cpu"
+    run = partial(specfast_command, status=0)
+    with agents.scripted(model, text):
+        assert run("generate", folder, "go", *flags).out == shown
+        raw = run("generate", folder, "go", "--no-skip-special-tokens", *flags)
+        assert raw.out == f"{text}\n"
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"go\non\n")))
+        assert run("chat", folder, *flags).out == 2 * shown
 
 
 @pytest.mark.parametrize("format", [GEMMA, HARMONY], ids=["gemma", "harmony"])

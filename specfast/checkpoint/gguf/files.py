@@ -187,7 +187,8 @@ class GgufFiles(ModelFiles):
                 # The file has float32, in which 0.6 is not the 0.6 that a user would type.
                 config[name] = float(f"{value:.6g}") if isinstance(value, float) else value
         # The converter copies a penalty even from a config that does not sample.
-        return config | {"do_sample": bool(config.keys() - {"repetition_penalty"})}
+        samples = bool(config.keys() - {"repetition_penalty"})
+        return config | {"do_sample": samples, "suppress_tokens": self.listed("suppress_tokens")}
 
     def weights(self) -> list[Path]:
         return self._shards

@@ -27,12 +27,12 @@ def _shards(name: str) -> list[str]:
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """Returns each model's first file, without vision encoders, lone MTP layers and importance matrices."""
+    """Returns each model's first file, without vision encoders, drafters and importance matrices."""
     files = (
         name
         for name in names
         if name.lower().endswith(".gguf")
-        and not re.search(r"mmproj|(^|/)mtp-|(^|[./_-])imatrix\.gguf", name.lower())
+        and not re.search(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)[-/]|(^|[./_-])imatrix\.gguf", name.lower())
     )
     return sorted({_shards(name)[0] for name in files})
 
@@ -55,9 +55,10 @@ def _mtp_of(model: str, names: Iterable[str]) -> str | None:
 
 
 def mtp_file(model: Path) -> Path | None:
-    """Finds the MTP layer beside a model's file, or above the folder of its shards."""
+    """Finds the MTP layer beside a model's file or above the folder of its shards, or in MTP/ there."""
     for folder in model.parents[: 2 if _SHARD.search(model.name) else 1]:
-        if name := _mtp_of(model.name, (path.name for path in folder.glob("*.gguf"))):
+        paths = *folder.glob("*.gguf"), *folder.glob("MTP/*.gguf")
+        if name := _mtp_of(model.name, (path.relative_to(folder).as_posix() for path in paths)):
             return folder / name
     return None
 

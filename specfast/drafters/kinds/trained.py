@@ -208,6 +208,7 @@ class TrainedDrafter(Speculator):
         self.config = spec.config
         self.weights = weights
         self.target = target
+        self.extends_target_pages = bool(spec.config.aux_layers)
         self.ops = target.backend
         self.batch = target.batch  # A block drafter's own `inputs` are another batch.
         embedding = weights.embedding or target.decoder.weights.embedding

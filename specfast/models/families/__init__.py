@@ -87,6 +87,9 @@ def read_config(files: ModelFiles) -> ModelConfig:
         vocabulary=(files.adapter and files.adapter.vocabulary(model.names.embedding)) or model.vocabulary,
         start_tokens=config.token_ids("bos_token_id"),
         end_tokens=generation.token_ids("eos_token_id") or config.token_ids("eos_token_id"),
+        suppressed_tokens=frozenset(
+            token for token in generation.token_ids("suppress_tokens") if 0 <= token < model.vocabulary
+        ),
         sampling=_sampling(generation),
         model_type=kind,
         dtype=str(config.get("dtype", config.get("torch_dtype"))),
