@@ -165,7 +165,7 @@ def _finish(
 @triton.jit
 def _merge_parts(partials: Partials, first: tl.tensor, parts: tl.tensor, SPAN: tl.constexpr) -> Softmax:
     """Merges for each query its number of `parts`, which lie in the scratch from its `first` on."""
-    merged = softmax.empty(first.shape[0], SPAN)
+    merged: Softmax = softmax.empty(first.shape[0], SPAN)
     for loaded in range(0, tl.max(parts), _AT_ONCE):
         for each in tl.static_range(_AT_ONCE):
             later = softmax.load(partials, first + loaded + each, loaded + each < parts, SPAN)
