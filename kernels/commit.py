@@ -7,7 +7,7 @@ from specfast.backends import state
 from specfast.kernels.common import BASE, FIELDS, NODE, OFF_PATH, POSITION, REQ_INDEX, begin, launch, slots_of
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pages"])
 def _commit(
     keys: tl.tensor,  # [layers and heads, slots, SIZE], as are the values
     values: tl.tensor,

@@ -22,7 +22,7 @@ from specfast.kernels.common import (
 _VERIFIED, _DRAFTED, _LOAD = map(tl.constexpr, range(3))
 
 
-@triton.jit(do_not_specialize_on_alignment=["count"])
+@triton.jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["count"])
 def _move_hidden(
     x: tl.tensor,  # [rows, WIDTH]
     states: tl.tensor,

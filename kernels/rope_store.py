@@ -81,7 +81,7 @@ def rope_store_heads(
     tl.store(values + entry + HALF, b, inside & (kind == 2))
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit(do_not_specialize=UNSPECIALIZED, do_not_specialize_on_alignment=["count"])
 def _rope_store(
     qkv: tl.tensor,
     count: tl.tensor,

@@ -10,7 +10,7 @@ runs, so the target always gives the same token.
 import json
 import sys
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -65,19 +65,20 @@ class Backend(TritonBackend):
 
     def __init__(self, *_):
         super().__init__(torch.device("cpu"), torch.bfloat16, Graphs())
-        accept = self.accept
-        self.accept = lambda logits, batch, sampler: (
-            accept(logits, batch, sampler),
-            batch.chosen.fill_(TOKEN),
-        )
-        grow = self.grow
+        launch_accept = self.accept
+        launch_grow = self.grow
 
-        def grow_roots(trees, *others):
-            grow(trees, *others)
+        def accept(logits, batch, sampler):
+            launch_accept(logits, batch, sampler)
+            batch.chosen.fill_(TOKEN)
+
+        def grow(trees, *others):
+            launch_grow(trees, *others)
             state = trees.state.numpy().view(TREE)
             state["size"] = state["probabilities"] = 1
 
-        self.grow = grow_roots
+        self.accept = accept
+        self.grow = grow
 
 
 def workload(engine, head):
@@ -101,6 +102,7 @@ def run(model, head=None, **arguments):
     """Returns the kernels that were compiled in each phase, and some facts about the start."""
     found = {"side by side": [], "in turn": [], "in requests": []}
     launched = set()
+    count_alignments = defaultdict(set)
     phase = "in turn"
     driver = triton.runtime.driver.active
     driver.case += 1
@@ -108,6 +110,9 @@ def run(model, head=None, **arguments):
 
     def compile(source, **_):
         name = f"{source.name} {source.hash()[:8]}"
+        if "count" in source.signature:
+            place = (source.fn.arg_names.index("count"),)
+            count_alignments[source.name].add(bool(source.attrs.get(place)))
         in_pool = threading.current_thread().name.startswith("specfast compiler")
         found["side by side" if in_pool else phase].append(name)
         return SimpleNamespace(
@@ -132,6 +137,7 @@ def run(model, head=None, **arguments):
         **found,
         "side by side": len(found["side by side"]),
         "in vain": in_vain,
+        "doubled": [name for name, alignments in count_alignments.items() if len(alignments) > 1],
         "captures in requests": Graphs.recorded - at_start,
         "launchers": list(driver.launchers.values()),
         "imported dynamo": "torch._dynamo" in sys.modules,

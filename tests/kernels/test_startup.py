@@ -28,6 +28,7 @@ def without_a_gpu(*command, **variables):
 def check(start):
     assert start["in requests"] == start["in turn"] == start["in vain"] == []
     assert start["side by side"] > 15 and start["captures in requests"] == 0
+    assert start["doubled"] == []  # A batch's two counts differ in alignment, which a kernel must ignore.
     assert set(start["launchers"]) == {1}
     assert not start["imported dynamo"]  # Arithmetic on the meta device does that, and it takes a second.
 
