@@ -296,14 +296,17 @@ def constants_of(weight: Weight, tile: LinearTile, activation: Activation, **mor
     """Returns a launch's constants. `more` are further fields of `Matmul`."""
     layout = layout_of(weight.format)
     ragged = weight.columns % layout.block != 0
+    # Without a limit, the assembler spills or recomputes to fit more programs than shared memory holds.
+    # Only the small tiles of eight warps before Hopper gain by its choice.
+    chip = architecture(weight.values.device)
+    all_registers = chip >= 90 or (chip > 0 and tile.warps <= 4)
     return {
         "MATMUL": Matmul(
             layout, tile.rows, tile.channels, weight.values.shape[2], activation, ragged, **more
         ),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        # The assembler would spill or recompute to make room for more programs than shared memory holds.
-        **({"maxnreg": 255} if architecture(weight.values.device) >= 90 else {}),
+        **({"maxnreg": 255} if all_registers else {}),
     }
 
 

@@ -66,7 +66,8 @@ def test_8b_models_fit_spill_nothing_and_use_the_tensor_cores(chip):
     for kernel in kernels:
         instructions[kernel["name"]].add(tuple(kernel["instructions"]))
         assert kernel["prefetches"] or kernel["name"] not in (*MATMULS, "_attend")
-    assert len(matmuls(kernels)) <= 19 * len(MODELS) + 12 * (chip == 90)  # Each is compiled at a first start.
+    # A first start compiles each of these, and the head's.
+    assert sum(kernel["constants"]["MATMUL"]["layout"]["bits"] == 4 for kernel in matmuls(kernels)) <= 14
     assert {tuple(kernel["instructions"]) for kernel in matmuls(kernels)} == {(CHIPS[chip],)}
     # One kind of instruction for all row counts, or a row's sums could differ between them.
     assert instructions["_linear"] == instructions["_attend"] == {(CHIPS[chip],)}

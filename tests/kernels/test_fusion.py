@@ -143,8 +143,8 @@ def test_no_op_overtakes_a_matmul_that_is_held_back():
         assert names == ["_linear"]
 
 
-@pytest.mark.parametrize(("rows", "most"), [(1, 6), (4, 6), (32, 8), (512, 9)])
-def test_the_launches_of_a_llama_layer(open_engine, tmp_path, rows, most):
+@pytest.mark.parametrize(("rows", "expected"), [(1, 5), (4, 5), (32, 7), (512, 8)])
+def test_the_launches_of_a_llama_layer(open_engine, tmp_path, rows, expected):
     def of_a_pass(layers):
         model = tiny.save_model(tmp_path / str(layers), num_hidden_layers=layers, max_position_embeddings=512)
         target = open_engine(model, draft=None, cuda_graphs=False).target
@@ -152,4 +152,4 @@ def test_the_launches_of_a_llama_layer(open_engine, tmp_path, rows, most):
             target.decoder.backend.run(partial(target.decoder.forward, target.pool.cache, rows))
         return len(names)
 
-    assert of_a_pass(3) - of_a_pass(2) <= most
+    assert of_a_pass(3) - of_a_pass(2) == expected
