@@ -12,7 +12,7 @@ A weight's shape is no constant of the kernel, so that the matrices of all model
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -310,7 +310,8 @@ def constants_of(weight: Weight, tile: LinearTile, activation: Activation, **mor
     }
 
 
-class Linear(NamedTuple):
+@dataclass(frozen=True)
+class Linear:
     """One call of the matmul."""
 
     x: Tensor

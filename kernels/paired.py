@@ -23,7 +23,7 @@ def _bfloat16_product(result: str, factor: str) -> str:
 
 
 @triton.constexpr_function
-def _integers_in_bfloat16(bits: int, index: int) -> str:
+def _integers_in_bfloat16(bits: int, index: int) -> tl.constexpr:
     """Gives (code + $3) * $2, or for 8 bits (code - 128) * $2. Up to 7 bits become the mantissa of 128."""
     start = "mov.b32 a, 0x3F803F80", f"shr.b32 w, $1, {bits * index}"
     if bits == 4:
@@ -49,7 +49,7 @@ def _is_high_nibble(bits: int, index: int) -> bool:
 
 
 @triton.constexpr_function
-def _subnormal_codes(bits: int, index: int) -> str:
+def _subnormal_codes(bits: int, index: int) -> tl.constexpr:
     """Gives the codes as subnormal float16, which must be multiplied by `_subnormal_unit`."""
     return _ptx(*_masked(bits, index), "mov.b32 $0, w")
 
@@ -60,7 +60,7 @@ def _subnormal_unit(bits: int, index: int) -> float:
 
 
 @triton.constexpr_function
-def _integers_in_float16(bits: int, index: int, scaled: bool) -> str:
+def _integers_in_float16(bits: int, index: int, scaled: bool) -> tl.constexpr:
     """Gives code / 512 + $2, and if `scaled` that times 512 times $3. No float16 is as large as the unit."""
     unit_over_512 = "0x68006800" if _is_high_nibble(bits, index) else "0x78007800"
     centred = *_masked(bits, index), f"mov.b32 a, {unit_over_512}", "fma.rn.f16x2 w, w, a, $2"
@@ -75,7 +75,7 @@ def _converts_float8() -> bool:
 
 
 @triton.constexpr_function
-def _float8_in_float16(index: int) -> str:
+def _float8_in_float16(index: int) -> tl.constexpr:
     """Gives the codes' values, which must be multiplied by `_float8_unit`."""
     if _converts_float8():
         by_slice = ".reg .b16 h0, h1", "prmt.b32 w, $1, 0, 0x3120", "mov.b32 {h0,h1}, w"
@@ -90,7 +90,7 @@ def _float8_unit() -> float:
 
 
 @triton.constexpr_function
-def _float4_in_bfloat16(index: int) -> str:
+def _float4_in_bfloat16(index: int) -> tl.constexpr:
     """Gives the codes' values times $2.
 
     An integer product makes two copies of a code. One has its sign in the sign's place, and the other its
@@ -126,12 +126,12 @@ def weights_of(
         w = tl.inline_asm_elementwise(PTX, "=r,r,r,r", operands, tl.bfloat16, True, 2)
     elif dtype == tl.float16 and LAYOUT.scale == "float16":
         operands = [stored, (shift * (-1 / 512)).to(tl.float16), scale.to(tl.float16)]
-        PTX: tl.constexpr = _integers_in_float16(BITS, index, True)
-        w = tl.inline_asm_elementwise(PTX, "=r,r,r,r", operands, tl.float16, True, 2)
+        SCALED: tl.constexpr = _integers_in_float16(BITS, index, True)
+        w = tl.inline_asm_elementwise(SCALED, "=r,r,r,r", operands, tl.float16, True, 2)
     elif LAYOUT.scale == "float32" and LAYOUT.scheme == "zero_point":  # Here zero * scale would be rounded.
         operands = [stored, (shift * (-1 / 512)).to(tl.float16)]
-        PTX: tl.constexpr = _integers_in_float16(BITS, index, False)
-        codes = tl.inline_asm_elementwise(PTX, "=r,r,r", operands, tl.float16, True, 2)
+        CENTRED: tl.constexpr = _integers_in_float16(BITS, index, False)
+        codes = tl.inline_asm_elementwise(CENTRED, "=r,r,r", operands, tl.float16, True, 2)
         w = narrow(codes.to(tl.float32) * (scale * 512), dtype)
     else:
         w = narrow(_affine(stored, scale, shift * scale, index, BITS), dtype)
