@@ -56,6 +56,10 @@ class Folder:
         if not self._has(self.CONFIG):
             raise self._lacks(f"{self.CONFIG}: name a model in the Hugging Face layout")
 
+    @property
+    def needs_download(self) -> bool:
+        return not self.cached and self._on_hub
+
     def _has(self, name: str) -> bool:
         path = self.folder / name
         if not self._on_hub and os.path.islink(path) and not os.path.exists(path):
@@ -146,7 +150,8 @@ class Folder:
         shards = self.json(index).get("weight_map")
         if not isinstance(shards, dict) or not shards:
             raise ModelError(f"{index} of {self.name} has no weight_map")
-        for name in shards.values():
+        # A model with experts has a hundred thousand tensors in a few files, so each file is checked once.
+        for name in {str(name): name for name in shards.values()}.values():
             # A Windows path splits at either kind of slash, and knows drives.
             if (
                 not isinstance(name, str)

@@ -16,6 +16,7 @@ from specfast.errors import ModelError, one_line
 from specfast.text.gguf_tokenizer import gguf_tokenizer
 from specfast.text.reader import read_text
 from specfast.text.tokenizer import ChatTemplates, Tokenizer
+from specfast.utils.logging import log
 
 _CONFIG = "tokenizer_config.json"
 _TOKEN_FIELDS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
@@ -49,11 +50,14 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
     """An adapter's own tokenizer comes before its base's, since training may have changed it."""
     tuned = _load(files.adapter.files) if files.adapter else None
     tokenizer = _load(files) if tuned is None else tuned
-    if tokenizer is None and (files.local if files.cached else files.find)("tekken.json"):
-        raise ModelError(
-            f"{files.name} has its tokenizer only as Mistral's tekken.json, which has no chat template:"
-            " take a copy with a tokenizer.json, such as Unsloth's, or a GGUF file"
+    if tokenizer is None and (files.find if files.needs_download else files.local)("tekken.json"):
+        problem = (
+            f"{files.name} has its tokenizer only as Mistral's tekken.json, so it takes token ids only:"
+            " for text, take a copy with a tokenizer.json, such as Unsloth's, or a GGUF file"
         )
+        if files.needs_download:
+            raise ModelError(f"{problem}; for token ids, first run `hf download {files.name}`")
+        log.warning("%s", problem)
     return tokenizer
 
 

@@ -155,3 +155,10 @@ def test_a_value_beyond_the_float16_cache_is_an_error_that_float32_cures(
     if quantize is None:
         cured, original = (Engine(each, dtype="float32", device="cpu") for each in (model, target))
         assert cured.score("some text") == original.score("some text")
+
+
+def test_a_model_with_only_mistrals_tokenizer_takes_token_ids(tmp_path, target, caplog):
+    folder = tiny.variant(target, tmp_path / "model")
+    (folder / "tokenizer.json").rename(folder / "tekken.json")
+    assert Engine(folder).generate([5, 6], max_new_tokens=1).token_ids
+    assert "tekken.json, so it takes token ids only" in caplog.text
