@@ -15,7 +15,7 @@ from torch import Tensor
 
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.folder import Folder
-from specfast.checkpoint.tensors import read_tensors
+from specfast.checkpoint.shards import read_tensors
 from specfast.settings import MAX_HEAD_BLOCKS
 
 _VERSION = 1  # This is the published layout, which itself names no version.

@@ -1,15 +1,16 @@
 """Calls the Hugging Face hub's client, and turns its failures into errors that name the cause."""
 
 import contextlib
+import io
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff, validate_repo_id  # type: ignore[attr-defined]
 
 from specfast.errors import ModelError, one_line
 
@@ -22,6 +23,8 @@ def from_hub(repo: str, revision: str | None, ask: Callable[[], Answer]) -> Answ
     """Returns the hub's answer, or None if it has no such thing."""
     try:
         return ask()
+    except ModelError:
+        raise
     except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if _status(cause) == 404 and not isinstance(cause, errors.RevisionNotFoundError):
@@ -34,6 +37,39 @@ def download(repo: str, name: str, revision: str | None) -> Path | None:
     return from_hub(
         repo, revision, lambda: Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
     )
+
+
+class _Body(io.RawIOBase):
+    """Presents the chunks of a response as a file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count] = self._rest[:count]
+        self._rest = self._rest[count:]
+        return count
+
+
+def read_start(
+    repo: str, name: str, revision: str | None, read: Callable[[BinaryIO], Answer]
+) -> Answer | None:
+    """Streams a file to `read`, and hangs up when that returns. Returns None if there is no such file."""
+
+    def ask() -> Answer:
+        url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", url, headers=build_hf_headers(), timeout=timeout) as response:
+            huggingface_hub.hf_raise_for_status(response)
+            return read(io.BufferedReader(_Body(response.iter_bytes())))
+
+    return from_hub(repo, revision, ask)
 
 
 def hub_answers(name: str) -> bool:

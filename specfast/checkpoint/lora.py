@@ -15,7 +15,8 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.folder import AdapterFiles
 from specfast.checkpoint.lora_experts import STACKS, Experts, LowRank, stacked_updates
 from specfast.checkpoint.lora_targets import is_saved_whole, is_target, is_target_parameter
-from specfast.checkpoint.tensors import FORMATS, TEXT_MODEL, Index, StoredTensor, read_tensors, text_model
+from specfast.checkpoint.shards import read_tensors
+from specfast.checkpoint.tensors import FORMATS, TEXT_MODEL, Index, StoredTensor, text_model
 from specfast.errors import ModelError
 
 # These keys are read, or only concern training. Any other that is set could change the maths.

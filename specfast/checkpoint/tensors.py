@@ -1,34 +1,22 @@
 """Presents a checkpoint's tensors as views, which are read a part at a time."""
 
 import re
-import zipfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specfast.backends.formats import BFLOAT16, FLOAT16, FLOAT32, WeightFormat
-from specfast.checkpoint.folder import Folder
 from specfast.errors import ModelError, one_line
 
 FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
-_NAMES = {
-    **{format.dtype: name for name, format in FORMATS.items()},
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-}
-
-_MAPPED = 1 << 24  # After this many bytes, a file is mapped again.
 _OTHER_MODALITIES = re.compile(r"(model\.(language_model\.)*)?(vision_tower|multi_modal_projector|visual)\.")
 # Some releases of transformers 5 save "language_model" several times in a row.
 TEXT_MODEL = re.compile(r"^(language_model\.model|model(\.language_model)+)\.")
@@ -60,7 +48,7 @@ class QuantState(Protocol):
         """Returns how these columns keep their codes, or None if no format can hold them."""
 
     def codes(self, rows: slice, columns: slice) -> tuple[Tensor, Sequence[Tensor]]:
-        """Returns a rectangle's codes and planes, in the form of `QuantizedSource.codes`."""
+        """Returns a rectangle's codes and planes, as `QuantizedSource.codes` does. Rows may have a step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +78,7 @@ class StoredTensor:
 
     @classmethod
     def stack(cls, shape: Sequence[int], matrices: Callable[[bool], list["StoredTensor"]]) -> "StoredTensor":
+        """Returns a stack whose `unstack` is the function `matrices`."""
 
         def read(index: Index) -> Tensor:
             return torch.stack([matrix.read(index[1:]) for matrix in matrices(False)[index[0]]])
@@ -130,15 +119,16 @@ class StoredTensor:
         return replace(self, spans=self.spans[::-1], transposed=not self.transposed)
 
     def _index(self, rows: slice) -> Index:
-        """Returns the smallest rectangle of the file that has these rows, without any steps."""
-        spans = self.cut(0, rows).spans
-        index = tuple(slice(span.start, span[-1] + 1 if span else span.start) for span in spans)
+        """Returns where these rows are in the file."""
+        spans = self.spans[0][rows], *self.spans[1:]
+        index = tuple(slice(span.start, span[-1] + 1 if span else span.start, span.step) for span in spans)
         return index[::-1] if self.transposed else index
 
     def __getitem__(self, rows: slice) -> Tensor:
-        values = self.read(self._index(rows))
-        steps = tuple(slice(None, None, span.step) for span in self.spans)
-        return (values.T if self.transposed else values)[steps].contiguous()
+        index = self._index(rows)
+        rectangle = self.read(tuple(slice(part.start, part.stop) for part in index))
+        values = rectangle[tuple(slice(None, None, part.step) for part in index)]
+        return (values.T if self.transposed else values).contiguous()
 
     @property
     def layout(self) -> Layout | None:
@@ -150,14 +140,11 @@ class StoredTensor:
     def factors(self) -> Tensor | None:
         if not (layout := self.layout) or not layout.factors:
             return None
-        return layout.factors(self._index(slice(None))[0])[:: self.spans[0].step]
+        return layout.factors(self._index(slice(None))[0])
 
     def codes(self, rows: slice) -> tuple[Tensor, Sequence[Tensor]]:
         assert self.quant_state
-        codes, planes = self.quant_state.codes(*self._index(rows))
-        if (step := self.spans[0].step) == 1:
-            return codes, planes
-        return codes[::step].contiguous(), [plane[::step].contiguous() for plane in planes]
+        return self.quant_state.codes(*self._index(rows))
 
 
 class StackedTensor:
@@ -165,15 +152,15 @@ class StackedTensor:
 
     def __init__(self, *parts: StoredTensor) -> None:
         self.parts = parts
-        self.shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        self._starts = [0, *accumulate(len(part.spans[0]) for part in parts)]
+        self.shape = (self._starts[-1], *parts[0].shape[1:])
 
     def _pieces(self, rows: slice) -> Iterator[tuple[StoredTensor, slice]]:
         start, stop, _ = rows.indices(self.shape[0])
-        for part in self.parts:
-            if start < part.shape[0] and stop > 0:
-                yield part, slice(max(start, 0), stop)
-            start -= part.shape[0]
-            stop -= part.shape[0]
+        for index in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            first = self._starts[index]
+            if self._starts[index + 1] > first:
+                yield self.parts[index], slice(max(start - first, 0), stop - first)
 
     def __getitem__(self, rows: slice) -> Tensor:
         return _joined([part[some] for part, some in self._pieces(rows)])
@@ -208,68 +195,9 @@ def _joined(pieces: Sequence[Tensor]) -> Tensor:
     return torch.from_numpy(joined).view(dtype)
 
 
-class _Safetensors:
-    """Maps its file afresh now and then, so what was read does not stay resident.
-
-    Doing so for each read would parse the header each time, and one with many experts has megabytes.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._read = 0
-        self._file: Any = None
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        try:
-            self._file = file = self._file or safe_open(self._path, framework="pt")
-            yield file  # Another thread may drop self._file meanwhile.
-        except (SafetensorError, OSError) as error:
-            raise ModelError(
-                f"{self._path} is truncated or damaged; get it again ({one_line(error)})"
-            ) from error
-
-    def read(self, name: str, index: Index) -> Tensor:
-        with self._opened() as file:
-            values: Tensor = file.get_slice(name)[index]
-        self._read += values.nbytes
-        if self._read > _MAPPED:
-            self._file = None
-            self._read = 0
-        return values
-
-    def tensors(self) -> dict[str, StoredTensor]:
-        with self._opened() as file:
-            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return {
-                n: StoredTensor.whole(partial(self.read, n), v.get_dtype(), v.get_shape())
-                for n, v in views.items()
-            }
-
-
-def _pickled(path: Path) -> dict[str, StoredTensor]:
-    """Opens a pickled checkpoint. One from before PyTorch 1.6 cannot be mapped, and is read whole."""
-    try:
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        places = {name: (t.data_ptr(), t.shape, t.stride(), t.dtype) for name, t in tensors.items()}
-    except Exception as error:  # Unpickling can raise anything.
-        # The error is not quoted, because it advises switching the protection off.
-        raise ModelError(
-            f"{path} is truncated or damaged, or holds more than tensors ({type(error).__name__})"
-        ) from error
-    stored = {  # A tied head is the embedding under a second name.
-        places[name]: StoredTensor.whole(t.detach().__getitem__, _NAMES.get(t.dtype, str(t.dtype)), t.shape)
-        for name, t in tensors.items()
-    }
-    return {name: stored[place] for name, place in places.items()}
-
-
-def read_tensors(files: Folder) -> dict[str, StoredTensor]:
-    shards = (
-        _Safetensors(path).tensors() if path.suffix == ".safetensors" else _pickled(path)
-        for path in files.weights()
-    )
-    return {name: tensor for shard in shards for name, tensor in shard.items()}
+def damaged(path: Path | str, cause: BaseException | str) -> ModelError:
+    why = cause if isinstance(cause, str) else one_line(cause)
+    return ModelError(f"{path} is truncated or damaged; get it again ({why})")
 
 
 def text_model(tensors: Mapping[str, Entry]) -> dict[str, Entry]:

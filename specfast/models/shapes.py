@@ -1,7 +1,8 @@
 """Lists the tensors that a decoder needs, and finds them in a checkpoint."""
 
+import re
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.files import GgufFiles, model_tensors
@@ -11,14 +12,35 @@ from specfast.checkpoint.quantized.stacks import merge_stacks
 from specfast.checkpoint.tensors import StoredTensor, check_tensors, text_model
 from specfast.models.config import ModelConfig
 from specfast.models.layers.moe import MoeConfig
-from specfast.models.stored import shapes_read_by
+from specfast.models.stored import placeholder, shapes_read_by
 from specfast.models.weights import HEAD, read_weights
+
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
 @lru_cache(maxsize=2)  # A start asks several times, and a model with experts has tens of thousands.
 def tensor_shapes(config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     """Returns each tensor's shape by its name, without the base."""
     return shapes_read_by(lambda reader: read_weights(config, reader, config.vocabulary))
+
+
+def estimated_tensors(config: ModelConfig) -> dict[str, StoredTensor]:
+    """Returns placeholders for a checkpoint's tensors, each in the smallest format that the config allows."""
+
+    @cache
+    def estimated(name: str, shape: tuple[int, ...]) -> StoredTensor:
+        quantization = config.quantization if len(shape) == 2 else None
+        return placeholder(
+            shape, quantization.smallest_for(name.removesuffix(".weight")) if quantization else None
+        )
+
+    # A layer's experts are taken to be alike, which spares matching tens of thousands of names.
+    tensors = {
+        name: estimated(_EXPERT_NUMBER.sub("*", name), shape) for name, shape in tensor_shapes(config).items()
+    }
+    if config.tied:
+        tensors[HEAD] = tensors[f"{config.names.embedding}.weight"]
+    return tensors
 
 
 def renamed(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:

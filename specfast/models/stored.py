@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from specfast.backends.base import Backend, Norm, Source, Weight
-from specfast.backends.formats import BFLOAT16, FLOAT32, MAX_GROUP_SIZE, WeightFormat
+from specfast.backends.formats import BFLOAT16, FLOAT32, INT8, MAX_GROUP_SIZE, WeightFormat
 from specfast.checkpoint.tensors import Layout, StackedTensor, StoredTensor
 
 # A dataclass of weights is generic in its matrices and norms: first stored ones, and later packed ones.
@@ -181,11 +181,24 @@ def shapes_read_by(read: Callable[[WeightReader], object]) -> Shapes:
     return shapes
 
 
-def placeholder(shape: Sequence[int]) -> StoredTensor:
+class _NoCodes(NamedTuple):
+    """The `QuantState` of a placeholder."""
+
+    format: WeightFormat
+
+    def layout(self, columns: range) -> Layout:
+        return Layout(self.format)
+
+    def codes(self, rows: slice, columns: slice) -> NoReturn:
+        raise TypeError("a placeholder has no codes")
+
+
+def placeholder(shape: Sequence[int], quantized: WeightFormat | None = None) -> StoredTensor:
     """Returns a tensor with no file behind it, for sizing a model before it is downloaded."""
-    return StoredTensor.whole(
+    tensor = StoredTensor.whole(
         lambda index: torch.empty([part.stop - part.start for part in index]), "BF16", shape
     )
+    return replace(tensor, quant_state=_NoCodes(quantized), held_as=INT8) if quantized else tensor
 
 
 def head_channels(heads: range, head_dim: int, offset: int = 0) -> range:

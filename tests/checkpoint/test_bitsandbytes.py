@@ -12,7 +12,7 @@ from specfast import ModelError, Tree
 from specfast.backends.formats import TABLE4
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.quantized.bitsandbytes import merge_quant_states
-from specfast.checkpoint.tensors import read_tensors
+from specfast.checkpoint.shards import read_tensors
 from tests import tiny
 from tests.engine.test_exactness import assert_exact
 from tests.models.test_decoder import IDS, scores, transformers_scores

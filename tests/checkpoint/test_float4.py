@@ -13,10 +13,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from specfast import Engine, ModelError
 from specfast.backends.formats import E2M1, MXFP4, NVFP4
 from specfast.checkpoint.files import ModelFiles
+from specfast.checkpoint.gguf.header import read_header
 from specfast.checkpoint.gguf.tensors import GgufTensor, with_factors
-from specfast.checkpoint.quantized.exports import Quantization, merge_quantized
+from specfast.checkpoint.quantized.config import Quantization
+from specfast.checkpoint.quantized.exports import merge_quantized
 from specfast.checkpoint.quantized.stacks import merge_stacks
-from specfast.checkpoint.tensors import StackedTensor, read_tensors
+from specfast.checkpoint.shards import read_tensors
+from specfast.checkpoint.tensors import StackedTensor
 from specfast.models.families import read_config
 from tests import tiny
 from tests.checkpoint import exports
@@ -40,12 +43,13 @@ def assert_holds(parts, expected, format):
     assert_close(decoded, expected[1:])
 
 
-def test_the_stacks_of_gpt_oss(tmp_path):
+@pytest.mark.parametrize("name", ["up", "up_blocks"])
+def test_the_stacks_of_gpt_oss(tmp_path, name):
     torch.manual_seed(0)
     blocks = torch.randint(256, (3, 10, 4, 16), dtype=torch.uint8)
     scales = torch.randint(120, 130, (3, 10, 4), dtype=torch.uint8)
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
-    merged = merge_stacks(stored(tmp_path, {"up_blocks": blocks, "up_scales": scales}), None)
+    merged = merge_stacks(stored(tmp_path, {f"{name}_blocks": blocks, f"{name}_scales": scales}), None)
     assert merged.keys() == {"up"}
     assert_close(merged["up"][:], expected)
     for first in (0, 1):
@@ -84,7 +88,9 @@ def test_the_blocks_of_gguf(tmp_path, format):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    found = {entry.name: GgufTensor.of(path, entry) for entry in gguf.GGUFReader(path).tensors}
+    with path.open("rb") as file:
+        header = read_header(file, "")
+    found = {entry.name: GgufTensor.of(path, entry, header.data_start) for entry in header.entries}
     (tensor,) = with_factors(found).values()
     expected = torch.from_numpy(gguf.dequantize(blocks.reshape(2, 5, -1), kind) * factors[:, None, None])
     assert_holds(
@@ -110,7 +116,14 @@ def test_modelopts_own_file_is_read_before_the_weights(target, tmp_path):
     [
         (lambda t, up: t.pop(f"{up}.weight_scale_2"), "lacks the tensor .*weight_scale_2"),
         (lambda t, up: t[f"{up}.weight_scale"].view(torch.uint8)[3].fill_(127), "NaN or negative"),
-        (lambda t, up: t.update({f"{up}.weight": t[f"{up}.weight"][1:]}), "weight does not fit"),
+        (
+            lambda t, up: t.update({f"{up}.weight": t[f"{up}.weight"][1:]}),
+            r"weight does not fit.*U8 \[319, 64",
+        ),
+        (lambda t, up: t.pop(f"{up}.weight_scale"), "lacks the tensor .*weight_scale;"),
+        (lambda t, up: t.pop(f"{up}.weight"), "lacks the tensor .*up_proj.weight;"),
+        (lambda t, up: t[f"{up}.weight_scale_2"].fill_(torch.nan), "weight_scale_2 gives no finite scale"),
+        (lambda t, up: t.update({f"{up}.pre_quant_scale": torch.ones(128)}), "account for.*pre_quant_scale"),
     ],
 )
 def test_a_damaged_export_is_named(tmp_path, change, cause):
@@ -119,3 +132,10 @@ def test_a_damaged_export_is_named(tmp_path, change, cause):
     damaged = tiny.variant(model, tmp_path / "damaged", lambda t: change(t, "model.layers.1.mlp.up_proj"))
     with pytest.raises(ModelError, match=cause):
         Engine(damaged, backend="reference", device="cpu")
+
+
+@pytest.mark.parametrize("change", [lambda t: t[1:], lambda t: t[:, 1:], torch.flatten])
+def test_a_stack_whose_scales_have_another_shape_is_named(tmp_path, change):
+    blocks, scales = (torch.zeros(shape, dtype=torch.uint8) for shape in ((3, 10, 4, 16), (3, 10, 4)))
+    with pytest.raises(ModelError, match=r"up has codes of the shape \[3, 10, 64\], which do not fit"):
+        merge_stacks(stored(tmp_path, {"up_blocks": blocks, "up_scales": change(scales)}), None)

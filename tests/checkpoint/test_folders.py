@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from specfast import Engine, ModelError, PromptError
+from specfast.checkpoint.folder import Folder
+from specfast.checkpoint.shards import read_tensors
 from tests import tiny
 
 sentencepiece = pytest.importorskip("sentencepiece")
@@ -132,3 +134,17 @@ def test_only_a_vocabulary_and_merges(tmp_path, encoding):
         Engine(folder)
     (folder / "merges.txt").write_text("#version: 0.2\na b\n", encoding, newline="\r\n")
     assert answer(folder, "bab")[0] == [1, 3]
+
+
+def test_a_header_is_parsed_once_however_often_its_file_is_mapped(tmp_path, monkeypatch):
+    tensors = {"odd": torch.arange(3).bool(), "matrix": torch.arange(12.0).view(4, 3), "none": torch.ones(0)}
+    (tmp_path / "config.json").write_text("{}")
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    stored = read_tensors(Folder(tmp_path))
+    monkeypatch.setattr("specfast.checkpoint.shards._MAPPED", -1)
+    size = int.from_bytes((data := path.read_bytes())[:8], "little")
+    path.write_bytes(bytes(8 + size) + data[8 + size :])
+    assert all(torch.equal(stored[name][:], tensors[name]) for name in tensors)
+    path.write_bytes(b"")
+    with pytest.raises(ModelError, match="truncated or damaged"):
+        stored["matrix"][:]

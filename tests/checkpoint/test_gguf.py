@@ -15,7 +15,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from specfast import CapacityError, Engine, ModelError
 from specfast.backends.formats import INT4, INT8
-from specfast.checkpoint.tensors import read_tensors, text_model
+from specfast.checkpoint.shards import read_tensors
+from specfast.checkpoint.tensors import text_model
 from specfast.models.families import read_config
 from specfast.models.opening import open_model
 from specfast.text.gguf_tokenizer import gguf_tokenizer
@@ -280,8 +281,9 @@ def test_lists_are_read_as_the_package_reads_them(source, tmp_path):
         "a.nested": [[1], [2]],
     }
     path, _ = convert(source, tmp_path / "lists.gguf", "F16", metadata=lists)
-    expected = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
-    assert open_model(path).metadata.values == expected and expected["a.texts"] == lists["a.texts"]
+    fields = gguf.GGUFReader(path).fields
+    expected = {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")}
+    assert open_model(path).metadata.values == expected | lists  # The package flattens a nested list.
 
 
 def test_a_sentencepiece_tokenizer(source, tmp_path):
@@ -415,6 +417,7 @@ def test_every_way_to_name_a_file(source, q8, tmp_path):
         ({"metadata": {"llama.block_count": "2"}}, "num_hidden_layers"),
         ({"metadata": {"llama.rope.dimension_count": 32}}, "partial_rotary_factor"),
         ({"extra": {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}}, "does not account for"),
+        ({"extra": {"blk.0.counts": np.ones(4, np.int16)}}, "blk.0.counts has the type I16"),
     ],
 )
 def test_what_cannot_load_is_named(source, tmp_path, options, cause):
@@ -433,6 +436,15 @@ def test_a_truncated_or_damaged_file_is_named(q8, tmp_path):
         path.write_bytes(data[:at] + bytes([rng.randrange(256)]) + data[at + 1 :])
         with suppress(ModelError):
             Engine(path, draft=None, max_context=64)
+
+
+@pytest.mark.parametrize(
+    ("version", "cause"), [(b"\1\0\0\0", "version 1 of GGUF"), (b"\0\0\0\3", "big-endian GGUF")]
+)
+def test_another_version_of_the_format_is_named(q8, tmp_path, version, cause):
+    (path := tmp_path / "m.gguf").write_bytes(b"GGUF" + version + q8.read_bytes()[8:])
+    with pytest.raises(ModelError, match=f"{cause} is not supported"):
+        Engine(path)
 
 
 def test_a_file_is_sized_by_its_own_types(source, q8, monkeypatch):

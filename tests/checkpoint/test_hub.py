@@ -43,11 +43,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         if name.endswith("-GGUF") and parts[2:3] != ["resolve"]:
             files = [{"rfilename": each} for each in os.listdir(folder)]
-            info = {
-                "id": name,
-                "siblings": files,
-                "gguf": {"architecture": next((each for each in ("gemma", "clip") if each in name), "llama")},
-            }
+            info = {"id": name, "siblings": files, "gguf": {"architecture": "clip"}}  # This may be wrong.
             return self.reply(200, json.dumps(info).encode())
         if parts[2:3] != ["resolve"]:  # like a mirror that has only the files
             return self.reply(404, b"{}")
@@ -69,7 +65,8 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client that wants only a header hangs up.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -163,11 +160,9 @@ def test_gguf_files_by_their_kind(hub, tmp_path):
     model, repo = tiny.save_model(tmp_path / "model", **ggufs.SHAPE), tmp_path / "repo"
     for name, shards in (("m-Q8_0", 2), ("m-F16", 1), ("mmproj-F16", 1)):
         path, _ = ggufs.convert(model, repo / f"{name}.gguf", "Q8_0", shards=shards)
-    hub.models = dict.fromkeys(("owner/m-GGUF", "owner/gemma-GGUF", "owner/mirrored"), repo)
+    hub.models = dict.fromkeys(("owner/m-GGUF", "owner/mirrored"), repo)
     tokens = Engine(path, device="cpu").generate("a", max_new_tokens=5).token_ids
-    (found, unnamed, unknown, gemma), _ = hub.run(
-        "owner/m-GGUF:q8_0", "owner/m-GGUF", "owner/m-GGUF:Q2_K", "owner/gemma-GGUF:F16"
-    )
+    (found, unnamed, unknown), _ = hub.run("owner/m-GGUF:q8_0", "owner/m-GGUF", "owner/m-GGUF:Q2_K")
     assert found.endswith(f" {tokens}") and {name for _, name in hub.fetched} == {
         f"m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)
     }
@@ -176,7 +171,6 @@ def test_gguf_files_by_their_kind(hub, tmp_path):
         and "no GGUF file of the kind Q2_K" in unknown
         and "m-F16.gguf" in unknown
     )
-    assert "the GGUF architecture 'gemma' is not supported" in gemma
     before = hub.requests
     assert hub.run("owner/m-GGUF:q8_0")[0] == [found] and hub.requests == before
     (by_kind, by_name), _ = hub.run("owner/mirrored:F16", "owner/mirrored:m-F16.gguf")
@@ -198,6 +192,22 @@ def test_a_repository_alone_gives_its_usual_file_and_refusals_come_early(hub, tm
     assert "W4A8_AWQ is not supported" in refusals[0] and "only as Mistral's tekken.json" in refusals[1]
     weights = {name for _, name in hub.fetched if not name.endswith(".json")}
     assert weights == {"m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"}
+
+
+@pytest.mark.slow
+def test_a_gguf_file_is_refused_by_its_header(hub, tmp_path):
+    """The hub describes none of these files correctly, and one fault is in a second shard."""
+    (repo := tmp_path / "repo").mkdir()
+    data = (CONVERTED / "llama.gguf").read_bytes()
+    (repo / "m-F16.gguf").write_bytes(data.replace(b"llama", b"mamba"))
+    (repo / "m-Q2_0-00001-of-00002.gguf").write_bytes(data)
+    type_at = data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8  # It has 2 dimensions.
+    (repo / "m-Q2_0-00002-of-00002.gguf").write_bytes(data[:type_at] + bytes([199]) + data[type_at + 1 :])
+    hub.models = {"owner/m-GGUF": repo}
+    (architecture, kind), _ = hub.run("owner/m-GGUF:F16", "owner/m-GGUF:Q2_0")
+    assert "the GGUF architecture 'mamba' is not supported" in architecture
+    assert "00002-of-00002.gguf: token_embd.weight has the type number 199, which is not supported" in kind
+    assert not list(tmp_path.glob("home/hub/*/blobs/*"))
 
 
 def test_a_cached_block_drafter_or_head_needs_no_network(tmp_path, target, monkeypatch):

@@ -116,7 +116,7 @@ def test_an_early_gptq_checkpoint_has_a_config_of_its_own(source, tmp_path):
             lambda t: t.update({f"{UP}.weight_scale": torch.ones(320, 3)}),
             "weight_scale does not fit",
         ),
-        ("fp8", lambda t: t.pop(f"{UP}.weight_scale"), "is stored as F8_E4M3"),
+        ("fp8", lambda t: t.pop(f"{UP}.weight_scale"), "lacks the tensor .*weight_scale"),
         ("fp8", lambda t: t[f"{UP}.weight"].view(torch.uint8)[3].fill_(255), "NaN"),
     ],
 )

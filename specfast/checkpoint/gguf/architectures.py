@@ -13,7 +13,6 @@ import numpy as np
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
-from specfast.errors import ModelError
 
 OLLAMAS_VISION = "v.", "mm."  # Its files have the vision encoder among the model's tensors.
 _NAMES = {
@@ -144,10 +143,14 @@ class Architecture:
         return tensor
 
 
-def find_model_type(
-    known: Mapping[str, Architecture], model: str, name: object, experts: bool = False
-) -> str:
-    """Returns the key in `known` of the architecture with this name."""
+def find_model_type(known: Mapping[str, Architecture], metadata: Fields) -> str:
+    """Returns the key in `known` of a file's architecture, given all its metadata, or refuses the file."""
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise metadata.refuse(f"it is a GGUF {kind}: name a model, or a PEFT adapter")
+    if any(key.startswith("prism.hadamard.") for key in metadata.values):
+        raise metadata.refuse("its weights are rotated, which is not supported: take a file like Q4_K_M")
+    name = metadata.get("general.architecture")
+    experts = metadata.get(f"{name}.expert_count")
     matching = [
         model_type
         for model_type, architecture in known.items()
@@ -155,8 +158,8 @@ def find_model_type(
     ]
     if not matching:
         names = dict.fromkeys(architecture.name for architecture in known.values())
-        raise ModelError(
-            f"{model}: the GGUF architecture {name!r} is not supported, only {', '.join(names)};"
+        raise metadata.refuse(
+            f"the GGUF architecture {name!r} is not supported, only {', '.join(names)};"
             " try the model's original files, with quantize"
         )
     return max(matching, key=lambda model_type: known[model_type].needs_experts)

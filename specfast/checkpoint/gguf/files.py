@@ -1,19 +1,18 @@
 """Presents a GGUF file as the checkpoint that it was converted from: a config and named tensors."""
 
-import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
+from specfast.checkpoint.gguf.header import Header, read_header
 from specfast.checkpoint.gguf.search import mtp_file
 from specfast.checkpoint.gguf.tensors import GgufTensor, with_factors
-from specfast.checkpoint.tensors import StoredTensor, read_tensors
+from specfast.checkpoint.shards import read_tensors
+from specfast.checkpoint.tensors import StoredTensor
 from specfast.errors import ModelError, one_line
 from specfast.utils.logging import log
 
@@ -40,49 +39,12 @@ _SAMPLING = {
 }
 
 
-def _read(path: Path) -> tuple[dict[str, Any], list[Any]]:
-    """Returns a file's metadata, and the entries of its tensors."""
-    import gguf
-
-    class Reader(gguf.GGUFReader):
-        def _get_field_parts(self, start: int, kind: int) -> Any:
-            """Reads a list in one go. The package makes arrays for each token, which takes seconds."""
-            kinds = gguf.GGUFValueType
-            data = np.asarray(self.data)
-            if kind == kinds.ARRAY and self.byte_order == "I":
-                inner, count = struct.unpack_from("<IQ", data.data, start)
-                at = start + 12
-                if dtype := self.gguf_scalar_to_np.get(inner):
-                    numbers = np.frombuffer(data.data, dtype, count, at)
-                    return 12 + numbers.nbytes, [numbers], [0], [kinds.ARRAY, kinds(inner)]
-                if inner == kinds.STRING:
-                    texts = []
-                    view = data.data
-                    for _ in range(count):
-                        first = at + 8
-                        at = first + struct.unpack_from("<Q", view, at)[0]
-                        texts.append(str(view[first:at], "utf-8"))
-                    if at > len(view):
-                        raise ValueError("a text runs past the end")
-                    # Labelled as numbers, the texts are handed out as they are, and not decoded one by one.
-                    return at - start, [np.array(texts, object)], [0], [kinds.ARRAY, kinds.UINT8]
-            return super()._get_field_parts(start, kind)
-
+def _read(path: Path) -> Header:
     try:
-        reader = Reader(path)
-        if reader.byte_order != "I":
-            raise ValueError("it is big-endian")
-        return {key: field.contents() for key, field in reader.fields.items()}, reader.tensors
-    except MemoryError:
-        raise
-    except Exception as error:  # The reader raises whatever NumPy does.
-        if "GGMLQuantizationType" in str(error):
-            raise ModelError(
-                f"{path} has a type unknown to the gguf package ({error}): take a file like Q4_K_M"
-            ) from error
-        raise ModelError(
-            f"{path} is no GGUF file, or is truncated or damaged; get it again ({one_line(error)})"
-        ) from error
+        with path.open("rb") as file:
+            return read_header(file, str(path))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {one_line(error)}") from error
 
 
 def _settings(metadata: Fields) -> Fields:
@@ -95,12 +57,12 @@ def _settings(metadata: Fields) -> Fields:
 
 
 def _tensors(
-    architecture: Architecture, settings: Fields, entries: Mapping[Path, list[Any]]
+    architecture: Architecture, settings: Fields, headers: Mapping[Path, Header]
 ) -> dict[str, StoredTensor]:
     found = {
-        entry.name: GgufTensor.of(path, entry)
-        for path in entries
-        for entry in entries[path]
+        entry.name: GgufTensor.of(path, entry, header.data_start)
+        for path, header in headers.items()
+        for entry in header.entries
         if not entry.name.startswith(architecture.ignored)
     }
     return architecture.tensors(settings, with_factors(found))
@@ -111,11 +73,11 @@ def _mtp_beside(model: Path, architecture: Architecture) -> dict[str, StoredTens
     if not (path := mtp_file(model)):
         return {}
     try:
-        values, entries = _read(path)
-        metadata = Fields(values, str(path))
+        header = _read(path)
+        metadata = Fields(header.metadata, str(path))
         if metadata.get("general.architecture") != architecture.name:
             raise metadata.refuse(f"its architecture is not {architecture.name}")
-        tensors = _tensors(architecture, _settings(metadata), {path: entries})
+        tensors = _tensors(architecture, _settings(metadata), {path: header})
     except ModelError as error:
         log.warning("going on without an MTP layer: %s", error)
         return {}
@@ -130,24 +92,16 @@ class GgufFiles(ModelFiles):
         self.cached = True
         self.opened_at = time.time()
         self._shards = shards
-        values, entries = _read(shards[0])
-        entries_by_shard = {shards[0]: entries} | {path: _read(path)[1] for path in shards[1:]}
-        self.metadata = metadata = Fields(values, name)
-        if metadata.get("general.type", "model") != "model":
-            raise metadata.refuse(
-                f"it is a GGUF {metadata.get('general.type')}: name a model, or a PEFT adapter"
-            )
+        headers = {path: _read(path) for path in shards}
+        self.metadata = metadata = Fields(headers[shards[0]].metadata, name)
+        model_type = find_model_type(architectures, metadata)
         if (count := metadata.size("split.count", 1, least=0) or 1) != len(shards):
             raise metadata.refuse(
                 f"it is one of {count} shards: their names must end like -00001-of-{count:05}.gguf"
             )
-        stated = metadata.get("general.architecture")
         settings = _settings(metadata)
-        model_type = find_model_type(architectures, name, stated, bool(settings.get("expert_count")))
         architecture = architectures[model_type]
-        if any(key.startswith("prism.hadamard.") for key in values):
-            raise metadata.refuse("its weights are rotated, which is not supported: take a file like Q4_K_M")
-        self.tensors = _tensors(architecture, settings, entries_by_shard)
+        self.tensors = _tensors(architecture, settings, headers)
         if architecture.has_mtp and "mtp.fc.weight" not in self.tensors:
             self.tensors |= _mtp_beside(shards[0], architecture)
         elif architecture.has_mtp and not any(key.startswith("model.layers.") for key in self.tensors):

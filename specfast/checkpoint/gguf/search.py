@@ -4,14 +4,17 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import constants
 
+from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.folder import AdapterFiles, Folder, is_at_hand, no_pointer, starts_with
 from specfast.checkpoint.gguf.architectures import Architecture, find_model_type
-from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id
+from specfast.checkpoint.gguf.header import read_header
+from specfast.checkpoint.hub import download, from_hub, hub_answers, is_hub_id, read_start
 from specfast.errors import ModelError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -106,6 +109,19 @@ def _cached(repo: str, tag: str, revision: str | None) -> list[Path]:
     return []
 
 
+def _check_before_download(
+    repo: str, shards: list[str], revision: str | None, known: Mapping[str, Architecture]
+) -> None:
+    """Fetches only the files' headers, which show an architecture or a type that is not supported."""
+    for name in shards:
+        if isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=revision), str):
+            continue
+        title = f"{repo}:{name}"
+        header = read_start(repo, name, revision, partial(read_header, title=title))
+        if header and name == shards[0]:
+            find_model_type(known, Fields(header.metadata, title))
+
+
 def _on_hub(repo: str, tag: str, revision: str | None, known: Mapping[str, Architecture]) -> list[Path]:
     info = from_hub(repo, revision, lambda: huggingface_hub.model_info(repo, revision=revision))
     names = [each.rfilename for each in info.siblings or ()] if info else [tag]
@@ -116,12 +132,10 @@ def _on_hub(repo: str, tag: str, revision: str | None, known: Mapping[str, Archi
             f"cannot get {repo}: the hub has no such model, or does not list its files; name one in full,"
             f" like {repo}:model-{tag}.gguf"
         )
-    # The hub describes one of the files, and for some repositories that is the vision encoder.
-    if info and info.gguf and (stated := info.gguf.get("architecture", "clip")) != "clip":
-        find_model_type(known, repo, stated)
     if not tag and _of_kind(_models(names), _USUAL_KIND):
         tag = _USUAL_KIND
     chosen = _choose(repo, _models(names), tag)
+    _check_before_download(repo, _shards(chosen), revision, known)
     # This comes first, since a model that is in the cache is taken to be complete.
     if mtp := _mtp_of(chosen, names):
         download(repo, mtp, revision)

@@ -1,17 +1,19 @@
-"""Reads the tensors of a GGUF file. Six types keep their codes, and the gguf package decodes the rest."""
+"""Reads the tensors of a GGUF file. Seven types keep their codes, and the gguf package decodes the rest."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specfast.backends.formats import INT4, INT8, MXFP4, NVFP4, Scheme, WeightFormat
-from specfast.checkpoint.tensors import FORMATS, Index, Layout, StoredTensor
-from specfast.errors import ModelError, one_line
+from specfast.checkpoint.gguf.header import F8_E4M3, Entry, TensorType
+from specfast.checkpoint.quantized.grouped import GroupedState, even_groups, float8_codes
+from specfast.checkpoint.tensors import FORMATS, Index, Layout, StoredTensor, damaged
+from specfast.errors import ModelError
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -75,26 +77,27 @@ class GgufTensor:
 
     path: Path
     name: str
-    kind: Any
+    kind: TensorType
     start: int
     count: int  # So many matrices follow one another.
     shape: tuple[int, ...]  # Each has this shape in the file.
     row_bytes: int
     rows: np.ndarray  # Each row has its place in the file.
     columns: np.ndarray | None = None  # This is the same for the columns, if they have been moved.
-    factors: tuple[float, ...] = ()  # Each matrix in NVFP4 may have one, which multiplies all its weights.
+    factors: tuple[float, ...] = ()  # A matrix in NVFP4 or FP8 may have one, for all its weights.
 
     @classmethod
-    def of(cls, path: Path, entry: Any) -> "GgufTensor":
-        """Takes one of a GGUFReader's tensors."""
-        shape = entry.shape.tolist()[::-1]
-        kind = entry.tensor_type
-        count = shape.pop(0) if len(shape) == 3 and "_exps." in entry.name else 1
-        if not all([count, *shape]) or len(shape) not in ((1, 2) if kind.name in FORMATS else (2,)):
-            raise _misfit(path, entry.name, shape)
-        start = int(entry.data_offset)
-        row_bytes = int(entry.n_bytes) // count // shape[0]
-        return cls(path, entry.name, kind, start, count, tuple(shape), row_bytes, np.arange(shape[0]))
+    def of(cls, path: Path, entry: Entry, data_start: int) -> "GgufTensor":
+        name, shape, kind, offset = entry
+        count, *shape = shape if len(shape) == 3 and "_exps." in name else [1, *shape]
+        dimensions = (1, 2) if kind.name in FORMATS else (2,)
+        if not all([count, *shape]) or len(shape) not in dimensions or shape[-1] % kind.block_weights:
+            raise _misfit(path, name, shape)
+        row_bytes = math.prod(shape[1:]) // kind.block_weights * kind.block_bytes
+        start = data_start + offset
+        if start + count * shape[0] * row_bytes > path.stat().st_size:
+            raise damaged(path, f"{name} runs past its end")
+        return cls(path, name, kind, start, count, tuple(shape), row_bytes, np.arange(shape[0]))
 
     def misfit(self) -> ModelError:
         return _misfit(self.path, self.name, self.shape)
@@ -110,12 +113,8 @@ class GgufTensor:
         ]
         if name in FORMATS:
             return [StoredTensor.whole(matrix.values, name, shape) for matrix in matrices]
-        try:
-            self.values((slice(0, 1), slice(None)))
-        except NotImplementedError as error:
-            raise ModelError(
-                f"{self.path}: the type {name} is not supported: take a file of another kind, like Q4_K_M"
-            ) from error
+        if self.kind == F8_E4M3:
+            return [matrix._float8() for matrix in matrices]
         held_as = INT4 if 8 * self.row_bytes < _FEW_BITS * self.shape[1] else INT8
         return [
             StoredTensor.whole(
@@ -123,6 +122,20 @@ class GgufTensor:
             )
             for matrix in matrices
         ]
+
+    def _float8(self) -> StoredTensor:
+        """Returns a matrix in FP8, which is one group whose scale is the factor."""
+
+        def read_codes(rows: slice) -> Tensor:
+            data = self._read(rows)
+            moved = data if self.columns is None else data.take(self.columns, axis=1)
+            return float8_codes(torch.from_numpy(moved), f"{self.path}: {self.name}")
+
+        groups = even_groups(self.shape[1], self.shape[1])
+        state = GroupedState(
+            8, "float8", False, groups, read_codes, lambda rows: self._factors(rows)[:, None]
+        )
+        return state.tensor(len(self.rows))
 
     def _read(self, rows: slice) -> np.ndarray:
         places = self.rows[rows]
@@ -133,9 +146,7 @@ class GgufTensor:
             data = np.fromfile(self.path, np.uint8, count * width, offset=self.start + first * width)
             data = data.reshape(count, width)
         except (OSError, ValueError) as error:
-            raise ModelError(
-                f"{self.path} is truncated or damaged; get it again ({one_line(error)})"
-            ) from error
+            raise damaged(self.path, error) from error
         return data if (np.diff(places) == 1).all() else data[places - first]
 
     def values(self, index: Index) -> Tensor:
@@ -145,7 +156,7 @@ class GgufTensor:
         if self.kind.name in FORMATS:
             values = torch.from_numpy(data).view(FORMATS[self.kind.name].dtype)
         else:
-            values = torch.from_numpy(gguf.dequantize(data, self.kind))
+            values = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType(self.kind.number)))
         if self.factors:
             values *= self.factors[0]
         if len(index) == 1:
@@ -165,8 +176,6 @@ class GgufTensor:
         return torch.full(self.rows[rows].shape, self.factors[0] if self.factors else 1, dtype=torch.float32)
 
     def codes(self, rows: slice, columns: slice) -> tuple[Tensor, list[Tensor]]:
-        import gguf
-
         format, unpack = _KEPT[self.kind.name]
 
         def cut(plane: np.ndarray, span: int) -> Tensor:
@@ -176,16 +185,17 @@ class GgufTensor:
             return torch.from_numpy(plane.take(self.columns[columns][::span] // span, axis=1))
 
         data = self._read(rows)
-        codes, *planes = unpack(data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[self.kind][1]))
+        codes, *planes = unpack(data.reshape(len(data), -1, self.kind.block_bytes))
         pairs = zip(planes, format.planes, strict=True)
         return cut(codes, 1), [cut(plane, span).view(dtype) for plane, (dtype, span) in pairs]
 
 
 def with_factors(stored: Mapping[str, GgufTensor]) -> dict[str, GgufTensor]:
-    """Returns the tensors with each one in NVFP4 and its tensor of factors merged into one."""
+    """Returns the tensors with each one in NVFP4 or FP8 and its tensor of factors merged into one."""
     merged = {name: tensor for name, tensor in stored.items() if not name.endswith(_UNUSED)}
     for name, tensor in stored.items():
-        if tensor.kind.name == "NVFP4" and (scale := merged.pop(name.replace(".weight", ".scale"), None)):
+        is_scaled = tensor.kind.name in ("NVFP4", "F8_E4M3") and name.endswith(".weight")
+        if is_scaled and (scale := merged.pop(name.replace(".weight", ".scale"), None)):
             if scale.shape != (tensor.count,):
                 raise scale.misfit()
             merged[name] = replace(tensor, factors=tuple(scale.values((slice(None),)).tolist()))

@@ -62,7 +62,8 @@ class _QuantState:
     def codes(self, rows: slice, columns: slice) -> tuple[Tensor, list[Tensor]]:
         width = self.columns
         pairs = self._bytes(rows.start * width // 2, rows.stop * width // 2).view(-1, width // 2)
-        starts = torch.arange(rows.start, rows.stop)[:, None] * width
+        pairs = pairs[:: rows.step]
+        starts = torch.arange(rows.start, rows.stop, rows.step or 1)[:, None] * width
         places = starts + torch.arange(columns.start, columns.stop, TABLE4.group_size)
         scales = self._scales_at(places.flatten()).view(places.shape)
         return nibbles((pairs >> 4) | (pairs << 4))[:, columns], [scales]

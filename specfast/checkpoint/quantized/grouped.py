@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from specfast.backends.formats import E2M1, FLOAT8, INT8, MXFP4, NVFP4, Scheme, WeightFormat
 from specfast.checkpoint.tensors import Index, Layout, StoredTensor
+from specfast.errors import ModelError
 
 Rows = Callable[[slice], Tensor]
 
@@ -20,8 +23,47 @@ def bytes_of(data: Tensor) -> Tensor:
 
 def nibbles(data: Tensor) -> Tensor:
     """Splits the last dimension's bytes into their halves, the low one first."""
-    pairs = bytes_of(data).numpy().astype(np.uint16)
-    return torch.from_numpy(((pairs | pairs << 4) & 0x0F0F).view(np.uint8))
+    pairs = (data if data.dtype == torch.uint8 else bytes_of(data)).numpy().astype(np.uint16, order="C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return torch.from_numpy(pairs.view(np.uint8))
+
+
+@lru_cache(maxsize=64)  # A model with experts has tens of thousands of matrices, in a few shapes.
+def even_groups(length: int, size: int) -> np.ndarray:
+    """Returns the group of each of `length` columns, where `size` neighbours make one."""
+    return np.arange(length, dtype=np.int32) // size
+
+
+def float8_codes(stored: Tensor, name: str) -> Tensor:
+    """Returns the bytes of FP8 weights. The kernels would read those for NaN as 480."""
+    codes = stored.view(torch.uint8)
+    if (codes.numpy() & 0x7F).max() == 0x7F:
+        raise ModelError(f"{name} holds a NaN; the checkpoint is damaged")
+    return codes
+
+
+class _Arrangement(NamedTuple):
+    order: Tensor | None  # This is as in `Layout`.
+    sources: Tensor  # Each of the format's groups has the number of the file's group that it is part of.
+
+
+@lru_cache(maxsize=64)
+def _arranged(group_of_each_column: bytes, size: int) -> _Arrangement:
+    """Sorts the columns by their groups, and pads each group to a multiple of `size`.
+
+    The groups are int32. They come as bytes, so that matrices with equal groups share the result.
+    """
+    groups = np.frombuffer(group_of_each_column, np.int32)
+    numbers, counts = np.unique(groups, return_counts=True)
+    padding = -counts % size
+    room = counts + padding
+    places = np.arange(len(groups)) + np.repeat(padding.cumsum() - padding, counts)
+    order = np.full(room.sum(), -1, np.int32)
+    order[places] = groups.argsort(kind="stable")
+    in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
+    sources = torch.from_numpy(np.repeat(numbers, room // size)).long()
+    return _Arrangement(None if in_order else torch.from_numpy(order), sources)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,33 +101,22 @@ class GroupedState:
         scales = self.read_scales(rows).float()
         return scales * self.read_factors(rows)[:, None] if self.read_factors else 2 ** (scales - 127)
 
-    def _format(self, counts: np.ndarray) -> WeightFormat:
-        """Returns the format for groups of so many columns."""
+    def _format(self, groups: bytes) -> WeightFormat:
         if self.scheme == "float4":
             return NVFP4 if self.read_factors else MXFP4
         if self.scheme == "float8":
             return FLOAT8
-        wide_wastes_little = (-counts % 64).sum() - (-counts % 32).sum() < 64
+        wide, narrow = (size * len(_arranged(groups, size).sources) for size in (64, 32))
         dtype = torch.float16 if self.half else torch.float32
-        return WeightFormat(self.bits, dtype, 64 if wide_wastes_little else 32, self.scheme, imported=True)
+        return WeightFormat(self.bits, dtype, 64 if wide - narrow < 64 else 32, self.scheme, imported=True)
 
     def _plan(self, columns: range) -> tuple[Layout, Tensor]:
-        """Returns the columns' layout, and the file's group behind each of the format's.
-
-        The columns are sorted by their groups, and each of those is padded to whole groups of the format.
-        """
+        """Returns the columns' layout, and the file's group behind each of the format's."""
         if columns not in self._plans:
-            groups = self.groups[columns.start : columns.stop]
-            numbers, counts = np.unique(groups, return_counts=True)
-            format = self._format(counts)
-            size = format.group_size
-            room = counts + -counts % size
-            order = np.full(room.sum(), -1, np.int32)
-            shifts = (room - counts).cumsum() - (room - counts)
-            order[np.repeat(shifts, counts) + np.arange(len(groups))] = groups.argsort(kind="stable")
-            in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
-            layout = Layout(format, None, None if in_order else torch.from_numpy(order), self.read_factors)
-            self._plans[columns] = layout, torch.from_numpy(np.repeat(numbers, room // size)).long()
+            groups = self.groups[columns.start : columns.stop].astype(np.int32).tobytes()
+            format = self._format(groups)
+            order, sources = _arranged(groups, format.group_size)
+            self._plans[columns] = Layout(format, None, order, self.read_factors), sources
         return self._plans[columns]
 
     def layout(self, columns: range) -> Layout:

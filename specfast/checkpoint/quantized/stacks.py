@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from specfast.backends.formats import FLOAT8
-from specfast.checkpoint.quantized.exports import Quantization, merge_quantized
+from specfast.checkpoint.quantized.config import Quantization
+from specfast.checkpoint.quantized.exports import merge_quantized
 from specfast.checkpoint.tensors import Index, StoredTensor
 from specfast.errors import ModelError
 
@@ -27,7 +28,8 @@ def merge_stacks(tensors: Mapping[str, StoredTensor], config: Quantization | Non
     for key, codes in tensors.items():
         if key.endswith(_BLOCKS) and len(codes.shape) == 4:
             codes = _without_blocks(codes)
-        if len(codes.shape) != 3 or codes.dtype not in ("U8", "I8", "F8_E4M3") or key.endswith((*_SCALES,)):
+        is_scale = key.endswith(tuple(_SCALES))
+        if len(codes.shape) != 3 or codes.dtype not in ("U8", "I8", "F8_E4M3") or is_scale:
             continue
         name = key.removesuffix(_BLOCKS)
         scales = {part: merged.pop(name + end) for end, part in _SCALES.items() if name + end in merged}
@@ -35,6 +37,7 @@ def merge_stacks(tensors: Mapping[str, StoredTensor], config: Quantization | Non
             raise ModelError(f"{key} is stored as {codes.dtype} without scales; the checkpoint is incomplete")
         for unused in (key, *(name + end for end in _UNUSED)):
             merged.pop(unused, None)
+        name = name.removesuffix(_BLOCKS)  # Some fine-tunes of gpt-oss were saved with this ending twice.
         merged[name] = _stack(name, {"weight": codes, **scales}, config or Quantization(FLOAT8, "fp8"))
     return merged
 
@@ -51,14 +54,22 @@ def _without_blocks(codes: StoredTensor) -> StoredTensor:
 
 def _stack(name: str, parts: Mapping[str, StoredTensor], config: Quantization) -> StoredTensor:
     experts, height, width = parts["weight"].shape
+    if not experts:
+        raise ModelError(f"{name} has no experts; the checkpoint is damaged")
     in_pairs = parts["weight"].dtype == "U8"  # A byte then has two codes of 4 bits.
+
+    def misfit(part: str) -> ModelError:
+        return ModelError(
+            f"{name} has codes of the shape {[experts, height, width]}, which do not fit its scales of the"
+            f" shape {list(parts[part].shape)}; the checkpoint is damaged"
+        )
 
     def entries(part: str, transposed: bool) -> list[StoredTensor]:
         stored = parts[part]
         if stored.shape in ((), (1,)):
             return [stored] * experts
         if stored.shape[0] != experts:
-            raise ModelError(f"the scales of {name} do not fit its {experts} experts")
+            raise misfit(part)
         return stored.unstack(transposed and len(stored.shape) == 3)
 
     def matrices(transposed: bool) -> list[StoredTensor]:
@@ -70,10 +81,13 @@ def _stack(name: str, parts: Mapping[str, StoredTensor], config: Quantization) -
         }
         shape = channels, 2 * columns if in_pairs else columns
         shapes = {f"{name}.{expert}.weight": shape for expert in range(experts)}
-        found = merge_quantized("the stacked experts", apart, shapes, config)
+        found = merge_quantized("the model", apart, shapes, config)
         return [found[key] for key in shapes]
 
     if not in_pairs:
         return StoredTensor.stack((experts, height, width), matrices)
     # The columns are the dimension in which codes share a scale, so the shapes tell how the stack is turned.
-    return StoredTensor.stack_of(matrices(parts["weight_scale"].shape[1:2] != (height,)))
+    scales = parts["weight_scale"].shape
+    if len(scales) != 3 or (scales[1] != height and scales[2] != width):
+        raise misfit("weight_scale")
+    return StoredTensor.stack_of(matrices(transposed=scales[1] != height))

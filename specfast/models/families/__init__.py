@@ -7,7 +7,7 @@ from typing import Any
 from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.folder import SAFETENSORS_INDEX
-from specfast.checkpoint.quantized.exports import read_quantization
+from specfast.checkpoint.quantized.config import read_quantization
 from specfast.errors import ModelError
 from specfast.models.config import ModelConfig
 from specfast.models.families import (
