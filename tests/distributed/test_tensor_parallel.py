@@ -14,6 +14,7 @@ from specfast import CapacityError, Engine, SettingError
 from specfast.distributed import launch
 from specfast.utils import machine
 from tests import tiny
+from tests.checkpoint import exports
 from tests.checkpoint.test_bitsandbytes import quantised
 from tests.drafters import eager_dflash
 
@@ -46,6 +47,8 @@ def folder(tmp_path_factory):
     for name, options in (tiny.FAMILIES | tiny.RECURRENT | tiny.MULTIMODAL).items():
         heads = {"num_attention_heads": 4, "hidden_size": 72} if name[:3] in ("gpt", "opt") else HEADS
         tiny.save_model(folder / f"target-{name}", tokenizer=None, **(options | heads))
+    # The ranks' shares of its experts start within a group of codes.
+    exports.gpt_oss_in_mxfp4(folder / "mxfp4")[0].rename(folder / "target-gpt-oss-mxfp4")
     return folder
 
 

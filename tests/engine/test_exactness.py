@@ -56,6 +56,13 @@ def test_every_family_as_target_and_as_drafter(tmp_path, family):
     assert outcome(engine.generate(prompt, speculate=9)) == outcome(engine.generate(prompt, speculate=0))
 
 
+@pytest.mark.parametrize("family", tiny.MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family):
+    target = tiny.save_model(tmp_path / "target", tokenizer=None, **tiny.MULTIMODAL[family])
+    engine = tiny.core(target, draft=tiny.variant(target, tmp_path / "draft", tiny.blur), device="cpu")
+    assert min(assert_exact(engine, list(range(5, 19)), [4, Tree(20)], length=20)) > 30
+
+
 @pytest.mark.usefixtures("always_planning", "no_history")
 def test_with_lookup(target):
     assert min(assert_exact(tiny.core(target, draft="lookup", device="cpu"))) > 50
