@@ -11,9 +11,9 @@ from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor, stored_format
 from specfast.loader.packing import weight_bytes
 from specfast.loader.shard import Shard
-from specfast.models.shapes import find_tensors, tensor_shapes
-from specfast.models.stored import WeightReader, placeholder
-from specfast.models.weights import HEAD, StoredWeights, read_weights
+from specfast.models.shapes import estimated_tensors, find_tensors
+from specfast.models.stored import WeightReader
+from specfast.models.weights import StoredWeights, read_weights
 from specfast.runtime.kv_pool import bytes_per_token
 
 Spec = TypeVar("Spec", bound="ModelSpec")
@@ -33,12 +33,7 @@ class ModelSpec:
     @classmethod
     def estimate(cls, name: str, shard: Shard, quantize: WeightFormat | None = None) -> "ModelSpec":
         """Returns the smallest model that the config allows, with placeholders for its tensors."""
-        config = shard.whole
-        format = config.quantization.smallest if config.quantization else quantize or BFLOAT16
-        tensors = {key: placeholder(shape) for key, shape in tensor_shapes(config).items()}
-        if config.tied:
-            tensors[HEAD] = tensors[f"{config.names.embedding}.weight"]
-        return cls(name, shard, tensors, format)
+        return cls(name, shard, estimated_tensors(shard.whole), quantize or BFLOAT16)
 
     def find_tensors(self, files: ModelFiles) -> Mapping[str, StoredTensor]:
         return find_tensors(files, self.shard.whole)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from specfast.backends.base import Activation
-from specfast.checkpoint.quantized.exports import Quantization
+from specfast.checkpoint.quantized.config import Quantization
 from specfast.models.cache import CacheSpec, KVSpec, StateSpec
 from specfast.models.layers.base import MixerConfig, SublayerConfig
 from specfast.models.layers.norm import NormConfig

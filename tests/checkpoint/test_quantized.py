@@ -179,6 +179,14 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     assert mlp.up.format == mlp.down.format == MXFP4
 
 
+def test_a_stack_of_gpt_oss_with_too_few_dimensions_is_named(tmp_path):
+    bias = "model.layers.0.mlp.experts.gate_up_proj_bias"
+    source = tiny.save_model(tmp_path / "source", tokenizer=None, **tiny.FAMILIES["gpt-oss"])
+    model = tiny.variant(source, tmp_path / "model", lambda t: t.update({bias: t[bias].flatten()}))
+    with pytest.raises(ModelError, match=r"gate_up_proj_bias has the shape \[370\]"):
+        Engine(model)
+
+
 def test_fp8_beside_nvfp4_in_qwen3_next(tmp_path):
     """As in modelopt's mixed precision, the mixers have FP8. The interleaved projections keep their codes."""
 

@@ -10,6 +10,7 @@ from specfast.checkpoint.fields import Fields
 from specfast.checkpoint.gguf.architectures import Architecture
 from specfast.checkpoint.gguf.tensors import GgufTensor
 from specfast.checkpoint.tensors import StoredTensor
+from specfast.errors import ModelError
 from specfast.models.config import ModelConfig
 from specfast.models.families.common import NEUTRAL, Family, llama_like, read_experts, with_windows
 from specfast.models.layers.moe import MoeConfig
@@ -37,6 +38,8 @@ class _InterleavedMoe(MoeConfig):
                 single[name] = tensor
                 continue
             ending = "bias" if stacked["bias"] else "weight"
+            if len(tensor.shape) != (2 if stacked["bias"] else 3):
+                raise ModelError(f"{name} has the shape {list(tensor.shape)}, so it is no stack of experts")
             for expert, own in enumerate(tensor.unstack(transposed=ending == "weight")):
                 gate, up, down = (
                     f"{stacked['layer']}{part.format(expert)}.{ending}" for part in self.expert_names
