@@ -71,6 +71,10 @@ def _compiling(loader: Loader, drafter: DrafterChoice, threads: int) -> Abstract
     """Compiles every kernel that this rank can launch, while the block loads its models."""
     from specfast.backends.triton.compiler import compiling  # Only a GPU needs Triton.
 
+    # A drafter without weights has no kernels. It may be a user's object, which must be loaded only once.
+    if drafter.spec and not drafter.spec.weight_bytes:
+        drafter = drafter._replace(spec=None)
+
     def dry_run(backend: Backend) -> None:
         _warm_up(_build(loader, drafter, backend))
 

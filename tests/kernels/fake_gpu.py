@@ -81,6 +81,13 @@ class Backend(TritonBackend):
         self.grow = grow
 
 
+class Repeating:
+    """Is a user's own drafter."""
+
+    def propose(self, tokens):
+        return tokens[-1:]
+
+
 def workload(engine, head):
     """Has prompts and batches that reach every bucket, and every kind of request."""
     short = {"max_new_tokens": 4, "ignore_eos": True}
@@ -98,7 +105,7 @@ def workload(engine, head):
     engine.score([[5] * 2, [6] * 90])
 
 
-def run(model, head=None, **arguments):
+def run(model, head=None, own_drafter=False, **arguments):
     """Returns the kernels that were compiled in each phase, and some facts about the start."""
     found = {"side by side": [], "in turn": [], "in requests": []}
     launched = set()
@@ -125,6 +132,7 @@ def run(model, head=None, **arguments):
         )
 
     sizes = {"max_batch": 16, "cache_tokens": 4000, "prefix_cache": False}
+    arguments |= {"draft": Repeating()} if own_drafter else {}
     with (
         patch("triton.compiler.compile", compile),
         Engine(model, device="cpu", **sizes, **arguments) as engine,

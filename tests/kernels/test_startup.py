@@ -43,7 +43,7 @@ def test_every_kernel_of_a_workload_was_compiled_at_the_start(tmp_path, target):
     cases = [
         {"model": target, "draft": draft, "head": save_head(tmp_path / "head", hidden=48)[0]},
         {"model": target, "draft": test_cross_tokenizer.renumbered(target, tmp_path / "twin")},
-        {"model": target, "draft": "lookup", "quantize": "int4"},
+        {"model": target, "own_drafter": True, "quantize": "int4"},
         {"model": hybrid},
         {"model": gemma, "draft": assistant},
     ]
