@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -77,9 +77,12 @@ class _CompilerPool:
         self._threads.shutdown()
 
 
-@contextmanager
-def _parsing_in_turn() -> Iterator[None]:
-    """Lets one thread at a time parse a kernel. In Python 3.11.7, two `ast.parse` at once can fail."""
+@cache
+def _parse_in_turn() -> None:
+    """Lets one thread at a time parse a kernel. In Python 3.11.7, two `ast.parse` at once can fail.
+
+    The lock stays, since another thread's engine may still be compiling when this one has started.
+    """
     lock = threading.RLock()
     parse = JITCallable.parse
 
@@ -88,10 +91,6 @@ def _parsing_in_turn() -> Iterator[None]:
             return parse(function)
 
     JITCallable.parse = locked
-    try:
-        yield
-    finally:
-        JITCallable.parse = parse
 
 
 @contextmanager
@@ -100,12 +99,14 @@ def compiling(
 ) -> Iterator[None]:
     """Compiles the kernels that `dry_run` launches while the block runs, and then waits for the rest.
 
-    `dry_run` gets a back end that is like `backend`, but on the meta device.
+    `dry_run` gets a back end that is like `backend`, but on the meta device. A real launch within the block,
+    as in int4's calibration, waits for its own kernel.
     """
-    index = backend.device.index if backend.device.type == "cuda" else -1
+    index = backend.device.index if backend.device.type == "cuda" else -1  # PyTorch selects none for -1.
+    _parse_in_turn()
     pool = _CompilerPool(index, threads)
     # `_wait` raises the errors. If Triton 3.6 did, its mode would stay on, and refuse the next engine.
-    with _parsing_in_turn(), triton.AsyncCompileMode(pool, ignore_errors=True):
+    with triton.AsyncCompileMode(pool, ignore_errors=True):
         try:
             with torch.cuda.device(index), only_compiling():
                 dry_run(DryBackend(backend.dtype))
