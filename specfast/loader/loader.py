@@ -37,7 +37,7 @@ from specfast.utils import machine
 from specfast.utils.logging import log
 
 _HEADROOM = 400 << 20  # These bytes stay free for activations and the rows being packed.
-_GPU_HEADROOM = 1 << 30  # A GPU also holds attention's partial sums, the graphs and the compiled kernels.
+_GPU_HEADROOM = 1 << 30  # On a GPU, these are for the kernels' scratch, the graphs and the compiled code.
 
 
 class Loader:
@@ -150,9 +150,8 @@ class Loader:
         """Sizes the context, the pool and the slots, given what the drafter's weights and cache take."""
         args = self._args
         free = self._free - self.target.weight_bytes(self.backend) - draft_bytes
-        if self._on_gpu and draft_bytes:
-            # Under rejection sampling, each output row keeps the drafter's distribution.
-            free -= logits_bytes(self.config.vocabulary, self.backend, self.max_batch)
+        if self._on_gpu:
+            free -= self._gpu_buffer_bytes(with_drafter=bool(draft_bytes))
         shard = self.target.shard.config
         draft_cache = draft_bytes_per_token, most_draft_tokens, draft_bytes_per_slot
         budget = CacheBudget(args, shard, self.backend, free, self._free, *draft_cache)
@@ -166,6 +165,15 @@ class Loader:
                 "memory is short: the context is %d tokens instead of %d%s", size.context, longest, remedy
             )
         return size
+
+    def _gpu_buffer_bytes(self, with_drafter: bool) -> int:
+        """Returns the memory of the passes' buffers, which on a GPU have too many rows for the headroom."""
+        targets = self.target.buffer_bytes(self.backend)
+        if not with_drafter:
+            return targets
+        # Under rejection sampling, each output row keeps the drafter's distribution.
+        proposals = logits_bytes(self.config.vocabulary, self.backend, self.max_batch)
+        return 2 * targets + proposals  # A drafter is taken to be as wide as the target.
 
     def load_target(self, size: CacheSize, backend: Backend) -> tuple[Decoder, KVPool]:
         """Reads and packs this rank's shard of the target, and allocates its pool.

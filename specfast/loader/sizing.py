@@ -81,7 +81,8 @@ class CacheBudget:
         config = self.config
         backend = self.backend
         caches = pool_bytes(config, backend, pages, slots, self.args.prefix_cache, backend.buckets[-1])
-        rope = pages * PAGE * 4 * widest_head(config)  # This is the table of cosines and sines.
+        # Each width of head has a table of cosines and sines.
+        rope = pages * PAGE * 4 * sum({spec.head_dim for spec in config.kv_specs})
         draft = min(pages, pages_for(self.most_draft_tokens)) * PAGE * self.draft_bytes_per_token
         # What the drafter and sampling take for the fewest slots is no part of `free`.
         fewest = fewest_slots(self.args)

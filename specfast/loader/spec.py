@@ -9,7 +9,7 @@ from specfast.backends.base import Backend
 from specfast.backends.formats import BFLOAT16, WeightFormat
 from specfast.checkpoint.files import ModelFiles
 from specfast.checkpoint.tensors import StoredTensor, stored_format
-from specfast.loader.packing import weight_bytes
+from specfast.loader.packing import matrices, weight_bytes
 from specfast.loader.shard import Shard
 from specfast.models.shapes import estimated_tensors, find_tensors
 from specfast.models.stored import WeightReader
@@ -63,6 +63,15 @@ class ModelSpec:
 
     def weight_bytes(self, backend: Backend) -> int:
         return weight_bytes(self.stored, backend)
+
+    def buffer_bytes(self, backend: Backend) -> int:
+        """Estimates the memory of a pass's activations: an input and an output for each shape of matrix.
+
+        All layers use the same buffers, and a row has outputs only for the experts that it has chosen.
+        """
+        shapes = {(*matrix.parts[0].shape, matrix.share) for matrix in matrices(self.stored.layers)}
+        width = sum(round(channels * share) + columns for channels, columns, share in shapes)
+        return backend.buckets[-1] * width * backend.dtype.itemsize
 
     def bytes_per_token(self, backend: Backend) -> int:
         return bytes_per_token(self.shard.config, backend)

@@ -196,7 +196,7 @@ def test_recurrent_states_leave_the_context_its_half_of_the_rest(tmp_path, monke
     states, with_text = (pool_bytes(loader.config, backend, pages, 256, True, 256) for pages in (0, 500))
     with_text += 500 * 16 * 4 * 20  # the RoPE table
     assert states > with_text / 2
-    loader._free = loader.target.weight_bytes(backend) + with_text
+    loader._free = loader.target.weight_bytes(backend) + loader.target.buffer_bytes(backend) + with_text
     assert loader.size_cache().context == pytest.approx(4000, rel=0.05)
 
 
