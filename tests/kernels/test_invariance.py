@@ -76,7 +76,7 @@ def test_the_logits_of_a_wide_model_are_the_same_bits_by_every_route(device, ope
             tmp_path, 0, None, torch.bfloat16, std=0.02, **shape, head_dim=max(128 // shrink, 16)
         )
     target = open_engine(
-        model, draft=None, quantize=quantize, prefix_cache=False, max_context=start + 64
+        model, draft=None, quantize=quantize, prefix_cache=False, max_context=start + 64, max_batch=1
     ).target
     tokens, table = rng.choices(range(267), k=start + 5), BlockTable()
 
