@@ -17,6 +17,7 @@ from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
+from unittest.mock import patch
 
 import measure
 import torch
@@ -38,22 +39,35 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 _VERSION = 1
 _ROOT = Path(__file__).resolve().parents[1]
 # The most telling come first: row invariance, the unpacking that no interpreter can run, and real graphs.
+# Each entry is a file and the names of some of its tests, and gets a process.
 _TESTS = [
-    "tests/kernels/test_invariance.py::test_a_rows_sums_are_the_same_bits_in_any_company_every_time",
-    "tests/backends/test_linear.py::test_pack_keeps_the_values_of_its_format",
-    "tests/kernels/test_invariance.py::test_the_logits_of_a_wide_model_are_the_same_bits_by_every_route",
-    "tests/kernels/test_engine.py::test_speculation_with_graphs_equals_plain_decoding_without",
-    "tests/kernels/test_engine.py::test_a_round_is_one_upload_replays_and_one_read",
-    "tests/backends/test_trees.py",
-    "tests/backends/test_layers.py",
-    "tests/backends/test_attention.py::test_no_choice_of_tiles_changes_a_bit",
-    "tests/backends/test_sampling.py::test_a_large_vocabulary_with_many_ties",
+    ("kernels/test_invariance.py", "test_a_rows_sums_are_the_same_bits_in_any_company_every_time"),
+    ("kernels/test_unpack.py",),
+    ("kernels/test_invariance.py", "test_the_logits_of_a_wide_model_are_the_same_bits_by_every_route"),
+    ("kernels/test_engine.py", "test_speculation_with_graphs_equals_plain_decoding_without"),
+    ("kernels/test_launch_ahead.py",),
+    (
+        "kernels/test_fusion.py",
+        "test_a_norm_within_the_matmul_gives_the_same_bits",
+        "test_rope_within_the_matmul_gives_the_same_bits",
+    ),
+    ("backends/test_attention.py", "test_no_choice_of_tiles_or_of_company_changes_a_bit"),
+    (
+        "backends/test_attention.py",
+        "test_rows_too_many_for_the_scratch_are_folded_in_wide_tiles_to_the_same_bits",
+        "test_a_launch_leaves_its_counters_at_zero",
+    ),
+    ("backends/test_layers.py",),
+    ("kernels/test_engine.py", "test_a_round_is_one_upload_replays_and_one_read"),
+    ("backends/test_linear.py", "test_pack_keeps_the_values_of_its_format"),
+    ("backends/test_trees.py",),
+    ("backends/test_sampling.py", "test_a_large_vocabulary_with_many_ties"),
 ]
 # The first test runs for each of these in a process of its own.
 _FORMATS = ("bfloat16", "int4", "int8", "nf4", "gptq", "q4_k", "fp8")
-_TINY_TESTS = ["tests/backends/test_trees.py::test_a_guess_and_a_drafter_share_one_tree"]
+_TINY_TESTS = "backends/test_trees.py", "test_a_guess_and_a_drafter_share_one_tree"
 _TEST_SHARE = 0.45  # The tests, and the compiling beside them, may take this share of the time.
-_TEST_BYTES = 5 << 30  # A process that tests takes up to this much of the GPU's memory.
+_TEST_BYTES = 4 << 30  # A process that tests takes up to this much of the GPU's memory.
 _COMPILE_BYTES = 9 << 30  # A process that compiles a stage's kernels takes up to this much.
 _NOT_PRECOMPILED = ("cold-start", "transformers", "cpu")  # These find no use for Triton's cache.
 _TUNING_SECONDS = 900
@@ -63,6 +77,15 @@ class _Outcome(NamedTuple):
     status: str  # This is "passed", "failed", "out of time" or "skipped".
     output: str
     tables: Sequence[Rows] = ()
+
+
+def _node_ids(file: str, *names: str) -> list[str]:
+    """Returns pytest's arguments for these tests of a file, or without a name for all."""
+    return [f"tests/{file}::{name}" for name in names] or [f"tests/{file}"]
+
+
+def _title(arguments: list[str]) -> str:
+    return " ".join(argument.rpartition("::")[2] for argument in arguments)
 
 
 def _last_of(output: bytes | None) -> str:
@@ -191,8 +214,9 @@ class _Check:
     def tests(self) -> list[list[str]]:
         """Returns pytest's arguments for each process."""
         if self._tiny:
-            return [_TINY_TESTS]
-        return [[_TESTS[0], "-k", name] for name in _FORMATS] + [[test] for test in _TESTS[1:]]
+            return [_node_ids(*_TINY_TESTS)]
+        first, *others = (_node_ids(*entry) for entry in _TESTS)
+        return [[*first, "-k", name] for name in _FORMATS] + others
 
     def test_and_compile(
         self, tests: list[list[str]], stages: list[str], seconds: float, build: bool = False
@@ -214,9 +238,10 @@ class _Check:
                 return run(started + seconds - time.monotonic())._replace(tables=())
 
         to_compile = [] if self._tiny else [name for name in stages if name not in _NOT_PRECOMPILED]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        # With a thread for each core in each process, PyTorch's threads would spin and wait for each other.
+        with patch.dict(os.environ, OMP_NUM_THREADS="2"), ThreadPoolExecutor(os.cpu_count()) as pool:
             runs = {"building the C++ extension": pool.submit(self._build, seconds)} if build else {}
-            runs |= {" ".join(test).rpartition("::")[2]: pool.submit(run_test, test) for test in tests}
+            runs |= {_title(test): pool.submit(run_test, test) for test in tests}
             compiles = {name: pool.submit(compile_stage, name) for name in to_compile}
             for name, run in runs.items():
                 self._add(name, run.result(), started)

@@ -1,6 +1,7 @@
 """The measurements of gpu_check.py. A stage yields tables, each a header and then its rows."""
 
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,9 +20,11 @@ from peers import hugging_face
 from tables import rows_label
 
 from specfast import Request, Stats, Tree
+from specfast.backends.state import PAGE
 from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe
 from specfast.drafters.drafting import Drafting
 from specfast.engine.core import EngineCore
+from specfast.runtime.kv_pool import pages_for
 from specfast.runtime.target import Target
 from specfast.utils import machine
 
@@ -92,6 +95,12 @@ _CPU_TOKENS = 12
 _CPU_ROWS = 4
 
 
+def _batch_lengths(sizes: Sizes) -> tuple[int, int]:
+    """Returns the length of a batch's prompts, and that of the answers which outlast the timed one."""
+    prefill_rounds = sizes.batch // 2  # This is generous: a round reads four of these prompts.
+    return min(sizes.context, _BATCH_CONTEXT), prefill_rounds + sizes.tokens
+
+
 def open_engine(sizes: Sizes, format: str, drafter: str | None = None) -> EngineCore:
     longest = sizes.prompt + sizes.context + 2 * max(sizes.nodes) + sizes.batch
     options = {
@@ -100,9 +109,11 @@ def open_engine(sizes: Sizes, format: str, drafter: str | None = None) -> Engine
         "device": sizes.device,
         "dtype": "bfloat16",
     }
+    # With fewer pages, the batch's last request would be preempted, and that is the one which is timed.
+    batch_tokens = sizes.batch * pages_for(sum(_batch_lengths(sizes))) * PAGE
     room = {
         "max_context": longest,
-        "cache_tokens": max(longest, sizes.batch * 2 * _BATCH_CONTEXT),
+        "cache_tokens": max(longest, batch_tokens),
         "max_batch": sizes.batch,
     }
     quantize = None if format == "bfloat16" else format
@@ -120,9 +131,9 @@ def _speeds(name: str, sizes: Sizes, found: dict[str, float]) -> Rows:
 
 def _batch_speed(engine: EngineCore, sizes: Sizes) -> float:
     """Times the last request's answer, which starts after all prefill. The whole batch runs until it ends."""
-    prompt = passes.prompt(min(sizes.context, _BATCH_CONTEXT))
-    prefill_rounds = sizes.batch // 2  # This is generous: a round reads four of these prompts.
-    others = [Request(prompt, max_new_tokens=prefill_rounds + sizes.tokens)] * (sizes.batch - 1)
+    prompt_tokens, longest_answer = _batch_lengths(sizes)
+    prompt = passes.prompt(prompt_tokens)
+    others = [Request(prompt, max_new_tokens=longest_answer)] * (sizes.batch - 1)
     results = engine.generate([*others, Request(prompt, max_new_tokens=sizes.tokens)], ignore_eos=True)
     return sizes.batch * results[-1].stats.tokens_per_second
 
@@ -172,7 +183,18 @@ def scale(sizes: Sizes) -> Iterator[Rows]:
 
 def cold_start(sizes: Sizes) -> Iterator[Rows]:
     """Times a first start, with a drafter. Python's imports and the reading of real weights come on top."""
-    with tempfile.TemporaryDirectory() as empty, patch.dict("os.environ", TRITON_CACHE_DIR=empty):
+    import triton
+
+    in_turn: list[bool] = []  # For each kernel, whether the start's dry run has missed it.
+
+    def note_compilation(**_: Any) -> None:
+        in_turn.append(threading.current_thread() is threading.main_thread())
+
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        patch.dict("os.environ", TRITON_CACHE_DIR=empty),
+        patch.object(triton.knobs.compilation, "listener", note_compilation),
+    ):
         start = time.perf_counter()
         with open_engine(sizes, "bfloat16", "dflash") as engine:
             opened = time.perf_counter()
@@ -183,6 +205,11 @@ def cold_start(sizes: Sizes) -> Iterator[Rows]:
         ["opening the engine", f"{opened - start:.1f}"],
         [f"then the first token behind {sizes.context}", f"{answered - opened:.2f}"],
         ["in all", f"{answered - start:.1f}"],
+    ]
+    yield [
+        ["compiled", "kernels"],
+        ["side by side", str(in_turn.count(False))],
+        ["in turn, which none should be", str(in_turn.count(True))],
     ]
 
 
@@ -233,7 +260,7 @@ def _round_times(engine: EngineCore, sizes: Sizes, nodes: int) -> list[float]:
         stream.close()
 
     with patch.object(Drafting, "launch", launching), patch.object(Target, "collector", collecting):
-        for _ in range(min(sizes.repeats, 2)):  # The first run compiles.
+        for _ in range(min(sizes.repeats, 2)):  # The first run warms the device up.
             rounds.clear()
             run()
     by_round = [

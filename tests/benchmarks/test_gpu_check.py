@@ -1,6 +1,7 @@
 """What can be known without a GPU about the first hour on one."""
 
 import ctypes
+import gc
 import json
 import re
 import subprocess
@@ -13,6 +14,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from specfast import CapacityError
+from specfast.engine.scheduler import Scheduler
+from specfast.loader.loader import Loader
 from tests.benchmarks.test_benchmarks import FOLDER, run
 
 META = torch.device("meta")
@@ -107,9 +111,9 @@ def test_the_cpu_stage_goes_from_one_thread_to_all_cores(benchmarks):
 
 
 def test_the_gpu_check_names_tests_that_exist(benchmarks):
-    for test in benchmarks("gpu_check")._TESTS:
-        file, _, name = test.partition("::")
-        assert f"def {name or 'test'}" in (FOLDER.parent / file).read_text()
+    for file, *names in benchmarks("gpu_check")._TESTS:
+        source = (FOLDER.parent / "tests" / file).read_text()
+        assert all(f"def {name}(" in source for name in names), file
 
 
 def test_the_gpu_check_reports_a_failed_compilation_and_keeps_within_memory(
@@ -139,7 +143,7 @@ def test_the_gpu_check_reports_a_failed_compilation_and_keeps_within_memory(
 
 
 @pytest.mark.slow
-def test_the_gpu_tests_are_collected_from_a_plain_checkout():
+def test_the_gpu_tests_are_collected_from_a_plain_checkout(benchmarks):
     program = (
         f"import sys, pytest; sys.modules.update(dict.fromkeys({ABSENT}));"
         "sys.exit(pytest.main(['--collect-only', '-q', '-m', 'gpu']))"
@@ -148,6 +152,8 @@ def test_the_gpu_tests_are_collected_from_a_plain_checkout():
     assert done.returncode == 0, done.stdout
     for test in ("kernels/test_invariance.py", "kernels/test_engine.py", "backends/test_imported.py"):
         assert test in done.stdout
+    for file, *names in benchmarks("gpu_check")._TESTS:  # Pytest would fail if one had no case for a GPU.
+        assert all(f"{file}::{name}" in done.stdout for name in names or [""]), file
 
 
 @pytest.fixture
@@ -192,3 +198,50 @@ def test_a_stage_runs_at_full_width_on_a_device_that_is_not_the_host(benchmarks,
     tables = list((stages.STAGES | tuning.STAGES)[stage](stages.SHALLOW._replace(device="meta")))
     assert tables and all(len(table) > 1 for table in tables)
     assert any("linear" in name for name in launches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", ["batch", "large_batch"])
+def test_the_timed_batch_is_never_preempted(benchmarks, launches, monkeypatch, batch):
+    stages = benchmarks("gpu.stages")
+    sizes = stages.FULL._replace(shape="tiny", device="meta", layers=1, batch=getattr(stages.FULL, batch))
+    monkeypatch.setattr(Scheduler, "_preempt_latest", lambda _: pytest.fail("a request was preempted"))
+    with stages.open_engine(sizes, "bfloat16") as engine:
+        assert stages._batch_speed(engine, sizes) > 0
+
+
+def meta_bytes():
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_meta)
+    return sum({each.untyped_storage()._cdata: each.untyped_storage().nbytes() for each in tensors}.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "drafter"), [("llama-3.1-8b", "dflash"), ("llama-3.1-70b", "llama-3.2-1b"), ("wide", "dflash")]
+)
+def test_the_largest_cache_that_is_accepted_leaves_room_for_graphs(
+    benchmarks, launches, monkeypatch, shape, drafter
+):
+    """The shape "wide" has the layers of Gemma 4 31B, whose activations and scratch outgrow the headroom."""
+    random_model = benchmarks("random_model")
+    monkeypatch.setitem(random_model._SHAPES, "wide", (262144, 5376, 21504, 60, 32, 16, 262144, True))
+    wide = {"model_type": "gemma4", "num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
+    monkeypatch.setitem(random_model._OTHER_FAMILIES, "wide", wide | {"attention_k_eq_v": True})
+    free = 30 << 30
+    monkeypatch.setattr("specfast.utils.machine.free_memory", lambda _: free)
+    free_memory = Loader._free_memory
+
+    def on_a_gpu(loader):
+        loader._on_gpu = True
+        return free_memory(loader)
+
+    monkeypatch.setattr(Loader, "_free_memory", on_a_gpu)
+    options = {"random_weights": shape, "backend": "triton", "max_context": 131072}
+    with pytest.raises(CapacityError) as refusal:
+        random_model.open_engine(options | {"cache_tokens": 10**9}, drafter, layers=6)
+    tokens = int(re.search(r"enough for (\d+) tokens", str(refusal.value))[1])
+    gc.collect()
+    before = meta_bytes()
+    with random_model.open_engine(options | {"cache_tokens": tokens}, drafter, layers=6) as engine:
+        engine.loop.warm_up()
+        assert 400 << 20 < free - (meta_bytes() - before) < 4 << 30
