@@ -69,8 +69,8 @@ class ModelSpec:
 
         All layers use the same buffers, and a row has outputs only for the experts that it has chosen.
         """
-        shapes = {(*matrix.parts[0].shape, matrix.share) for matrix in matrices(self.stored.layers)}
-        width = sum(round(channels * share) + columns for channels, columns, share in shapes)
+        shapes = {(matrix.parts[0].shape, matrix.share) for matrix in matrices(self.stored.layers)}
+        width = sum(round(channels * share) + columns for (channels, columns), share in shapes)
         return backend.buckets[-1] * width * backend.dtype.itemsize
 
     def bytes_per_token(self, backend: Backend) -> int:
