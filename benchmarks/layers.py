@@ -1,4 +1,4 @@
-"""Times models with recurrent layers or experts, on random weights of their published shapes."""
+"""Times models with recurrent layers, experts or per-layer inputs, on random weights of their published shapes."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -16,11 +16,21 @@ from specfast.backends.state import write
 from specfast.bench.hardware import Bandwidth, bytes_per_pass, describe
 from specfast.cli import flags
 from specfast.engine.core import EngineCore
+from specfast.models.config import ModelConfig
+from specfast.models.layers.moe import MoeConfig
 from specfast.settings import choice, integer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 _CONTEXT = 63  # The passes are timed behind this many tokens.
+_SHAPES = "qwen3.5-4b", "qwen3-30b-a3b", "gemma-4-e4b", "gemma-4-26b-a4b", "gpt-oss-20b", "tiny-hybrid"
+
+
+def _own_op(config: ModelConfig) -> tuple[str, str]:
+    """Returns the op whose share of a pass is timed, and what the table calls it."""
+    if config.is_recurrent:
+        return "recur", "the recurrence"
+    return ("experts", "the experts") if config.of_kind(MoeConfig) else ("linear", "the matmuls")
 
 
 def _timers(engine: EngineCore, chain: passes.ChainPass, rows: int) -> tuple[passes.Measure, passes.Measure]:
@@ -37,7 +47,7 @@ def _timers(engine: EngineCore, chain: passes.ChainPass, rows: int) -> tuple[pas
         decoder.commit(engine.target.pool.cache)
 
     set_up()
-    name = "recur" if engine.config.is_recurrent else "experts"
+    name, _ = _own_op(engine.config)
     op = getattr(backend, name)
     with patch.object(backend, name, wraps=op) as recorder:
         whole_pass()
@@ -80,7 +90,7 @@ def figures(
     for rows in counts:
         timers[rows, "whole"], timers[rows, "own"] = _timers(engine, chain, rows)
     times = medians(timers, repeats)
-    kind = "the recurrence" if engine.config.is_recurrent else "the experts"
+    _, kind = _own_op(engine.config)
     for rows in counts:
         whole = times[rows, "whole"]
         yield [f"a pass of {rows}, ms", f"{whole * 1e3:.2f}, {times[rows, 'own'] / whole:.0%} in {kind}"]
@@ -90,12 +100,12 @@ def figures(
 @flags.shared("quantize", "dtype", "device", "threads")
 def main(
     context: typer.Context,
-    random_weights: Annotated[str, typer.Argument(help="qwen3.5-4b or qwen3-30b-a3b.", metavar="SHAPE")],
+    random_weights: Annotated[str, typer.Argument(help=", ".join(_SHAPES), metavar="SHAPE")],
     layers: Annotated[int | None, typer.Option(help="Keep only so many.")] = None,
     repeats: Annotated[int, typer.Option(help="Timings behind each median.")] = 5,
     **shared: Any,
 ) -> None:
-    choice("SHAPE", random_weights, ("qwen3.5-4b", "qwen3-30b-a3b", "tiny-hybrid"))
+    choice("SHAPE", random_weights, _SHAPES)
     with random_model.open_engine({**context.params, "max_context": 512}, layers=layers) as engine:
         header, *rows = figures(engine, integer("--repeats", repeats, 1))
         table = new_table(*header, title=describe(engine.target.decoder.backend))
