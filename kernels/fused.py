@@ -18,9 +18,7 @@ from specfast.kernels.linear import FEWEST_ROWS, SEGMENT_COUNTERS, UNSPECIALIZED
 from specfast.kernels.reductions import is_last
 from specfast.kernels.rope_store import rope_store_heads
 
-# With more rows, the few programs that end last would take longer than a kernel that has a program for each.
-MOST_NORM_ROWS = 4
-MOST_ROPE_ROWS = 256
+MOST_NORM_ROWS = FEWEST_ROWS  # The norm has one counter, so its rows must fit one tile of any size.
 MOST_NORM_WIDTH = 8192  # A wider row would outgrow the registers of four warps.
 _PAIRS_IN_A_THREAD = 16  # A thread rotates this many at once.
 
@@ -118,7 +116,7 @@ def _linear_rope_store(
         group = tl.program_id(1) // TILES
         tiles = tl.minimum(tl.num_programs(1) - group * TILES, TILES)
         last = True
-        if TILES == 1:
+        if TILES == 1:  # The program has stored the whole group itself.
             tl.debug_barrier()
         else:
             last = is_last(stored + tl.program_id(0) * tl.num_programs(1) + group * TILES, tiles)
@@ -135,7 +133,7 @@ def _linear_rope_store(
 
 
 def _counters(scratch: Scratch, count: int) -> Tensor:
-    """Returns counters that are apart from those of the segments."""
+    """Returns counters that are apart from those of the segments, which the same launch uses."""
     return scratch.counters(SEGMENT_COUNTERS + count)[SEGMENT_COUNTERS:]
 
 
@@ -147,12 +145,12 @@ def linear_add_norm(
 
 
 def linear_rope_store(
-    scratch: Scratch, linear: Linear, arguments: tuple[Any, ...], constants: dict[str, Any]
+    scratch: Scratch, most_rows: int, linear: Linear, arguments: tuple[Any, ...], constants: dict[str, Any]
 ) -> None:
     """Takes the result of `rope_store.arguments_of`."""
     tile = linear.tile
     group = math.lcm(constants["SIZE"], tile.channels)
     heads = triton.next_power_of_2(tile.rows * group // constants["SIZE"])
     at_once = min(tile.warps * 32 * _PAIRS_IN_A_THREAD // constants["SPAN"], heads)
-    stored = _counters(scratch, MOST_ROPE_ROWS // FEWEST_ROWS * len(linear.weight.values))
+    stored = _counters(scratch, triton.cdiv(most_rows, FEWEST_ROWS) * len(linear.weight.values))
     linear.run(scratch, _linear_rope_store, stored, *arguments, **constants, GROUP=group, AT_ONCE=at_once)

@@ -48,6 +48,9 @@ LINEAR = {
 }
 # The key is the most rows.
 ATTENTION = {256: AttentionTile(64, 5, 512), 2048: AttentionTile(128, 5, 2048, True)}
+# Up to this many rows, a matmul's last programs also do the op that follows it. With more, those few programs
+# would take longer than a kernel that has one for each row.
+FUSED_ROWS = {"add_norm": 4, "rope_store": 256}
 # From Hopper on, a kernel can start while the one before it ends. That needs a driver for CUDA 12.3.
 DEPENDENT_LAUNCH = False
 

@@ -18,10 +18,10 @@ from specfast.runtime.tree import committed_rows, root_row
 _HEADER = ["for kernels/tiles.py", "ms now", "ms then", "choices that changed a bit"]
 
 
-def _best(
+def _times(
     backend: Backend, choices: dict[Any, Any], ops: Callable[[], None], outs: list[torch.Tensor], repeats: int
-) -> list[Any]:
-    """Times the ops under each choice's patch, the present choice first. Returns a table's row."""
+) -> tuple[dict[Any, float], list[Any]]:
+    """Times the ops under each choice's patch. Also returns the choices that changed the first's bits."""
     from triton.errors import TritonError
 
     replays = {}
@@ -38,7 +38,14 @@ def _best(
             replays[choice] = partial(_under, patched, replay)
         else:
             refused.append(choice)
-    times = medians({choice: timer(run, backend) for choice, run in replays.items()}, repeats)
+    return medians({choice: timer(run, backend) for choice, run in replays.items()}, repeats), refused
+
+
+def _best(
+    backend: Backend, choices: dict[Any, Any], ops: Callable[[], None], outs: list[torch.Tensor], repeats: int
+) -> list[Any]:
+    """Returns a table's row for the fastest of some choices, of which the first is the present one."""
+    times, refused = _times(backend, choices, ops, outs, repeats)
     best = min(times, key=times.__getitem__)
     return [
         best,
@@ -152,10 +159,46 @@ def passes(sizes: Sizes) -> Iterator[Rows]:
         yield [_HEADER, [f"DEPENDENT_LAUNCH = {best}", *figures]]
 
 
+def most_fused_rows(gains: dict[int, float]) -> int:
+    """Returns the limit that gains most, given the share of each bucket's time that fusing saves."""
+    totals = {most: sum(gain for rows, gain in gains.items() if rows <= most) for most in (0, *gains)}
+    return max(totals, key=totals.__getitem__)
+
+
+def fusion(sizes: Sizes) -> Iterator[Rows]:
+    """Times a pass of each bucket with an op in the matmul before it, and with the two apart."""
+    from specfast.kernels import fused, tiles
+
+    with open_engine(sizes, "bfloat16") as engine:
+        target = engine.target
+        backend = target.decoder.backend
+        context = sizes.context
+        ChainPass(target, sizes.prompt).run(1, context)
+        buckets = [rows for rows in backend.buckets if context + rows <= sizes.prompt]
+        table = [["op", "rows", "ms apart", "ms fused"]]
+        limits = {}
+        for op, most in (("add_norm", fused.MOST_NORM_ROWS), ("rope_store", buckets[-1])):
+            gains = {}
+            for rows in (each for each in buckets if each <= most):
+                *prefill, last = committed_rows([0] * (context + rows), context, context + rows)
+                choices = {limit: patch.dict(tiles.FUSED_ROWS, {op: limit}) for limit in (0, rows)}
+                whole_pass = _whole_pass(target, [last], prefill)
+                times, refused = _times(backend, choices, *whole_pass, 3 * sizes.repeats - 2)
+                if rows not in times:  # No larger limit will do either.
+                    table.append([op, str(rows), "", "changed a bit" if refused else "has no room"])
+                    break
+                gains[rows] = 1 - times[rows] / times[0]
+                table.append([op, str(rows), *(f"{each * 1e3:.3f}" for each in times.values())])
+            limits[op] = most_fused_rows(gains)
+        yield table
+        yield [_HEADER[:1], [f"FUSED_ROWS = {limits}"]]
+
+
 STAGES: dict[str, Callable[[Sizes], Iterator[Rows]]] = {
     "tune-bfloat16": partial(linear, "bfloat16", False),
     "tune-bfloat16-gated": partial(linear, "bfloat16", True),
     "tune-int4": partial(linear, "int4", False),
     "tune-int4-gated": partial(linear, "int4", True),
     "tune-passes": passes,
+    "tune-fusion": fusion,
 }

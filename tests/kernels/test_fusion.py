@@ -143,8 +143,22 @@ def test_no_op_overtakes_a_matmul_that_is_held_back():
         assert names == ["_linear"]
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(1, 5), (4, 5), (32, 7), (512, 8)])
-def test_the_launches_of_a_llama_layer(open_engine, tmp_path, rows, expected):
+@pytest.mark.parametrize(
+    ("rows", "limits", "expected"),
+    [
+        (1, {}, 5),
+        (4, {}, 5),
+        (32, {}, 7),
+        (512, {}, 8),
+        (1, {"add_norm": 0, "rope_store": 0}, 8),
+        (16, {"add_norm": 32}, 5),
+        (32, {"add_norm": 32}, 7),  # These rows could be two tiles.
+        (512, {"rope_store": 512}, 7),
+    ],
+)
+def test_the_launches_of_a_llama_layer(open_engine, tmp_path, rows, limits, expected, monkeypatch):
+    monkeypatch.setattr(tiles, "FUSED_ROWS", tiles.FUSED_ROWS | limits)
+
     def of_a_pass(layers):
         model = tiny.save_model(tmp_path / str(layers), num_hidden_layers=layers, max_position_embeddings=512)
         target = open_engine(model, draft=None, cuda_graphs=False).target

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specfast.backends.base import Activation, Norm, Weight
 from specfast.backends.state import ForwardBatch, KVCache
-from specfast.kernels import add_norm, fused, rope_store
+from specfast.kernels import add_norm, fused, rope_store, tiles
 from specfast.kernels.common import Scratch
 from specfast.kernels.linear import Linear
 from specfast.kernels.reorder import reordered
@@ -59,9 +59,8 @@ class Fusion:
                 x if piece.order is None else reordered(self._scratch, x, piece.order, count, self._most_rows)
             )
             self._held = Linear(inputs, piece, out, first, count, activation)
-        if (
-            not self._in_pass or weight.channels != out.shape[1]
-        ):  # A joined op needs whole rows from one launch.
+        # A joined op needs whole rows from one launch.
+        if not self._in_pass or weight.channels != out.shape[1]:
             self.flush()
 
     def add_norm(
@@ -74,7 +73,8 @@ class Fusion:
         scale: Tensor | None = None,
     ) -> None:
         held = self._held
-        small = len(out) <= fused.MOST_NORM_ROWS and out.shape[1] <= fused.MOST_NORM_WIDTH
+        most_rows = min(tiles.FUSED_ROWS["add_norm"], fused.MOST_NORM_ROWS)
+        small = len(out) <= most_rows and out.shape[1] <= fused.MOST_NORM_WIDTH
         # It is done once the whole matmul is, so it may read and write any tensors of that shape.
         if small and held and held.count is count and held.out.shape == out.shape:
             self._held = None
@@ -98,9 +98,10 @@ class Fusion:
     ) -> None:
         call = qkv, rope, cache, layer, batch, norm, query_scales, queries_only
         held = self._held
-        if len(qkv) <= fused.MOST_ROPE_ROWS and held and held.count is batch.count and held.out is qkv:
+        small = len(qkv) <= tiles.FUSED_ROWS["rope_store"]
+        if small and held and held.count is batch.count and held.out is qkv:
             self._held = None
-            fused.linear_rope_store(self._scratch, held, *rope_store.arguments_of(*call))
+            fused.linear_rope_store(self._scratch, self._most_rows, held, *rope_store.arguments_of(*call))
         else:
             self.flush()
             rope_store.rope_store(*call)
