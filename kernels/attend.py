@@ -34,6 +34,7 @@ from specfast.kernels.common import (
     shared_memory,
     slots_of,
 )
+from specfast.kernels.reductions import is_last
 from specfast.kernels.tiles import AttentionTile
 
 # These two decide a row's splits. They change its sums, so they are no part of the tile table.
@@ -243,11 +244,7 @@ def _attend(
             _finish(out, sinks, query, done, tl.gather(plan.tail_task, own_row, 0) >= 0, GROUP, SIZE)
         else:
             arrived += tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-            tl.debug_barrier()
-            earlier = tl.atomic_add(arrived, 1, sem="acq_rel", scope="gpu")
-            tl.debug_barrier()
-            if earlier == tl.minimum(plan.tasks, workers) - 1:
-                tl.store(arrived, 0)
+            if is_last(arrived, tl.minimum(plan.tasks, workers)):
                 splits = extents_of(tile_rows, plan.tail_task >= 0, window, TILE, SHORTEST, SPLITS).splits
                 for first in range(first_query, end_query, MERGED):
                     some = first + tl.arange(0, MERGED)
@@ -266,7 +263,7 @@ def _fitted(tile: AttentionTile, qkv: Tensor, span: int, group: int) -> dict[str
     head_bytes = span * qkv.element_size()
     keys = min(max((16 << 10) // head_bytes, 16), 64)
     tensor_cores = qkv.dtype != torch.float32 and not 0 < chip < 80
-    if span > 256 or not tensor_cores:
+    if span > 256 or not tensor_cores:  # Even on Hopper, 32 queries of 512 dimensions would spill.
         queries, warps = _FEWEST_QUERIES, 4 if span <= 128 else 8
     elif span > 128:
         queries, warps = 32, 8

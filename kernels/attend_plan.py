@@ -46,9 +46,8 @@ class Task(NamedTuple):
     start: tl.tensor  # for each row: the range of that part's positions, or FAR to 0 if the row is not served
     stop: tl.tensor
     row: tl.tensor  # This points to the row on whose path the keys lie.
-    body_start: (
-        tl.tensor
-    )  # The tiles of the body, which all rows see whole. An empty body is at the first tile.
+    # The tiles of the body, which all rows see whole. An empty body is at the first tile.
+    body_start: tl.tensor
     body_stop: tl.tensor
     stride: tl.tensor  # in tiles
 
@@ -78,9 +77,8 @@ def extents_of(
 ) -> Extents:
     """Cuts the rows' keys. A row that is not live has none."""
     position = tl.load(row + POSITION, live, other=0).to(tl.int32)
-    stop = tl.load(row + BASE, live, other=0).to(tl.int32) + _bits_set(
-        tl.load(row + ANCESTORS, live, other=0)
-    )
+    base = tl.load(row + BASE, live, other=0).to(tl.int32)
+    stop = base + _bits_set(tl.load(row + ANCESTORS, live, other=0))
     start = tl.maximum(position + 1 - window, 0)
     tail = tl.maximum(position // TILE * TILE - NODES, start)
     stride = tl.maximum(tl.cdiv(tl.minimum(tail, window), SPLITS * SHORTEST), 1) * SHORTEST

@@ -258,11 +258,11 @@ def _linear(
 
 def segments_of(weight: Weight) -> int:
     """Returns the segments of a weight's columns. A gated one has no registers to spare for a second sum."""
+    if weight.gated:
+        return 1
     channel_tiles, blocks = weight.values.shape[:2]
     most = min(_PROGRAMS.value // channel_tiles, _MOST_SEGMENTS.value, blocks // _FEWEST_BLOCKS)
-    return (
-        1 if weight.gated else max((count for count in range(1, most + 1) if blocks % count == 0), default=1)
-    )
+    return max((count for count in range(1, most + 1) if blocks % count == 0), default=1)
 
 
 def tiling(x: Tensor, weight: Weight, rows: int) -> LinearTile:
