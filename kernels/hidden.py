@@ -1,4 +1,4 @@
-"""Moves rows of hidden states into and out of a paged cache. Each row has a program."""
+"""Moves rows of hidden states into and out of a paged cache."""
 
 import triton
 import triton.language as tl
@@ -20,11 +20,12 @@ from specfast.kernels.common import (
 )
 
 _VERIFIED, _DRAFTED, _LOAD = map(tl.constexpr, range(3))
+_BLOCK = 2048  # A program moves this many columns of one row.
 
 
 @triton.jit(do_not_specialize=["pages"], do_not_specialize_on_alignment=["count"])
 def _move_hidden(
-    x: tl.tensor,  # [rows, WIDTH]
+    x: tl.tensor,  # [rows, width]
     states: tl.tensor,
     block_tables: tl.tensor,
     pages: tl.tensor,
@@ -32,9 +33,9 @@ def _move_hidden(
     outputs: tl.tensor,
     rows: tl.tensor,
     chosen: tl.tensor,
+    width: tl.tensor,
     MODE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     begin()
     r = tl.program_id(0)
@@ -52,10 +53,10 @@ def _move_hidden(
             entry = tl.load(row + BASE) + tl.max(tl.where(above, nodes + 1, 0))
         if moves:
             slot = slots_of(block_tables + tl.load(row + REQ_INDEX) * pages, entry, moves)
-            columns = tl.arange(0, SPAN)
-            in_row = x + r * WIDTH + columns
-            cached = states + slot * WIDTH + columns
-            inside = columns < WIDTH
+            columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+            in_row = x + r * width + columns
+            cached = states + slot * width + columns
+            inside = columns < width
             if MODE == _LOAD:
                 tl.store(in_row, tl.load(cached, inside), inside)
             else:
@@ -64,9 +65,9 @@ def _move_hidden(
 
 def _move(x: Tensor, cache: HiddenCache, batch: ForwardBatch, mode: tl.constexpr) -> None:
     tables = cache.block_tables
-    span = triton.next_power_of_2(x.shape[1])
+    (rows, width) = x.shape
     arguments = x, cache.states, tables, tables.shape[1], batch.count, batch.outputs, batch.rows, batch.chosen
-    launch(_move_hidden, (len(x),), *arguments, MODE=mode.value, WIDTH=x.shape[1], SPAN=span)
+    launch(_move_hidden, (rows, triton.cdiv(width, _BLOCK)), *arguments, width, MODE=mode.value, BLOCK=_BLOCK)
 
 
 def store_hidden(x: Tensor, cache: HiddenCache, batch: ForwardBatch, drafted: bool) -> None:

@@ -15,8 +15,8 @@ TREE = [0, 0, 2, 1]  # These are the parents of nodes 1 to 4.
 
 
 def test_hidden_states_go_to_their_positions_and_come_back_for_their_children(backend):
-    cache = HiddenCache(poisoned(5 * PAGE, 39), torch.tensor([[4, 0], [3, 1]], dtype=torch.int32))
-    expected, x, drafted = cache.states.clone(), activations(backend, 8, 39), activations(backend, 8, 39)
+    cache = HiddenCache(poisoned(5 * PAGE, 2087), torch.tensor([[4, 0], [3, 1]], dtype=torch.int32))
+    expected, x, drafted = cache.states.clone(), activations(backend, 8, 2087), activations(backend, 8, 2087)
     batch = make_batch(tree_rows(TREE, 14, 1), committed_rows([0] * 9, 5, 7), max_rows=8)
     batch.chosen[:5] = torch.tensor([9, OFF_PATH, 9, 9, OFF_PATH])
     backend.store_hidden(x, cache, batch, False)
@@ -24,7 +24,7 @@ def test_hidden_states_go_to_their_positions_and_come_back_for_their_children(ba
     assert_close(cache.states, expected, equal_nan=True, rtol=0, atol=0)
 
     backend.store_hidden(drafted, cache, batch, True)
-    backend.load_hidden(cache, batch, out := poisoned(8, 39))
+    backend.load_hidden(cache, batch, out := poisoned(8, 2087))
     assert torch.equal(out[:7], torch.cat([x[:1], drafted[[0, 0, 2, 1]], x[5:7]])) and out[7].isnan().all()
 
 
