@@ -27,6 +27,7 @@ from specfast.backends.state import ForwardBatch
 from specfast.backends.triton.compiler import DryBackend
 from specfast.checkpoint.fields import Fields
 from specfast.drafters.drafting import Drafting
+from specfast.drafters.kinds import gemma4_assistant
 from specfast.drafters.kinds.dflash import DFlash, DFlashSpec
 from specfast.drafters.kinds.dflash2 import DFlash2, DFlash2Spec
 from specfast.drafters.kinds.dflash_config import DFlashConfig
@@ -97,6 +98,11 @@ SHAPES = {
         ("opt", gpt2.opt, OPT),
     ]
 }
+ASSISTANT = {  # These are its differences from its target, Gemma 4 26B-A4B.
+    **{"hidden_size": 1024, "intermediate_size": 8192, "enable_moe_block": False},
+    "final_logit_softcapping": None,
+    **{"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+}
 # These have as few layers as leave one of each kind.
 for name, layers in {"gemma-4-e4b": 12, "gemma-4-26b-a4b": 6, "gpt-oss-20b": 2}.items():
     published = with_layers(config_of(name), layers)
@@ -124,8 +130,18 @@ class Absent:
         )
 
 
+def assistant_of(config, format):
+    stored = {"backbone_hidden_size": config.hidden, "text_config": config_of("gemma-4-26b-a4b") | ASSISTANT}
+    files = SimpleNamespace(name="assistant", json=lambda _: stored)
+    config = replace(config, model_type="gemma4")
+    loader = SimpleNamespace(config=config, target=SimpleNamespace(shard=Shard(config)))
+    kind = gemma4_assistant.AssistantSpec
+    with patch.object(kind, "open", lambda _, __, found, **fields: kind.of("", found, format, **fields)):
+        return gemma4_assistant.open_assistant(files, loader)
+
+
 def models(config, dtype, format):
-    """Builds a target and its drafter as the loader does. Qwen3 gets every kind of drafter."""
+    """Builds a target and its drafters as the loader does. Qwen3 gets every kind but Gemma 4's assistant."""
     backend = DryBackend(dtype)
 
     def pack(stored):
@@ -140,9 +156,12 @@ def models(config, dtype, format):
     weights = packed(ModelSpec.estimate("", Shard(config), format).weights(config.vocabulary))
     decoder = Decoder(config, weights, backend, ForwardBatch(backend.buckets[-1], 1, META), config.context)
     target = Target(decoder, KVPool(config, backend, pages_for(config.context), config.context))
-    if config.is_recurrent or config.of_kind(MoeConfig) or config.per_layer:
+    if config is SHAPES["gemma-4-26b-a4b"]:
+        spec = assistant_of(config, format)
+        return target, [spec.drafter(spec, packed(spec.stored), target)]
+    if config.of_kind(MoeConfig) or config.per_layer:
         return target, []
-    if not config.layers[0].mixer.qk_norm:
+    if config.is_recurrent or not config.layers[0].mixer.qk_norm:
         return target, [DraftModel(decoder, target.pool, target)]
     reduced, mixer = replace(config, vocabulary=32000), config.layers[0].mixer
     block = DFlashConfig(config.with_mixers([replace(mixer, causal=False), mixer]), config, [1, 2], 16, 0)

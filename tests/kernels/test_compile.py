@@ -144,7 +144,7 @@ def test_the_instructions_of_imported_formats_on_hopper():
     ("case", "own"),
     [
         ("gemma-4-e4b:bfloat16:int8", {"_norm_columns", "_multiply"}),
-        ("gemma-4-26b-a4b:bfloat16:bfloat16", {"_routed_linear"}),
+        ("gemma-4-26b-a4b:bfloat16:bfloat16", {"_routed_linear", "_as_roots", "_move_hidden"}),
         ("gpt-oss-20b:bfloat16:mxfp4", {"_routed_linear"}),
     ],
 )
@@ -157,9 +157,10 @@ def test_gemma_4_and_gpt_oss_spill_nothing(case, own):
 @pytest.mark.parametrize("chip", [80, 90, 100])
 def test_experts_and_recurrent_layers_spill_nothing(chip):
     kernels = compiled(f"{chip}:{shape}:bfloat16:int8:16:512" for shape in ("qwen3.5", "qwen3-moe"))
-    assert {"_route", "_list_routes", "_routed_linear", "_combine", "_multiply"} < {
+    assert {"_route", "_list_routes", "_routed_linear", "_combine", "_multiply", "_move_hidden"} < {
         kernel["name"] for kernel in kernels
     }
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     recurrent = [kernel["name"] for kernel in kernels if kernel["name"].startswith("recur")]
-    assert recurrent == ["recur_inputs", "recur_scan", "recur_norm"]  # One each, so all routes add alike.
+    # One each, for the target and as a draft model, so all routes add alike.
+    assert recurrent == ["recur_inputs", "recur_scan", "recur_norm"]
