@@ -272,8 +272,9 @@ def _fitted(tile: AttentionTile, qkv: Tensor, span: int, group: int) -> dict[str
     else:
         queries = max(tile.queries, 64)  # With fewer, Hopper would take another instruction.
         warps = queries // 16
-        if span > 64 and chip != 90:  # Elsewhere the operands need registers too.
-            queries //= 2
+        # Elsewhere the operands need registers too, which leaves room for the plan of 32 rows.
+        if span > 64 and chip != 90:
+            queries = min(queries // 2, 32 * group)
     buffers = (shared_memory(qkv.device) - queries * head_bytes - _OTHER_SHARED) // (2 * keys * head_bytes)
     straddles = queries % group != 0 and group % queries != 0
     return {
