@@ -169,6 +169,8 @@ def _unpack_block(out, values, words, LAYOUT: tl.constexpr):
 PAIRED = {name: format for name, format in FORMATS.items() if format.scheme != "table"} | {
     "int4": grouped(4, INT4.dtype, INT4.group_size, INT4.scheme),
     "int8": grouped(8, INT8.dtype, INT8.group_size, INT8.scheme),
+    "w4a16 in bfloat16": grouped(4, torch.bfloat16, 64, "symmetric"),
+    "gptq 8 in bfloat16": grouped(8, torch.bfloat16, 32, "zero_point"),
     "awq in float32": grouped(4, torch.float32, 64, "zero_point"),
 }
 
