@@ -190,7 +190,7 @@ def launches(monkeypatch):
     "stage",
     [
         *("bfloat16", "int4", "dflash", "scale", "cold-start", "draft-model", "recurrence", "experts"),
-        *("tune-int4", "tune-passes"),
+        *("tune-int4", "tune-passes", "tune-fusion"),
     ],
 )
 def test_a_stage_runs_at_full_width_on_a_device_that_is_not_the_host(benchmarks, launches, stage):
@@ -245,3 +245,10 @@ def test_the_largest_cache_that_is_accepted_leaves_room_for_graphs(
     with random_model.open_engine(options | {"cache_tokens": tokens}, drafter, layers=6) as engine:
         engine.loop.warm_up()
         assert 400 << 20 < free - (meta_bytes() - before) < 4 << 30
+
+
+@pytest.mark.parametrize(
+    ("gains", "limit"), [({1: -0.01, 2: 0.05, 4: 0.02, 8: -0.03}, 4), ({1: -0.01, 2: -0.02}, 0), ({}, 0)]
+)
+def test_the_limit_of_fusion_is_not_set_by_one_noisy_bucket(benchmarks, gains, limit):
+    assert benchmarks("gpu.tuning").most_fused_rows(gains) == limit
