@@ -71,6 +71,14 @@ def assert_shards_hold_their_values(model, backend, ranks):
             )
 
 
+@pytest.mark.parametrize(("case", "dtype"), [("awq", torch.float16), ("w4a16", torch.bfloat16)])
+def test_scales_keep_their_type(source, tmp_path, case, dtype):
+    """A GPU unpacks weights with float32 scales in up to a fifth more instructions."""
+    files = open_model(exports.export(source, tmp_path, *CASES[case])[0])
+    spec = ModelSpec.estimate("", Shard(read_config(files))).found_in(files, None)
+    assert {matrix.format.dtype for matrix in matrices(spec.weights(267).layers)} == {dtype}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_an_export_keeps_its_codes(source, tmp_path, case):
     model, wide = exports.export(source, tmp_path, *CASES[case])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from specfast import _native
 from specfast.backends.base import Activation, Backend, QuantizedSource, Source, Weight
-from specfast.backends.cpu.blocks import import_rows
+from specfast.backends.cpu.blocks import held_format, import_rows
 from specfast.backends.formats import FLOATS, WeightFormat
 from specfast.backends.queue import Queue
 from specfast.backends.state import PAGE, KVCache
@@ -99,7 +99,7 @@ class CpuBackend:
 
     def weight_bytes(self, channels: int, columns: int, format: WeightFormat) -> int:
         blocks = -(-channels // _native.TILE) * -(-columns // _native.BLOCK)
-        return blocks * _native.block_bytes(format)
+        return blocks * _native.block_bytes(held_format(format))
 
     def cache_bytes(self, head_dim: int) -> int:
         return 2 * _whole_tiles(head_dim) * self._cache_dtype.itemsize
@@ -143,7 +143,7 @@ class CpuBackend:
         if blocks is None:
             blocks = self._take(len(parts) * self.weight_bytes(channels, columns, format))
         return Weight(
-            format,
+            held_format(format),
             channels,
             columns,
             len(parts) == 2,

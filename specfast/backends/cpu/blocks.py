@@ -1,17 +1,28 @@
 """Lays a checkpoint's own codes out in the blocks that csrc/ops.h describes."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from specfast._native import BLOCK, TILE, block_bytes
 from specfast.backends.base import QuantizedSource, Weight
+from specfast.backends.formats import WeightFormat
+
+
+def held_format(format: WeightFormat) -> WeightFormat:
+    """Widens a checkpoint's bfloat16 scales, since the kernels read only float16 and float32 ones."""
+    if format.imported and format.dtype == torch.bfloat16:
+        return replace(format, dtype=torch.float32)
+    return format
 
 
 def import_rows(weight: Weight, part: int, source: QuantizedSource, rows: slice) -> None:
     """Fills the blocks of some channels in one of the weight's parts. `rows` are whole tiles."""
     format = weight.format
     codes, planes = source.codes(rows)
+    planes = [plane.to(kind) for plane, (kind, _) in zip(planes, format.planes, strict=True)]
     shape = -(-weight.channels // TILE), 2 if weight.gated else 1, -1, block_bytes(format)
     out = weight.values.numpy().reshape(shape)[rows.start // TILE : rows.stop // TILE, part]
     tiles, blocks, _ = out.shape

@@ -132,9 +132,7 @@ class GgufTensor:
             return float8_codes(torch.from_numpy(moved), f"{self.path}: {self.name}")
 
         groups = even_groups(self.shape[1], self.shape[1])
-        state = GroupedState(
-            8, "float8", False, groups, read_codes, lambda rows: self._factors(rows)[:, None]
-        )
+        state = GroupedState(8, "float8", groups, read_codes, lambda rows: self._factors(rows)[:, None])
         return state.tensor(len(self.rows))
 
     def _read(self, rows: slice) -> np.ndarray:

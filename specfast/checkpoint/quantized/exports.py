@@ -152,13 +152,13 @@ def _gptq_or_awq(module: _Module) -> GroupedState:
     return GroupedState(
         bits,
         "zero_point",
-        scales.dtype == "F16",
         module.groups("scales", scales.shape[0], "g_idx"),
         _along_channels(words, bits, order=order)
         if awq
         else lambda rows: _unpacked(words.transpose()[rows], bits)[:, :columns],
         scales.transpose().__getitem__,
         _along_channels(zeros, bits, lambda stored: stored + ones, order),
+        scale_dtype=FORMATS[scales.dtype].dtype,
     )
 
 
@@ -190,7 +190,6 @@ def _float4(module: _Module) -> GroupedState:
     return GroupedState(
         4,
         "float4",
-        False,
         even_groups(columns, format.group_size),
         lambda rows: nibbles(pairs[rows])[:, :columns],
         lambda rows: module.float4_scales(scales[rows]),
@@ -223,7 +222,7 @@ def _row_major(module: _Module) -> GroupedState:
     name = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
     scales = module.take(name, FORMATS)
     read_scales, count = _by_rows(module, name, scales)
-    half = scales.dtype == "F16"
+    scale_dtype = FORMATS[scales.dtype].dtype
     groups = module.groups(name, count, "weight_g_idx")
     read_zeros = None
     if module.has("weight_packed"):
@@ -237,18 +236,16 @@ def _row_major(module: _Module) -> GroupedState:
         return GroupedState(
             bits,
             scheme,
-            half,
             groups,
             lambda rows: _unpacked(words[rows], bits)[:, :columns],
             read_scales,
             read_zeros,
+            scale_dtype=scale_dtype,
         )
     codes = module.take("weight", ["I8", "F8_E4M3"], (channels, columns))
     if codes.dtype == "F8_E4M3":
         title = f"{module.title}.weight"
-        return GroupedState(
-            8, "float8", False, groups, lambda rows: float8_codes(codes[rows], title), read_scales
-        )
+        return GroupedState(8, "float8", groups, lambda rows: float8_codes(codes[rows], title), read_scales)
     if module.has("weight_zero_point"):
         signed, _ = _by_rows(
             module, "weight_zero_point", module.take("weight_zero_point", ["I8"], scales.shape)
@@ -257,11 +254,11 @@ def _row_major(module: _Module) -> GroupedState:
     return GroupedState(
         8,
         "zero_point" if read_zeros else "symmetric",
-        half,
         groups,
         _unsigned(codes.__getitem__),
         read_scales,
         read_zeros,
+        scale_dtype=scale_dtype,
     )
 
 

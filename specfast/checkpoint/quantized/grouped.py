@@ -70,12 +70,12 @@ def _arranged(group_of_each_column: bytes, size: int) -> _Arrangement:
 class GroupedState:
     bits: int
     scheme: Scheme
-    half: bool  # The scales are float16.
     groups: np.ndarray  # Each column has the number of its group.
     read_codes: Rows  # It gives a byte for each weight.
     read_scales: Rows  # This and the next give a number for each group.
     read_zeros: Rows | None = None
     read_factors: Rows | None = None  # Floats of 4 bits are NVFP4 with this, and MXFP4 without.
+    scale_dtype: torch.dtype = torch.float32  # Integer codes keep their scales in the type of the file.
     _plans: dict[range, tuple[Layout, Tensor]] = field(default_factory=dict)
 
     def tensor(self, channels: int) -> StoredTensor:
@@ -107,8 +107,8 @@ class GroupedState:
         if self.scheme == "float8":
             return FLOAT8
         wide, narrow = (size * len(_arranged(groups, size).sources) for size in (64, 32))
-        dtype = torch.float16 if self.half else torch.float32
-        return WeightFormat(self.bits, dtype, 64 if wide - narrow < 64 else 32, self.scheme, imported=True)
+        size = 64 if wide - narrow < 64 else 32
+        return WeightFormat(self.bits, self.scale_dtype, size, self.scheme, imported=True)
 
     def _plan(self, columns: range) -> tuple[Layout, Tensor]:
         """Returns the columns' layout, and the file's group behind each of the format's."""
@@ -134,6 +134,6 @@ class GroupedState:
 
 
 def _columns(plane: Tensor, chosen: Tensor) -> Tensor:
-    """Picks columns with NumPy, which starts no threads but has no floats of 8 bits."""
-    numbers = plane.view(torch.uint8) if plane.itemsize == 1 else plane
+    """Picks columns with NumPy, which starts no threads but has neither bfloat16 nor FP8."""
+    numbers = plane.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[plane.itemsize])
     return torch.from_numpy(numbers.numpy().take(chosen.numpy(), axis=1)).view(plane.dtype)
