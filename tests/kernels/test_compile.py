@@ -129,7 +129,9 @@ def test_imported_formats_spill_nothing_and_use_the_tensor_cores(chip, formats):
 def test_the_instructions_of_imported_formats_on_hopper():
     """They are held against int4's, for a block of 64 channels by 128 columns and up to 16 rows."""
     limits = {"int4": 1, "gptq": 1.15, "q8_0": 1.15, "fp8": 1.15, "nvfp4": 1.15, "q4_k": 1.2}
-    kernels = compiled(f"90:llama-3.1-8b:bfloat16:{format}:16:256" for format in limits)
+    cases = [f"90:llama-3.1-8b:bfloat16:{format}:16:256" for format in limits]
+    limits["awq"] = 1.15  # With scales in bfloat16, it is unpacked by int4's own code.
+    kernels = compiled([*cases, "90:llama-3.1-8b:bfloat16:awq:16"])
     assert "_reorder" in {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     loops = {}
