@@ -1,4 +1,4 @@
-"""Times models with recurrent layers, experts or per-layer inputs, on random weights of their published shapes."""
+"""Times models with unusual layers, such as experts, on random weights of their published shapes."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
