@@ -31,7 +31,7 @@ class OutputProcessor:
     def __init__(self, request: RequestState, text: Detokenizer, answer: AnswerFormat, drafter: str) -> None:
         self.answer = answer
         self.stats = Stats(prompt_tokens=len(request.prompt))
-        self.stops = StopStrings(request.settings.stop, text.skipped)
+        self.stops = StopStrings(request.settings.stop, text.skipped, answer)
         self.logprobs: list[Logprob] = []
         # Where each token starts in the text. A stop string's tokens lie beyond the result's text.
         self.offsets: list[int] = []
@@ -71,7 +71,7 @@ class OutputProcessor:
         self.offsets.append(self._characters)
         self._characters += len(text)
         may_stop = len(self._pieces) >= min_new_tokens
-        self._pieces.append(self.stops.add(token, text, finish_reason is not None) if may_stop else text)
+        self._pieces.append(self.stops.add(token, text, last=finish_reason is not None, counts=may_stop))
 
     def _record_time(self, gained: int, clock: EngineClock, finished: bool) -> None:
         stats = self.stats

@@ -181,9 +181,16 @@ def test_a_broken_call_is_text_when_whole_and_ends_a_stream_as_incomplete(engine
 
 
 @pytest.mark.parametrize("route", ROUTES)
+def test_a_stop_string_leaves_the_reasoning_whole(engine, send, route):
+    with scripted(engine, "<think>\nOne.\nTwo.\n</think>\n\nThree.\nFour."):
+        whole, streamed = both_ways(send, route, stop_sequences=["\n"])
+    assert whole[:3] == ("One.\nTwo.", "Three.", []) and streamed == whole
+
+
+@pytest.mark.parametrize("route", ROUTES)
 def test_a_stop_string_does_not_turn_a_draft_in_the_reasoning_into_a_call(engine, send, route):
-    with scripted(engine, f"<think>{WRITTEN[1]} No, wait."):
-        whole, streamed = both_ways(send, route, stop_sequences=[" No"])
+    with scripted(engine, f"<think>{WRITTEN[1]}</think>No, wait."):
+        whole, streamed = both_ways(send, route, stop_sequences=["No"])
     assert (whole[0], whole[2]) == (WRITTEN[1], []) and streamed == whole
     assert whole[3] not in ("tool_calls", "tool_use")
 

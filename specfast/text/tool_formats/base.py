@@ -56,6 +56,10 @@ class ToolFormat(ABC):
         return [piece for piece in re.split(f"({markers})", text) if piece]
 
     @property
+    def tags(self) -> tuple[str, ...]:
+        return (*self.reasoning, *(self.wrapper or ()), *self.markers)
+
+    @property
     def reasoning_pieces(self) -> tuple[str, ...]:
         return tuple(piece for tag in self.reasoning for piece in self.pieces(tag))
 
