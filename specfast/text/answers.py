@@ -27,6 +27,19 @@ class AnswerFormat:
     functions: Functions = field(default_factory=dict)
     several_calls: bool = True  # With False, the calls behind the first are dropped.
 
+    def read_opening(self, cursor: Cursor, read_reasoning: Callable[[], Reading[None]]) -> Reading[str]:
+        """Moves over any reasoning that opens the answer, and returns the tag that will close its text."""
+        if self.thinking == Thinking.NEVER:
+            return ""
+        start = self.format.reasoning.start
+        if self.thinking == Thinking.MAYBE and not (yield from cursor.take_behind_space(start)):
+            return ""
+        yield from read_reasoning()
+        yield from cursor.take_run(r"\n")
+        if (wrapper := self.format.wrapper) and (yield from cursor.take_behind_space(wrapper.start)):
+            return wrapper.end
+        return ""
+
 
 class _Trimmed:
     """Passes text on, and holds white space back until other text follows it."""
@@ -82,20 +95,14 @@ class AnswerReader:
         return self.add(text)
 
     def _read(self) -> Reading[None]:
-        cursor = self._cursor
-        thinking = self._answer.thinking
-        wrapper_end = ""
-        if thinking == Thinking.MAYBE:
-            self.has_reasoning = bool((yield from cursor.take_behind_space(self._format.reasoning.start)))
-        if self.has_reasoning or thinking == Thinking.OPEN:
-            yield from self._read_reasoning()
-            self.reasoning_end = cursor.at
-            yield from cursor.take_run(r"\n")
-            if (wrapper := self._format.wrapper) and (yield from cursor.take_behind_space(wrapper.start)):
-                wrapper_end = wrapper.end
+        wrapper_end = yield from self._answer.read_opening(self._cursor, self._read_first_reasoning)
         yield from self._read_content(wrapper_end)
         if not self._has_call:
             self._text.flush()
+
+    def _read_first_reasoning(self) -> Reading[None]:
+        yield from self._read_reasoning()
+        self.reasoning_end = self._cursor.at
 
     def _read_reasoning(self) -> Reading[None]:
         self.has_reasoning = True

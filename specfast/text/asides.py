@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from specfast.text.answers import AnswerFormat, Thinking
+from specfast.text.answers import AnswerFormat
 from specfast.text.cursor import Cursor, Reading, Unreadable
 from specfast.text.tool_formats.base import Channel
 
@@ -17,7 +17,7 @@ class Asides:
     """Cuts an answer into spans. Unlike the events of `AnswerReader`, they leave out no character."""
 
     def __init__(self, answer: AnswerFormat) -> None:
-        self._thinking = answer.thinking
+        self._answer = answer
         self._format = answer.format
         self._cursor = Cursor()
         self._spans: list[Span] = []
@@ -40,7 +40,7 @@ class Asides:
         self._spanned = self._cursor.at
 
     def _read(self) -> Reading[None]:
-        wrapper_end = yield from self._read_opening()
+        wrapper_end = yield from self._answer.read_opening(self._cursor, self._read_reasoning)
         self._end_span(is_aside=True)
         stops = (*self._format.headers, *filter(None, [wrapper_end]))
         while stop := (yield from self._cursor.copy_until(stops, lambda _: self._end_span(is_aside=False))):
@@ -49,20 +49,6 @@ class Asides:
                 self._end_span(is_aside=True)
             else:
                 yield from self._read_channel()
-
-    def _read_opening(self) -> Reading[str]:
-        """Moves over any reasoning that opens the answer, and returns the tag that will close its text."""
-        cursor = self._cursor
-        if self._thinking == Thinking.NEVER:
-            return ""
-        start = self._format.reasoning.start
-        if self._thinking == Thinking.MAYBE and not (yield from cursor.take_behind_space(start)):
-            return ""
-        yield from self._read_reasoning()
-        yield from cursor.take_run(r"\n")
-        if (wrapper := self._format.wrapper) and (yield from cursor.take_behind_space(wrapper.start)):
-            return wrapper.end
-        return ""
 
     def _read_reasoning(self) -> Reading[None]:
         end = self._format.reasoning.end

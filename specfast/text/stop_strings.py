@@ -41,7 +41,7 @@ class _ContentMatcher:
     def __init__(self, stops: Sequence[str], answer: AnswerFormat) -> None:
         self._matcher = _Matcher(stops)
         self._asides = Asides(answer)
-        self._exempt = 0  # So many of the characters that are not yet in spans came too early to count.
+        self._exempt = 0  # How many characters from within `min_new_tokens` are not yet in a span.
 
     @property
     def found(self) -> str | None:
@@ -88,8 +88,8 @@ class StopStrings:
     @property
     def found(self) -> str | None:
         """The stop string that has ended the text."""
-        marked = self._anywhere.found
-        return self._in_content.found or (marked and marked.translate(self._spellings))
+        anywhere = self._anywhere.found
+        return self._in_content.found or (anywhere and anywhere.translate(self._spellings))
 
     def add(self, token: int, piece: str, last: bool, counts: bool = True) -> str:
         """Takes a token and its text, and returns the text that is now certain to be in the output.

@@ -57,6 +57,7 @@ class ToolFormat(ABC):
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """The tags of reasoning, of the wrapper around the text, and of calls and headers."""
         return (*self.reasoning, *(self.wrapper or ()), *self.markers)
 
     @property
